@@ -1,0 +1,3 @@
+# Algorithm 1 of RL-MIL, as published.
+model:
+  class_path: lightning_mil.tasks.PaperRLMIL

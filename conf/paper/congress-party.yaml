@@ -1,0 +1,4 @@
+include: parts/congress.yaml
+data:
+  init_args:
+    label: party

@@ -1,0 +1,4 @@
+include: parts/mfq.yaml
+data:
+  init_args:
+    label: Care

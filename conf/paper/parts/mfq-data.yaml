@@ -1,0 +1,2 @@
+data:
+  class_path: lightning_mil.data.MFQDataModule

@@ -1,0 +1,1 @@
+include: [../toxic10.yaml, parts/roberta.yaml, parts/rl-mil.yaml]

@@ -1,0 +1,1 @@
+include: [../toxic5.yaml, parts/roberta.yaml, parts/rl-mil.yaml]

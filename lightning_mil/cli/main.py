@@ -1,0 +1,80 @@
+"""The ``lightning-mil`` command."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+
+from lightning_mil import __version__
+from lightning_mil.errors import InputError, first_line, suggest
+
+COMMANDS = {
+    "demo": ("training", "Train on bundled public texts, and show what was selected"),
+    "fit": ("training", "Train a model, test it once, and write a run folder"),
+    "validate": ("using", "Score a run on its validation bags"),
+    "test": ("using", "Score a run on its test bags, or on a new labelled table"),
+    "predict": ("using", "Predict for a new table, or for the test bags"),
+    "explain": ("using", "Score each text, test those scores, and write a report"),
+    "sentences": ("using", "Score against labelled sentences: precision by coverage"),
+    "contexts": ("using", "Rank films, products or other contexts by a phrase's sentiment"),
+    "embed": ("training", "Fill the feature cache"),
+    "compare": ("training", "Run methods by seeds by folds, on the same splits"),
+    "tune": ("training", "Search for settings with Optuna"),
+}
+TERMINATED = 143
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    arguments = list(sys.argv[1:] if args is None else args)
+    wants_traceback = "--traceback" in arguments
+    arguments = [argument for argument in arguments if argument != "--traceback"]
+    if arguments[:1] in ([], ["-h"], ["--help"], ["--version"]):
+        print(__version__ if arguments == ["--version"] else _usage())
+        return 0
+    try:
+        _run(arguments[0], arguments[1:])
+    except SystemExit as stop:
+        # Lightning ends a terminated job with status 0, which a scheduler takes for success.
+        if type(stop).__name__ == "SIGTERMException":
+            print("Stopped. Run the same command again to go on.", file=sys.stderr)
+            return TERMINATED
+        raise
+    except Exception as error:
+        if wants_traceback:
+            raise
+        print(f"Error: {_describe(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command not in COMMANDS:
+        raise InputError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+    from lightning_mil.experiments.console import quieten
+
+    quieten()
+    getattr(import_module(f"lightning_mil.cli.{COMMANDS[command][0]}"), command)(arguments)
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
+    more = "COMMAND --help lists a command's options. --traceback shows where an error arose."
+    return "\n".join(["usage: lightning-mil COMMAND [OPTIONS]", "", *lines, "", more])
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return " ".join(str(error).splitlines())
+    for cause in _causes(error):
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in str(cause):  # libraries in Rust and C++ keep only the words
+                return f"{os.strerror(code)}. Nothing saved is spoilt: make room, and run it again."
+    return f"{type(error).__name__}: {first_line(error)} (--traceback shows where)"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__

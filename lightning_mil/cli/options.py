@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_mil.errors import InputError
+from lightning_mil.pipeline.config import RecipeCLI
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "out": {"type": str | None, "help": "The folder to write."},
+    "output": {"type": str | None, "help": "The file to write."},
+    "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
+    "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
+    "hide_text": {"action": "store_true", "help": "Leave all raw text out of the report."},
+    "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
+    "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
+    "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
+    "shard": {"type": str, "default": "0/1", "help": "Embed only share I of N, written I/N."},
+    "jobs": {"type": int, "default": 1, "help": "Processes, spread over the GPUs or the cores."},
+    "methods": {"type": str, "default": "majority,tfidf,full,rl,default", "help": "Names or YAMLs."},
+    "folds": {"type": int, "default": 1, "help": "Grouped folds; 1 is the 80/10/10 split."},
+    "seeds": {"type": int, "default": 1, "help": "How many seeds, from --seed_everything on."},
+    "trials": {"type": int, "default": 50, "help": "The study's total, over all workers."},
+    "space": {"type": str, "default": "default", "help": "The search space: a name or a YAML."},
+    "storage": {"type": str | None, "help": "A journal file or a database URL. Default: in --out."},
+    "study": {"type": str | None, "help": "The study's name in a shared storage."},
+    "grace": {"type": float, "default": 120.0, "help": "Seconds of silence that end a trial."},
+}
+
+
+def parse(command: str, arguments: Sequence[str], *options: str) -> RecipeCLI:
+    """Parse a recipe and some of ``OPTIONS``."""
+
+    def add_options(parser: Any) -> None:
+        for name in options:
+            parser.add_argument(f"--{name}", **OPTIONS[name])
+
+    return RecipeCLI(arguments, command, add_options)
+
+
+def required_path(cli: RecipeCLI, option: str) -> Path:
+    if not cli.config[option]:
+        raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
+    return Path(cli.config[option]).expanduser()

@@ -1,0 +1,82 @@
+"""The commands that start from data."""
+
+from functools import partial
+
+from lightning_mil.cli.options import parse, required_path
+from lightning_mil.errors import InputError
+from lightning_mil.experiments.embed import fill_cache
+from lightning_mil.experiments.run import fit_run
+from lightning_mil.experiments.workers import in_parallel
+
+
+def fit(arguments: list[str]) -> None:
+    cli = parse("fit", arguments, "out", "hide_text")
+    out = required_path(cli, "out")
+    if metrics := fit_run(cli.recipe(), out, cli.as_dict(), cli.config.hide_text):
+        _print_scores(metrics)
+        print(f"Report: {out / 'report.html'}")
+
+
+def demo(arguments: list[str]) -> None:
+    from lightning_mil.experiments.demo import show_selection
+
+    cli = parse("demo", ["--config=demo", "--out=runs/demo", *arguments], "out")
+    out, recipe = required_path(cli, "out"), cli.recipe()
+    if metrics := fit_run(recipe, out, cli.as_dict()):
+        random_score, examples = show_selection(recipe, out)
+        _print_scores(metrics)
+        print(f"  {'random selection':<17}{random_score:.3f}\n\n{examples}")
+        print(f"Report: {out / 'report.html'}")
+
+
+def embed(arguments: list[str]) -> None:
+    cli = parse("embed", arguments, "shard", "jobs")
+    index, _, count = cli.config.shard.partition("/")
+    if not (index.isdigit() and count.isdigit() and int(index) < int(count)):
+        raise InputError(f"--shard must be like 0/4 to 3/4, not {cli.config.shard!r}.")
+    jobs = cli.config.jobs
+    in_parallel(partial(fill_cache, cli.as_dict(), int(index), int(count), jobs), jobs)
+
+
+def compare(arguments: list[str]) -> None:
+    from lightning_mil.experiments.compare import compare as run_comparison
+
+    cli = parse("compare", arguments, "out", "methods", "folds", "seeds", "jobs")
+    out, options = required_path(cli, "out"), cli.config
+    methods = [name.strip() for name in options.methods.split(",") if name.strip()]
+    summary = run_comparison(cli, methods, options.folds, options.seeds, out, options.jobs)
+    if summary is None:
+        print("Other workers are still busy. The last of them writes the whole summary.")
+    else:
+        print(summary.to_string(index=False, float_format="%.3f", na_rep=""))
+
+
+def tune(arguments: list[str]) -> None:
+    from lightning_mil.experiments import tune as tuning
+
+    names = ("out", "trials", "space", "seeds", "storage", "study", "grace", "jobs")
+    cli = parse("tune", arguments, *names)
+    out, options = required_path(cli, "out"), cli.config
+    search = tuning.Search(
+        config=cli.as_dict(),
+        space=tuning.read_space(options.space),
+        trials=options.trials,
+        seeds=options.seeds,
+        out=out,
+        storage=options.storage or str(out / "study.journal"),
+        study=options.study or "lightning_mil",
+        grace=options.grace,
+    )
+    best = tuning.tune(search, options.jobs)
+    print(f"Best validation score {best.value:.4f}, with {best.params}")
+    print(f"Train it with: lightning-mil fit --config {out / 'best.yaml'} --out RUN")
+
+
+def _print_scores(metrics: dict[str, float]) -> None:
+    metric = "macro_f1" if "test/macro_f1" in metrics else "r2"
+    print(f"Test {metric} (95% interval)")
+    constant = "majority" if metric == "macro_f1" else "mean"
+    for name, prefix in (("this model", ""), ("tfidf", "tfidf_"), (constant, "majority_")):
+        if (key := f"test/{prefix}{metric}") in metrics:
+            low, high = metrics[f"{key}_low"], metrics[f"{key}_high"]
+            print(f"  {name:<17}{metrics[key]:.3f}  ({low:.3f} to {high:.3f})")

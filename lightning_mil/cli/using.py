@@ -1,0 +1,121 @@
+"""The commands that start from a finished run."""
+
+import argparse
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from lightning_mil.cli.options import parse, required_path
+from lightning_mil.errors import InputError
+from lightning_mil.experiments import trained
+from lightning_mil.experiments.trained import Inputs
+from lightning_mil.files import write_json, write_table
+from lightning_mil.pipeline.config import RecipeCLI
+from lightning_mil.pipeline.folder import ModelFolder, task_config
+from lightning_mil.pipeline.recipes import config_argument, read_yaml
+from lightning_mil.pipeline.scoring import evaluate, prefixed
+from lightning_mil.pipeline.trainers import make_trainer
+
+CONTEXTS_TO_PRINT = 10
+
+
+def validate(arguments: list[str]) -> None:
+    _evaluate("validate", "val", arguments)
+
+
+def test(arguments: list[str]) -> None:
+    _evaluate("test", "test", arguments)
+
+
+def predict(arguments: list[str]) -> None:
+    cli, inputs = _open("predict", arguments, "test", False, "output", "neutral_band", "coverage")
+    if readings := inputs.read(cli.recipe().trainer):
+        outputs = inputs.model.outputs(inputs.bags, readings)
+        band = trained.neutral_band(inputs, outputs, cli.config.neutral_band, cli.config.coverage)
+        output = Path(cli.config.output or "predictions.csv")
+        write_table(output, inputs.model.predictions(inputs.corpus, outputs, band))
+        print(f"Wrote {len(inputs.corpus):,} predictions to {output}")
+        if band:
+            print(f"The neutral band is {band:.4f}")
+
+
+def explain(arguments: list[str]) -> None:
+    cli, inputs = _open("explain", arguments, "test", False, "out", "hide_text")
+    out = required_path(cli, "out")
+    trained.write_explanation(inputs, out, cli.config.hide_text)
+    print(f"Wrote {out / 'evidence.csv'} and {out / 'report.html'}")
+
+
+def sentences(arguments: list[str]) -> None:
+    options = ("out", "neutral_band", "coverage")
+    cli, inputs = _open("sentences", arguments, "test", True, *options)
+    out, config = required_path(cli, "out"), cli.config
+    _print_metrics(trained.write_coverage(inputs, out, config.neutral_band, config.coverage))
+
+
+def contexts(arguments: list[str]) -> None:
+    cli, inputs = _open("contexts", arguments, None, True, "out", "phrase")
+    out = required_path(cli, "out")
+    table = trained.write_contexts(inputs, cli.config.phrase, out)
+    top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
+    print(top.to_string(index=False, float_format="%.3f"))
+    print(f"Wrote {out / 'contexts.csv'}")
+
+
+def _evaluate(command: str, split: str, arguments: list[str]) -> None:
+    cli, inputs = _open(command, arguments, split, True, "output")
+    if readings := inputs.read(cli.recipe().trainer):
+        metrics = prefixed(split, evaluate(inputs.model, inputs.corpus, inputs.bags, readings)[0])
+        _print_metrics(metrics)
+        if cli.config.output:
+            write_json(Path(cli.config.output), metrics)
+
+
+def _print_metrics(metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        print(f"{name:<28}{value:.4f}")
+
+
+def _open(
+    command: str, arguments: list[str], split: str | None, needs_labels: bool, *options: str
+) -> tuple[RecipeCLI, Inputs]:
+    """The run's model, with a new table if ``--data.path`` gives one and else the run's own data."""
+    options = ("run", "allow", *options)
+    # The run supplies the defaults of all other options, so it must be known before they are read.
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in ("run", "allow"):
+        early.add_argument(f"--{name}")
+    for name in ("path", "label"):
+        early.add_argument(f"--data.{name}", f"--data.init_args.{name}", dest=name)
+    known = early.parse_known_args(arguments)[0]
+    if not known.run:
+        required_path(parse(command, arguments, *options), "run")
+    run = Path(known.run).expanduser()
+    allowed = [pkgutil.resolve_name(name) for name in known.allow.split(",")] if known.allow else []
+    folder = ModelFolder(run, allowed)
+    stored = read_yaml(run / "config.yaml") if (run / "config.yaml").exists() else {}
+    labelled = needs_labels or known.label is not None
+    defaults: dict[str, Any] = {"model": task_config(folder.task), "trainer": {"devices": 1}}
+    if known.path is not None:
+        table = dict(folder.manifest["table"]) | ({} if labelled else {"label": None})
+        if command == "sentences":
+            table |= {"bag": None, "sentences": False}
+        defaults["data"] = {"init_args": table | {"cache_dir": _usable_cache(stored)}}
+    elif stored:
+        defaults |= {key: stored[key] for key in ("seed_everything", "data")}
+    else:
+        raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
+    cli = parse(command, [config_argument(defaults), *arguments], *options)
+    if "out" in options:
+        required_path(cli, "out")
+    recipe = cli.recipe()
+    model = folder.load(recipe.model, make_trainer(recipe.trainer).strategy.root_device)
+    if known.path is None:
+        return cli, Inputs.of_split(model, recipe.data, run, split)
+    return cli, Inputs.of_table(model, recipe.data, labelled)
+
+
+def _usable_cache(stored: dict[str, Any]) -> str | None:
+    """The run's cache folder, if this machine has it."""
+    folder = stored.get("data", {}).get("init_args", {}).get("cache_dir")
+    return folder if folder and Path(folder).is_dir() else None

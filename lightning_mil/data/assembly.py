@@ -1,0 +1,202 @@
+"""From a table's rows to a corpus's bags."""
+
+import ast
+import fnmatch
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from lightning_mil.bags import offsets_of
+from lightning_mil.data.cells import LONGEST_TEXT, Table, as_text, fold_name
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.labels import label_key
+from lightning_mil.errors import InputError, suggest
+from lightning_mil.text.sentences import sentence_spans
+
+LARGEST_BAG = 1_000_000
+LISTS = (list, tuple, np.ndarray)
+BAG_ROLES = ("label", "group", "split", "subgroup", "context")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The column that plays each role. Without ``bag``, each row is a bag."""
+
+    bag: str | None = None
+    text: str | None = None
+    label: str | None = None
+    group: str | None = None
+    split: str | None = None
+    subgroup: str | None = None
+    context: str | None = None
+    witness: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in vars(self).values() if name]
+
+
+def assemble(
+    table: Table, columns: Columns, features: Sequence[str] = (), sentences: bool = False
+) -> Corpus:
+    """Group rows into bags, in the order in which the bags first appear."""
+    for name in columns.names:
+        table.require(name)
+    notes = table.notes
+    notes["rows read"] = len(table.rows)
+    ids = np.array(table.names(columns.bag) if columns.bag else [*map(str, table.rows)], object)
+    named = np.flatnonzero(ids != "")
+    if len(named) < len(ids):
+        first = table.rows[int(np.argmax(ids == ""))]
+        notes[f"rows without a bag id dropped (first: row {first})"] = len(ids) - len(named)
+    codes = np.full(len(ids), -1)
+    codes[named], bag_ids = pd.factorize(ids[named])
+    bags = _describe_bags(table, columns, codes, bag_ids)
+
+    names = _feature_columns(table, features, columns)
+    if names:
+        instances = pd.DataFrame({"at": named})
+        if columns.text:
+            cells = table.cells(columns.text)
+            instances["text"] = [table.mend(as_text(cells[at])) for at in named]
+    else:
+        instances = _read_texts(table, columns.text or "text", named, sentences)
+    if instances.empty:
+        raise InputError(f"{table.source} holds no texts.")
+    instances = instances.iloc[np.argsort(codes[instances["at"]], kind="stable")]
+    at = instances.pop("at").to_numpy()
+    instances["row"] = np.asarray(table.rows)[at]
+    if columns.witness:
+        instances["witness"] = table.numbers(columns.witness)[at] > 0
+    sizes = np.bincount(codes[at], minlength=len(bags))
+    if sizes.max() > LARGEST_BAG:
+        name = bag_ids[sizes.argmax()]
+        raise InputError(f"{table.source}: bag {name!r} has over {LARGEST_BAG:,} texts, the limit.")
+    notes["bags read"] = len(bags)
+    notes["bags without any text dropped"] = int((sizes == 0).sum())
+    texts = instances.pop("text").tolist() if "text" in instances else None
+    return Corpus(
+        bags[sizes > 0].reset_index(drop=True),
+        instances.reset_index(drop=True),
+        offsets_of(sizes[sizes > 0]),
+        None if texts is None else pa.array(texts, pa.large_string()),
+        _read_features(table, names)[at] if names else None,
+        tuple(names),
+        notes,
+    )
+
+
+def _describe_bags(
+    table: Table, columns: Columns, codes: np.ndarray, bag_ids: np.ndarray
+) -> pd.DataFrame:
+    bags = pd.DataFrame({"bag": bag_ids, "label": ""})
+    for role in BAG_ROLES:
+        if name := getattr(columns, role):
+            bags[role] = one_value_a_bag(table, name, codes, bag_ids, folded=role != "group")
+    if "group" not in bags:
+        bags["group"] = bags["bag"]
+    elif (ungrouped := bags["group"] == "").any():
+        table.notes["bags without a group, each made its own"] = int(ungrouped.sum())
+        bags.loc[ungrouped, "group"] = "bag " + bags["bag"]
+    return bags
+
+
+def one_value_a_bag(
+    table: Table, name: str, codes: np.ndarray, bag_ids: np.ndarray, folded: bool = True
+) -> list[str]:
+    """Each bag's value, which may be left out on some of its rows but may not differ."""
+    cells = table.names(name)
+    key = {cell: label_key(cell) if folded else cell for cell in set(cells)}
+    first_rows: dict[int, int] = {}
+    for index, (code, cell) in enumerate(zip(codes.tolist(), cells, strict=True)):
+        if code >= 0 and cell:
+            first = first_rows.setdefault(code, index)
+            if key[cell] != key[cells[first]]:
+                raise table.error(
+                    index,
+                    f"bag {bag_ids[code]!r} has two values of {name!r}: {cell[:40]!r} here and "
+                    f"{cells[first][:40]!r} in row {table.rows[first]}. A bag takes one label.",
+                )
+    return [cells[first_rows[code]] if code in first_rows else "" for code in range(len(bag_ids))]
+
+
+def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) -> pd.DataFrame:
+    cells = _parse_lists(table.cells(name), table)
+    found: list[tuple[Any, ...]] = []
+    for at in wanted.tolist():
+        for cell in cells[at] if isinstance(cells[at], LISTS) else [cells[at]]:
+            if isinstance(cell, (*LISTS, dict)):
+                raise table.error(at, f"{name!r} must be a text or a list of texts.")
+            text = as_text(cell)
+            if len(text) > LONGEST_TEXT:
+                raise table.error(at, f"a text has over {LONGEST_TEXT:,} characters, the limit.")
+            text = table.mend(text)
+            if not text.strip():
+                table.notes["empty texts dropped"] += 1
+            elif sentences:
+                found += [(at, text[start:end], start, end) for start, end in sentence_spans(text)]
+            else:
+                found.append((at, text))
+    names = ["at", "text", "start", "end"] if sentences else ["at", "text"]
+    return pd.DataFrame(found, columns=names)
+
+
+def _parse_lists(cells: list[Any], table: Table) -> list[Any]:
+    """Undo what CSV does to a column of lists, if every cell of it was one."""
+    parsed = []
+    for cell in cells:
+        if not isinstance(cell, str) or not (cell[:1] + cell[-1:] == "[]" or not cell):
+            return cells
+        parsed.append(_parse_list(cell) if cell else [])
+        if parsed[-1] is None:
+            return cells
+    table.notes["cells read as lists"] += len(cells)
+    return parsed
+
+
+def _parse_list(cell: str) -> list[Any] | None:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        return value if isinstance(value, list) else None
+    return None
+
+
+def _feature_columns(table: Table, patterns: Sequence[str], columns: Columns) -> list[str]:
+    taken = {table.require(name) for name in columns.names}
+    free = [name for name in table.columns if name not in taken]
+    names: list[str] = []
+    for pattern in patterns:
+        exact = [name for name in free if fold_name(name) == fold_name(pattern)]
+        matches = exact or [n for n in free if fnmatch.fnmatchcase(n.lower(), pattern.lower())]
+        if not matches:
+            raise InputError(f"{table.source} has no column {pattern!r}. {suggest(pattern, free)}")
+        names += matches
+    return list(dict.fromkeys(names))
+
+
+def _read_features(table: Table, names: list[str]) -> np.ndarray:
+    return np.column_stack([_read_feature(table, name) for name in names]).astype(np.float32)
+
+
+def _read_feature(table: Table, name: str) -> np.ndarray:
+    """A column of numbers, or of whole vectors."""
+    cells = _parse_lists(table.cells(name), table)
+    if not isinstance(cells[0], LISTS):
+        return table.numbers(name)
+    vectors = np.empty((len(cells), len(cells[0])), dtype=np.float32)
+    for index, cell in enumerate(cells):
+        try:
+            vectors[index] = np.asarray_chkfinite(cell, np.float32).reshape(vectors.shape[1])
+        except (ValueError, TypeError):
+            raise table.error(index, f"{name!r} must hold {vectors.shape[1]} numbers.") from None
+    return vectors

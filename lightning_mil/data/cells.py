@@ -1,0 +1,111 @@
+"""A table of cells as the user typed them, and the reading of single cells."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_mil.errors import InputError, suggest
+
+LONGEST_TEXT = 5_000_000  # characters
+NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,3})?", re.ASCII)
+THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none"}
+
+
+def fold_name(name: object) -> str:
+    """A column's name, whatever its case, its spacing, or the underscores in it."""
+    return " ".join(str(name).replace("_", " ").split()).casefold()
+
+
+def as_text(cell: Any) -> str:
+    """A cell as typed. A missing one is empty."""
+    if isinstance(cell, str):
+        return cell
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def as_number(text: str) -> float | None:
+    """The number in a cell, with a decimal point or comma."""
+    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+
+
+@dataclass
+class Table:
+    """Columns of cells, each row's number in its file, and counts of what reading did."""
+
+    source: str
+    columns: dict[str, Any]  # lists or Arrow arrays
+    rows: Sequence[int]
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def find(self, name: str) -> str | None:
+        """The table's own spelling of a column's name."""
+        if name in self.columns:
+            return name
+        matches = [column for column in self.columns if fold_name(column) == fold_name(name)]
+        if len(matches) > 1:
+            raise InputError(f"{self.source}: {name!r} could be any of the columns {matches}.")
+        return matches[0] if matches else None
+
+    def require(self, *names: str) -> str:
+        """The first of these columns that exists."""
+        for name in names:
+            if (found := self.find(name)) is not None:
+                return found
+        hint = suggest(names[0], self.columns)
+        raise InputError(f"{self.source} has no column {names[0]!r}. {hint}")
+
+    def error(self, index: int, cause: str) -> InputError:
+        return InputError(f"{self.source}, row {self.rows[index]}: {cause}")
+
+    def cells(self, name: str) -> list[Any]:
+        column = self.columns[self.require(name)]
+        return column if isinstance(column, list) else column.to_pylist()
+
+    def names(self, name: str) -> list[str]:
+        """A column of ids or labels, without the spaces round them."""
+        names = []
+        for index, cell in enumerate(self.cells(name)):
+            if isinstance(cell, list | dict | tuple | np.ndarray):
+                raise self.error(index, f"{name!r} holds a list or object, not a single value.")
+            if isinstance(cell, float) and abs(cell) >= 1e15:
+                cause = f"{name!r} is stored as the number {cell}, which has lost digits."
+                raise self.error(index, f"{cause} Save the column as text.")
+            names.append(self.mend(as_text(cell).strip()))
+        return names
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column in which every cell must be a finite number."""
+        column = self.columns[self.require(name)]
+        kind = getattr(column, "type", pa.null())
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+            values = np.asarray(column.cast(pa.float64(), safe=False))
+        else:
+            truth = {"true": "1", "false": "0"}
+            texts = (as_text(cell) for cell in self.cells(name))
+            values = np.array([as_number(truth.get(t.lower(), t)) for t in texts], dtype=float)
+        if not np.isfinite(values).all():
+            index = int(np.argmin(np.isfinite(values)))
+            cell = as_text(self.cells(name)[index])[:40]
+            raise self.error(index, f"{name!r} must be a number, not {cell!r}.")
+        return values
+
+    def mend(self, text: str) -> str:
+        """Replace halves of characters, which JSON allows and no encoder or file format does."""
+        if text.isascii():
+            return text
+        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if whole != text:
+            self.notes["cells with half a character, which was replaced"] += 1
+        return whole

@@ -1,0 +1,76 @@
+"""The corpus: what every data set is read into."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from lightning_mil.bags import offsets_of, take_ranges
+from lightning_mil.text.cache import text_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Instances in the order of their bags. Bag ``i`` is ``offsets[i]:offsets[i + 1]``.
+
+    ``bags`` has the columns ``bag``, ``group`` and ``label`` (as typed; empty for none), and may
+    have ``split``, ``subgroup`` and ``context``. ``instances`` has ``row``, the place in the
+    user's file, and may have ``witness``, and ``start`` and ``end`` for a sentence in a document.
+    """
+
+    bags: pd.DataFrame
+    instances: pd.DataFrame
+    offsets: np.ndarray
+    texts: pa.Array | None = None
+    features: np.ndarray | None = None
+    feature_names: tuple[str, ...] = ()
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def __len__(self) -> int:
+        return len(self.bags)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """A 16-byte hash of each instance: of its features if it came with some, or its text."""
+        if self.features is not None:
+            return text_keys(row.tobytes().hex() for row in self.features)
+        assert self.texts is not None
+        return text_keys(text.as_py() for text in self.texts)
+
+    @property
+    def short_keys(self) -> np.ndarray:
+        return np.ascontiguousarray(self.keys.view(np.int64)[::2])
+
+    @property
+    def bag_keys(self) -> np.ndarray:
+        """A hash of each bag's instances, in any order."""
+        return np.add.reduceat(self.short_keys, self.offsets[:-1])
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of everything that training depends on."""
+        described = self.bags.filter(["bag", "group", "label", "split"]).to_json().encode()
+        return hashlib.sha256(described + self.keys.tobytes() + self.offsets.tobytes()).hexdigest()
+
+    def subset(self, bags: np.ndarray) -> "Corpus":
+        return self._take(bags, *take_ranges(self.offsets, bags))
+
+    def first_instances(self, most: int) -> "Corpus":
+        sizes = np.diff(self.offsets)
+        places = np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], sizes)
+        kept = np.flatnonzero(places < most)
+        return self._take(np.arange(len(self)), kept, offsets_of(sizes.clip(max=most)))
+
+    def _take(self, bags: np.ndarray, members: np.ndarray, offsets: np.ndarray) -> "Corpus":
+        return replace(
+            self,
+            bags=self.bags.iloc[bags].reset_index(drop=True),
+            instances=self.instances.iloc[members].reset_index(drop=True),
+            offsets=offsets,
+            texts=None if self.texts is None else self.texts.take(members),
+            features=None if self.features is None else self.features[members],
+        )

@@ -1,0 +1,74 @@
+"""From a corpus to bags with features."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import torch
+
+from lightning_mil.bags import BagSet
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.text.cache import FeatureCache
+from lightning_mil.text.encoder import Encoder
+
+log = logging.getLogger(__name__)
+SHARE_OF_GPU_MEMORY = 0.25
+
+
+def cache_folder(given: str | Path | None) -> Path:
+    return Path(given).expanduser() if given else platformdirs.user_cache_path("lightning_mil")
+
+
+def bare_bags(corpus: Corpus, targets: np.ndarray | None = None) -> BagSet:
+    """All bags of a corpus, with its own features or none."""
+    n = len(corpus.instances)
+    features = np.zeros((n, 0), np.float32) if corpus.features is None else corpus.features
+    return BagSet(
+        features=torch.from_numpy(features),
+        feature_rows=np.arange(n),
+        keys=corpus.short_keys,
+        texts=corpus.texts,
+        rows=np.arange(n),
+        offsets=corpus.offsets,
+        targets=np.zeros(len(corpus), np.int64) if targets is None else targets,
+    )
+
+
+def embed(
+    corpus: Corpus,
+    bags: BagSet,
+    encoder: Encoder,
+    cache_dir: Path,
+    shard: tuple[int, int] = (0, 1),
+    wait_for_others: Callable[[], None] = lambda: None,
+) -> BagSet:
+    """Give ``bags`` their features, embedding only the texts that the cache lacks."""
+    assert corpus.texts is not None
+    cache = FeatureCache(cache_dir, encoder)
+    progress = shard[0] == 0 and log.isEnabledFor(logging.INFO)
+    cache.fill(corpus.texts, corpus.keys, shard, progress)
+    if shard[1] > 1:
+        wait_for_others()
+        cache.fill(corpus.texts, corpus.keys, progress=progress)  # nodes may not share the folder
+    rows = cache.find(corpus.keys)
+    cut = cache.records()["cut"][rows]
+    if cut.any():
+        what = f"texts cut at {encoder.max_length} tokens ({cut.mean():.1%})"
+        corpus.notes[what] = int(cut.sum())
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is only read
+        return replace(bags, features=torch.from_numpy(cache.features()), feature_rows=rows)
+
+
+def keep_on(device: torch.device, bags: BagSet) -> BagSet:
+    """Move the features to a GPU if they fit, so that batches are gathered there."""
+    if device.type != "cuda":
+        return bags
+    used, places = np.unique(bags.feature_rows, return_inverse=True)
+    needed = len(used) * bags.features[0].nbytes
+    if needed > SHARE_OF_GPU_MEMORY * torch.cuda.mem_get_info(device)[0]:
+        return bags
+    return replace(bags, features=bags.features[used].to(device), feature_rows=places)

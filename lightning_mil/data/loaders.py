@@ -1,0 +1,77 @@
+"""Batches for a Trainer. They are gathered whole, so a DataLoader's workers would only add cost."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet, Batch
+
+SMALLEST_BUCKET = 128
+
+
+def share_of(batches: Sequence[np.ndarray], rank: int, world_size: int) -> list[np.ndarray]:
+    """One rank's batches. Some are repeated, since a rank with fewer steps would hang the rest."""
+    n_steps = -(-len(batches) // world_size)
+    return [batches[(rank + step * world_size) % len(batches)] for step in range(n_steps)]
+
+
+class EvaluationLoader:
+    """Every bag, in groups of like size."""
+
+    def __init__(self, bags: BagSet, ranks: Callable[[], tuple[int, int]]) -> None:
+        self.bags, self.ranks = bags, ranks
+
+    def plan(self) -> list[np.ndarray]:
+        rank, world_size = self.ranks()
+        parts = (np.array_split(group, world_size) for group in self.bags.by_size())
+        return share_of([part for split in parts for part in split if len(part)], rank, world_size)
+
+    def __len__(self) -> int:
+        return len(self.plan())
+
+    def __iter__(self) -> Iterator[Batch]:
+        for bags in self.plan():
+            yield self.bags.batch(bags)
+
+
+class TrainingLoader(EvaluationLoader):
+    """Shuffled batches that depend only on the seed and the epoch, so that a run can resume.
+
+    Bags are bucketed by size, so one huge bag does not pad the rest.
+    """
+
+    def __init__(
+        self,
+        bags: BagSet,
+        ranks: Callable[[], tuple[int, int]],
+        epoch: Callable[[], int],
+        seed: int,
+        batch_size: int,
+        balanced: bool = False,
+        min_batches: int = 1,
+    ) -> None:
+        super().__init__(bags, ranks)
+        self.epoch, self.seed, self.batch_size = epoch, seed, batch_size
+        self.balanced, self.min_batches = balanced, min_batches
+
+    def plan(self) -> list[np.ndarray]:
+        random = np.random.default_rng([self.seed, self.epoch()])
+        rank, world_size = self.ranks()
+        batches: list[np.ndarray] = []
+        while len(batches) < self.min_batches * world_size:
+            batches += self._one_pass(random)
+        return share_of([batches[i] for i in random.permutation(len(batches))], rank, world_size)
+
+    def _one_pass(self, random: np.random.Generator) -> list[np.ndarray]:
+        widths = 2 ** np.ceil(np.log2(self.bags.sizes.clip(min=SMALLEST_BUCKET))).astype(int)
+        batches = []
+        for width in np.unique(widths):
+            members = random.permutation(np.flatnonzero(widths == width))
+            if self.balanced and self.bags.targets.dtype.kind == "i":
+                weights = 1 / np.bincount(self.bags.targets)[self.bags.targets[members]]
+                members = random.choice(members, len(members), p=weights / weights.sum())
+            size = self.batch_size
+            if width > SMALLEST_BUCKET:
+                size = min(size, max(INSTANCES_PER_BATCH // width, 1))
+            batches += np.array_split(members, -(-len(members) // size))
+        return batches

@@ -1,0 +1,41 @@
+"""Toxic-5 and Toxic-10 (Ziabari et al., 2024, section 4.1.2)."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_mil.data.base import BagDataModule
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.readers import read_table
+from lightning_mil.data.witnesses import hide_witnesses
+
+TEXT_COLUMNS = ("comment_text", "text")
+JIGSAW_FLAGS = ("toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate")
+CIVIL_COMMENTS_SHARES = ("toxicity", "target")
+
+
+class ToxicDataModule(BagDataModule):
+    """Bags of comments, half of which hide a few toxic ones.
+
+    Args:
+        path: Comments with Jigsaw's flags, or with Civil Comments' share of raters.
+        witnesses: Toxic comments in a toxic bag.
+        super_bag_size: Comments in a bag.
+    """
+
+    def __init__(
+        self, path: Any = None, witnesses: int = 5, super_bag_size: int = 50, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.path, self.witnesses, self.super_bag_size = path, witnesses, super_bag_size
+
+    def read(self) -> Corpus:
+        table = read_table(self.path, (*TEXT_COLUMNS, *JIGSAW_FLAGS, *CIVIL_COMMENTS_SHARES))
+        text = table.require(*TEXT_COLUMNS)
+        main = table.require("toxic", *CIVIL_COMMENTS_SHARES)
+        flags = [name for name in JIGSAW_FLAGS if table.find(name)] if table.find("toxic") else []
+        toxic = np.max([table.numbers(name) for name in flags or [main]], axis=0) >= 0.5
+        labels = ("non-toxic", "toxic")
+        return hide_witnesses(
+            table, text, toxic, self.witnesses, self.super_bag_size, labels, self.seed
+        )

@@ -1,0 +1,77 @@
+"""A scikit-learn estimator over lists of texts."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from lightning_mil.api import Bags, Predictor, corpus_of
+from lightning_mil.data import BagDataModule
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.experiments.workers import ONE_DEVICE
+from lightning_mil.pipeline.stages import Recipe, train
+from lightning_mil.tasks import ReinforcedMIL
+from lightning_mil.text.transformer import DEFAULT_ENCODER
+
+
+class _Lists(BagDataModule):
+    tests = False  # the caller does
+
+    def __init__(self, corpus: Corpus, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.corpus = corpus
+
+
+class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """The default model. A fifth of the groups is held out, to stop training and to calibrate.
+
+    Args:
+        bag_size: How many texts of a bag are selected.
+        encoder: A transformers model's name or folder.
+        max_length: The most tokens read of a text.
+        epochs: The most epochs.
+        cache_dir: Where features are kept. By default, the user's cache folder.
+        random_state: The seed.
+    """
+
+    def __init__(
+        self,
+        bag_size: int = 20,
+        encoder: str = DEFAULT_ENCODER,
+        max_length: int | None = None,
+        epochs: int = 20,
+        cache_dir: str | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.bag_size, self.encoder, self.max_length = bag_size, encoder, max_length
+        self.epochs, self.cache_dir, self.random_state = epochs, cache_dir, random_state
+
+    def fit(self, bags: Bags, labels: Sequence[Any], groups: Sequence[Any] | None = None) -> Self:
+        """``groups`` keeps each group on one side of the inner validation split."""
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        roles = {"label": numbers.tolist()} | ({} if groups is None else {"group": list(groups)})
+        data = _Lists(
+            corpus_of(list(bags), has_texts=True, sentences=False, **roles),
+            encoder=self.encoder,
+            max_length=self.max_length,
+            cache_dir=self.cache_dir,
+            seed=self.random_state,
+        )
+        task = ReinforcedMIL(bag_size=self.bag_size, epochs=self.epochs)
+        with tempfile.TemporaryDirectory() as folder:
+            model = train(Recipe(data, task, trainer=ONE_DEVICE | {"logger": False}), Path(folder))
+        assert model is not None
+        self.predictor_ = Predictor(model)
+        return self
+
+    def predict_proba(self, bags: Bags) -> np.ndarray:
+        check_is_fitted(self)
+        return self.predictor_.predict_proba(bags)
+
+    def predict(self, bags: Bags) -> np.ndarray:
+        likeliest = self.predict_proba(bags).argmax(1)
+        return np.asarray(self.classes_[likeliest])

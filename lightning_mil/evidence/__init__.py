@@ -1,0 +1,1 @@
+"""Which texts drove a prediction, tests of that, and the report."""

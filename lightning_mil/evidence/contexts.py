@@ -1,0 +1,109 @@
+"""Context-aware sentiment: one classifier for each film, product or other context."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import Tensor
+
+from lightning_mil.bags import BagSet
+from lightning_mil.errors import InputError
+from lightning_mil.pipeline.model import TrainedModel
+from lightning_mil.tasks import InstanceTransfer
+
+PULL = 0.005  # towards the global classifier, for each feature
+NEWTON_STEPS = 8
+FEW_REVIEWS = 10
+SMALLEST_SIDE = 0.1
+
+
+class ContextFit(NamedTuple):
+    weights: Tensor  # (features + 1,)
+    influence: Tensor  # (reviews, features + 1): how the weights move when a review is left out
+
+
+def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor) -> ContextFit:
+    """Minimise the group-average cost plus ``|weights - start|^2``, by damped Gauss-Newton steps.
+
+    A few dozen reviews cannot train hundreds of weights, so the global classifier is the prior.
+    """
+    sizes = owners.bincount()[:, None]
+    penalty = PULL * features.shape[1]
+
+    def mean_by_review(values: Tensor) -> Tensor:
+        return values.new_zeros(len(scores), values.shape[1]).index_add_(0, owners, values) / sizes
+
+    shift = torch.zeros_like(start)
+    for _ in range(NEWTON_STEPS):
+        predictions = (features @ (start + shift)).sigmoid()[:, None]
+        residuals = scores - mean_by_review(predictions)[:, 0]
+        jacobian = mean_by_review(predictions * (1 - predictions) * features)
+        left, singular, right = torch.linalg.svd(jacobian, full_matrices=False)
+        solver = (left * singular / (singular**2 + penalty)) @ right
+        shift = (shift + (residuals + jacobian @ shift) @ solver) / 2
+    leverage = (solver * jacobian).sum(1)
+    return ContextFit(start + shift, solver * (residuals / (1 - leverage))[:, None])
+
+
+def score_contexts(
+    model: TrainedModel, bags: BagSet, contexts: np.ndarray, phrases: Sequence[str]
+) -> pd.DataFrame:
+    """Each phrase's score, from 0 to 1, in each context, best context first."""
+    task, encoder = model.task, model.encoder
+    if not isinstance(task, InstanceTransfer) or encoder is None or bags.texts is None:
+        raise InputError("Contexts need an InstanceTransfer model that was trained on texts.")
+    for phrase in phrases or [""]:
+        if not phrase.strip() or not encoder.knows(phrase):
+            raise InputError(f"The encoder knows no word of the phrase {phrase!r}.")
+    if not (contexts != "").any():
+        raise InputError("No bag has a context. Name its column with --data.context.")
+
+    def inputs(features: Tensor) -> Tensor:
+        standard = task.scaler(features.to(task.device)).cpu()
+        return torch.nn.functional.pad(standard, (0, 1), value=1.0)
+
+    start = torch.cat([task.classifier.weight[0], task.classifier.bias]).detach().cpu()
+    queries = inputs(torch.from_numpy(encoder.embed(phrases)[0]))
+    patterns = [re.compile(rf"(?<!\w){re.escape(p.strip())}(?!\w)", re.IGNORECASE) for p in phrases]
+    rows = []
+    for context, members in pd.Series(contexts).groupby(contexts).indices.items():
+        if context == "":
+            continue
+        reviews = bags.subset(members)
+        scores = task.group_scores(torch.from_numpy(reviews.targets).to(task.device)).cpu()
+        features = inputs(reviews.instance_features(slice(None)))
+        fit = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
+        texts = bags.texts.take(reviews.rows).to_pylist()
+        for phrase, pattern, query in zip(phrases, patterns, queries, strict=True):
+            mentions = {o for o, text in zip(reviews.owners, texts, strict=True) if pattern.search(text)}
+            counts = {"reviews": len(reviews), "mentions": len(mentions)}
+            rows.append(
+                {"phrase": phrase, "context": context, **_estimate(fit, query), **counts}
+                | {"global_score": float((query @ start).sigmoid())}
+                | {"flag": _flag(scores, len(mentions))}
+            )
+    table = pd.DataFrame(rows).sort_values(["phrase", "score"], ascending=[True, False])
+    table.insert(1, "rank", table.groupby("phrase").cumcount() + 1)
+    return table.reset_index(drop=True)
+
+
+def _estimate(fit: ContextFit, query: Tensor) -> dict[str, float]:
+    """The score, with a 95% jackknife interval over the context's reviews."""
+    logit, n = query @ fit.weights, len(fit.influence)
+    margin = (fit.influence @ query).norm() * stats.t.ppf(0.975, n - 1) if n > 1 else torch.inf
+    ends = {"score": logit, "low": logit - margin, "high": logit + margin}
+    return {name: float(value.sigmoid()) for name, value in ends.items()}
+
+
+def _flag(scores: Tensor, n_mentions: int) -> str:
+    positive = float((scores >= 0.5).float().mean())
+    problems = {
+        "few reviews": len(scores) < FEW_REVIEWS,
+        "one-sided": min(positive, 1 - positive) < SMALLEST_SIDE,
+        "never mentioned": not n_mentions,
+    }
+    return "; ".join(name for name, applies in problems.items() if applies)

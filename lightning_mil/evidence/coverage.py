@@ -1,0 +1,31 @@
+"""Precision against coverage, for predictions with a neutral band."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.evidence import figures
+from lightning_mil.pipeline.model import margins
+
+
+def precision_by_coverage(logits: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+    """For each neutral band, the share of bags that is decided, and of those that is right."""
+    bands = margins(logits)
+    order = np.argsort(-bands, kind="stable")
+    decided = np.arange(1, len(order) + 1)
+    precision = np.cumsum(logits.argmax(1)[order] == targets[order]) / decided
+    curve = {"neutral_band": bands[order], "coverage": decided / len(order), "precision": precision}
+    return pd.DataFrame(curve).drop_duplicates("neutral_band", keep="last")
+
+
+def at_band(curve: pd.DataFrame, band: float) -> dict[str, float]:
+    decided = curve[curve["neutral_band"] >= band]
+    point = decided.iloc[-1].to_dict() if len(decided) else {"coverage": 0.0}
+    return point | {"neutral_band": band}
+
+
+def plot_coverage(curve: pd.DataFrame, path: Path) -> None:
+    with figures.drawing("Coverage: share that is not neutral", "Precision") as axes:
+        axes.plot(curve["coverage"], curve["precision"])
+    figures.save(axes, path)

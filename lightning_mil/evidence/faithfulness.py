@@ -1,0 +1,73 @@
+"""Tests of the evidence: does the prediction really rest on the texts with the top scores?"""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.metrics import average_precision_score
+
+from lightning_mil.bags import BagSet, take_ranges
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.evidence.scores import Evidence
+from lightning_mil.pipeline.model import TrainedModel
+
+SIZES = (1, 2, 5, 10)
+MOST_BAGS = 500
+
+
+def faithfulness(
+    model: TrainedModel, corpus: Corpus, evidence: Evidence, labelled: bool
+) -> dict[str, Any]:
+    """Delete, or keep only, each bag's top texts and as many random ones. One text always stays."""
+    random = np.random.default_rng(0)
+    chosen = np.sort(random.permutation(len(evidence.bags))[:MOST_BAGS])
+    bags, before = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
+    support = evidence.support[take_ranges(evidence.bags.offsets, chosen)[0]]
+    orders = {"top": bags.ranks(support), "random": bags.ranks(random.random(len(support)))}
+    most_deleted = bags.sizes[bags.owners] - 1
+
+    def effect(kept: np.ndarray) -> dict[str, Any]:
+        return _effect(model, bags, before, model.outputs(bags.keep(kept))[0], labelled)
+
+    results: dict[str, Any] = {"bags": len(bags), "exact_scores": evidence.is_exact}
+    results["whole"] = _effect(model, bags, before, before, labelled)
+    for name, ranks in orders.items():
+        deleted = {str(k): effect(ranks >= np.minimum(k, most_deleted)) for k in SIZES}
+        results[f"deleting_{name}"] = deleted
+        results[f"keeping_{name}"] = {str(k): effect(ranks < k) for k in SIZES}
+    if labelled and "witness" in corpus.instances and corpus.instances["witness"].any():
+        results["witnesses"] = _witness_scores(corpus.instances["witness"].to_numpy(), evidence)
+    return results
+
+
+def _effect(
+    model: TrainedModel, bags: BagSet, before: np.ndarray, after: np.ndarray, labelled: bool
+) -> dict[str, Any]:
+    if not model.labels:
+        return {"mean_change": float(np.abs(after - before).mean())}
+    predicted = before.argmax(1)
+    flipped = after.argmax(1) != predicted
+    effect: dict[str, Any] = {
+        "probability": float(softmax(after, 1)[np.arange(len(after)), predicted].mean()),
+        "flipped": float(flipped.mean()),
+    }
+    if labelled:
+        effect["right_answers_flipped"] = {
+            label: float(flipped[right].mean())
+            for number, label in enumerate(model.labels)
+            if (right := (predicted == number) & (bags.targets == number)).any()
+        }
+    return effect
+
+
+def _witness_scores(witnesses: np.ndarray, evidence: Evidence) -> dict[str, float]:
+    """Rank all texts of all bags by their score for the class that the witnesses carry."""
+    carried = 0
+    if evidence.scores.shape[1] > 1:
+        carried = int(np.bincount(evidence.bags.targets[evidence.bags.owners[witnesses]]).argmax())
+    return {
+        "recall": float(evidence.readings.selected[witnesses].mean()),
+        "recall_by_chance": float(evidence.readings.selected.mean()),
+        "average_precision": float(average_precision_score(witnesses, evidence.signed[:, carried])),
+        "average_precision_by_chance": float(witnesses.mean()),
+    }

@@ -1,0 +1,123 @@
+"""Figures, drawn without pyplot and so without a display."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.manifold import TSNE
+
+from lightning_mil.files import replacing
+from lightning_mil.tasks.metrics import CALIBRATION_BINS
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+MARKERS = "o^sDv<>P*X"
+STYLE: Any = {
+    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 10,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # the browser has the fonts for any script
+    "text.parse_math": False,  # a label with dollar signs stays text
+}
+
+
+@contextmanager
+def _style() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+@contextmanager
+def drawing(x: str = "", y: str = "", size: tuple[float, float] = (4.4, 3.0)) -> Iterator[Axes]:
+    """Labelled axes in our style."""
+    with _style():
+        axes = Figure(size, layout="constrained").subplots()
+        axes.set(xlabel=x, ylabel=y)
+        yield axes
+
+
+def save(axes: Axes, path: Path) -> None:
+    with _style(), replacing(path) as partial:
+        axes.get_figure(root=True).savefig(partial, dpi=150)  # type: ignore[union-attr]
+
+
+def inline(axes: Axes) -> str:
+    """The figure as an address that an ``img`` tag takes."""
+    svg = io.BytesIO()
+    with _style():
+        axes.get_figure(root=True).savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def lines(series: Mapping[str, tuple[Sequence[float], Sequence[float]]], x: str, y: str) -> Axes:
+    with drawing(x, y) as axes:
+        for number, (name, (xs, ys)) in enumerate(series.items()):
+            axes.plot(xs, ys, marker=MARKERS[number % len(MARKERS)], markersize=4, label=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if len(series) > 1:
+            axes.legend()
+    return axes
+
+
+def calibration(confidence: np.ndarray, right: np.ndarray) -> Axes:
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    with drawing("Probability of the predicted class", "Share that is right") as axes:
+        axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+        for members in (bins == number for number in np.unique(bins)):
+            point = (confidence[members].mean(), right[members].mean())
+            axes.scatter(*point, s=15 + 250 * members.mean(), color=COLOURS[0], clip_on=False)
+            axes.annotate(str(members.sum()), point, (0, -18), textcoords="offset points", ha="center")
+        axes.set(xlim=(max(confidence.min() - 0.1, 0), 1.02), ylim=(-0.1, 1.05))
+    return axes
+
+
+def predicted_against_true(predicted: np.ndarray, targets: np.ndarray) -> Axes:
+    with drawing("True value", "Prediction") as axes:
+        axes.axline((targets.mean(), targets.mean()), slope=1, color="grey", linestyle=":")
+        axes.scatter(targets, predicted, s=12, alpha=0.6)
+    return axes
+
+
+def bag_map(representations: np.ndarray, values: np.ndarray, labels: Sequence[str]) -> Axes:
+    """t-SNE of bag representations, coloured by class or value."""
+    # Identical points make t-SNE divide by zero.
+    jitter = np.random.default_rng(0).normal(0, 1e-4, (len(values), representations.shape[1] + 2))
+    jitter[:, 2:] += representations
+    layout = TSNE(perplexity=min(30, (len(values) - 1) / 3), max_iter=400, random_state=0)
+    x, y = layout.fit_transform(jitter).T
+    with drawing() as axes:
+        axes.set(xticks=[], yticks=[])
+        axes.spines[:].set_visible(False)
+        if not labels:
+            axes.figure.colorbar(axes.scatter(x, y, c=values, s=14, cmap="cividis"))
+            return axes
+        points = [
+            axes.scatter(x[values == n], y[values == n], s=14, marker=MARKERS[n % len(MARKERS)])
+            for n in range(len(labels))
+        ]
+        names = [label[:24] for label in labels[:8]]
+        axes.figure.legend(points[:8], names, loc="outside lower center", ncols=4)
+    return axes
+
+
+def ranking(names: Sequence[str], values: Any, low: Any, high: Any, x: str) -> Axes:
+    """Values with intervals, the first on top."""
+    with drawing(x, size=(6.0, 1.0 + 0.28 * len(names))) as axes:
+        places = np.arange(len(names))[::-1]
+        axes.hlines(places, low, high, color=COLOURS[4])
+        axes.scatter(values, places, zorder=3)
+        axes.set_yticks(places, [name[:48] for name in names])
+        axes.set_ylim(-0.7, len(names) - 0.3)
+    return axes

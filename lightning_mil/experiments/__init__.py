@@ -1,0 +1,1 @@
+"""Whole runs: one fit, a comparison, a search."""

@@ -1,0 +1,184 @@
+"""A search over any config keys, scored on validation alone."""
+
+import json
+import logging
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+import yaml
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import TrialState
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_mil.data import BagDataModule
+from lightning_mil.errors import InputError, first_line, require_positive
+from lightning_mil.evidence import figures
+from lightning_mil.experiments.console import without_epochs
+from lightning_mil.experiments.run import identity_of
+from lightning_mil.experiments.study import SharedStudy
+from lightning_mil.experiments.workers import ONE_DEVICE, in_parallel
+from lightning_mil.files import write_table, write_text
+from lightning_mil.pipeline.config import RecipeCLI
+from lightning_mil.pipeline.recipes import config_argument, find_yaml, layers_of
+from lightning_mil.pipeline.scoring import evaluate
+from lightning_mil.pipeline.stages import train
+from lightning_mil.tasks.metrics import selection_score
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search's settings. ``config`` is the whole config that each trial changes."""
+
+    config: dict[str, Any]
+    space: dict[str, Any]
+    trials: int
+    seeds: int
+    out: Path
+    storage: str
+    study: str
+    grace: float
+
+    def with_parameters(self, parameters: dict[str, Any], *more: str) -> RecipeCLI:
+        flags = [
+            f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in parameters.items()
+        ]
+        return RecipeCLI([config_argument(self.config), *flags, *more])
+
+    def open(self) -> SharedStudy:
+        recipe = self.with_parameters({}).recipe()
+        recipe.check()
+        identity = identity_of(recipe) | {"space": self.space, "seeds": self.seeds}
+        return SharedStudy(self.storage, self.study, self.out, self.trials, self.grace, identity)
+
+
+def read_space(name: str) -> dict[str, Any]:
+    space = {key: value for layer in layers_of(find_yaml(name, "search")) for key, value in layer.items()}
+    if not space:
+        raise InputError(f"The search space {name} is empty.")
+    return space
+
+
+def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
+    """Work on the study until it has all its trials, and write its results."""
+    require_positive(trials=search.trials, seeds=search.seeds, grace=search.grace)
+    if splitting := search.space.keys() & {"seed_everything", "data.seed", "data.fold", "data.folds"}:
+        raise InputError(f"{min(splitting)} moves test bags into validation, so it cannot be tuned.")
+    distributions = {key: _distribution(key, spec) for key, spec in search.space.items()}
+    search.with_parameters({key: _example(spec) for key, spec in distributions.items()})
+    study = search.open().study
+    in_parallel(partial(_work, search, distributions), jobs)
+    return _write_results(search, study)
+
+
+def _distribution(key: str, spec: Any) -> BaseDistribution:
+    try:
+        if isinstance(spec, list) or "choices" in spec:
+            choices = spec if isinstance(spec, list) else spec["choices"]
+            return CategoricalDistribution(
+                [json.dumps(c) if isinstance(c, list | dict) else c for c in choices]
+            )
+        if isinstance(spec["low"], int) and isinstance(spec["high"], int):
+            return IntDistribution(**spec)
+        # YAML reads 1e-4 as a string.
+        return FloatDistribution(**spec | {end: float(spec[end]) for end in ("low", "high")})
+    except (TypeError, KeyError, ValueError) as error:
+        cause = first_line(error)
+        raise InputError(f"{key} needs a list of choices, or low and high ({cause}).") from error
+
+
+def _example(distribution: Any) -> Any:
+    return distribution.choices[0] if hasattr(distribution, "choices") else distribution.low
+
+
+def _suggest(trial: optuna.Trial, key: str, distribution: Any) -> Any:
+    if isinstance(distribution, CategoricalDistribution):
+        return trial.suggest_categorical(key, distribution.choices)
+    suggest = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
+    return suggest(key, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+
+
+class _Pruning(Callback):
+    def __init__(self, trial: optuna.Trial) -> None:
+        self.trial = trial
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.trial.report(float(trainer.callback_metrics["val/score"]), trainer.current_epoch)
+        if self.trial.should_prune():
+            raise optuna.TrialPruned
+
+
+def _work(search: Search, distributions: dict[str, BaseDistribution], job: int) -> None:
+    shared = search.open()
+    kept: dict[str, BagDataModule] = {}
+    for trial in shared.trials(int(search.config["seed_everything"])):
+        try:
+            parameters = {key: _suggest(trial, key, spec) for key, spec in distributions.items()}
+            scores = [_score(search, parameters, n, trial, kept) for n in range(search.seeds)]
+            shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
+            log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
+        except optuna.TrialPruned:
+            shared.end(trial, TrialState.PRUNED)
+            log.info("Trial %d: pruned", trial.number)
+        except optuna.exceptions.UpdateFinishedTrialError:
+            log.warning("Trial %d was given up for dead by another worker", trial.number)
+        except Exception as error:
+            trial.set_user_attr("error", first_line(error))
+            shared.end(trial, TrialState.FAIL)
+            log.warning("Trial %d failed: %s", trial.number, first_line(error))
+
+
+def _score(
+    search: Search,
+    parameters: dict[str, Any],
+    repeat: int,
+    trial: optuna.Trial,
+    kept: dict[str, BagDataModule],
+) -> float:
+    cli = search.with_parameters(parameters)
+    recipe, key = cli.recipe(), json.dumps(cli.as_dict()["data"])
+    recipe.trainer |= ONE_DEVICE | {"logger": False}
+    if not recipe.convnet:
+        data = kept.get(key, recipe.data)
+        kept.clear()
+        recipe.data = kept[key] = data
+    recipe.check()
+    # Only the training seed changes. Another split would validate on this one's test bags.
+    recipe.data.training_seed = recipe.data.seed + repeat
+    with tempfile.TemporaryDirectory() as folder, without_epochs():
+        model = train(recipe, Path(folder), [_Pruning(trial)] if repeat == 0 else [])
+    assert model is not None
+    return selection_score(evaluate(model, recipe.data.split.corpus, recipe.data.bags("val"))[0])
+
+
+def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:
+    columns = ("number", "state", "value", "params", "duration", "user_attrs")
+    table = study.trials_dataframe(columns).drop(columns="user_attrs_heartbeat", errors="ignore")
+    write_table(search.out / "trials.csv", table.rename(columns={"user_attrs_error": "error"}))
+    complete = study.get_trials(states=[TrialState.COMPLETE])
+    if not complete:
+        raise InputError(f"No trial finished. The causes are in {search.out / 'trials.csv'}.")
+    best = search.with_parameters(study.best_params).as_dict()
+    write_text(search.out / "best.yaml", yaml.safe_dump(best, sort_keys=False))
+    numbers, values = [t.number for t in complete], [t.value or 0.0 for t in complete]
+    history = {"trial": (numbers, values), "best so far": (numbers, [*np.maximum.accumulate(values)])}
+    figures.save(figures.lines(history, "Trial", "Validation score"), search.out / "history.png")
+    importance = dict.fromkeys(search.space, 0.0)
+    if len(set(values)) > 1:
+        importance = optuna.importance.get_param_importances(study)
+    shares = list(importance.values())
+    plot = figures.ranking(list(importance), shares, 0, shares, "Importance")
+    figures.save(plot, search.out / "importance.png")
+    return study.best_trial

@@ -1,0 +1,57 @@
+"""Writing files whole or not at all."""
+
+import csv
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+
+# A leading apostrophe stops a spreadsheet from running the cell. Plain numbers are harmless.
+FORMULA = r"^(?![+-]?\d+(?:\.\d+)?\Z)(?=\s*[=+\-@]|[\t\r])"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes ``path`` once it is written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        for file in partial.rglob("*") if partial.is_dir() else [partial]:
+            if file.is_file():
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        if partial.is_dir() and path.is_dir():
+            shutil.rmtree(path)
+        partial.replace(path)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write CSV that is safe to open in a spreadsheet or, by the suffix, Parquet as typed."""
+    with replacing(path) as partial:
+        if path.suffix == ".parquet":
+            table.to_parquet(partial, index=False)
+            return
+        safe = table.copy()
+        for column in table.select_dtypes(include=["object", "string"]):
+            safe[column] = table[column].astype(object).replace(FORMULA, "'", regex=True)
+        # Only with this line ending does the csv module quote a lone carriage return.
+        safe.to_csv(partial, index=False, lineterminator=csv.excel.lineterminator)

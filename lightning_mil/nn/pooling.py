@@ -1,0 +1,140 @@
+"""Poolings turn ``(..., instances, features)`` and a mask into ``(..., features)``."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mil.errors import class_path
+
+
+class Pooling(nn.Module):
+    """Base class. A subclass keeps each constructor argument in an attribute of the same name."""
+
+    def build(self, n_features: int) -> int:
+        """Create the layers, now that their input is known, and return the output's width."""
+        return n_features
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def config(self) -> dict[str, Any]:
+        """This pooling as a config file would name it."""
+        kind = type(self)
+        names = [] if kind.__init__ is nn.Module.__init__ else inspect.signature(kind).parameters
+        return {
+            "class_path": class_path(kind),
+            "init_args": {name: getattr(self, name) for name in names},
+        }
+
+
+def masked_mean(instances: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the real instances, summed in fp32 so that a huge bag cannot overflow."""
+    total = instances.masked_fill(~mask[..., None], 0).sum(-2, dtype=torch.float32)
+    return (total / mask.sum(-1, keepdim=True)).to(instances.dtype)
+
+
+class Mean(Pooling):
+    """The mean of each feature."""
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        return masked_mean(instances, mask)
+
+
+class Max(Pooling):
+    """The maximum of each feature."""
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        return instances.masked_fill(~mask[..., None], -torch.inf).amax(-2)
+
+
+class Attention(Pooling):
+    """``sum_j softmax(score(h_j)) h_j`` (Ilse et al., 2018; equation 1 of RL-MIL).
+
+    Args:
+        hidden_size: Width of a tanh layer before the score. Without it the score is linear.
+    """
+
+    def __init__(self, hidden_size: int | None = None) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+
+    def build(self, n_features: int) -> int:
+        self.hidden: nn.Module = nn.Identity()
+        if self.hidden_size:
+            self.hidden = nn.Sequential(nn.Linear(n_features, self.hidden_size), nn.Tanh())
+        self.score = nn.Linear(self.hidden_size or n_features, 1, bias=False)
+        return n_features
+
+    def attend(self, instances: Tensor) -> Tensor:
+        return self.hidden(instances)  # type: ignore[no-any-return]
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        scores: Tensor = self.score(self.attend(instances)).squeeze(-1).float()
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(instances.dtype)
+        return (weights[..., None, :] @ instances).squeeze(-2)
+
+
+class GatedAttention(Attention):
+    """Attention with the score ``w' (tanh(V h) * sigmoid(U h))`` (Ilse et al., 2018, equation 9).
+
+    Args:
+        hidden_size: Width of the tanh layer and of its gate.
+    """
+
+    def __init__(self, hidden_size: int = 64) -> None:
+        super().__init__(hidden_size)
+
+    def build(self, n_features: int) -> int:
+        self.gate = nn.Sequential(nn.Linear(n_features, self.hidden_size or 1), nn.Sigmoid())
+        return super().build(n_features)
+
+    def attend(self, instances: Tensor) -> Tensor:
+        return super().attend(instances) * self.gate(instances)  # type: ignore[no-any-return]
+
+
+class RepSet(Pooling):
+    """Approximate Rep-the-Set (Skianis et al., 2020): ``sum_j max_e relu(h_j . u_se)`` for set s.
+
+    Args:
+        n_sets: Number of hidden sets.
+        n_elements: Elements in each hidden set.
+        output_size: Width of the layer that follows.
+    """
+
+    def __init__(self, n_sets: int = 10, n_elements: int = 10, output_size: int = 32) -> None:
+        super().__init__()
+        self.n_sets, self.n_elements, self.output_size = n_sets, n_elements, output_size
+
+    def build(self, n_features: int) -> int:
+        self.elements = nn.Linear(n_features, self.n_sets * self.n_elements, bias=False)
+        self.output = nn.Sequential(nn.Linear(self.n_sets, self.output_size), nn.ReLU())
+        return self.output_size
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        matches = self.elements(instances).unflatten(-1, (self.n_sets, -1)).amax(-1).relu()
+        flows = matches.masked_fill(~mask[..., None], 0).sum(-2)
+        return self.output(flows)  # type: ignore[no-any-return]
+
+
+class Additive(Mean):
+    """The head scores each instance, and the bag's logits are the mean (Javed et al., 2022).
+
+    An instance's share of that mean is its signed score for each class.
+
+    Args:
+        bound: If set, an instance's output is ``bound * sigmoid(.)``, so that the bag counts
+            instances and no single one outweighs the rest.
+    """
+
+    def __init__(self, bound: float | None = None) -> None:
+        super().__init__()
+        self.bound = bound
+
+    def limit(self, outputs: Tensor) -> Tensor:
+        if self.bound is None:
+            return outputs
+        # The shift starts each class's detector mostly off, with an output of zero.
+        resting = torch.tensor(-2.0).sigmoid().item()
+        return self.bound * ((outputs.float() - 2).sigmoid() - resting)

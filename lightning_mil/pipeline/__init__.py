@@ -1,0 +1,1 @@
+"""One model from start to end: its config, stages, blend, folder and scores."""

@@ -1,0 +1,97 @@
+"""Linear models of whole bags, whose outputs split exactly over instances."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GroupKFold, cross_val_predict
+from sklearn.utils.class_weight import compute_sample_weight
+
+from lightning_mil.bags import BagSet
+from lightning_mil.text.words import Vocabulary
+
+INNER_FOLDS = 4
+PENALTIES = (0.1, 1.0, 10.0, 100.0)  # times the inputs' total variance
+
+
+@dataclass(eq=False)
+class LinearPart:
+    """A linear model on a bag's TF-IDF or, without a vocabulary, on its mean features."""
+
+    weights: np.ndarray  # (inputs, outputs)
+    intercept: np.ndarray
+    vocabulary: Vocabulary | None = None
+
+    def outputs(self, bags: BagSet) -> np.ndarray:
+        if self.vocabulary:
+            return np.asarray(self.vocabulary.transform(bags) @ self.weights + self.intercept)
+        return np.asarray(bags.sums(self.shares(bags)) + self.intercept)
+
+    def shares(self, bags: BagSet) -> np.ndarray:
+        """``(instances, outputs)``. A bag's shares and the intercept sum to its outputs."""
+        if self.vocabulary:
+            return np.asarray(self.vocabulary.shares(bags) @ self.weights)
+        scores = [features.numpy() @ self.weights for _, features in bags.feature_chunks()]
+        return np.asarray(np.concatenate(scores) / bags.sizes[bags.owners, None])
+
+
+def fit_words(
+    train: BagSet, groups: np.ndarray, n_classes: int
+) -> tuple[LinearPart, np.ndarray] | None:
+    """The model and its held-out outputs, or None if no two bags share a word."""
+    if train.texts is None or not (vocabulary := Vocabulary.fit(train)).terms:
+        return None
+    part, held_out = _fit_ridge(vocabulary.transform(train), train.targets, groups, n_classes)
+    part.vocabulary = vocabulary
+    return part, held_out
+
+
+def fit_features(train: BagSet, groups: np.ndarray, n_classes: int) -> tuple[LinearPart, np.ndarray]:
+    """The model and its held-out outputs."""
+    sums = torch.zeros(len(train), train.features.shape[1], dtype=torch.float64)
+    for chunk, features in train.feature_chunks():
+        sums.index_add_(0, torch.from_numpy(train.owners[chunk]), features.double())
+    means = sums.numpy() / train.sizes[:, None]
+    deviation = means.std(0)
+    scale = np.where(deviation > 1e-6, deviation, np.inf)
+    part, held_out = _fit_ridge(means / scale, train.targets, groups, n_classes)
+    part.weights = part.weights / scale[:, None]
+    return part, held_out
+
+
+def _fit_ridge(
+    inputs: Any, targets: np.ndarray, groups: np.ndarray, n_classes: int
+) -> tuple[LinearPart, np.ndarray]:
+    """Ridge on centred class indicators, with the penalty chosen by grouped cross-validation."""
+    if n_classes:
+        wanted = np.eye(n_classes)[targets] - 1 / n_classes
+        weights = compute_sample_weight("balanced", targets)
+    else:
+        wanted, weights = (targets - targets.mean())[:, None], np.ones(len(targets))
+    mirror = np.array([[1.0, -1.0]]) if n_classes == 2 else np.eye(wanted.shape[1])
+    wanted = wanted[:, : len(mirror)]  # the second of two classes is minus the first
+    is_sparse = sparse.issparse(inputs)
+    variance = max(float((inputs * inputs).sum() / len(targets) - (inputs.mean(0) ** 2).sum()), 1e-6)
+    folds = GroupKFold(min(INNER_FOLDS, len(set(groups)))) if len(set(groups)) > 1 else None
+    penalties = PENALTIES[:-1] if is_sparse else PENALTIES
+    ridges = [Ridge(penalty * variance, tol=3e-3) for penalty in penalties]
+
+    def held_out(ridge: Ridge) -> np.ndarray:
+        if folds is None:
+            return np.zeros_like(wanted)
+        options = {"groups": groups, "cv": folds, "params": {"sample_weight": weights}}
+        return np.reshape(cross_val_predict(ridge, inputs, wanted, **options), wanted.shape)
+
+    def agreement(outputs: np.ndarray) -> float:
+        # A cosine, not an error: the blend rescales the outputs anyway.
+        return float(weights @ (outputs * wanted).sum(1)) / float(
+            np.sqrt(weights @ (outputs**2).sum(1)) + 1e-12
+        )
+
+    ridge, outputs = max(((r, held_out(r)) for r in ridges), key=lambda pair: agreement(pair[1]))
+    ridge.fit(inputs, wanted, sample_weight=weights)
+    coefficients = np.atleast_2d(ridge.coef_).T @ mirror
+    return LinearPart(coefficients, np.atleast_1d(ridge.intercept_) @ mirror), outputs @ mirror

@@ -1,0 +1,69 @@
+"""Learning how far to trust each of a few models, from bags that they were not trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+
+class Belief(NamedTuple):
+    """A Gaussian prior on a weight. It keeps a small validation set from deciding too much."""
+
+    mean: float
+    deviation: float
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """How well evidence, added to a resting output, explains the targets."""
+
+    resting: np.ndarray  # log class shares, or the mean target
+    unit: float  # the size of a typical output: 1 for logits, or the targets' deviation
+
+    @classmethod
+    def of(cls, train_targets: np.ndarray, n_classes: int) -> "Likelihood":
+        if n_classes:
+            return cls(np.log(np.bincount(train_targets) / len(train_targets)), 1.0)
+        return cls(np.array([train_targets.mean()]), float(train_targets.std()) or 1.0)
+
+    def loss(self, evidence: np.ndarray, targets: np.ndarray) -> float:
+        """Minus the log-likelihood of all targets."""
+        outputs, n_classes = self.resting + evidence, len(self.resting)
+        if n_classes == 1:
+            errors = (outputs[:, 0] - targets) / self.unit
+            return float(len(targets) / 2 * np.log(np.mean(errors**2) + 1e-6))
+        # Platt's smoothing: 20 right answers are no proof of being right 999 times in 1,000.
+        doubt = 1 / (np.bincount(targets)[targets, None] + 2)
+        wanted = np.where(np.eye(n_classes)[targets], 1 - doubt, doubt / (n_classes - 1))
+        return -float((wanted * log_softmax(outputs, -1)).sum())
+
+    def vague(self, evidence: np.ndarray) -> Belief:
+        """No opinion, in the units of this evidence."""
+        size = np.sqrt(np.mean(evidence**2)) + 1e-9 * self.unit
+        return Belief(0.0, float(2 * self.unit / size))
+
+    def stack(
+        self,
+        evidence: Sequence[np.ndarray],
+        beliefs: Sequence[Belief],
+        targets: np.ndarray,
+        bias_deviation: float,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A weight for each piece of evidence, none below zero, and a bias."""
+        n = len(evidence)
+        priors = [*beliefs, *[Belief(0.0, bias_deviation * self.unit)] * len(self.resting)]
+        means, deviations = np.array(priors).T
+
+        def cost(standard: np.ndarray) -> float:
+            values = means + deviations * standard
+            total = np.tensordot(values[:n], evidence, 1) + values[n:]
+            return self.loss(total, targets) + float(standard @ standard) / 2
+
+        # A weight never quite reaches zero, so a model's own ranking of instances survives.
+        lowest = [(1e-4 - belief.mean / belief.deviation, None) for belief in beliefs]
+        bounds = [*lowest, *[(None, None)] * len(self.resting)]
+        values = means + deviations * minimize(cost, np.zeros(len(means)), bounds=bounds).x
+        return values[:n], values[n:]

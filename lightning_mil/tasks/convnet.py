@@ -1,0 +1,121 @@
+"""The document ConvNet of Denil et al. (2014), trained on document labels alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mil.bags import Batch
+from lightning_mil.errors import InputError
+from lightning_mil.nn.classifier import evaluating
+from lightning_mil.nn.convnet import ConvLevel
+from lightning_mil.tasks.base import BagTask
+from lightning_mil.tasks.readings import Reading
+from lightning_mil.text.convnet import ConvNetEncoder, common_words
+
+
+class DocumentConvNet(BagTask):
+    """Words are convolved into sentence embeddings, and sentences into a document embedding.
+
+    Once trained, ``encoder`` gives sentence features to any other model.
+
+    Args:
+        vocabulary_size: How many of the training set's commonest words get an embedding.
+        word_size: Width of a word embedding.
+        n_maps: Feature maps at each level.
+        word_window: Words that one convolution sees.
+        sentence_window: Sentences that one convolution sees.
+        k: Values that k-max pooling keeps of each map.
+        dropout: Share of the words, and of the document embedding, dropped in training.
+    """
+
+    needs_features = False
+
+    def __init__(
+        self,
+        vocabulary_size: int = 30000,
+        word_size: int = 32,
+        n_maps: int = 24,
+        word_window: int = 5,
+        sentence_window: int = 3,
+        k: int = 2,
+        dropout: float = 0.3,
+        learning_rate: float = 2e-3,
+        epochs: int = 6,
+        patience: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
+        self.vocabulary_size, self.word_size, self.n_maps = vocabulary_size, word_size, n_maps
+        self.word_window, self.sentence_window = word_window, sentence_window
+        self.k, self.dropout = k, dropout
+        self.words: list[str] = []
+
+    def setup(self, stage: str) -> None:
+        if not self.is_built:
+            train = self.source.bags("train")
+            if train.texts is None:
+                raise InputError("The ConvNet needs texts, and this table has only features.")
+            texts = train.texts.take(train.rows).to_pylist()
+            self.words = common_words(texts, self.vocabulary_size)
+        super().setup(stage)
+
+    def build_layers(self) -> None:
+        shape = (self.word_size, self.n_maps, self.word_window, self.k)
+        self.encoder = ConvNetEncoder(self.words, *shape)
+        self.encoder.word_dropout.p = self.dropout
+        width = self.encoder.n_features
+        self.document_level = ConvLevel(width, self.n_maps, self.sentence_window, self.k)
+        self.head = nn.Sequential(
+            nn.Dropout(self.dropout),
+            nn.Linear(self.document_level.n_outputs, self.problem.n_outputs),
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["words"] = self.words
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.words = checkpoint["words"]
+        super().on_load_checkpoint(checkpoint)
+
+    def configure_optimizers(self) -> Any:
+        return self.adamw(self, self.learning_rate)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss: Tensor = self.objective(self.head(self._documents(batch)).float(), batch.targets)
+        self.track(loss=loss)
+        return loss
+
+    def forward(self, batch: Batch) -> Reading:
+        documents = self._documents(batch)
+        outputs = self.objective.to_target_units(self.head(documents).float())
+        return Reading(outputs[None], batch.mask, documents.float())
+
+    def embed_words(self, words: Sequence[str]) -> Tensor:
+        """``(words, word_size)``. An unknown word is zero."""
+        ids = [self.encoder.word_ids.get(word.lower(), self.encoder.pad_id) for word in words]
+        return self.encoder.word_embeddings.weight.detach()[ids]
+
+    @torch.no_grad()
+    def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
+        """``(sentences, n_maps * k)``."""
+        with evaluating(self):
+            return self._sentences(sentences)
+
+    @torch.no_grad()
+    def embed_document(self, sentences: Sequence[str]) -> Tensor:
+        """``(n_maps * k,)``."""
+        features = self.embed_sentences(sentences)[None]
+        return self.document_level(features, torch.ones_like(features[..., 0]) > 0)[0]  # type: ignore[no-any-return]
+
+    def _sentences(self, sentences: Sequence[str]) -> Tensor:
+        return self.encoder.encode_tokens(self.encoder.tokenize(sentences)[0], pad_to=16)
+
+    def _documents(self, batch: Batch) -> Tensor:
+        assert batch.texts is not None
+        texts = batch.texts.take(batch.rows[batch.mask].cpu().numpy()).to_pylist()
+        sentences = torch.zeros(*batch.mask.shape, self.encoder.n_features, device=self.device)
+        sentences[batch.mask] = self._sentences(texts)
+        return self.document_level(sentences, batch.mask)  # type: ignore[no-any-return]

@@ -1,0 +1,133 @@
+"""A classifier that reads a selection from each super-bag. Subclasses say how it is selected."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mil import nn as poolings
+from lightning_mil.bags import BagSet, Batch, Selection
+from lightning_mil.errors import build_allowed, require_positive
+from lightning_mil.nn import Attention, Pooling
+from lightning_mil.nn.classifier import Classifier, Scaler
+from lightning_mil.nn.sampling import keyed_uniform
+from lightning_mil.tasks.base import BagTask
+from lightning_mil.tasks.readings import Reading
+
+POOLINGS = tuple(getattr(poolings, name) for name in poolings.__all__)
+EVALUATION_DRAWS = 10
+INSTANCES_TO_MEASURE = 16384
+
+
+class MILTask(BagTask):
+    """Base class of the models that select, pool and classify.
+
+    Args:
+        bag_size: How many instances of a super-bag the classifier reads.
+        pooling: Mean, Max, Attention, GatedAttention, RepSet, Additive, or your own class.
+        bottleneck: Width of the autoencoder's first layer; 0 for no autoencoder.
+        decoder: Whether a second layer returns to the features' width, as in the paper.
+        hidden_size: Width of the head's hidden layer; 0 for none.
+        dropout: Dropout before the head's last layer.
+        average_probabilities: For a sampled selector, average the probabilities of 10 selections.
+            Otherwise, as in the paper, each is scored alone and the scores are averaged.
+    """
+
+    def __init__(
+        self,
+        bag_size: int = 20,
+        pooling: Pooling | None = None,
+        bottleneck: int = 256,
+        decoder: bool = True,
+        hidden_size: int = 128,
+        dropout: float = 0.5,
+        average_probabilities: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_positive(bag_size=bag_size)
+        given: Any = pooling or self.default_pooling()
+        # A checkpoint holds the pooling's config, since it may hold no module.
+        self._pooling = [build_allowed(given, POOLINGS) if isinstance(given, dict) else given]
+        self.hparams["pooling"] = self._pooling[0].config()
+        self.bag_size, self.bottleneck, self.decoder = bag_size, bottleneck, decoder
+        self.hidden_size, self.dropout = hidden_size, dropout
+        self.average_probabilities = average_probabilities
+
+    def default_pooling(self) -> Pooling:
+        return Attention()
+
+    def select(self, batch: Batch, features: Tensor) -> Selection:
+        """The selections that are read at test time."""
+        raise NotImplementedError
+
+    def new_pooling(self) -> Pooling:
+        """An unbuilt copy, so that stages and models never share one."""
+        pooling: Pooling = type(self._pooling[0])(**self.hparams["pooling"]["init_args"])
+        return pooling
+
+    def new_classifier(self, n_features: int) -> Classifier:
+        sizes = [n_features]
+        if self.bottleneck:
+            sizes += [self.bottleneck, n_features] if self.decoder else [self.bottleneck]
+        outputs = self.problem.n_outputs
+        return Classifier(sizes, self.new_pooling(), self.hidden_size, outputs, self.dropout)
+
+    def classifier_settings(self) -> dict[str, Any]:
+        """The arguments with which another task builds the same classifier."""
+        names = ("bag_size", "bottleneck", "decoder", "hidden_size", "dropout", "weight_decay")
+        return {name: getattr(self, name) for name in names} | {"pooling": self.new_pooling()}
+
+    def build_layers(self) -> None:
+        self.scaler = Scaler(self.problem.n_features)
+        self.classifier = self.new_classifier(self.problem.n_features)
+
+    def measure(self, train: BagSet) -> None:
+        super().measure(train)
+        self.scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
+
+    def uniform(self, batch: Batch, n_draws: int, keyed: bool) -> Tensor:
+        """Noise for sampling. Keyed noise does not depend on order, batch or rank."""
+        if keyed:
+            return keyed_uniform(batch.keys, self.problem.seed, n_draws)
+        return torch.rand(n_draws, *batch.mask.shape, device=batch.mask.device)
+
+    def forward(self, batch: Batch) -> Reading:
+        features = self.scaler(batch.features)
+        selection = self.select(batch, features)
+        first = selection.draw(0).gather(features)
+        if len(selection.mask) == 1:
+            projected = self.classifier.project(first)
+        else:  # cheaper than projecting each draw
+            projected = selection.gather(self.classifier.project(features))
+        return self.conclude(self.classifier, batch, selection, projected, first[0])
+
+    def conclude(
+        self,
+        classifier: Classifier,
+        batch: Batch,
+        selection: Selection,
+        projected: Tensor,
+        first_features: Tensor,
+    ) -> Reading:
+        """Pool the projected selections, and say what each instance of the first one did."""
+        outputs = self.objective.to_target_units(classifier.combine(projected, selection.mask))
+        positions, real = selection.positions[0], selection.mask[0]
+        selected = torch.zeros_like(batch.rows).scatter_add_(1, positions, real.long()) > 0
+        scores = None
+        if self.average_probabilities and len(outputs) > 1:
+            mean = outputs.softmax(-1) if self.problem.n_classes else outputs
+            mean = mean.mean(0, keepdim=True)
+            outputs = mean.clamp(min=1e-30).log() if self.problem.n_classes else mean
+        elif classifier.is_additive:
+            weights = (real / real.sum(1, keepdim=True))[..., None]
+            shares = self.objective.to_target_units(projected[0]) * weights
+            scores = shares.new_zeros(*batch.mask.shape, shares.shape[-1])
+            scores.scatter_add_(1, positions[..., None].expand_as(shares), shares)
+        return Reading(outputs, selected, classifier.represent(first_features, real), scores)
+
+    def classifier_loss(self, features: Tensor, selection: Selection, targets: Tensor) -> Tensor:
+        outputs = self.classifier(selection.gather(features), selection.mask)
+        loss: Tensor = self.objective(outputs, targets, weighted=not self.balanced_sampling)
+        self.track(loss=loss)
+        return loss

@@ -1,0 +1,180 @@
+"""Algorithm 1 of RL-MIL, as published."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mil.bags import Batch, Selection
+from lightning_mil.nn import sampling
+from lightning_mil.nn.classifier import Policy, evaluating
+from lightning_mil.nn.losses import normalise_rewards, paper_policy_loss
+from lightning_mil.tasks.base import BagTask
+from lightning_mil.tasks.metrics import headline
+from lightning_mil.tasks.mil import EVALUATION_DRAWS, MILTask
+from lightning_mil.tasks.supervised import DECAY_PER_EPOCH, SupervisedMIL
+
+POLICY_SIZES = (256, 32)
+
+
+class Action(NamedTuple):
+    """All that is kept of a batch until the epoch's policy update."""
+
+    bags: Tensor
+    selection: Selection
+    reward: Tensor
+
+
+class PaperRLMIL(MILTask):
+    """RL-MIL (Ziabari et al., 2024): a policy that is rewarded with the validation macro-F1.
+
+    ``fit`` first trains the core classifier as a ``SupervisedMIL``, at ``learning_rate``.
+
+    Args:
+        sampler: How instances are selected from their probabilities.
+        core: Whether the classifier is pretrained as MIL or as Ensemble-MIL.
+        policy_input: Whether the policy sees the features or the autoencoder's output.
+        epsilon: The chance that a batch's selections are random.
+        beta: Weight of the sum of the probabilities (equation 4).
+        policy_learning_rate: The policy's learning rate.
+        classifier_learning_rate: The classifier's learning rate while the policy learns.
+        policy_batch_size: Bags in a batch while the policy learns.
+        pretrain_epochs: The most epochs of pretraining.
+    """
+
+    balanced_sampling = True
+
+    def __init__(
+        self,
+        sampler: Literal[
+            "static", "with_replacement", "without_replacement"
+        ] = "without_replacement",
+        core: Literal["mil", "ensemble"] = "mil",
+        policy_input: Literal["features", "autoencoder"] = "features",
+        epsilon: float = 0.1,
+        beta: float = 0.01,
+        policy_learning_rate: float = 1e-3,
+        classifier_learning_rate: float = 1e-6,
+        policy_batch_size: int = 128,
+        pretrain_epochs: int = 50,
+        epochs: int = 50,
+        patience: int = 100,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(epochs=epochs, patience=patience, **kwargs)
+        self.automatic_optimization = False
+        self.sampler, self.core, self.policy_input = sampler, core, policy_input
+        self.epsilon, self.beta = epsilon, beta
+        self.policy_learning_rate = policy_learning_rate
+        self.classifier_learning_rate = classifier_learning_rate
+        self.batch_size, self.pretrain_epochs = policy_batch_size, pretrain_epochs
+        self._actions: list[Action] = []
+        self._validation: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def first_stage(self) -> BagTask:
+        ensemble = self.core == "ensemble"
+        return SupervisedMIL(
+            selection="random" if ensemble else "fixed",
+            scheduler="exponential" if ensemble else "plateau",
+            patience=100 if ensemble else 10,
+            epochs=self.pretrain_epochs,
+            learning_rate=self.learning_rate,
+            monitor=self.monitor,
+            **self.classifier_settings(),
+        )
+
+    def start_from(self, trained: BagTask) -> None:
+        self.build(trained.problem)
+        self.load_state_dict(trained.state_dict(), strict=False)  # all but the policy
+
+    def build_layers(self) -> None:
+        super().build_layers()
+        width = self.problem.n_features
+        if self.policy_input == "autoencoder" and self.bottleneck and not self.decoder:
+            width = self.bottleneck
+        self.policy = Policy(width, POLICY_SIZES)
+
+    def configure_optimizers(self) -> Any:
+        optimizers = [
+            self.adamw(self.classifier, self.classifier_learning_rate),
+            self.adamw(self.policy, self.policy_learning_rate),
+        ]
+        decay = torch.optim.lr_scheduler.ExponentialLR
+        return optimizers, [decay(optimizer, DECAY_PER_EPOCH) for optimizer in optimizers]
+
+    def policy_logits(self, features: Tensor) -> Tensor:
+        if self.policy_input == "autoencoder":
+            with torch.no_grad():
+                features = self.classifier.autoencoder(features)
+        return self.policy(features)  # type: ignore[no-any-return]
+
+    def select(self, batch: Batch, features: Tensor) -> Selection:
+        logits = self.policy_logits(features)
+        if self.sampler == "static":
+            return sampling.top(logits, batch.mask, self.bag_size)
+        n_draws = 1 if self.training else EVALUATION_DRAWS
+        sample = sampling.without_replacement
+        if self.sampler == "with_replacement":
+            sample, n_draws = sampling.with_replacement, n_draws * self.bag_size
+        noise = self.uniform(batch, n_draws, keyed=not self.training)
+        return sample(F.logsigmoid(logits), batch.mask, self.bag_size, noise)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> None:
+        classifier_optimizer, policy_optimizer = self.optimizers()  # type: ignore[misc]
+        if batch_idx == 0:
+            self._select_validation()  # lines 4 and 5
+        features = self.scaler(batch.features)
+        with torch.no_grad():  # lines 7 and 8
+            if torch.rand(()) < self.epsilon:
+                noise = self.uniform(batch, 1, keyed=False)
+                selection = sampling.top(noise, batch.mask, self.bag_size)
+            else:
+                selection = self.select(batch, features)
+        self.update(classifier_optimizer, self.classifier_loss(features, selection, batch.targets))
+        self._actions.append(Action(batch.bags, selection, self._reward()))  # lines 10 and 11
+        # Here and not at the epoch's end, which is outside autocast and after validation.
+        if batch_idx + 1 == self.trainer.num_training_batches:
+            self._update_policy(policy_optimizer)  # lines 12 to 14
+            for scheduler in self.lr_schedulers():  # type: ignore[union-attr]
+                scheduler.step()  # type: ignore[call-arg]
+
+    @torch.no_grad()
+    def _select_validation(self) -> None:
+        bags = self.source.bags("val")
+        self._validation = []
+        for group in bags.by_size():
+            batch = self.fetch(bags, group)
+            features = self.scaler(batch.features)
+            selection = self.select(batch, features)
+            self._validation.append((selection.gather(features), selection.mask, batch.targets))
+
+    @torch.no_grad()
+    def _reward(self) -> Tensor:
+        with evaluating(self.classifier):
+            outputs = [self.classifier(features, mask)[0] for features, mask, _ in self._validation]
+        targets = torch.cat([targets for *_, targets in self._validation])
+        values = self.objective.to_target_units(torch.cat(outputs))
+        reward = headline(values, targets, self.problem.n_classes).float()
+        self.track(reward=reward)
+        return reward
+
+    def _update_policy(self, optimizer: Any) -> None:
+        rewards = torch.stack([action.reward for action in self._actions])
+        counts = torch.tensor([len(action.bags) for action in self._actions], device=self.device)
+        all_rewards, all_counts = self.all_gather((rewards, counts))
+        epoch_rewards = all_rewards.flatten().repeat_interleave(all_counts.flatten())
+        train = self.source.bags("train")
+        # One batch's graph at a time: gradients add up, and memory does not.
+        for action in self._actions:
+            batch = self.fetch(train, np.asarray(action.bags.cpu()))
+            logits = self.policy_logits(self.scaler(batch.features))
+            advantage = normalise_rewards(action.reward, epoch_rewards)
+            loss = paper_policy_loss(logits, batch.mask, action.selection, advantage, self.beta)
+            # A mean and not a sum, which would overflow fp16. Adam does not see the difference.
+            self.manual_backward(loss / len(epoch_rewards))
+            self.track(entropy=sampling.entropy(F.logsigmoid(logits), batch.mask))
+        optimizer.step()
+        optimizer.zero_grad()
+        self._actions, self._validation = [], []

@@ -1,0 +1,1 @@
+"""Text to features: encoders, the cache, sentences and words."""

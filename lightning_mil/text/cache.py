@@ -1,0 +1,97 @@
+"""A memory-mapped store of features that many processes may fill at once.
+
+Each encoder has a folder of two append-only files. ``features.f16`` holds the rows. ``index.bin``
+holds one record a row and is written second, so a row exists once its record is whole, and
+whatever a killed writer left beyond that is overwritten by the next.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from lightning_mil.text.encoder import Encoder
+
+FORMAT_VERSION = 1
+RECORD = np.dtype([("key", "S16"), ("cut", "?")])
+TEXTS_PER_WRITE = 2048
+
+
+def text_keys(texts: Iterable[str]) -> np.ndarray:
+    """A 16-byte hash of each text."""
+    digests = (hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts)
+    return np.fromiter(digests, dtype="S16")
+
+
+class FeatureCache:
+    """The features of one encoder, with its settings, under ``root``."""
+
+    def __init__(self, root: Path, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
+        self._index_file = self.folder / "index.bin"
+        self._feature_file = self.folder / "features.f16"
+
+    def records(self) -> np.ndarray:
+        """One record for each finished row."""
+        data = self._index_file.read_bytes() if self._index_file.exists() else b""
+        return np.frombuffer(data, RECORD, count=len(data) // RECORD.itemsize)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's row, or -1."""
+        stored = self.records()["key"]
+        if not len(stored):
+            return np.full(len(keys), -1)
+        order = np.argsort(stored, kind="stable")
+        rows = order[np.searchsorted(stored[order], keys).clip(max=len(stored) - 1)]
+        return np.where(stored[rows] == keys, rows, -1)
+
+    def features(self) -> np.ndarray:
+        """All finished rows, mapped and not read."""
+        shape = (len(self.records()), self.encoder.n_features)
+        return np.asarray(np.memmap(self._feature_file, np.float16, "r", shape=shape))
+
+    def fill(
+        self,
+        texts: pa.Array,
+        keys: np.ndarray,
+        shard: tuple[int, int] = (0, 1),
+        progress: bool = True,
+    ) -> int:
+        """Embed each distinct missing text of shard ``(index, count)``; return how many."""
+        distinct, positions = np.unique(keys, return_index=True)
+        # Sharding by key gives every job the same shares, however late it starts.
+        mine = distinct.view(np.uint64)[::2] % shard[1] == shard[0]
+        missing = positions[mine & (self.find(distinct) < 0)]
+        hidden = not progress or not len(missing)
+        with tqdm(total=len(missing), desc="Embedding", unit="text", disable=hidden) as bar:
+            for start in range(0, len(missing), TEXTS_PER_WRITE):
+                chunk = missing[start : start + TEXTS_PER_WRITE]
+                todo = chunk[self.find(keys[chunk]) < 0]  # another writer may have been faster
+                if len(todo):
+                    self._append(keys[todo], *self.encoder.embed(texts.take(todo).to_pylist()))
+                bar.update(len(chunk))
+        return len(missing)
+
+    def _append(self, keys: np.ndarray, features: np.ndarray, cut: np.ndarray) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"):
+            new = self.find(keys) < 0
+            records = np.empty(new.sum(), RECORD)
+            records["key"], records["cut"] = keys[new], cut[new]
+            n_rows = len(self.records())
+            _write_at(self._feature_file, n_rows * features[0].nbytes, features[new].tobytes())
+            _write_at(self._index_file, n_rows * RECORD.itemsize, records.tobytes())
+
+
+def _write_at(path: Path, offset: int, data: bytes) -> None:
+    with path.open("ab") as file:
+        file.truncate(offset)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,80 @@
+"""The word and sentence levels of the document ConvNet, as an encoder."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from lightning_mil.errors import InputError
+from lightning_mil.nn.convnet import ConvLevel
+from lightning_mil.text.encoder import Encoder
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "convnet.json"
+TOKEN = re.compile(r"\w+(?:['\u2019]\w+)?|[!?]")
+UNKNOWN = 0
+
+
+def split_words(text: str) -> list[str]:
+    return TOKEN.findall(text.lower())
+
+
+def common_words(texts: Iterable[str], most: int) -> list[str]:
+    """The most frequent words that occur at least twice."""
+    counts = Counter(word for text in texts for word in split_words(text))
+    return [word for word, count in counts.most_common(most) if count > 1]
+
+
+class ConvNetEncoder(Encoder):
+    """Word embeddings, and one convolutional level that makes a sentence embedding of them."""
+
+    pad_id = UNKNOWN
+    max_length = 128
+    cpu_token_budget = 16384
+
+    def __init__(self, words: list[str], word_size: int, n_maps: int, width: int, k: int) -> None:
+        super().__init__()
+        self._settings = dict(words=words, word_size=word_size, n_maps=n_maps, width=width, k=k)
+        self.word_ids = {word: number for number, word in enumerate(words, UNKNOWN + 1)}
+        self.word_embeddings = nn.Embedding(len(words) + 1, word_size, padding_idx=UNKNOWN)
+        self.word_embeddings.weight.data *= 0.05  # a rare word's random start must not drown it
+        self.word_dropout = nn.Dropout(0.0)
+        self.sentence_level = ConvLevel(word_size, n_maps, width, k)
+        self.n_features = self.sentence_level.n_outputs
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        ids = [[self.word_ids.get(word, UNKNOWN) for word in split_words(text)] for text in texts]
+        return [row[: self.max_length] for row in ids], [len(row) > self.max_length for row in ids]
+
+    def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+        kept = self.word_dropout(torch.ones_like(token_ids, dtype=torch.float32))
+        words = self.word_embeddings(token_ids) * kept[..., None]
+        return self.sentence_level(words, mask)  # type: ignore[no-any-return]
+
+    def knows(self, text: str) -> bool:
+        return any(word in self.word_ids for word in split_words(text))
+
+    def settings(self) -> dict[str, object]:
+        return self._settings
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        stored = {"version": FORMAT_VERSION, "trained_on": self.trained_on, **self._settings}
+        (folder / SETTINGS_FILE).write_text(json.dumps(stored))
+        save_file(self.state_dict(), folder / "convnet.safetensors")
+
+    @classmethod
+    def load(cls, folder: Path) -> "ConvNetEncoder":
+        stored = json.loads((folder / SETTINGS_FILE).read_bytes())
+        if stored.pop("version") > FORMAT_VERSION:
+            raise InputError(f"{folder} has a newer format. Upgrade lightning_mil.")
+        trained_on = stored.pop("trained_on")
+        encoder = cls(**stored)
+        encoder.trained_on = trained_on
+        encoder.load_state_dict(load_file(folder / "convnet.safetensors"))
+        return encoder.eval()

@@ -1,0 +1,104 @@
+"""Encoders turn texts into one vector each."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+PAD_TO_MULTIPLE = 8
+GPU_TOKEN_BUDGET = 32768
+
+
+def best_device() -> torch.device:
+    """The current GPU if there is one."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bf16. Emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+class Encoder(nn.Module, ABC):
+    """What the cache, the DataModules and fine-tuning need from an encoder."""
+
+    n_features: int
+    max_length: int
+    pad_id: int
+    cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
+    trained_on: Sequence[int] = ()  # hashes of the bags whose labels it has seen
+
+    @abstractmethod
+    def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        """Each text's token ids, and whether it was cut at ``max_length``."""
+
+    @abstractmethod
+    def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+        """``(texts, tokens)`` to ``(texts, features)``."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]:
+        """Everything besides the weights that decides the features."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write a folder that ``load_encoder`` reads."""
+
+    def knows(self, text: str) -> bool:
+        """Whether any part of the text is in the vocabulary."""
+        return True
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the settings and weights. Read it only once training has ended."""
+        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode())
+        for name, weight in sorted(self.state_dict().items()):
+            digest.update(f"{name} {weight.dtype}".encode())
+            digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:32]
+
+    def encode_tokens(self, tokens: Sequence[list[int]], pad_to: int = PAD_TO_MULTIPLE) -> Tensor:
+        """Features in fp32, in the order given, from batches of texts of like length."""
+        device = next(self.parameters()).device
+        budget = self.cpu_token_budget if device.type == "cpu" else GPU_TOKEN_BUDGET
+        order: list[int] = []
+        parts = []
+        for members, width in self._batches(tokens, budget, pad_to):
+            ids = np.full((len(members), width), self.pad_id, dtype=np.int64)
+            for line, member in zip(ids, members, strict=True):
+                line[: len(tokens[member])] = tokens[member]
+            lengths = torch.tensor([max(len(tokens[member]), 1) for member in members])
+            mask = torch.arange(width) < lengths[:, None]
+            parts.append(self(torch.from_numpy(ids).to(device), mask.to(device)).float())
+            order += members
+        return torch.cat(parts)[torch.tensor(order, device=device).argsort()]
+
+    @torch.inference_mode()
+    def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Features in float16, as the cache holds them, and which texts were cut."""
+        tokens, cut = self.tokenize(texts)
+        limit = torch.finfo(torch.float16).max
+        features = self.encode_tokens(tokens).clamp(-limit, limit).half()
+        return features.cpu().numpy(), np.array(cut, dtype=bool)
+
+    def _batches(
+        self, tokens: Sequence[list[int]], budget: int, pad_to: int
+    ) -> Iterator[tuple[list[int], int]]:
+        # A text's padding depends on its own length alone, so its neighbours cannot change it.
+        lengths = np.array([max(len(ids), 1) for ids in tokens])
+        widths = np.minimum(-(-lengths // pad_to) * pad_to, self.max_length)
+        for width in np.unique(widths).tolist():
+            members = np.flatnonzero(widths == width)
+            n_batches = min(len(members), -(-len(members) * width // budget))
+            for batch in np.array_split(members, n_batches):
+                yield batch.tolist(), width
