@@ -49,7 +49,7 @@ class Problem:
     n_features: int
     n_classes: int  # 0 for regression
     seed: int = 0
-    encoder: str | None = None
+    encoder: str | None = None  # the transformer that made the features, if one did
 
     @property
     def n_outputs(self) -> int:

@@ -18,7 +18,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
     "shard": {"type": str, "default": "0/1", "help": "Embed only share I of N, written I/N."},
     "jobs": {"type": int, "default": 1, "help": "Processes, spread over the GPUs or the cores."},
-    "methods": {"type": str, "default": "majority,tfidf,full,rl,default", "help": "Names or YAMLs."},
+    "methods": {
+        "type": str,
+        "default": "majority,tfidf,full,rl,default",
+        "help": "Names or YAMLs.",
+    },
     "folds": {"type": int, "default": 1, "help": "Grouped folds; 1 is the 80/10/10 split."},
     "seeds": {"type": int, "default": 1, "help": "How many seeds, from --seed_everything on."},
     "trials": {"type": int, "default": 50, "help": "The study's total, over all workers."},

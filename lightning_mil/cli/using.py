@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from lightning_mil.experiments.trained import Inputs
 from lightning_mil.files import write_json, write_table
 from lightning_mil.pipeline.config import RecipeCLI
 from lightning_mil.pipeline.folder import ModelFolder, task_config
+from lightning_mil.pipeline.model import TrainedModel
 from lightning_mil.pipeline.recipes import config_argument, read_yaml
 from lightning_mil.pipeline.scoring import evaluate, prefixed
+from lightning_mil.pipeline.stages import Recipe
 from lightning_mil.pipeline.trainers import make_trainer
 
 CONTEXTS_TO_PRINT = 10
@@ -79,7 +82,7 @@ def _print_metrics(metrics: dict[str, float]) -> None:
 def _open(
     command: str, arguments: list[str], split: str | None, needs_labels: bool, *options: str
 ) -> tuple[RecipeCLI, Inputs]:
-    """The run's model, with a new table if ``--data.path`` gives one and else the run's own data."""
+    """The run's model, with a new table if ``--data.path`` gives one, or else its own data."""
     options = ("run", "allow", *options)
     # The run supplies the defaults of all other options, so it must be known before they are read.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -95,24 +98,32 @@ def _open(
     folder = ModelFolder(run, allowed)
     stored = read_yaml(run / "config.yaml") if (run / "config.yaml").exists() else {}
     labelled = needs_labels or known.label is not None
-    defaults: dict[str, Any] = {"model": task_config(folder.task), "trainer": {"devices": 1}}
-    if known.path is not None:
-        table = dict(folder.manifest["table"]) | ({} if labelled else {"label": None})
-        if command == "sentences":
-            table |= {"bag": None, "sentences": False}
-        defaults["data"] = {"init_args": table | {"cache_dir": _usable_cache(stored)}}
-    elif stored:
-        defaults |= {key: stored[key] for key in ("seed_everything", "data")}
-    else:
-        raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
-    cli = parse(command, [config_argument(defaults), *arguments], *options)
-    if "out" in options:
-        required_path(cli, "out")
-    recipe = cli.recipe()
-    model = folder.load(recipe.model, make_trainer(recipe.trainer).strategy.root_device)
+    defaults = {"model": task_config(folder.task), "trainer": {"devices": 1}}
+
+    def parse_with(data: dict[str, Any]) -> RecipeCLI:
+        cli = parse(command, [config_argument(defaults | data), *arguments], *options)
+        if "out" in options:
+            required_path(cli, "out")
+        return cli
+
+    def load(recipe: Recipe) -> TrainedModel:
+        return folder.load(recipe.model, make_trainer(recipe.trainer).strategy.root_device)
+
+    # Scoring the training file as a new table would score the training bags too.
+    if stored and (known.path is None or command in ("validate", "test")):
+        with suppress(*([] if known.path is None else [InputError])):
+            cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
+            recipe = cli.recipe()
+            corpus = trained.own_split(recipe.data, run, split)
+            return cli, Inputs.of(load(recipe), corpus, recipe.data.cache_dir, labelled=True)
     if known.path is None:
-        return cli, Inputs.of_split(model, recipe.data, run, split)
-    return cli, Inputs.of_table(model, recipe.data, labelled)
+        raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
+    table = dict(folder.manifest["table"]) | {"cache_dir": _usable_cache(stored)}
+    table |= {} if labelled else {"label": None}
+    table |= {"bag": None, "sentences": False} if command == "sentences" else {}
+    cli = parse_with({"data": {"init_args": table}})
+    recipe = cli.recipe()
+    return cli, Inputs.of_table(load(recipe), recipe.data, labelled)
 
 
 def _usable_cache(stored: dict[str, Any]) -> str | None:

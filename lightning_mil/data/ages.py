@@ -126,10 +126,13 @@ def _read_members(file: str) -> Iterator[tuple[str, Member]]:
     ):  # fmt: skip
         if pd.notna(born):
             surname, _, rest = full.partition(",")
-            yield state, Member(
-                born.date(),
-                _surnames(surname),
-                frozenset(_words(" ".join([rest, *names]))),
-                int(congress) if congress.isdigit() else None,
-                chamber[:1].upper() or None,
+            yield (
+                state,
+                Member(
+                    born.date(),
+                    _surnames(surname),
+                    frozenset(_words(" ".join([rest, *names]))),
+                    int(congress) if congress.isdigit() else None,
+                    chamber[:1].upper() or None,
+                ),
             )

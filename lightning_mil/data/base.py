@@ -167,7 +167,9 @@ class BagDataModule(LightningDataModule):
         if self._embedded is None:
             corpus, bags = self.split.corpus, self._bare
             if self.encoder is not None:
-                if np.isin(corpus.bag_keys[self.split.members("test")], self.encoder.trained_on).any():
+                if np.isin(
+                    corpus.bag_keys[self.split.members("test")], self.encoder.trained_on
+                ).any():
                     raise InputError(
                         f"The encoder {self.encoder_name} was trained on labels of bags that this "
                         "split tests. Use its own seed and fold, or train another with --convnet."

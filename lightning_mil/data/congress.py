@@ -89,7 +89,9 @@ class CongressDataModule(BagDataModule):
         birthdays = speakers["person"].map(match_birthdays(speakers, self.ages))
         unmatched = speakers[birthdays.isna()].drop_duplicates("person")
         if len(unmatched):
-            names = "; ".join(f"{p.firstname} {p.lastname}, {p.state}" for p in unmatched.itertuples())
+            names = "; ".join(
+                f"{p.firstname} {p.lastname}, {p.state}" for p in unmatched.itertuples()
+            )
             notes[f"people not matched to a birthday: {names}"] = len(unmatched)
         return pd.Series(map(age_group, birthdays, speakers["congress"]), speakers.index)
 

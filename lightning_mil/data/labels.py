@@ -1,5 +1,6 @@
 """From labels as typed to targets."""
 
+import itertools
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -75,7 +76,7 @@ class LabelScheme:
     def of_bins(cls, edges: Sequence[float]) -> "LabelScheme":
         if not edges or sorted(set(edges)) != list(edges):
             raise InputError(f"bins must be in rising order, not {list(edges)}.")
-        between = [f"{low:g} to <{high:g}" for low, high in zip(edges, edges[1:], strict=False)]
+        between = [f"{low:g} to <{high:g}" for low, high in itertools.pairwise(edges)]
         return cls((f"<{edges[0]:g}", *between, f"{edges[-1]:g} or more"), tuple(edges))
 
     @classmethod

@@ -63,7 +63,9 @@ def split_groups(
     return splits[group_of_bag]
 
 
-def complete_split(given: pd.Series, groups: np.ndarray, strata: np.ndarray, seed: int) -> np.ndarray:
+def complete_split(
+    given: pd.Series, groups: np.ndarray, strata: np.ndarray, seed: int
+) -> np.ndarray:
     """The user's own split. Validation is cut from training if there is none."""
     splits = given.str.lower().replace(ALIASES).to_numpy(dtype=object, copy=True)
     if unknown := set(splits) - set(SPLITS):

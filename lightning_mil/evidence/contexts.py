@@ -79,7 +79,9 @@ def score_contexts(
         fit = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
         texts = bags.texts.take(reviews.rows).to_pylist()
         for phrase, pattern, query in zip(phrases, patterns, queries, strict=True):
-            mentions = {o for o, text in zip(reviews.owners, texts, strict=True) if pattern.search(text)}
+            mentions = {
+                o for o, text in zip(reviews.owners, texts, strict=True) if pattern.search(text)
+            }
             counts = {"reviews": len(reviews), "mentions": len(mentions)}
             rows.append(
                 {"phrase": phrase, "context": context, **_estimate(fit, query), **counts}

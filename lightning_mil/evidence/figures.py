@@ -78,7 +78,9 @@ def calibration(confidence: np.ndarray, right: np.ndarray) -> Axes:
         for members in (bins == number for number in np.unique(bins)):
             point = (confidence[members].mean(), right[members].mean())
             axes.scatter(*point, s=15 + 250 * members.mean(), color=COLOURS[0], clip_on=False)
-            axes.annotate(str(members.sum()), point, (0, -18), textcoords="offset points", ha="center")
+            axes.annotate(
+                str(members.sum()), point, (0, -18), textcoords="offset points", ha="center"
+            )
         axes.set(xlim=(max(confidence.min() - 0.1, 0), 1.02), ylim=(-0.1, 1.05))
     return axes
 

@@ -83,7 +83,9 @@ def _against_labels(
         return checks
     predicted, n = outputs[0].argmax(1), len(model.labels)
     if n <= MOST_CLASSES:
-        checks["confusion"] = np.bincount(targets * n + predicted, minlength=n * n).reshape(n, n).tolist()
+        checks["confusion"] = (
+            np.bincount(targets * n + predicted, minlength=n * n).reshape(n, n).tolist()
+        )
     confidence = softmax(outputs[0], 1).max(1)
     checks["calibration"] = figures.inline(figures.calibration(confidence, predicted == targets))
     return checks

@@ -16,49 +16,56 @@ MOST_DELETIONS = 256  # a bag; more texts than that are left out in blocks
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a model made of some bags. ``scores`` is ``(instances, outputs)``."""
+    """What a model made of some bags. Values of instances are ``(instances, outputs)``."""
 
     bags: BagSet
     readings: Readings
     outputs: np.ndarray
     scores: np.ndarray
-    resting: float  # what a regression model predicts from nothing
+    neutral: np.ndarray  # for regression, the part of a score that is only the mean target
 
     @property
     def is_exact(self) -> bool:
         return self.readings.scores is not None
 
     @property
-    def support(self) -> np.ndarray:
-        """How far each instance pushes its bag towards the bag's own prediction."""
-        owners = self.bags.owners
-        if self.scores.shape[1] > 1:
-            return self.scores[np.arange(len(owners)), self.outputs[0].argmax(1)[owners]]
-        return np.asarray(self.signed[:, 0] * np.sign(self.outputs[0, owners, 0] - self.resting))
-
-    @property
     def signed(self) -> np.ndarray:
         """The scores, with zero meaning neutral for regression too."""
-        if self.scores.shape[1] > 1 or not self.is_exact:
-            return self.scores
-        read = self.scores != 0
-        each = self.resting / self.bags.sums(read.astype(int)).clip(min=1)
-        return np.asarray(self.scores - read * each[self.bags.owners])
+        return self.scores - self.neutral
+
+    @property
+    def support(self) -> np.ndarray:
+        """How far each instance pushes its bag towards the bag's own prediction."""
+        signed, owners = self.signed, self.bags.owners
+        if signed.shape[1] > 1:
+            return signed[np.arange(len(owners)), self.outputs[0].argmax(1)[owners]]
+        return np.asarray(signed[:, 0] * np.sign(self.bags.sums(signed)[owners, 0]))
 
 
 def explain(model: TrainedModel, bags: BagSet) -> Evidence:
     """Scores are exact for additive models, and otherwise found by leaving each text out."""
-    readings = model.task.read_all(bags)
-    scores = readings.scores
-    if scores is None:
-        scores = _leave_one_out(model.task, bags, readings)
-    if model.blend:
-        exact = readings.scores is not None
-        scores = model.blend.scores(bags, scores, readings.selected, with_constants=exact)
+    task, blend = model.task, model.blend
+    readings = task.read_all(bags)
+    outputs, neutral = model.outputs(bags, readings), np.zeros((len(bags.rows), 1))
+    if readings.scores is None:
+        scores = _leave_one_out(task, bags, readings)
+        scores = blend.shares(bags, scores) if blend else scores
+    else:
+        scores, read = readings.scores, readings.selected
+        if blend:
+            caused = scores - _equal_shares(bags, read) * task.resting_output()
+            scores, read = blend.shares(bags, caused), read | bool(blend.parts)
+            # No text causes the constants, so all that were read share them, and the sum is exact.
+            constants = outputs[0] - bags.sums(scores)
+            scores = scores + _equal_shares(bags, read) * constants[bags.owners]
+        neutral = _equal_shares(bags, read) * float(task.objective.centre)
     if model.labels:  # softmax ignores what all classes share, so a sign means nothing with it
         scores = scores - scores.mean(1, keepdims=True)
-    resting = float(model.task.objective.centre)
-    return Evidence(bags, readings, model.outputs(bags, readings), scores, resting)
+    return Evidence(bags, readings, outputs, scores, neutral)
+
+
+def _equal_shares(bags: BagSet, among: np.ndarray) -> np.ndarray:
+    return np.asarray((among / bags.sums(among.astype(int))[bags.owners])[:, None])
 
 
 def _leave_one_out(task: BagTask, bags: BagSet, readings: Readings) -> np.ndarray:

@@ -66,7 +66,9 @@ def compare(
             ],
             out / "cells" / f"{names[method]}-seed{seed}-fold{fold}.json",
         )
-        for seed, fold, method in product(range(first_seed, first_seed + seeds), range(folds), methods)
+        for seed, fold, method in product(
+            range(first_seed, first_seed + seeds), range(folds), methods
+        )
     ]
     in_parallel(partial(_work, cells), jobs)
     finished = [json.loads(cell.file.read_bytes()) for cell in cells if cell.file.exists()]
@@ -124,7 +126,10 @@ def _run(cell: Cell, recipe: Recipe, work: Path) -> dict[str, Any]:
     if cell.method in BASELINES:
         bags = [data.bags(name) for name in ("train", "val", "test")]
         val_outputs, outputs = BASELINES[cell.method](bags[0], bags[1], bags[2], len(labels))
-        val, test = score(val_outputs, bags[1].targets, labels), score(outputs, bags[2].targets, labels)
+        val, test = (
+            score(val_outputs, bags[1].targets, labels),
+            score(outputs, bags[2].targets, labels),
+        )
     else:
         with without_epochs():
             model = train(recipe, work)

@@ -115,7 +115,9 @@ def _check_folder(out: Path, identity: dict[str, Any]) -> bool:
     if not (out / "run.json").exists():
         raise InputError(f"{out} holds files that fit would overwrite. Choose another --out.")
     if key := difference(read_identity(out), identity):
-        raise InputError(f"{out} holds a run with another {key}. Choose another --out, or delete it.")
+        raise InputError(
+            f"{out} holds a run with another {key}. Choose another --out, or delete it."
+        )
     return (out / "metrics.json").exists()
 
 

@@ -62,7 +62,9 @@ class SharedStudy:
             if trial:
                 # Workers with one seed would all draw the same parameters.
                 sampler_seed = (seed * 1_000_003 + trial.number) % 2**32
-                self.study.sampler = optuna.samplers.TPESampler(seed=sampler_seed, constant_liar=True)
+                self.study.sampler = optuna.samplers.TPESampler(
+                    seed=sampler_seed, constant_liar=True
+                )
                 with self._beating(trial):
                     yield trial
             elif any(other.state == TrialState.RUNNING for other in counted):

@@ -53,7 +53,9 @@ def summarise(cells: list[dict[str, Any]], against: str | None = None) -> pd.Dat
     return pd.DataFrame(rows)
 
 
-def _paired_gain(cells: list[dict[str, Any]], method: str, other: str, metric: str) -> dict[str, float]:
+def _paired_gain(
+    cells: list[dict[str, Any]], method: str, other: str, metric: str
+) -> dict[str, float]:
     """The mean gain on the same splits, with a 95% bootstrap interval over groups."""
     by_split = {(c["row"]["method"], c["row"]["seed"], c["row"]["fold"]): c for c in cells}
     pairs = [

@@ -43,17 +43,6 @@ class Inputs:
         return cls(model, corpus, model.embed(corpus, cache_dir, labelled), labelled)
 
     @classmethod
-    def of_split(
-        cls, model: TrainedModel, data: BagDataModule, run: Path, split: str | None
-    ) -> "Inputs":
-        """One of the run's own splits, or with None, all of them."""
-        if split_fingerprint(data.split) != read_identity(run)["data"]:
-            raise InputError(f"The data or its split is not what {run} was trained with.")
-        corpus = data.split.corpus
-        chosen = corpus.subset(data.split.members(split)) if split else corpus
-        return cls.of(model, chosen, data.cache_dir, labelled=True)
-
-    @classmethod
     def of_table(cls, model: TrainedModel, data: BagDataModule, labelled: bool) -> "Inputs":
         inputs = cls.of(model, data.labelled if labelled else data.corpus, data.cache_dir, labelled)
         log_notes(inputs.corpus.notes)
@@ -64,6 +53,13 @@ class Inputs:
         trainer = make_trainer(trainer_settings | {"enable_progress_bar": False})
         readings = read_with(trainer, self.model.task, self.bags)
         return readings if trainer.is_global_zero else None
+
+
+def own_split(data: BagDataModule, run: Path, split: str | None) -> Corpus:
+    """One of a run's own splits or, with None, all its bags."""
+    if split_fingerprint(data.split) != read_identity(run)["data"]:
+        raise InputError(f"The data or its split is not what {run} was trained with.")
+    return data.split.corpus.subset(data.split.members(split)) if split else data.split.corpus
 
 
 def neutral_band(inputs: Inputs, outputs: np.ndarray, band: float, coverage: float | None) -> float:
@@ -87,7 +83,9 @@ def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> dict[str, A
     return tests
 
 
-def write_coverage(inputs: Inputs, out: Path, band: float, coverage: float | None) -> dict[str, float]:
+def write_coverage(
+    inputs: Inputs, out: Path, band: float, coverage: float | None
+) -> dict[str, float]:
     """Score against labelled bags, such as single sentences, at every neutral band."""
     if not inputs.model.labels:
         raise InputError("Precision needs classes, and this model predicts a number.")
@@ -114,7 +112,7 @@ def write_contexts(inputs: Inputs, phrases: list[str], out: Path) -> pd.DataFram
         if len(rows) > CONTEXTS_TO_PLOT:
             rows = pd.concat([rows.head(CONTEXTS_TO_PLOT // 2), rows.tail(CONTEXTS_TO_PLOT // 2)])
         names = [f"{r.context} ({r.reviews}){'*' * bool(r.flag)}" for r in rows.itertuples()]
-        title = f"Score of \"{phrase[:40]}\" (reviews; * flagged)"
+        title = f'Score of "{phrase[:40]}" (reviews; * flagged)'
         plot = figures.ranking(names, rows["score"], rows["low"], rows["high"], title)
         figures.save(plot, out / f"contexts-{number}.png")
     return table

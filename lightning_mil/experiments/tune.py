@@ -65,7 +65,9 @@ class Search:
 
 
 def read_space(name: str) -> dict[str, Any]:
-    space = {key: value for layer in layers_of(find_yaml(name, "search")) for key, value in layer.items()}
+    space = {
+        key: value for layer in layers_of(find_yaml(name, "search")) for key, value in layer.items()
+    }
     if not space:
         raise InputError(f"The search space {name} is empty.")
     return space
@@ -74,8 +76,15 @@ def read_space(name: str) -> dict[str, Any]:
 def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
     """Work on the study until it has all its trials, and write its results."""
     require_positive(trials=search.trials, seeds=search.seeds, grace=search.grace)
-    if splitting := search.space.keys() & {"seed_everything", "data.seed", "data.fold", "data.folds"}:
-        raise InputError(f"{min(splitting)} moves test bags into validation, so it cannot be tuned.")
+    if splitting := search.space.keys() & {
+        "seed_everything",
+        "data.seed",
+        "data.fold",
+        "data.folds",
+    }:
+        raise InputError(
+            f"{min(splitting)} moves test bags into validation, so it cannot be tuned."
+        )
     distributions = {key: _distribution(key, spec) for key, spec in search.space.items()}
     search.with_parameters({key: _example(spec) for key, spec in distributions.items()})
     study = search.open().study
@@ -106,8 +115,12 @@ def _example(distribution: Any) -> Any:
 def _suggest(trial: optuna.Trial, key: str, distribution: Any) -> Any:
     if isinstance(distribution, CategoricalDistribution):
         return trial.suggest_categorical(key, distribution.choices)
-    suggest = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
-    return suggest(key, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
+    suggest = (
+        trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
+    )
+    return suggest(
+        key, distribution.low, distribution.high, step=distribution.step, log=distribution.log
+    )
 
 
 class _Pruning(Callback):
@@ -173,7 +186,10 @@ def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTr
     best = search.with_parameters(study.best_params).as_dict()
     write_text(search.out / "best.yaml", yaml.safe_dump(best, sort_keys=False))
     numbers, values = [t.number for t in complete], [t.value or 0.0 for t in complete]
-    history = {"trial": (numbers, values), "best so far": (numbers, [*np.maximum.accumulate(values)])}
+    history = {
+        "trial": (numbers, values),
+        "best so far": (numbers, [*np.maximum.accumulate(values)]),
+    }
     figures.save(figures.lines(history, "Trial", "Validation score"), search.out / "history.png")
     importance = dict.fromkeys(search.space, 0.0)
     if len(set(values)) > 1:

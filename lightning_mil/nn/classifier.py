@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_mil.nn.pooling import Additive, Pooling
@@ -30,24 +31,51 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 class Scaler(nn.Module):
-    """Standardises features by statistics of the training instances."""
+    """Standardises features by statistics of the training instances.
+
+    With ``unit_length`` they are first scaled to length 1: the length of a transformer's embedding
+    mostly tells how short the text is.
+    """
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, n_features: int) -> None:
+    def __init__(self, n_features: int, unit_length: bool) -> None:
         super().__init__()
+        self.unit_length = unit_length
         self.register_buffer("mean", torch.zeros(n_features))
         self.register_buffer("scale", torch.ones(n_features))
 
     def fit(self, features: Tensor) -> None:
+        features = self._prepared(features)
         deviation = features.std(0, correction=0)
         self.mean.copy_(features.mean(0))
         self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))  # some are constant
 
     def forward(self, features: Tensor) -> Tensor:
-        standard = (features - self.mean).div_(self.scale)
+        standard = torch.addcmul(-self.mean / self.scale, self._prepared(features), 1 / self.scale)
         return standard.clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION)
+
+    def _prepared(self, features: Tensor) -> Tensor:
+        return F.normalize(features.float(), dim=-1) if self.unit_length else features.float()
+
+
+class SoftThreshold(nn.Module):
+    """``softplus(z - threshold)`` and an offset. A single output gets a negative side too."""
+
+    GAIN = 20.0  # a mean over a usual selection then acts as a sum
+    OFFSET_SPEED = 10.0  # or the weights are bent to do the offset's work
+
+    def __init__(self, threshold: float, n_outputs: int) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.offset = nn.Parameter(torch.zeros(n_outputs))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        passed = F.softplus(outputs.float() - self.threshold)
+        if len(self.offset) == 1:
+            passed = passed - F.softplus(-outputs.float() - self.threshold)
+        return self.GAIN * passed + self.OFFSET_SPEED * self.offset
 
 
 class Classifier(nn.Module):
@@ -71,17 +99,22 @@ class Classifier(nn.Module):
         width = pooling.build(autoencoder_sizes[-1])
         self.head = relu_layers([width, hidden_size] if hidden_size else [])
         self.head.extend([nn.Dropout(dropout), nn.Linear(hidden_size or width, n_outputs)])
+        if isinstance(pooling, Additive) and pooling.threshold is not None:
+            self.head.append(SoftThreshold(pooling.threshold, n_outputs))
 
     @property
     def is_additive(self) -> bool:
         return isinstance(self.pooling, Additive)
 
+    def resting_output(self) -> Tensor | None:
+        """The output of an instance that is far below the threshold, if there is one."""
+        last = self.head[-1]
+        return last.OFFSET_SPEED * last.offset if isinstance(last, SoftThreshold) else None
+
     def project(self, features: Tensor) -> Tensor:
         """``(..., instances, features)`` to hidden states or, if additive, to instance outputs."""
         hidden: Tensor = self.autoencoder(features)
-        if isinstance(self.pooling, Additive):
-            return self.pooling.limit(self.head(hidden)).float()
-        return hidden
+        return self.head(hidden).float() if self.is_additive else hidden
 
     def combine(self, projected: Tensor, mask: Tensor) -> Tensor:
         """Projected instances to ``(..., outputs)``, in fp32."""

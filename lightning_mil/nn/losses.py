@@ -79,7 +79,7 @@ def paper_policy_loss(
 def similarity_cost(
     features: Tensor, predictions: Tensor, pair_weights: Tensor, bandwidth: Tensor
 ) -> Tensor:
-    """``sum_ij pair_weights_ij W(x_i, x_j) (y_i - y_j)^2``, with ``W = exp(-|x_i - x_j|^2 / h)``."""
+    """``sum_ij pair_weights_ij W(x_i, x_j) (y_i - y_j)^2`` for ``W = exp(-|x_i - x_j|^2 / h)``."""
     with torch.autocast(features.device.type, enabled=False):
         kernel = (-torch.cdist(features, features).square() / bandwidth).exp() * pair_weights
         # For a symmetric kernel the sum is 2 y' (D - K) y, which needs no matrix of differences.

@@ -124,17 +124,10 @@ class Additive(Mean):
     An instance's share of that mean is its signed score for each class.
 
     Args:
-        bound: If set, an instance's output is ``bound * sigmoid(.)``, so that the bag counts
-            instances and no single one outweighs the rest.
+        threshold: An instance counts only as far as its output passes this, so that a few telling
+            texts are not drowned by the noise of the rest. With None, outputs count as they are.
     """
 
-    def __init__(self, bound: float | None = None) -> None:
+    def __init__(self, threshold: float | None = 5.0) -> None:
         super().__init__()
-        self.bound = bound
-
-    def limit(self, outputs: Tensor) -> Tensor:
-        if self.bound is None:
-            return outputs
-        # The shift starts each class's detector mostly off, with an output of zero.
-        resting = torch.tensor(-2.0).sigmoid().item()
-        return self.bound * ((outputs.float() - 2).sigmoid() - resting)
+        self.threshold = threshold

@@ -47,7 +47,7 @@ def with_replacement(log_weights: Tensor, mask: Tensor, size: int, uniform: Tens
 
 
 def log_probability(log_weights: Tensor, mask: Tensor, selection: Selection) -> Tensor:
-    """The Plackett-Luce log-probability of ordered samples without replacement, ``(draws, bags)``."""
+    """The Plackett-Luce log-probability of ordered samples, ``(draws, bags)``."""
     log_weights = log_weights.masked_fill(~mask, IMPOSSIBLE).expand(len(selection.mask), -1, -1)
     picked = log_weights.gather(-1, selection.positions)
     never_picked = log_weights.scatter(-1, selection.positions, IMPOSSIBLE).logsumexp(-1, True)

@@ -1,4 +1,4 @@
-"""What a user would do without this library. Each gives ``(1, bags, outputs)`` for the test bags."""
+"""What a user would do without this library. Each returns validation and test outputs."""
 
 import copy
 import warnings

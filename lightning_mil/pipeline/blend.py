@@ -45,17 +45,10 @@ class Blend:
     def outputs(self, bags: BagSet, task_outputs: np.ndarray) -> np.ndarray:
         return np.asarray(self.base + self.confidence(bags) * self.evidence(bags, task_outputs))
 
-    def scores(
-        self, bags: BagSet, task_scores: np.ndarray, selected: np.ndarray, with_constants: bool
-    ) -> np.ndarray:
-        """Each instance's share of the outputs. Those that were read share the constants."""
-        confidence = self.confidence(bags)
+    def shares(self, bags: BagSet, task_scores: np.ndarray) -> np.ndarray:
+        """What each instance adds to its bag's outputs. This leaves out the constants."""
         shares = self.task_weight * task_scores + sum(p.shares(bags) for p in self.parts.values())
-        intercepts = sum(part.intercept for part in self.parts.values())
-        constant = self.base + confidence * (self.bias + intercepts)
-        read = (selected | bool(self.parts)).astype(float)[:, None]
-        each = with_constants * (constant / bags.sums(read))[bags.owners]
-        return np.asarray(confidence[bags.owners] * shares + read * each)
+        return np.asarray(self.confidence(bags)[bags.owners] * shares)
 
     def save(self, folder: Path) -> None:
         arrays = {"base": self.base, "bias": self.bias}
@@ -106,14 +99,18 @@ def fit_blend(
     # The MIL model has seen every training bag, so only validation can say what it adds.
     outputs = read(val)
     centre = outputs.mean(1, keepdims=True) if n_classes else likelihood.resting
-    evidence, beliefs = [outputs - centre], [likelihood.vague(outputs - centre)]
+    centred = outputs - centre
+    (scale,), offset = likelihood.stack([centred], [likelihood.vague(centred)], val.targets, 3.0)
+    trust, bias = 1.0, np.zeros_like(offset)
     if blend.parts:
-        evidence.append(blend.evidence(val, outputs))
-        beliefs.append(Belief(1.0, 0.3))
-    weights, bias = likelihood.stack(evidence, beliefs, val.targets, bias_deviation=0.25)
-    _rescale(blend, weights[-1])
-    blend.task_weight = float(weights[0])
-    blend.bias = blend.bias + bias - (0 if n_classes else blend.task_weight * centre)
+        evidence = [scale * centred + offset, blend.evidence(val, outputs)]
+        beliefs = [Belief(0.0, 0.7), Belief(1.0, 0.3)]
+        (trust, linear_trust), bias = likelihood.stack(evidence, beliefs, val.targets, 0.2)
+        _rescale(blend, linear_trust)
+    blend.task_weight = float(trust * scale)
+    blend.bias = (
+        blend.bias + bias + trust * offset - (0 if n_classes else blend.task_weight * centre)
+    )
 
     if n_classes:
         seen = np.concatenate([held_out, blend.evidence(val, outputs)])
@@ -126,7 +123,11 @@ def fit_blend(
 
 
 def _fit_linear(
-    wanted: Collection[str], train: BagSet, groups: np.ndarray, likelihood: Likelihood, n_classes: int
+    wanted: Collection[str],
+    train: BagSet,
+    groups: np.ndarray,
+    likelihood: Likelihood,
+    n_classes: int,
 ) -> tuple[Blend, np.ndarray]:
     """The linear parts, weighed on their cross-validated outputs, and the evidence that gave."""
     blend = Blend(likelihood.resting, np.zeros_like(likelihood.resting), task_weight=0.0)
@@ -155,16 +156,22 @@ def _tilted(log_shares: np.ndarray, evidence: np.ndarray, targets: np.ndarray) -
 
     def gain(tilt: float) -> float:
         logits = torch.from_numpy((1 - tilt) * log_shares + evidence)
-        return float(headline(logits, torch.from_numpy(targets), len(log_shares))) - TILT_COST * tilt
+        return (
+            float(headline(logits, torch.from_numpy(targets), len(log_shares))) - TILT_COST * tilt
+        )
 
     return (1 - max(TILTS, key=gain)) * log_shares
 
 
 def _fit_caution(
-    blend: Blend, val: BagSet, read: Callable[[BagSet], np.ndarray], likelihood: Likelihood, least: float
+    blend: Blend,
+    val: BagSet,
+    read: Callable[[BagSet], np.ndarray],
+    likelihood: Likelihood,
+    least: float,
 ) -> float:
     """The exponent that best explains validation bags which were cut short."""
-    cuts = [val.cut(size, seed=size) for size in CUT_SIZES]
+    cuts = [val.cut(size, seed=0) for size in CUT_SIZES]
     evidence = np.concatenate([blend.evidence(bags, read(bags)) for bags in cuts])
     amounts = np.concatenate([amount_to_read(bags) for bags in cuts])
     shares = np.minimum(amounts / blend.usual_amount, 1)[:, None]

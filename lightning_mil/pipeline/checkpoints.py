@@ -33,7 +33,12 @@ class KeepBest(Checkpoint):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.state: dict[str, Any] = {"best": -math.inf, "weights": None, "waited": 0, "history": []}
+        self.state: dict[str, Any] = {
+            "best": -math.inf,
+            "weights": None,
+            "waited": 0,
+            "history": [],
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return self.state

@@ -136,7 +136,9 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         return f"There is no class {wrong_class[1]}. {suggest(wrong_class[1], names)}"
     if unknown := re.search(r"'([\w.]+)' is not (?:accepted|expected)", message):
         owner = re.findall(r"class_path '[\w.]+\.(\w+)'", message)
-        kinds = [kind for group in classes.values() for kind in group if [kind.__name__] == owner[-1:]]
+        kinds = [
+            kind for group in classes.values() for kind in group if [kind.__name__] == owner[-1:]
+        ]
         names = sorted(parameters_of(kinds[0]) if kinds else {option[2:] for option in known})
         subject = f"{owner[-1]} has" if owner else "There is"
         return f"{subject} no option {unknown[1]!r}. {suggest(unknown[1], names)}"

@@ -73,7 +73,9 @@ class ModelFolder:
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self._damaged(f"{MANIFEST} is not as it was saved ({first_line(error)})") from error
+            raise self._damaged(
+                f"{MANIFEST} is not as it was saved ({first_line(error)})"
+            ) from error
 
     def load(
         self, task: tasks.BagTask | None = None, device: torch.device | None = None
@@ -88,11 +90,15 @@ class ModelFolder:
             encoder = None
             if settings := manifest["encoder"]:
                 name = str(self.path / "encoder")
-                encoder = load_encoder(name, settings["token_pooling"], settings["max_length"], device)
+                encoder = load_encoder(
+                    name, settings["token_pooling"], settings["max_length"], device
+                )
             blend = Blend.load(self.path) if "blend.safetensors" in manifest["files"] else None
             table, record = manifest["table"], manifest["record"]
         except (ValueError, KeyError, TypeError, RuntimeError, OSError) as error:
-            raise self._damaged(f"its settings and weights disagree ({first_line(error)})") from error
+            raise self._damaged(
+                f"its settings and weights disagree ({first_line(error)})"
+            ) from error
         return TrainedModel(task.to(device).eval(), encoder, scheme, blend, table, record)
 
     def _check_files(self) -> None:

@@ -49,7 +49,9 @@ def fit_words(
     return part, held_out
 
 
-def fit_features(train: BagSet, groups: np.ndarray, n_classes: int) -> tuple[LinearPart, np.ndarray]:
+def fit_features(
+    train: BagSet, groups: np.ndarray, n_classes: int
+) -> tuple[LinearPart, np.ndarray]:
     """The model and its held-out outputs."""
     sums = torch.zeros(len(train), train.features.shape[1], dtype=torch.float64)
     for chunk, features in train.feature_chunks():
@@ -74,7 +76,9 @@ def _fit_ridge(
     mirror = np.array([[1.0, -1.0]]) if n_classes == 2 else np.eye(wanted.shape[1])
     wanted = wanted[:, : len(mirror)]  # the second of two classes is minus the first
     is_sparse = sparse.issparse(inputs)
-    variance = max(float((inputs * inputs).sum() / len(targets) - (inputs.mean(0) ** 2).sum()), 1e-6)
+    variance = max(
+        float((inputs * inputs).sum() / len(targets) - (inputs.mean(0) ** 2).sum()), 1e-6
+    )
     folds = GroupKFold(min(INNER_FOLDS, len(set(groups)))) if len(set(groups)) > 1 else None
     penalties = PENALTIES[:-1] if is_sparse else PENALTIES
     ridges = [Ridge(penalty * variance, tol=3e-3) for penalty in penalties]

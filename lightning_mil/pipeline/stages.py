@@ -96,7 +96,12 @@ def train(recipe: Recipe, folder: Path, callbacks: Sequence[Callback] = ()) -> T
 
 
 def _run_stage(
-    recipe: Recipe, name: str, task: BagTask, folder: Path, is_last: bool, callbacks: Sequence[Callback]
+    recipe: Recipe,
+    name: str,
+    task: BagTask,
+    folder: Path,
+    is_last: bool,
+    callbacks: Sequence[Callback],
 ) -> tuple[Trainer, list[dict[str, float]]]:
     """Leave ``task`` with its best weights, and return its metrics by epoch."""
     last, best = (folder / "checkpoints" / f"{name}-{which}.ckpt" for which in ("last", "best"))

@@ -87,6 +87,10 @@ class BagTask(LightningModule):
         """Read a batch as at test time."""
         raise NotImplementedError
 
+    def resting_output(self) -> np.ndarray:
+        """The part of every bag's output that no instance has caused."""
+        return np.full(self.problem.n_outputs, float(self.objective.centre))
+
     def first_stage(self) -> "BagTask | None":
         """A task that must be trained first and then given to ``start_from``."""
         return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_mil.bags import Batch, Problem, Selection
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.nn import sampling
-from lightning_mil.nn.classifier import Scaler, evaluating
+from lightning_mil.nn.classifier import Classifier, Scaler, evaluating
 from lightning_mil.tasks.base import WEIGHTS_FILE, BagTask, BlendPart
 from lightning_mil.tasks.readings import Reading
 from lightning_mil.tasks.reinforced import ReinforcedMIL
@@ -20,6 +20,7 @@ from lightning_mil.text.transformer import TokenPooling, TransformerEncoder
 
 READER_FOLDER = "reader"
 WARMUP_SHARE = 0.1
+HEAD_RATE = 0.3  # of the first stage's, whose batches are larger
 TEXTS_TO_MEASURE = 256
 TEXTS_TO_REMEMBER = 100_000
 
@@ -33,7 +34,7 @@ class FineTunedMIL(ReinforcedMIL):
         encoder: The transformer to train. By default, the one that made the cached features.
         token_pooling: How that transformer's tokens are pooled.
         max_length: The most tokens that it reads of a text.
-        frozen_layers: How many of its lowest layers stay fixed. Its embeddings always do.
+        frozen_layers: How many of its lowest layers stay fixed. By default, half of them.
         encoder_learning_rate: Its peak learning rate, which warms up and then falls to zero.
         encoder_batch_size: Bags in a batch.
         accumulate: Batches in an update.
@@ -52,8 +53,8 @@ class FineTunedMIL(ReinforcedMIL):
         encoder: str | None = None,
         token_pooling: TokenPooling = "mean",
         max_length: int = 96,
-        frozen_layers: int = 0,
-        encoder_learning_rate: float = 8e-5,
+        frozen_layers: int | None = None,
+        encoder_learning_rate: float = 1.5e-4,
         encoder_batch_size: int = 8,
         accumulate: int = 1,
         gradient_checkpointing: bool = False,
@@ -106,8 +107,10 @@ class FineTunedMIL(ReinforcedMIL):
         if name is None:
             raise InputError("Fine-tuning needs texts, and a transformer in --model.encoder.")
         self.reader = TransformerEncoder(str(name), self.token_pooling)
-        self.reader.prepare_training(self.max_length, self.frozen_layers, self.gradient_checkpointing)
-        self.reader_scaler = Scaler(self.reader.n_features)
+        self.reader.prepare_training(
+            self.max_length, self.frozen_layers, self.gradient_checkpointing
+        )
+        self.reader_scaler = Scaler(self.reader.n_features, unit_length=True)
         self.reader_head = self.new_classifier(self.reader.n_features)
 
     def save_weights(self, folder: Path) -> None:
@@ -132,7 +135,7 @@ class FineTunedMIL(ReinforcedMIL):
         reader = torch.optim.AdamW(
             [
                 {"params": trained, "lr": self.encoder_learning_rate},
-                {"params": self.reader_head.parameters(), "lr": self.learning_rate},
+                {"params": self.reader_head.parameters(), "lr": self.learning_rate * HEAD_RATE},
             ],
             weight_decay=self.weight_decay,
         )
@@ -159,7 +162,7 @@ class FineTunedMIL(ReinforcedMIL):
             return
         optimizer = self.optimizers()[-1]  # type: ignore[index]
         done = (self.current_epoch + (batch_idx + 0.5) / n_batches) / self._planned_epochs()
-        peaks = (self.encoder_learning_rate, self.learning_rate)
+        peaks = (self.encoder_learning_rate, self.learning_rate * HEAD_RATE)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * max(min(done / WARMUP_SHARE, (1 - done) / (1 - WARMUP_SHARE)), 0)
         optimizer.step()
@@ -172,6 +175,10 @@ class FineTunedMIL(ReinforcedMIL):
         return planned if planned > 0 else self.epochs
 
     # Reading.
+
+    @property
+    def final_classifier(self) -> Classifier:
+        return self.reader_head
 
     def select(self, batch: Batch, features: Tensor) -> Selection:
         if self.selection == "random":
@@ -186,11 +193,13 @@ class FineTunedMIL(ReinforcedMIL):
         selection = self.select(batch, self.scaler(batch.features))
         features = self._read(batch, selection)
         projected = self.reader_head.project(features)
-        return self.conclude(self.reader_head, batch, selection, projected, features[0])
+        return self.conclude(batch, selection, projected, features[0])
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._remembered.clear()
-        return super().load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        reader = self.reader.state_dict(prefix="reader.")
+        if not all(torch.equal(v.cpu(), state_dict.get(k, v).cpu()) for k, v in reader.items()):
+            self._remembered.clear()
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def _read(self, batch: Batch, selection: Selection) -> Tensor:
         """The transformer's features of the selected texts, ``(1, bags, selected, features)``."""

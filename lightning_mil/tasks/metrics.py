@@ -31,7 +31,9 @@ def headline(outputs: Tensor, targets: Tensor, n_classes: int) -> Tensor:
 
 def selection_score(metrics: dict[str, float]) -> float:
     """What chooses epochs and trials. AUROC steadies macro-F1, which jumps on few bags."""
-    return statistics.fmean(metrics[name] for name in ("macro_f1", "auroc", "r2") if name in metrics)
+    return statistics.fmean(
+        metrics[name] for name in ("macro_f1", "auroc", "r2") if name in metrics
+    )
 
 
 def score_outputs(outputs: Tensor, targets: Tensor, labels: Sequence[str]) -> dict[str, float]:

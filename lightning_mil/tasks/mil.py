@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,12 +80,22 @@ class MILTask(BagTask):
         return {name: getattr(self, name) for name in names} | {"pooling": self.new_pooling()}
 
     def build_layers(self) -> None:
-        self.scaler = Scaler(self.problem.n_features)
+        self.scaler = Scaler(self.problem.n_features, self.problem.encoder is not None)
         self.classifier = self.new_classifier(self.problem.n_features)
 
     def measure(self, train: BagSet) -> None:
         super().measure(train)
         self.scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
+
+    @property
+    def final_classifier(self) -> Classifier:
+        """The classifier that makes the predictions."""
+        return self.classifier
+
+    def resting_output(self) -> np.ndarray:
+        if (resting := self.final_classifier.resting_output()) is None:
+            return super().resting_output()
+        return self.objective.to_target_units(resting).detach().cpu().double().numpy()
 
     def uniform(self, batch: Batch, n_draws: int, keyed: bool) -> Tensor:
         """Noise for sampling. Keyed noise does not depend on order, batch or rank."""
@@ -100,17 +111,17 @@ class MILTask(BagTask):
             projected = self.classifier.project(first)
         else:  # cheaper than projecting each draw
             projected = selection.gather(self.classifier.project(features))
-        return self.conclude(self.classifier, batch, selection, projected, first[0])
+        return self.conclude(batch, selection, projected, first[0])
 
     def conclude(
         self,
-        classifier: Classifier,
         batch: Batch,
         selection: Selection,
         projected: Tensor,
         first_features: Tensor,
     ) -> Reading:
         """Pool the projected selections, and say what each instance of the first one did."""
+        classifier = self.final_classifier
         outputs = self.objective.to_target_units(classifier.combine(projected, selection.mask))
         positions, real = selection.positions[0], selection.mask[0]
         selected = torch.zeros_like(batch.rows).scatter_add_(1, positions, real.long()) > 0

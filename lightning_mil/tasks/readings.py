@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_mil.bags import Batch, BagSet, take_ranges
+from lightning_mil.bags import BagSet, Batch, take_ranges
 
 T = TypeVar("T")
 

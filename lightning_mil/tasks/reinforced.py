@@ -27,7 +27,6 @@ class ReinforcedMIL(MILTask):
         policy_sizes: Widths of the policy's hidden layers. Without them it is linear.
         policy_learning_rate: The policy's learning rate.
         feature_dropout: Share of the features that is dropped in training.
-        swap: Share of a training bag's instances that come from another bag of its class.
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ("words", "features", "calibration")
@@ -38,13 +37,13 @@ class ReinforcedMIL(MILTask):
         n_samples: int = 8,
         warmup_epochs: int = 2,
         policy_sizes: list[int] | None = None,
-        policy_learning_rate: float = 3e-3,
-        feature_dropout: float = 0.3,
-        swap: float = 0.25,
-        bottleneck: int = 64,
+        policy_learning_rate: float = 2e-3,
+        feature_dropout: float = 0.5,
+        bottleneck: int = 0,
         decoder: bool = False,
         hidden_size: int = 0,
-        dropout: float = 0.1,
+        dropout: float = 0.0,
+        learning_rate: float = 3e-3,
         epochs: int = 20,
         patience: int = 5,
         **kwargs: Any,
@@ -54,6 +53,7 @@ class ReinforcedMIL(MILTask):
             decoder=decoder,
             hidden_size=hidden_size,
             dropout=dropout,
+            learning_rate=learning_rate,
             epochs=epochs,
             patience=patience,
             **kwargs,
@@ -63,7 +63,7 @@ class ReinforcedMIL(MILTask):
         self.automatic_optimization = False
         self.n_samples, self.warmup_epochs = n_samples, warmup_epochs
         self.policy_sizes, self.policy_learning_rate = policy_sizes or [], policy_learning_rate
-        self.feature_dropout, self.swap = feature_dropout, swap
+        self.feature_dropout = feature_dropout
 
     def default_pooling(self) -> Pooling:
         return Additive()
@@ -93,7 +93,7 @@ class ReinforcedMIL(MILTask):
     def alternate(self, batch: Batch, warming_up: bool) -> None:
         """One policy step, then one classifier step."""
         classifier_optimizer, policy_optimizer, *_ = self.optimizers()  # type: ignore[misc]
-        features = self.scaler(self._swapped(batch))
+        features = self.scaler(batch.features)
         if warming_up:
             selection = sampling.top(self.uniform(batch, 1, keyed=False), batch.mask, self.bag_size)
         else:
@@ -129,11 +129,3 @@ class ReinforcedMIL(MILTask):
             return features
         kept = torch.rand_like(features) >= self.feature_dropout
         return features * kept / (1 - self.feature_dropout)
-
-    def _swapped(self, batch: Batch) -> Tensor:
-        if not self.swap or not self.problem.n_classes:
-            return batch.features
-        alike = batch.targets[:, None] == batch.targets
-        partners = (torch.rand(alike.shape, device=alike.device) + alike).argmax(1)
-        swapped = (self.uniform(batch, 1, keyed=False)[0] < self.swap) & batch.mask[partners]
-        return torch.where(swapped[..., None], batch.features[partners], batch.features)

@@ -54,7 +54,7 @@ class InstanceTransfer(BagTask):
                 f"Transfer needs two classes or numeric scores, not {self.problem.n_classes} "
                 "classes. For ratings, set --data.target regression."
             )
-        self.scaler = Scaler(self.problem.n_features)
+        self.scaler = Scaler(self.problem.n_features, self.problem.encoder is not None)
         self.classifier = nn.Linear(self.problem.n_features, 1)
         nn.init.zeros_(self.classifier.weight)
         nn.init.zeros_(self.classifier.bias)

@@ -39,7 +39,13 @@ class ConvNetEncoder(Encoder):
 
     def __init__(self, words: list[str], word_size: int, n_maps: int, width: int, k: int) -> None:
         super().__init__()
-        self._settings = dict(words=words, word_size=word_size, n_maps=n_maps, width=width, k=k)
+        self._settings = {
+            "words": words,
+            "word_size": word_size,
+            "n_maps": n_maps,
+            "width": width,
+            "k": k,
+        }
         self.word_ids = {word: number for number, word in enumerate(words, UNKNOWN + 1)}
         self.word_embeddings = nn.Embedding(len(words) + 1, word_size, padding_idx=UNKNOWN)
         self.word_embeddings.weight.data *= 0.05  # a rare word's random start must not drown it

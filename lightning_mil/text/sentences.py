@@ -1,5 +1,6 @@
 """Splitting documents into sentences that keep their place."""
 
+import itertools
 import re
 
 from syntok import segmenter
@@ -19,7 +20,7 @@ def sentence_spans(document: str) -> list[tuple[int, int]]:
     ]
     edges = [0, *starts[1:], len(text)]
     spans = []
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in itertools.pairwise(edges):
         piece = text[start:end]
         if piece.strip():
             spans.append((end - len(piece.lstrip()), start + len(piece.rstrip())))

@@ -90,9 +90,12 @@ class TransformerEncoder(Encoder):
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def prepare_training(self, max_length: int, frozen_layers: int, checkpointing: bool) -> None:
+    def prepare_training(
+        self, max_length: int, frozen_layers: int | None, checkpointing: bool
+    ) -> None:
         """Train only the layers above the lowest ``frozen_layers``, and without dropout."""
         depth = self.model.config.num_hidden_layers
+        frozen_layers = depth // 2 if frozen_layers is None else frozen_layers
         if not 0 <= frozen_layers < depth:
             raise InputError(f"frozen_layers is {frozen_layers}; the encoder has {depth} layers.")
         self.max_length = min(max_length, self._length_limit())

@@ -51,7 +51,9 @@ class TermCounts:
         found = np.flatnonzero(columns >= 0)
         kept = self.matrix[:, columns[found]]
         shape = (kept.shape[0], len(terms))
-        return sparse.csr_array((kept.data, found.astype(np.int32)[kept.indices], kept.indptr), shape)
+        return sparse.csr_array(
+            (kept.data, found.astype(np.int32)[kept.indices], kept.indptr), shape
+        )
 
     def _pair_keys(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return left.astype(np.int64) * len(self.words) + right

@@ -1,0 +1,114 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import logging
+import shutil
+
+import hypothesis
+import pytest
+
+from lightning_mil.cli.main import main
+from tests import corpora
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "user-cache")
+    yield
+    logging.getLogger("lightning_mil").setLevel(logging.WARNING)
+
+
+def require(available, what):
+    """Skip without a real component, except in CI, which installs them all."""
+    if not available:
+        if os.environ.get("REQUIRE_COMPONENTS"):
+            pytest.fail(f"needs {what}")
+        pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return corpora.write_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def real_encoder():
+    from lightning_mil.errors import InputError
+    from lightning_mil.text.transformer import TransformerEncoder
+
+    try:
+        return TransformerEncoder()
+    except InputError:
+        require(False, "the default encoder, from the Hugging Face hub")
+
+
+@pytest.fixture(scope="session")
+def posts_csv(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "posts.csv"
+    corpora.posts(n_bags=130).to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def posts_arguments(posts_csv, encoder):
+    cache = posts_csv.parent / "cache"
+    return [f"--data.path={posts_csv}", f"--data.encoder={encoder}", f"--data.cache_dir={cache}"]
+
+
+@pytest.fixture(scope="session")
+def points_arguments(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "points.parquet"
+    corpora.points(n_bags=130).to_parquet(path)
+    return [f"--data.path={path}", "--data.features=f*", "--data.witness=witness"]
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, posts_arguments):
+    """A finished run of the default model, which no test may change."""
+    out = tmp_path_factory.mktemp("run")
+    extra = ["--data.witness=witness", "--data.subgroup=site", "--model.bag_size=3"]
+    assert main(["fit", *posts_arguments, *extra, "--model.epochs=6", f"--out={out}"]) == 0
+    return out
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. It must succeed; its output is returned."""
+
+    def call(*arguments):
+        assert main([*map(str, arguments), "--traceback"]) == 0
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must fail, and return its one line of error."""
+
+    def call(*arguments):
+        assert main([*map(str, arguments)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "--traceback" not in line, "the error was not foreseen"
+        return line
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(path, "Chromium")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=flags)

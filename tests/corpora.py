@@ -1,0 +1,127 @@
+"""Generated data, and a tiny real transformer that can read it."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lightning_mil.bags import BagSet, Problem, offsets_of
+from lightning_mil.data import TableDataModule
+
+FILLER = [f"w{number}" for number in range(60)]
+SIGNALS = {"cat": "purr", "dog": "bark", "owl": "hoot"}
+OTHER_WORDS = ["great", "awful", "acting", "music", "the", "was", "."]
+
+
+def write_encoder(folder, seed=0, width=32):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
+
+    words = ["[PAD]", "[UNK]", "[CLS]", *FILLER, *SIGNALS.values(), *OTHER_WORDS]
+    tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 2)])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": width, "intermediate_size": 32, "max_position_embeddings": 32}
+    config = BertConfig(vocab_size=len(words), num_hidden_layers=2, num_attention_heads=2, **sizes)
+    BertModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+def filler(random, n_words=4):
+    return " ".join(random.choice(FILLER, n_words))
+
+
+def posts(n_bags=60, size=8, classes=("cat", "dog"), seed=0):
+    """Two texts of each bag give its class away."""
+    random = np.random.default_rng(seed)
+    rows = []
+    for bag in range(n_bags):
+        label = classes[bag % len(classes)]
+        for witness in random.permutation(size + bag % 3) < 2:
+            text = filler(random) + f" {SIGNALS[label]}" * 4 * int(witness)
+            rows.append((f"u{bag}", text, label, int(witness), "ab"[bag // 2 % 2]))
+    return pd.DataFrame(rows, columns=["bag", "text", "label", "witness", "site"])
+
+
+def points(n_bags=200, size=12, seed=0):
+    """Numeric instances. Every other bag hides two that lie far out along ``f0``."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(n_bags * size, 8))).add_prefix("f")
+    bag = np.arange(n_bags).repeat(size)
+    witness = (bag % 2 == 1) & (np.tile(np.arange(size), n_bags) >= size - 2)
+    table["f0"] += 5 * witness
+    return table.assign(bag=bag, label=bag % 2, witness=witness.astype(int))
+
+
+def point_data(table=None, **options):
+    table = points() if table is None else table
+    return TableDataModule(table, features="f*", witness="witness", **{"seed": 0} | options)
+
+
+def reviews(n=240, seed=0):
+    """Documents whose sentences mostly agree with the label."""
+    random = np.random.default_rng(seed)
+    rows = []
+    for number in range(n):
+        words = random.choice(["awful", "great"], 5, p=[[0.8, 0.2], [0.2, 0.8]][number % 2])
+        text = "<br /><br />".join(f"{filler(random, 2)} was {word} {word} ." for word in words)
+        split = "test" if number >= n * 0.75 else "train"
+        rows.append((text, number % 2, 2 + 7 * (number % 2), split, f"tt{number // 20}"))
+    return pd.DataFrame(rows, columns=["text", "label", "rating", "split", "movie_id"])
+
+
+def comments(n=5000, seed=0):
+    random = np.random.default_rng(seed)
+    toxic = random.random(n) < 0.1
+    texts = [filler(random, 2) + " awful awful" * int(flag) for flag in toxic]
+    return pd.DataFrame({"comment_text": texts, "toxic": toxic.astype(int)})
+
+
+def participants(n=40, seed=0):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame({"id": [f"p{number}" for number in range(n)]})
+    table["text"] = [[filler(random, 2) for _ in range(21)] for _ in range(n)]
+    for name in ("Care", "Fairness", "Loyalty", "Authority", "Purity"):
+        table[name] = random.uniform(0, 5, n).round(2)
+    return table
+
+
+def write_congress(folder, n_people=24):
+    """Two Congresses in the hein-daily layout, one of them gzipped, and a file of birthdays."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    ages = ["congress,chamber,firstname,lastname,birthday,state"]
+    for congress, opener, suffix in ((108, open, ""), (109, gzip.open, ".gz")):
+        speeches = ["speech_id|speech"]
+        speakers = ["speakerid|speech_id|lastname|firstname|chamber|state|gender|party"]
+        for person in range(n_people):
+            name, born = "NAME" + chr(65 + person), 1970 - 15 * (person % 4)
+            ages.append(f"{congress},house,Ann,{name.title()},{born}-06-01,NY")
+            traits = f"{name}|ANN|H|NY|{'FM'[person // 2 % 2]}|{'DR'[person % 2]}"
+            for _ in range(22):
+                speech_id = f"{congress}{len(speeches):07}"
+                speeches.append(f'{speech_id}|{filler(random)} | "caf\xe9 \u2019')
+                speakers.append(f"{congress}{10000 + person}0|{speech_id}|{traits}")
+        files = {f"speeches_{congress}": speeches, f"{congress}_SpeakerMap": speakers}
+        for stem, lines in files.items():
+            with opener(folder / f"{stem}.txt{suffix}", "wb") as file:
+                file.write("\n".join(lines).encode("cp1252"))
+    (folder / "ages.csv").write_text("\n".join(ages))
+    return folder
+
+
+def random_bags(sizes, n_features=8, n_classes=2, seed=0):
+    random, n = np.random.default_rng(seed), sum(sizes)
+    targets = np.arange(len(sizes)) % n_classes if n_classes else random.normal(size=len(sizes))
+    features = torch.from_numpy(random.normal(size=(n, n_features)).astype(np.float32))
+    keys = random.integers(-(2**62), 2**62, n)
+    return BagSet(features, np.arange(n), keys, None, np.arange(n), offsets_of(sizes), targets)
+
+
+def built(task, bags, n_classes=2):
+    task.build(Problem(bags.features.shape[1], n_classes))
+    task.measure(bags)
+    return task.eval()

@@ -1,0 +1,155 @@
+import csv
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+
+import lightning_mil
+from lightning_mil import nn
+from lightning_mil.api import corpus_of
+from lightning_mil.data.labels import LabelScheme
+from lightning_mil.evidence.faithfulness import faithfulness
+from lightning_mil.evidence.report import write_report
+from lightning_mil.evidence.scores import explain
+from lightning_mil.pipeline.model import TrainedModel
+from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
+from tests.corpora import built, posts, random_bags
+
+HOSTILE = ["<script>document.title='x'</script>", "</script><img src=x>", "{{x}} $a_ $ \\"]
+FORMULAS = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", "a\rb\x85c"]
+
+
+def test_explain_agrees_with_predict_and_its_scores_are_exact(run, posts_csv, cli, tmp_path):
+    new = ["--run", run, "--data.path", posts_csv]
+    cli("explain", *new, "--out", tmp_path)
+    cli("predict", *new, "--output", tmp_path / "p.csv")
+    predicted, evidence = pd.read_csv(tmp_path / "p.csv"), pd.read_csv(tmp_path / "evidence.csv")
+    pd.testing.assert_frame_equal(predicted, pd.read_csv(tmp_path / "predictions.csv"))
+    assert list(evidence) == ["bag", "row", "text", "selected", "score_cat", "score_dog"]
+    sums = evidence.groupby("bag", sort=False)[["score_cat", "score_dog", "selected"]].sum()
+    np.testing.assert_allclose(
+        softmax(sums.iloc[:, :2], 1), predicted[["p_cat", "p_dog"]], atol=1e-6
+    )
+    assert set(sums["selected"]) == {3}
+    source = pd.read_csv(posts_csv).iloc[evidence["row"] - 2]
+    assert evidence["text"].tolist() == source["text"].tolist()
+    assert (evidence["score_dog"][evidence["text"].str.contains("bark")] > 0).all()
+
+
+def test_deleting_the_top_texts_hurts_more_than_deleting_random_ones(run):
+    tests = json.loads((run / "faithfulness.json").read_text())
+    assert (
+        tests["deleting_top"]["2"]["probability"]
+        < 0.75
+        < tests["deleting_random"]["2"]["probability"]
+    )
+    assert tests["keeping_top"]["2"]["probability"] > tests["keeping_random"]["2"]["probability"]
+    assert (
+        tests["witnesses"]["average_precision"]
+        > 2 * tests["witnesses"]["average_precision_by_chance"]
+    )
+
+
+@pytest.mark.parametrize(
+    "task", [SupervisedMIL(bag_size=3), ReinforcedMIL(bag_size=3, pooling=nn.Max())]
+)
+def test_other_models_score_a_text_by_leaving_it_out(task):
+    bags = random_bags([6, 2])
+    model = TrainedModel(built(task, bags), None, LabelScheme(("a", "b")), None, {})
+    evidence = explain(model, bags)
+    for instance, bag in enumerate(bags.owners):
+        change = (evidence.outputs - model.outputs(bags.keep(bags.rows != instance)))[0, bag]
+        np.testing.assert_allclose(evidence.scores[instance], change - change.mean(), atol=1e-6)
+    assert not evidence.scores[~evidence.readings.selected].any()
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a report. It may log no error and request nothing."""
+    page, problems = browser.new_page(), []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda r: r.is_navigation_request() or problems.append(r.url))
+
+    def open_report(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert problems == []
+
+
+def test_the_report_searches_filters_and_shows_text_as_typed(encoder, cli, tmp_path, visit):
+    table = posts(60)
+    number = table["bag"].str[1:].astype(int)
+    table["part"] = np.where(number < 40, "train", "test")
+    table.loc[number == 41, "label"] = "cat"  # so that the model is wrong once
+    table["label"] = table["label"].map({"cat": HOSTILE[1], "dog": "=" + HOSTILE[2]})
+    table.loc[table.index[number == 44][: len(HOSTILE)], "text"] = HOSTILE
+    table.loc[table.index[number == 47][: len(FORMULAS)], "text"] = FORMULAS
+    table.loc[number == 47, "bag"] = "@user"
+    table.to_parquet(tmp_path / "t.parquet")
+    data = [
+        "--data.path",
+        tmp_path / "t.parquet",
+        "--data.encoder",
+        encoder,
+        "--data.subgroup=site",
+    ]
+    cli("fit", *data, "--data.split_column=part", "--model.epochs=3", "--out", tmp_path / "run")
+    cli("explain", "--run", tmp_path / "run", "--out", tmp_path)
+
+    page = visit(tmp_path / "report.html")
+    assert page.inner_text("h1").startswith("Test macro-F1: 0.")
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
+    assert "Subgroup" in page.inner_text("#shortcuts")
+    assert "=" + HOSTILE[2] in page.inner_text("#errors")
+    assert page.locator("#list details").count() == 20
+    page.fill("#search", "DOCUMENT.title")
+    assert page.locator("#list summary b").all_inner_texts() == ["u44"]
+    assert all(text in page.inner_text("#list") for text in HOSTILE)
+    assert page.title() == "lightning_mil report"
+    page.fill("#search", "")
+    page.check("#mistakes")
+    assert "u41" in page.locator("#list summary b").all_inner_texts()
+    assert page.locator("#list details").count() == page.locator("#list .mistake").count() < 5
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+    cells = set()
+    for file in [*tmp_path.glob("*.csv"), *(tmp_path / "run").glob("*.csv")]:
+        with file.open(newline="", encoding="utf-8") as lines:
+            cells |= {cell for row in csv.reader(lines) for cell in row}
+    assert {"'" + text for text in FORMULAS[:-1]} | {"'@user", FORMULAS[-1]} <= cells
+    for cell in cells:
+        if cell.startswith(("=", "+", "-", "@")):
+            assert np.isfinite(float(cell))
+
+
+def test_private_reports_hold_no_text(run, cli, tmp_path):
+    assert "bark" in (run / "report.html").read_text()
+    cli("explain", "--run", run, "--out", tmp_path, "--hide_text")
+    assert not any("bark bark" in file.read_text() for file in tmp_path.iterdir())
+    assert 'class="word"' not in (tmp_path / "report.html").read_text()
+
+
+def test_a_large_report_stays_small_and_says_what_it_left_out(tmp_path, visit):
+    texts = [[f"{bag} {n} " + "<caf\xe9> words " * 30 for n in range(100)] for bag in range(1000)]
+    corpus, bags = corpus_of(texts, has_texts=True, sentences=False), random_bags([100] * 1000)
+    model = TrainedModel(built(ReinforcedMIL(), bags), None, LabelScheme(("a", "b")), None, {})
+    evidence = explain(model, bags)
+    tests = faithfulness(model, corpus, evidence, labelled=True)
+    write_report(tmp_path / "report.html", model, corpus, evidence, tests, True, False)
+    assert (tmp_path / "report.html").stat().st_size < 10_000_000
+    page = visit(tmp_path / "report.html")
+    assert page.inner_text("#count") == "1000 of 1000 bags"
+    assert "strongest texts are left out" in page.inner_text("#left-out")
+
+
+def test_explain_from_python(run):
+    table = lightning_mil.load(run).explain([["w1 w2", "", "bark bark bark"], ["purr purr"]])
+    assert table[["bag", "row"]].to_numpy().tolist() == [[0, 0], [0, 2], [1, 0]]
+    assert table["score_dog"].idxmax() == 1

@@ -1,0 +1,200 @@
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins import MixedPrecision
+
+from lightning_mil import InputError, nn
+from lightning_mil.data import TableDataModule
+from lightning_mil.pipeline.scoring import evaluate
+from lightning_mil.pipeline.stages import Recipe, train
+from lightning_mil.tasks import (
+    DocumentConvNet,
+    FineTunedMIL,
+    InstanceTransfer,
+    PaperRLMIL,
+    ReinforcedMIL,
+    SupervisedMIL,
+)
+from tests.corpora import built, point_data, points, posts, random_bags, write_encoder
+
+
+def plain_trainer(**options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return Trainer(**{"accelerator": "cpu", "enable_model_summary": False} | quiet | options)
+
+
+def metrics_of(data, task, folder, blend=()):
+    model = train(Recipe(data, task, blend), folder)
+    return evaluate(model, data.split.corpus, data.bags("test"))[0]
+
+
+def weights_of(module):
+    return torch.cat([weight.detach().flatten() for weight in module.parameters()]).clone()
+
+
+def test_the_policy_gradient_matches_the_exact_one():
+    bags = random_bags([5])
+    task = ReinforcedMIL(bag_size=2, n_samples=4, pooling=nn.Additive(None))
+    built(task, random_bags([9, 9]))
+    batch = bags.batch(np.array([0]))
+    features = task.scaler(batch.features)
+    weights, expected_reward = task.policy(features)[0].exp(), 0
+    for first, second in permutations(range(5), 2):
+        chance = weights[first] / weights.sum() * weights[second] / (weights.sum() - weights[first])
+        logits = task.classifier(features[:, [first, second]], batch.mask[:, :2])
+        expected_reward += chance * logits.log_softmax(-1)[0, 0].detach()
+    (exact,) = torch.autograd.grad(expected_reward, task.policy.score.weight)
+
+    torch.manual_seed(0)
+    copies = bags.batch(np.zeros(30_000, dtype=int))
+    loss, _ = task.policy_loss(copies, task.scaler(copies.features))
+    (estimate,) = torch.autograd.grad(-loss, task.policy.score.weight)
+    assert (estimate - exact).norm() < 0.03 * exact.norm()
+
+
+def test_the_policy_finds_witnesses_that_random_selection_misses(tmp_path):
+    learned = metrics_of(point_data(points(400)), ReinforcedMIL(bag_size=3), tmp_path / "a")
+    fixed = metrics_of(point_data(points(400)), SupervisedMIL(bag_size=3, epochs=8), tmp_path / "b")
+    assert learned["macro_f1"] > 0.9 > fixed["macro_f1"]
+    assert learned["witness_recall"] > 0.85 > 0.45 > fixed["witness_recall"]
+
+
+def test_shuffled_labels_score_at_chance(tmp_path):
+    table = points(1500, size=6)
+    table["label"] = np.random.default_rng(1).permutation(1500)[table["bag"]] % 2
+    data = point_data(table, folds=2)
+    metrics = metrics_of(data, ReinforcedMIL(bag_size=3, epochs=6), tmp_path, blend=None)
+    assert metrics["auroc"] == pytest.approx(0.5, abs=0.06)
+    assert metrics["accuracy"] == pytest.approx(0.5, abs=0.06)
+
+
+def test_witness_labels_do_not_reach_training(tmp_path):
+    tables = (points(60), points(60).assign(witness=0))
+    models = [
+        train(Recipe(point_data(table), ReinforcedMIL(bag_size=3, epochs=3)), tmp_path / str(n))
+        for n, table in enumerate(tables)
+    ]
+    assert torch.equal(weights_of(models[0].task), weights_of(models[1].task))
+
+
+@pytest.mark.parametrize("kind", [ReinforcedMIL, PaperRLMIL])
+def test_regression_does_not_depend_on_the_unit(tmp_path, kind):
+    scores = []
+    for unit in (1e-4, 1e4):
+        table = points(300)
+        table["label"] = (table.groupby("bag")["f1"].transform("mean") + 50) * unit
+        task = kind(bag_size=12, epochs=6, pooling=nn.Mean(), learning_rate=0.01)
+        data = point_data(table, target="regression")
+        scores.append(metrics_of(data, task, tmp_path / str(unit), blend=None)["r2"])
+    assert min(scores) > 0.8
+    assert scores[0] == pytest.approx(scores[1], abs=0.03)
+
+
+@pytest.mark.parametrize("pooling", [nn.Mean, nn.Max, nn.Attention, nn.RepSet])
+@pytest.mark.parametrize("sampler", ["static", "with_replacement", "without_replacement"])
+@pytest.mark.parametrize("core", ["mil", "ensemble"])
+@pytest.mark.parametrize("policy_input", ["features", "autoencoder"])
+def test_each_variant_of_the_paper_trains(pooling, sampler, core, policy_input):
+    variant = {"sampler": sampler, "core": core, "policy_input": policy_input}
+    task = PaperRLMIL(pooling=pooling(), bag_size=3, policy_batch_size=8, **variant)
+    data, first = point_data(points(20)), task.first_stage()
+    assert first.selection == {"mil": "fixed", "ensemble": "random"}[core]
+    plain_trainer(max_epochs=1).fit(first, data)
+    task.start_from(first)
+    assert torch.equal(weights_of(task.classifier), weights_of(first.classifier))
+    before = weights_of(task.policy)
+    trainer = plain_trainer(max_epochs=1)
+    trainer.fit(task, data)
+    assert trainer.global_step == trainer.num_training_batches + 1  # one policy update an epoch
+    assert not torch.equal(before, weights_of(task.policy))
+    assert not torch.equal(weights_of(task.classifier), weights_of(first.classifier))
+
+
+def new_task(kind, data):
+    options = {} if kind in (InstanceTransfer, DocumentConvNet) else {"bag_size": 3}
+    task = kind(**options)
+    if first := task.first_stage():
+        plain_trainer(max_epochs=1).fit(first, data)
+        task.start_from(first)
+    return task
+
+
+KINDS = [SupervisedMIL, ReinforcedMIL, PaperRLMIL, FineTunedMIL, InstanceTransfer, DocumentConvNet]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PRECISIONS = [
+    ("cpu", "bf16-mixed"),
+    ("cpu", "scaled-16"),
+    *(pytest.param("gpu", name, marks=needs_gpu) for name in ("32-true", "bf16-mixed", "16-mixed")),
+]
+
+
+@pytest.mark.parametrize(("accelerator", "precision"), PRECISIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_task_works_with_a_plain_trainer(kind, accelerator, precision, encoder, tmp_path):
+    data = TableDataModule(posts(30), encoder=encoder)
+    options = {"precision": precision}
+    if precision == "scaled-16":
+        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        options = {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+    task = new_task(kind, data)
+    trainer = plain_trainer(max_epochs=2, accelerator=accelerator, devices=1, **options)
+    trainer.fit(task, data)
+    assert weights_of(task).isfinite().all()
+    assert np.isfinite(list(trainer.test(task, data, verbose=False)[0].values())).all()
+    assert sum(len(result.bags) for result in trainer.predict(task, data)) == len(data.bags("test"))
+
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    loaded = kind.load_from_checkpoint(tmp_path / "saved.ckpt", weights_only=True)
+    outputs = [model.cpu().read_all(data.bags("test")).outputs for model in (task, loaded)]
+    np.testing.assert_allclose(*outputs, atol=1e-6)
+
+
+def test_reward_and_entropy_are_logged_and_dropout_stays_on():
+    task, trainer = ReinforcedMIL(bag_size=3, dropout=0.2), plain_trainer(max_epochs=2)
+    trainer.fit(task, point_data(points(40)))
+    assert trainer.callback_metrics["train/reward"] < 0
+    assert 0 < trainer.callback_metrics["train/entropy"] <= np.log(12)
+    assert task.classifier.head.training
+
+
+def test_clipping_sees_unscaled_gradients():
+    norms = []
+
+    class Watched(ReinforcedMIL):
+        def on_before_optimizer_step(self, optimizer):
+            super().on_before_optimizer_step(optimizer)
+            weights = optimizer.param_groups[0]["params"]
+            norms.append(torch.nn.utils.get_total_norm([weight.grad for weight in weights]))
+
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024.0))
+    trainer = plain_trainer(max_steps=3, plugins=plugin)
+    trainer.fit(Watched(max_grad_norm=1e-3), point_data(points(40)))
+    np.testing.assert_allclose(norms, 1e-3, rtol=1e-2)
+
+
+def test_fine_tuning_reads_only_the_selection_and_trains_only_the_upper_layers(encoder, tmp_path):
+    data = TableDataModule(posts(40), encoder=encoder)
+    wider = write_encoder(tmp_path / "wider", seed=1, width=48)
+    options = {"accumulate": 2, "gradient_checkpointing": True, "update_policy": True}
+    task = FineTunedMIL(wider, bag_size=3, frozen_layers=1, selection="sampled", **options)
+    plain_trainer(max_epochs=2).fit(first := task.first_stage(), data)
+    task.start_from(first)
+    model = task.reader.model
+    parts = [model.embeddings, *model.encoder.layer, task.policy]
+    before = [weights_of(part) for part in parts]
+    plain_trainer(max_epochs=1).fit(task, data)
+    changed = [not torch.equal(old, weights_of(p)) for old, p in zip(before, parts, strict=True)]
+    assert changed == [False, False, True, True]
+
+    read = []
+    task.reader.register_forward_pre_hook(lambda module, inputs: read.append(len(inputs[0])))
+    task.read_all(data.bags("test"))
+    assert sum(read) == 3 * len(data.bags("test"))
+
+
+def test_fine_tuning_refuses_an_untrained_policy(encoder):
+    with pytest.raises(InputError, match="trained policy"):
+        plain_trainer().fit(FineTunedMIL(), TableDataModule(posts(30), encoder=encoder))
