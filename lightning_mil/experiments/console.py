@@ -14,7 +14,6 @@ NOISY = ("pytorch_lightning", "lightning_fabric", "optuna", "torch", "bs4", "mat
 QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 

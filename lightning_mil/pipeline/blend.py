@@ -177,4 +177,8 @@ def _fit_caution(
     shares = np.minimum(amounts / blend.usual_amount, 1)[:, None]
     targets = np.tile(val.targets, len(cuts))
     candidates = np.arange(least, 2.01, 0.05).tolist()
-    return float(min(candidates, key=lambda c: likelihood.loss(shares**c * evidence, targets)))
+    # Platt's smoothing: 20 right answers are no proof of being right 999 times in 1,000.
+    doubt = 2 / (len(val) + 4)
+    return float(
+        min(candidates, key=lambda c: likelihood.loss(shares**c * evidence, targets, doubt))
+    )

@@ -29,21 +29,19 @@ class Likelihood:
             return cls(np.log(np.bincount(train_targets) / len(train_targets)), 1.0)
         return cls(np.array([train_targets.mean()]), float(train_targets.std()) or 1.0)
 
-    def loss(self, evidence: np.ndarray, targets: np.ndarray) -> float:
-        """Minus the log-likelihood of all targets."""
+    def loss(self, evidence: np.ndarray, targets: np.ndarray, doubt: float = 0.0) -> float:
+        """Minus the log-likelihood of the targets, each of which is wrong by chance ``doubt``."""
         outputs, n_classes = self.resting + evidence, len(self.resting)
         if n_classes == 1:
             errors = (outputs[:, 0] - targets) / self.unit
             return float(len(targets) / 2 * np.log(np.mean(errors**2) + 1e-6))
-        # Platt's smoothing: 20 right answers are no proof of being right 999 times in 1,000.
-        doubt = 1 / (np.bincount(targets)[targets, None] + 2)
         wanted = np.where(np.eye(n_classes)[targets], 1 - doubt, doubt / (n_classes - 1))
         return -float((wanted * log_softmax(outputs, -1)).sum())
 
     def vague(self, evidence: np.ndarray) -> Belief:
         """No opinion, in the units of this evidence."""
-        size = np.sqrt(np.mean(evidence**2)) + 1e-9 * self.unit
-        return Belief(0.0, float(2 * self.unit / size))
+        size = np.abs(evidence).mean() + 1e-9 * self.unit
+        return Belief(0.0, float(3 * self.unit / size))
 
     def stack(
         self,

@@ -42,6 +42,8 @@ class FineTunedMIL(ReinforcedMIL):
         selection: Train on the policy's top texts or on samples from it. ``random`` ignores the
             policy, at test time too.
         update_policy: Go on training the policy, with rewards from the cheap classifier.
+        instance_weight: With additive pooling, the weight of a second loss, in which each selected
+            text's own score predicts the label of its bag.
         pretrain_epochs: The most epochs of the first stage.
     """
 
@@ -54,12 +56,13 @@ class FineTunedMIL(ReinforcedMIL):
         token_pooling: TokenPooling = "mean",
         max_length: int = 96,
         frozen_layers: int | None = None,
-        encoder_learning_rate: float = 1.5e-4,
+        encoder_learning_rate: float = 2e-4,
         encoder_batch_size: int = 8,
         accumulate: int = 1,
         gradient_checkpointing: bool = False,
         selection: Literal["top", "sampled", "random"] = "top",
         update_policy: bool = False,
+        instance_weight: float = 1.0,
         pretrain_epochs: int = 20,
         bag_size: int = 10,
         epochs: int = 1,
@@ -73,6 +76,7 @@ class FineTunedMIL(ReinforcedMIL):
         self.encoder_learning_rate, self.batch_size = encoder_learning_rate, encoder_batch_size
         self.accumulate, self.pretrain_epochs = accumulate, pretrain_epochs
         self.selection, self.update_policy = selection, update_policy
+        self.instance_weight = instance_weight
         self._reader_folder: Path | None = None
         self._reader_is_measured = False
         self._remembered: dict[int, Tensor] = {}
@@ -153,8 +157,7 @@ class FineTunedMIL(ReinforcedMIL):
         self._remembered.clear()
         with torch.no_grad():
             selection = self.select(batch, self.scaler(batch.features))
-        outputs = self.reader_head(self._dropped(self._read(batch, selection)), selection.mask)
-        loss = self.objective(outputs, batch.targets)
+        loss = self._reader_loss(batch, selection)
         self.track(loss=loss)
         self.manual_backward(loss / self.accumulate)
         n_batches = int(self.trainer.num_training_batches)
@@ -169,6 +172,18 @@ class FineTunedMIL(ReinforcedMIL):
         optimizer.zero_grad()
         if self.update_policy:  # not between accumulated batches: it may change the fp16 scale
             self.alternate(batch, warming_up=False)
+
+    def _reader_loss(self, batch: Batch, selection: Selection) -> Tensor:
+        projected = self.reader_head.project(self._read(batch, selection))
+        outputs = self.reader_head.combine(projected, selection.mask)
+        loss: Tensor = self.objective(outputs, batch.targets)
+        if self.instance_weight and self.reader_head.is_additive and self.problem.n_classes:
+            # Most bags are right already and teach nothing more, but each of their texts can.
+            real = selection.mask[0]
+            targets = batch.targets[:, None].expand_as(real)[real]
+            own_loss = self.objective(projected[0][real] / self.bag_size, targets)
+            loss = loss + self.instance_weight * self.bag_size * own_loss
+        return loss
 
     def _planned_epochs(self) -> int:
         planned = self.trainer.max_epochs or -1

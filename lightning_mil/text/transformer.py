@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -87,7 +88,8 @@ class TransformerEncoder(Encoder):
         }
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        with _without_bars():
+            self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
     def prepare_training(
@@ -118,6 +120,20 @@ class TransformerEncoder(Encoder):
         return int(min(self.tokenizer.model_max_length, positions - offset))
 
 
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """Reading and writing local weights is quick. Only a download needs a progress bar."""
+    from transformers.utils import logging
+
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
+
+
 def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     import transformers  # takes seconds, and tables of numbers never need it
 
@@ -126,7 +142,8 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(name, **options)
         has_own_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         loader = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
-        model = loader.from_pretrained(name, dtype=dtype, **options)
+        with _without_bars() if offline else nullcontext():
+            model = loader.from_pretrained(name, dtype=dtype, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         return tokenizer, model
 

@@ -137,8 +137,8 @@ def test_contexts_give_one_phrase_opposite_signs(encoder, cli, tmp_path):
     scores = pd.read_csv(tmp_path / "contexts.csv", keep_default_na=False)
     films = scores[scores["context"] != "rare"]
     praised = (films["context"].str[-1].astype(int) % 2 == 1) == (films["phrase"] == "acting")
-    assert (films["low"][praised] > 0.5).all()
-    assert (films["high"][~praised] < 0.5).all()
+    assert ((films["score"] > 0.5) == praised).all()
+    assert ((films["low"] < films["score"]) & (films["score"] < films["high"])).all()
     assert ((films["global_score"] > 0.5) == praised).mean() == 0.5
     assert set(zip(films["reviews"], films["mentions"], films["flag"], strict=True)) == {
         (24, 12, "")

@@ -84,9 +84,9 @@ def test_each_text_is_embedded_once_and_a_torn_write_is_dropped(encoder, tmp_pat
 
 
 def test_sentences_keep_their_offsets():
-    document = ' Dr. No was "great." I didn\'t mind<br /><br />Really?! Yes'
+    document = ' Mr. Bean was "great." I didn\'t mind<br /><br />Really?! Yes'
     sentences = [document[start:end] for start, end in sentence_spans(document)]
-    assert sentences == ['Dr. No was "great."', "I didn't mind", "Really?!", "Yes"]
+    assert sentences == ['Mr. Bean was "great."', "I didn't mind", "Really?!", "Yes"]
 
 
 @given(st.text("aB .!?\n\"'-(\u200b\x85\xe9", max_size=60))
