@@ -110,12 +110,6 @@ class BagSet:
         rows = torch.from_numpy(self.feature_rows[self.rows[instances]])
         return self.features.index_select(0, rows.to(self.features.device)).float().cpu()
 
-    def feature_chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """The features of all instances, a bounded number at a time."""
-        for start in range(0, len(self.rows), INSTANCES_PER_BATCH):
-            chunk = slice(start, start + INSTANCES_PER_BATCH)
-            yield chunk, self.instance_features(chunk)
-
     def sample_features(self, most: int) -> Tensor:
         """The features of at most ``most`` evenly spaced instances."""
         return self.instance_features(slice(None, None, -(-len(self.rows) // most)))

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from lightning_mil.errors import require_positive
 from lightning_mil.experiments.console import quieten
@@ -35,8 +36,6 @@ def in_parallel(work: Callable[[int], None], jobs: int) -> None:
 
 
 def _start(work: Any, job: int, gpu: str | None, threads: int, level: int) -> None:
-    from threadpoolctl import threadpool_limits
-
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(threads)

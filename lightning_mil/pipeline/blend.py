@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from lightning_mil.bags import BagSet
-from lightning_mil.pipeline.linear import LinearPart, fit_features, fit_words
+from lightning_mil.pipeline.linear import Landmarks, LinearPart, fit_features, fit_kernel, fit_words
 from lightning_mil.pipeline.stacking import Belief, Likelihood
 from lightning_mil.tasks.metrics import headline
 from lightning_mil.text.words import Vocabulary
@@ -56,6 +56,11 @@ class Blend:
         arrays["numbers"] = np.array(numbers, dtype=float)
         for name, part in self.parts.items():
             arrays |= {f"{name}.weights": part.weights, f"{name}.intercept": part.intercept}
+            if part.landmarks:
+                arrays |= {
+                    "kernel.points": part.landmarks.points,
+                    "kernel.scale": part.landmarks.scale,
+                }
             if part.vocabulary:
                 arrays[f"{name}.idf"] = part.vocabulary.idf
                 (folder / "vocabulary.json").write_text(json.dumps(part.vocabulary.terms))
@@ -67,9 +72,11 @@ class Blend:
         arrays = load_file(folder / "blend.safetensors")
         parts = {
             name: LinearPart(arrays[f"{name}.weights"], arrays[f"{name}.intercept"])
-            for name in ("words", "features")
+            for name in ("words", "features", "kernel")
             if f"{name}.weights" in arrays
         }
+        if "kernel" in parts:
+            parts["kernel"].landmarks = Landmarks(arrays["kernel.points"], arrays["kernel.scale"])
         if "words" in parts:
             terms = json.loads((folder / "vocabulary.json").read_bytes())
             parts["words"].vocabulary = Vocabulary(terms, arrays["words.idf"])
@@ -104,7 +111,8 @@ def fit_blend(
     trust, bias = 1.0, np.zeros_like(offset)
     if blend.parts:
         evidence = [scale * centred + offset, blend.evidence(val, outputs)]
-        beliefs = [Belief(0.0, 0.7), Belief(1.0, 0.3)]
+        # These bags also chose the model's epoch, and the fewer they are, the more they flatter it.
+        beliefs = [Belief(0.0, 0.8 * len(val) / (len(val) + 60)), Belief(1.0, 0.3)]
         (trust, linear_trust), bias = likelihood.stack(evidence, beliefs, val.targets, 0.2)
         _rescale(blend, linear_trust)
     blend.task_weight = float(trust * scale)
@@ -132,7 +140,7 @@ def _fit_linear(
     """The linear parts, weighed on their cross-validated outputs, and the evidence that gave."""
     blend = Blend(likelihood.resting, np.zeros_like(likelihood.resting), task_weight=0.0)
     held_out = []
-    for name, fit in (("words", fit_words), ("features", fit_features)):
+    for name, fit in (("words", fit_words), ("features", fit_features), ("kernel", fit_kernel)):
         if name in wanted and (fitted := fit(train, groups, n_classes)):
             blend.parts[name] = fitted[0]
             held_out.append(fitted[1])

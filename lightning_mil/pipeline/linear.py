@@ -1,5 +1,6 @@
 """Linear models of whole bags, whose outputs split exactly over instances."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +15,35 @@ from lightning_mil.bags import BagSet
 from lightning_mil.text.words import Vocabulary
 
 INNER_FOLDS = 4
+INSTANCES_AT_ONCE = 4096
+MOST_LANDMARKS = 1024
+SHARPNESS = (0.5, 1.0, 2.0, 4.0)  # a mix of bandwidths, so that none has to be chosen
 PENALTIES = (0.1, 1.0, 10.0, 100.0)  # times the inputs' total variance
 
 
 @dataclass(eq=False)
+class Landmarks:
+    """Describes an instance by its Gaussian similarity to some training instances."""
+
+    points: np.ndarray  # (landmarks, features)
+    scale: np.ndarray  # (features,)
+
+    def __call__(self, features: torch.Tensor) -> torch.Tensor:
+        points, scale = torch.from_numpy(self.points), torch.from_numpy(self.scale)
+        centre = points.mean(0)
+        distances = torch.cdist((features - centre) / scale, (points - centre) / scale)
+        closeness = distances.square_().div_(-len(scale))
+        return sum((closeness * s).exp_() for s in SHARPNESS) / len(SHARPNESS)  # type: ignore[return-value]
+
+
+@dataclass(eq=False)
 class LinearPart:
-    """A linear model on a bag's TF-IDF or, without a vocabulary, on its mean features."""
+    """A linear model on a bag's TF-IDF, its mean features, or its mean similarity to landmarks."""
 
     weights: np.ndarray  # (inputs, outputs)
     intercept: np.ndarray
     vocabulary: Vocabulary | None = None
+    landmarks: Landmarks | None = None
 
     def outputs(self, bags: BagSet) -> np.ndarray:
         if self.vocabulary:
@@ -34,7 +54,7 @@ class LinearPart:
         """``(instances, outputs)``. A bag's shares and the intercept sum to its outputs."""
         if self.vocabulary:
             return np.asarray(self.vocabulary.shares(bags) @ self.weights)
-        scores = [features.numpy() @ self.weights for _, features in bags.feature_chunks()]
+        scores = [inputs.numpy() @ self.weights for _, inputs in _inputs(bags, self.landmarks)]
         return np.asarray(np.concatenate(scores) / bags.sizes[bags.owners, None])
 
 
@@ -53,15 +73,43 @@ def fit_features(
     train: BagSet, groups: np.ndarray, n_classes: int
 ) -> tuple[LinearPart, np.ndarray]:
     """The model and its held-out outputs."""
-    sums = torch.zeros(len(train), train.features.shape[1], dtype=torch.float64)
-    for chunk, features in train.feature_chunks():
-        sums.index_add_(0, torch.from_numpy(train.owners[chunk]), features.double())
-    means = sums.numpy() / train.sizes[:, None]
+    means = _means(train, None)
     deviation = means.std(0)
     scale = np.where(deviation > 1e-6, deviation, np.inf)
     part, held_out = _fit_ridge(means / scale, train.targets, groups, n_classes)
     part.weights = part.weights / scale[:, None]
     return part, held_out
+
+
+def fit_kernel(train: BagSet, groups: np.ndarray, n_classes: int) -> tuple[LinearPart, np.ndarray]:
+    """The set kernel of Gaertner et al. (2002), by Nystroem's approximation.
+
+    An encoder's features are made to be read linearly. A user's own numbers are not.
+    """
+    points = train.sample_features(MOST_LANDMARKS)
+    deviation = points.std(0, correction=0)
+    landmarks = Landmarks(points.numpy(), torch.where(deviation > 0, deviation, 1).numpy())
+    values, vectors = np.linalg.eigh(landmarks(points).double().numpy())
+    kept = values > 1e-5 * values.max()
+    whitening = vectors[:, kept] / np.sqrt(values[kept])
+    inputs = _means(train, landmarks) @ whitening
+    part, held_out = _fit_ridge(inputs, train.targets, groups, n_classes)
+    return LinearPart(whitening @ part.weights, part.intercept, landmarks=landmarks), held_out
+
+
+def _inputs(bags: BagSet, landmarks: Landmarks | None) -> Iterator[tuple[slice, torch.Tensor]]:
+    for start in range(0, len(bags.rows), INSTANCES_AT_ONCE):
+        chunk = slice(start, start + INSTANCES_AT_ONCE)
+        features = bags.instance_features(chunk)
+        yield chunk, landmarks(features) if landmarks else features
+
+
+def _means(bags: BagSet, landmarks: Landmarks | None) -> np.ndarray:
+    width = len(landmarks.points) if landmarks else bags.features.shape[1]
+    sums = torch.zeros(len(bags), width, dtype=torch.float64)
+    for chunk, inputs in _inputs(bags, landmarks):
+        sums.index_add_(0, torch.from_numpy(bags.owners[chunk]), inputs.double())
+    return np.asarray(sums.numpy() / bags.sizes[:, None])
 
 
 def _fit_ridge(

@@ -83,8 +83,9 @@ def train(recipe: Recipe, folder: Path, callbacks: Sequence[Callback] = ()) -> T
     if recipe.blend_parts:
         log.info("Fitting the blend: %s", ", ".join(recipe.blend_parts))
         groups = data.split.corpus.bags["group"].to_numpy(object)[data.split.members("train")]
+        for_features = {"features": "features" if data.encoder else "kernel"}
         blend = fit_blend(
-            recipe.blend_parts,
+            [for_features.get(part, part) for part in recipe.blend_parts],
             data.bags("train"),
             groups,
             data.bags("val"),

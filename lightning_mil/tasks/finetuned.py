@@ -239,6 +239,6 @@ class FineTunedMIL(ReinforcedMIL):
         return torch.stack([self._remembered[key] for key in keys]).to(self.device)
 
     def _encode(self, texts: Sequence[str]) -> Tensor:
-        # Few, wide batches: a GPU has room for padding, and each batch adds to every gradient.
-        pad_to = 16 if self.device.type == "cpu" else 64
+        # On a GPU, padding costs less than many small batches do.
+        pad_to = 8 if self.device.type == "cpu" else 64
         return self.reader.encode_tokens(self.reader.tokenize(texts)[0], pad_to)
