@@ -1,0 +1,89 @@
+"""The baselines of the speed benchmark: plain PyTorch in fp32, with no Trainer."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import f1_score
+from transformers import AutoModel, AutoTokenizer
+
+from lightning_mil.data.loaders import TrainingLoader
+from lightning_mil.tasks import ReinforcedMIL
+from lightning_mil.tasks.metrics import score_outputs
+from lightning_mil.text.transformer import DEFAULT_ENCODER
+
+
+@torch.no_grad()
+def embed(texts, device):
+    """Batches of 50, in file order."""
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_ENCODER)
+    model = AutoModel.from_pretrained(DEFAULT_ENCODER, dtype=torch.float32).to(device)
+    features = []
+    for start in range(0, len(texts), 50):
+        options = {"padding": True, "truncation": True, "max_length": 512, "return_tensors": "pt"}
+        tokens = tokenizer(texts[start : start + 50], **options).to(device)
+        mask = tokens["attention_mask"][..., None]
+        features.append((model(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))
+    return torch.cat(features).cpu()
+
+
+def algorithm_1(task, data, epochs):
+    """Algorithm 1 line by line, on the task's networks, with validation on 10 selections."""
+
+    def tensors(split):
+        bags = data.bags(split)
+        batch = task.fetch(bags, np.arange(len(bags)))
+        return batch.features.float(), batch.targets
+
+    def select(features):
+        probabilities = task.policy(features).sigmoid()
+        chosen = torch.multinomial(probabilities.detach(), task.bag_size)
+        bags = features[torch.arange(len(features))[:, None], chosen]
+        return bags, probabilities, chosen
+
+    def classify(bags):
+        return task.classifier(bags, torch.ones_like(bags[..., 0], dtype=torch.bool))
+
+    @torch.no_grad()
+    def validation_f1(bags):
+        task.eval()
+        predicted = classify(bags).argmax(1)
+        task.train()
+        return f1_score(val_targets.cpu(), predicted.cpu(), average="macro")
+
+    (features, targets), (val_features, val_targets) = tensors("train"), tensors("val")
+    classifier_optimizer, policy_optimizer = task.configure_optimizers()[0]
+    for _ in range(epochs):
+        with torch.no_grad():
+            val_bags = select(val_features)[0]
+        rewards, log_probabilities, regulariser = [], [], 0
+        for members in torch.randperm(len(features)).split(task.batch_size):
+            bags, probabilities, chosen = select(features[members])
+            classifier_optimizer.zero_grad()
+            F.cross_entropy(classify(bags), targets[members]).backward()
+            classifier_optimizer.step()
+            rewards += [validation_f1(val_bags)] * len(members)
+            log_probabilities.append(probabilities.gather(1, chosen).log().mean(1))
+            regulariser = regulariser + probabilities.sum()
+        rewards = torch.tensor(rewards, device=task.device)
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-8)
+        policy_optimizer.zero_grad()
+        (task.beta * regulariser - advantages @ torch.cat(log_probabilities)).backward()
+        policy_optimizer.step()
+        with torch.no_grad():
+            for _ in range(10):
+                validation_f1(select(val_features)[0])
+
+
+def reinforce(data, epochs, device):
+    """The default model's own arithmetic."""
+    task, train, val = ReinforcedMIL(), data.bags("train"), data.bags("val")
+    task.build(data.problem)
+    task.measure(train)
+    optimizers = task.to(device).configure_optimizers()
+    task.optimizers, task.manual_backward = lambda: optimizers, torch.Tensor.backward
+    for epoch in range(epochs):
+        task.train()
+        for members in TrainingLoader(train, lambda: (0, 1), lambda e=epoch: e, 0, 32).plan():
+            task.alternate(task.fetch(train, members), warming_up=epoch < task.warmup_epochs)
+        outputs = torch.from_numpy(task.read_all(val).outputs)
+        score_outputs(outputs, torch.from_numpy(val.targets), data.class_names)

@@ -1,0 +1,203 @@
+"""Speed, each figure as a ratio of two timings in one run."""
+
+import multiprocessing
+import platform
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import plain_loops
+import torch
+from common import options, record, toxic
+
+from lightning_mil.data import BagDataModule, ToxicDataModule
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.experiments.console import quieten, without_epochs
+from lightning_mil.pipeline.config import RecipeCLI
+from lightning_mil.pipeline.stages import Recipe, train
+from lightning_mil.pipeline.trainers import make_trainer
+from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL
+from lightning_mil.text.encoder import best_device, has_fast_bf16
+from lightning_mil.text.loading import load_encoder
+from lightning_mil.text.transformer import DEFAULT_ENCODER, TransformerEncoder
+
+DEVICE = best_device()
+FASTEST = "bf16-mixed" if has_fast_bf16(DEVICE) else "32-true"
+
+
+def timed(work):
+    """Seconds, and the result."""
+    start = time.perf_counter()
+    result = work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def in_new_process(function, *arguments):
+    """For peak memory, which a process can only raise."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_megabytes():
+    if DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def fit(task, data, **settings):
+    make_trainer({"devices": 1, "enable_progress_bar": False} | settings).fit(task, data)
+
+
+class Noise(BagDataModule):
+    """Random features in bags of the given sizes."""
+
+    def __init__(self, sizes, n_features=384):
+        super().__init__()
+        ids, n = np.arange(len(sizes)), sum(sizes)
+        bags = pd.DataFrame({"bag": ids, "group": ids, "label": ids % 2}).astype(str)
+        features = np.empty((n, n_features), np.float16)
+        for block in np.array_split(features, n // 4096 + 1):
+            block[:] = torch.randn(block.shape).numpy()
+        rows, offsets = pd.DataFrame({"row": np.arange(n)}), np.cumsum([0, *sizes])
+        self.corpus = Corpus(bags, rows, offsets, features=features)
+        self.embed()
+
+
+def embedding(given):
+    from sentence_transformers import SentenceTransformer
+
+    comments = pd.read_parquet(given.data / "toxic/comments.parquet")
+    texts = comments["comment_text"][:2000].tolist()
+    encoder = load_encoder(DEFAULT_ENCODER, "mean", 512, DEVICE)
+    encoder.embed(texts[:20])
+    ours, (features, _) = timed(lambda: encoder.embed(texts))
+    plain, reference = timed(lambda: plain_loops.embed(texts, DEVICE))
+    theirs = SentenceTransformer(DEFAULT_ENCODER)
+    theirs.max_seq_length = 512
+    figures = {
+        "texts a second": len(texts) / ours,
+        "against the plain loop": plain / ours,
+        "least cosine": torch.cosine_similarity(torch.tensor(features).float(), reference)
+        .min()
+        .item(),
+        "against sentence-transformers": timed(lambda: theirs.encode(texts))[0] / ours,
+    }
+    if has_fast_bf16(DEVICE):
+        theirs.bfloat16()
+        figures["against it in bf16"] = timed(lambda: theirs.encode(texts))[0] / ours
+
+    config, dtype = encoder.model.config, encoder.model.dtype
+    lengths = np.array([len(ids) for ids in encoder.tokenize(texts)[0]])
+    width = config.hidden_size
+    per_token = 8 * width**2 + 4 * width * config.intermediate_size + 4 * width * lengths
+    square = torch.randn(2048, 2048, dtype=dtype, device=DEVICE)
+    rate = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
+    useful = config.num_hidden_layers * float(lengths @ per_token)
+    return figures | {"share of the matrix-multiply rate": useful / ours / rate}
+
+
+def paper_epoch(given):
+    data, task = Noise([50] * 1508, n_features=768), PaperRLMIL()
+    fit(PaperRLMIL(), data, max_steps=1, precision=FASTEST)  # the first fit also pays for imports
+    ours = timed(lambda: fit(task, data, max_epochs=2, precision=FASTEST))[0]
+    plain = timed(lambda: plain_loops.algorithm_1(task.to(DEVICE), data, epochs=2))[0]
+    return {"seconds an epoch": ours / 2, "against the plain loop": plain / ours}
+
+
+def default_fit(given):
+    data = RecipeCLI(toxic(given.data)).recipe().data
+    data.embed()
+
+    def ours(epochs):
+        task = ReinforcedMIL(epochs=epochs, patience=epochs)
+        with tempfile.TemporaryDirectory() as folder, without_epochs():
+            train(Recipe(data, task, blend=[], trainer={"devices": 1}), Path(folder))
+
+    ours(1)
+    pairs = [
+        (timed(lambda: ours(10))[0], timed(lambda: plain_loops.reinforce(data, 10, DEVICE))[0])
+        for _ in range(2)
+    ]
+    seconds, bare = np.min(pairs, axis=0)
+    return {"seconds for 10 epochs": seconds, "times the bare loop's": seconds / bare}
+
+
+def _cost_of(sizes):
+    data = Noise(sizes)
+    fit(ReinforcedMIL(), Noise([2] * 20), max_steps=1)
+    task = ReinforcedMIL()
+    seconds = timed(lambda: (fit(task, data, max_epochs=4), task.read_all(data.embed())))[0]
+    return np.array([seconds, peak_megabytes() - data.corpus.features.nbytes / 2**20])
+
+
+def scaling(given):
+    usual = in_new_process(_cost_of, [50] * 1508)
+    cases = {
+        "10 times the bags": [50] * 15080,
+        "10 times the super-bag": [500] * 1508,
+        "one bag of 100,000": [100_000] + [50] * 1507,
+    }
+    return {
+        name: dict(zip(("time", "memory"), in_new_process(_cost_of, sizes) / usual, strict=True))
+        for name, sizes in cases.items()
+    }
+
+
+def _fine_tuning_steps(folder, bag_size, precision=FASTEST, n_steps=4):
+    data = ToxicDataModule(folder / "toxic/comments.parquet", max_length=96)
+    task = FineTunedMIL(bag_size=bag_size)
+    fit(first := task.first_stage(), data, max_epochs=4)
+    task.start_from(first)
+    before = peak_megabytes()
+    limits = {"limit_train_batches": n_steps, "limit_val_batches": 0}
+    seconds = timed(lambda: fit(task, data, max_epochs=1, precision=precision, **limits))[0]
+    return {"seconds a step": seconds / n_steps, "megabytes more": peak_megabytes() - before}
+
+
+def fine_tuning(given):
+    selected, whole = (in_new_process(_fine_tuning_steps, given.data, size) for size in (10, 50))
+    ratios = {name: whole[name] / max(selected[name], 1e-9) for name in selected}
+    return {"10 selected": selected, "all 50": whole, "ratio": ratios}
+
+
+def gpu(given):
+    """Throughput in each precision."""
+    if DEVICE.type != "cuda":
+        return None
+    data = RecipeCLI(toxic(given.data)).recipe().data
+    texts, figures = data.corpus.texts[:20_000].to_pylist(), {}
+    precisions = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+    data.embed()
+    for precision, dtype in precisions.items():
+        encoder = TransformerEncoder(dtype=dtype).to(DEVICE)
+        encoder.embed(texts[:2000])
+        epochs = timed(lambda p=precision: fit(ReinforcedMIL(), data, max_epochs=10, precision=p))[
+            0
+        ]
+        step = _fine_tuning_steps(given.data, 10, precision, n_steps=100)["seconds a step"]
+        figures[precision] = {
+            "texts embedded a second": len(texts) / timed(lambda e=encoder: e.embed(texts))[0],
+            "rl bags a second": 10 * len(data.bags("train")) / epochs,
+            "rl-finetune bags a second": 8 / step,
+        }
+    return figures
+
+
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (embedding, paper_epoch, default_fit, scaling, fine_tuning, gpu)
+}
+
+if __name__ == "__main__":
+    given = options(__doc__, PARTS)
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
+    hardware = {"device": name, "threads": torch.get_num_threads(), "precision": FASTEST}
+    for part in given.parts:
+        if figures := PARTS[part](given):
+            record(f"speed-{part}", {"hardware": hardware} | figures)

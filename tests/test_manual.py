@@ -1,0 +1,73 @@
+"""The notebooks and the README's examples run, and an installed wheel is whole."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from lightning_mil.pipeline.recipes import CONF
+from tests.corpora import reviews
+
+ROOT = Path(__file__).parents[1]
+SMALL_DATA = {
+    "1-your-own-table": f"PATH = {str(ROOT / 'examples/messages.csv')!r}",
+    "2-rl-mil-and-its-baselines": "N_BAGS, EPOCHS = 12, 2",
+    "3-sentence-sentiment": "REVIEWS, N_REVIEWS = 'reviews.csv', 30",
+}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_a_notebook_runs(file, real_encoder, tmp_path):
+    reviews(40).to_csv(tmp_path / "reviews.csv")
+    notebook = nbformat.read(file, 4)
+    settings, *_, last = (cell for cell in notebook.cells if cell.cell_type == "code")
+    cache = "import platformdirs, pathlib\nplatformdirs.user_cache_path = pathlib.Path\n"
+    settings.source = cache + SMALL_DATA[file.stem]
+    nbclient.execute(notebook, cwd=tmp_path)
+    assert "execute_result" in [output.output_type for output in last.outputs]
+
+
+def test_the_readmes_examples(real_encoder, cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"^\$ lightning-mil (.*)", readme, re.MULTILINE)
+    assert len(commands) >= 2
+    for command in commands:
+        cli(*shlex.split(command))
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    *statements, last = code.strip().splitlines()
+    expression, shown = last.split("  # ")
+    exec("\n".join(statements), names := {})
+    assert repr(eval(expression, names)) == shown
+
+
+def test_the_wheel_has_its_recipes_templates_and_types(points_arguments, tmp_path):
+    source = tmp_path / "source"
+    for name in ("lightning_mil", "conf"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    site = tmp_path / "site"
+    shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
+
+    def files(folder):
+        found = (file for file in folder.rglob("*.*") if "__pycache__" not in file.parts)
+        return {file.relative_to(folder) for file in found}
+
+    expected = files(ROOT / "lightning_mil") | {"conf" / file for file in files(CONF)}
+    assert files(site / "lightning_mil") == expected
+    fit = ["fit", *points_arguments, "--config=methods/rl", "--model.epochs=1", "--out=run"]
+    script = f"import lightning_mil.cli.main as m; print(m.__file__); exit(m.main({fit}))"
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert printed.decode().startswith(str(site))
+    assert (tmp_path / "run/report.html").exists()
