@@ -1,12 +1,13 @@
 """What a user would do without this library. Each returns validation and test outputs."""
 
-import copy
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import normalize
 
 from lightning_mil.bags import BagSet
 from lightning_mil.tasks.metrics import headline
@@ -25,30 +26,45 @@ def majority(train: BagSet, val: BagSet, test: BagSet, n_classes: int) -> list[n
 
 
 def tfidf(train: BagSet, val: BagSet, test: BagSet, n_classes: int) -> list[np.ndarray]:
-    """Balanced logistic regression, or ridge, on TF-IDF, with the penalty tuned on validation."""
+    """Balanced logistic regression, or ridge, on TF-IDF.
+
+    Validation chooses the penalty, and whether pairs of words count.
+    """
     vocabulary = Vocabulary.fit(train)
     if not vocabulary.terms:
         return majority(train, val, test, n_classes)
-    x_train, x_val, x_test = (vocabulary.transform(bags) for bags in (train, val, test))
+    with_pairs = [vocabulary.transform(bags) for bags in (train, val, test)]
+    words = np.flatnonzero([" " not in term for term in vocabulary.terms])
+    words_only = [normalize(inputs[:, words]) for inputs in with_pairs]
+    candidates = [
+        outputs
+        for inputs in (words_only, with_pairs)
+        for outputs in _by_penalty(inputs, train.targets, n_classes)
+    ]
+
+    def validation_score(outputs: list[np.ndarray]) -> float:
+        return float(
+            headline(torch.from_numpy(outputs[0][0]), torch.from_numpy(val.targets), n_classes)
+        )
+
+    # A tie goes to pairs and the weaker penalty, which are usually better on text.
+    return max(reversed(candidates), key=validation_score)
+
+
+def _by_penalty(
+    inputs: list[Any], targets: np.ndarray, n_classes: int
+) -> Iterator[list[np.ndarray]]:
+    train, *held_out = inputs
     logistic = LogisticRegression(class_weight="balanced", solver="newton-cg", warm_start=True)
-
-    def fitted(c: float) -> LogisticRegression | Ridge:
-        model = logistic.set_params(C=c) if n_classes else Ridge(1 / c)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return copy.deepcopy(model.fit(x_train, train.targets))
-
-    def outputs(model: LogisticRegression | Ridge, inputs: object) -> np.ndarray:
+    for c in INVERSE_PENALTIES:
         if n_classes:
-            return np.log(model.predict_proba(inputs).astype(float).clip(min=1e-30))
-        return np.asarray(model.predict(inputs), dtype=float)[:, None]
-
-    def validation_score(model: LogisticRegression | Ridge) -> float:
-        predicted, targets = torch.from_numpy(outputs(model, x_val)), torch.from_numpy(val.targets)
-        return float(headline(predicted, targets, n_classes))
-
-    # A tie goes to the weaker penalty, which is usually the better one on text.
-    best = max(reversed([fitted(c) for c in INVERSE_PENALTIES]), key=validation_score)
-    return [outputs(best, inputs)[None] for inputs in (x_val, x_test)]
+            with warnings.catch_warnings(action="ignore"):  # of slow convergence
+                logistic.set_params(C=c).fit(train, targets)
+            outputs = [np.log(logistic.predict_proba(x).clip(min=1e-30)) for x in held_out]
+        else:
+            ridge = Ridge(1 / c).fit(train, targets)
+            outputs = [ridge.predict(x)[:, None] for x in held_out]
+        yield [values[None].astype(float) for values in outputs]
 
 
 BASELINES = {"majority": majority, "tfidf": tfidf}

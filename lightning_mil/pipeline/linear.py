@@ -15,6 +15,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.text.words import Vocabulary
 
 INNER_FOLDS = 4
+PAIR_WEIGHT = 0.4  # word pairs are many and rare, and at full weight their noise drowns the words
 INSTANCES_AT_ONCE = 4096
 MOST_LANDMARKS = 1024
 SHARPNESS = (0.5, 1.0, 2.0, 4.0)  # a mix of bandwidths, so that none has to be chosen
@@ -64,6 +65,7 @@ def fit_words(
     """The model and its held-out outputs, or None if no two bags share a word."""
     if train.texts is None or not (vocabulary := Vocabulary.fit(train)).terms:
         return None
+    vocabulary = vocabulary.weighing_pairs(PAIR_WEIGHT)
     part, held_out = _fit_ridge(vocabulary.transform(train), train.targets, groups, n_classes)
     part.vocabulary = vocabulary
     return part, held_out

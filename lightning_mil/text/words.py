@@ -1,7 +1,7 @@
 """TF-IDF of whole bags, over words and pairs of words, that splits exactly over instances."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -119,6 +119,11 @@ class Vocabulary:
         columns = np.flatnonzero(frequencies > max(cutoff, 1))
         idf = np.log((1 + len(bags)) / (1 + frequencies[columns])) + 1
         return cls(counts.terms(columns), idf.astype(np.float32))
+
+    def weighing_pairs(self, weight: float) -> "Vocabulary":
+        """The same terms, with pairs of words counting ``weight`` times as much."""
+        is_pair = np.array([" " in term for term in self.terms], dtype=bool)
+        return replace(self, idf=np.where(is_pair, weight * self.idf, self.idf))
 
     def transform(self, bags: BagSet) -> sparse.csr_array:
         """``(bags, terms)``."""
