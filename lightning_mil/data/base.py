@@ -200,7 +200,7 @@ class BagDataModule(LightningDataModule):
         return TrainingLoader(
             self.bags("train"),
             self._ranks,
-            lambda: self.trainer.fit_loop.epoch_progress.current.processed if self.trainer else 0,
+            lambda: self.trainer.current_epoch if self.trainer else 0,
             self.training_seed,
             self._wanted("batch_size", self.batch_size),
             self._wanted("balanced_sampling", False),

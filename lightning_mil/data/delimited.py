@@ -27,7 +27,9 @@ def read_delimited(source: str, text: str, wanted: Sequence[str], header: bool) 
         text = re.sub(r"\r(?!\r?\n|\Z)", LONE_RETURN, text)  # pandas writes these unquoted
     head = list(islice(io.StringIO(text[: 1 << 20], newline=""), LINES_TO_SEARCH))
     separator = max(SEPARATORS, key=lambda mark: _header_fit(head, mark, wanted, header))
-    rows = _parse(source, text, separator)
+    # Spaces after separators are layout only if the header has them too. Else they are text.
+    top = max(head, key=lambda line: _n_named(line.split(separator), wanted), default="")
+    rows = _parse(source, text, separator, 0 < top.count(separator) == top.count(f"{separator} "))
     if LONE_RETURN in text:
         rows = [[cell.replace(LONE_RETURN, "\r") for cell in row] for row in rows]
     return table_from_rows(source, rows, wanted, header)
@@ -44,14 +46,14 @@ def _n_named(row: Row, wanted: Sequence[str]) -> int:
     return len({fold_name(as_text(cell)) for cell in row} & set(map(fold_name, wanted)))
 
 
-def _parse(source: str, text: str, separator: str) -> list[list[str]]:
+def _parse(source: str, text: str, separator: str, spaced: bool) -> list[list[str]]:
     def reader(**dialect: Any) -> Iterator[list[str]]:
         return csv.reader(io.StringIO(text, newline=""), delimiter=separator, **dialect)
 
     rows: list[list[str]] = []
     problem = None
     try:
-        rows.extend(reader(strict=True, skipinitialspace=separator == ","))
+        rows.extend(reader(strict=True, skipinitialspace=spaced))
     except csv.Error as error:
         problem = error
     if separator in "\t|":

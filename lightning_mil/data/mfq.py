@@ -25,7 +25,7 @@ class MFQDataModule(TableDataModule):
         max_texts: int | None = 100,
         **kwargs: Any,
     ) -> None:
-        limits = {"min_texts": min_texts, "max_texts": max_texts}
+        limits: dict[str, Any] = {"min_texts": min_texts, "max_texts": max_texts}
         super().__init__(path, label=label, target=target, **limits, **kwargs)
 
     def choose_columns(self, table: Table) -> Columns:

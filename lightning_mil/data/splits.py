@@ -38,7 +38,7 @@ def quantile_strata(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     means = pd.Series(values).groupby(groups).mean()
     n_strata = np.clip(n_groups // GROUPS_PER_QUANTILE, 1, 10)
     strata = (means.rank(method="first") - 1) * n_strata // n_groups
-    return strata.loc[groups].to_numpy().astype(int)
+    return np.asarray(strata.loc[groups].to_numpy().astype(int))
 
 
 def split_groups(
@@ -60,7 +60,7 @@ def split_groups(
         splits[members[tested]] = "test"
         rest = np.roll(members[~tested], -fold * held_out)  # each fold validates on other groups
         splits[rest[: min(held_out, len(rest) - 1)]] = "val"
-    return splits[group_of_bag]
+    return np.asarray(splits[group_of_bag])
 
 
 def complete_split(
@@ -79,7 +79,7 @@ def complete_split(
         train = np.flatnonzero(splits == "train")
         held_out = split_groups(groups[train], strata[train], seed) == "test"
         splits[train[held_out]] = "val"
-    return splits
+    return np.asarray(splits)
 
 
 def _shuffled_groups(

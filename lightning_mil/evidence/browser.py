@@ -43,7 +43,8 @@ def browser_data(
         return name | _verdict(labels, evidence.outputs[0, bag], target) | {"texts": items}
 
     for most_texts, most_characters in ALLOWANCES:
-        bags, size = [], 0
+        bags: list[dict[str, Any]] = []
+        size = 0
         while len(bags) < n_bags and size < BUDGET:
             bags.append(describe(len(bags), most_texts, most_characters))
             size += _size_in_page(bags[-1])

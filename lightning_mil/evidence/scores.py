@@ -31,14 +31,14 @@ class Evidence:
     @property
     def signed(self) -> np.ndarray:
         """The scores, with zero meaning neutral for regression too."""
-        return self.scores - self.neutral
+        return np.asarray(self.scores - self.neutral)
 
     @property
     def support(self) -> np.ndarray:
         """How far each instance pushes its bag towards the bag's own prediction."""
         signed, owners = self.signed, self.bags.owners
         if signed.shape[1] > 1:
-            return signed[np.arange(len(owners)), self.outputs[0].argmax(1)[owners]]
+            return np.asarray(signed[np.arange(len(owners)), self.outputs[0].argmax(1)[owners]])
         return np.asarray(signed[:, 0] * np.sign(self.bags.sums(signed)[owners, 0]))
 
 

@@ -63,18 +63,22 @@ class Scaler(nn.Module):
 class SoftThreshold(nn.Module):
     """``softplus(z - threshold)`` and an offset. A single output gets a negative side too."""
 
+    USUAL_INPUTS = 384
     GAIN = 20.0  # a mean over a usual selection then acts as a sum
     OFFSET_SPEED = 10.0  # or the weights are bent to do the offset's work
 
-    def __init__(self, threshold: float, n_outputs: int) -> None:
+    def __init__(self, threshold: float, n_inputs: int, n_outputs: int) -> None:
         super().__init__()
+        # With few inputs, the layer before would take too many steps to reach the threshold.
+        self.boost = max(self.USUAL_INPUTS / n_inputs, 1) ** 0.5
         self.threshold = threshold
         self.offset = nn.Parameter(torch.zeros(n_outputs))
 
     def forward(self, outputs: Tensor) -> Tensor:
-        passed = F.softplus(outputs.float() - self.threshold)
+        outputs = self.boost * outputs.float()
+        passed = F.softplus(outputs - self.threshold)
         if len(self.offset) == 1:
-            passed = passed - F.softplus(-outputs.float() - self.threshold)
+            passed = passed - F.softplus(-outputs - self.threshold)
         return self.GAIN * passed + self.OFFSET_SPEED * self.offset
 
 
@@ -100,7 +104,7 @@ class Classifier(nn.Module):
         self.head = relu_layers([width, hidden_size] if hidden_size else [])
         self.head.extend([nn.Dropout(dropout), nn.Linear(hidden_size or width, n_outputs)])
         if isinstance(pooling, Additive) and pooling.threshold is not None:
-            self.head.append(SoftThreshold(pooling.threshold, n_outputs))
+            self.head.append(SoftThreshold(pooling.threshold, hidden_size or width, n_outputs))
 
     @property
     def is_additive(self) -> bool:

@@ -48,7 +48,7 @@ def tfidf(train: BagSet, val: BagSet, test: BagSet, n_classes: int) -> list[np.n
         )
 
     # A tie goes to pairs and the weaker penalty, which are usually better on text.
-    return max(reversed(candidates), key=validation_score)
+    return list(max(reversed(candidates), key=validation_score))
 
 
 def _by_penalty(

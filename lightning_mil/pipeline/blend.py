@@ -40,7 +40,9 @@ class Blend:
         return np.asarray(self.bias + self.task_weight * task_outputs + linear)
 
     def confidence(self, bags: BagSet) -> np.ndarray:
-        return np.minimum(amount_to_read(bags) / self.usual_amount, 1)[:, None] ** self.caution
+        return np.asarray(
+            np.minimum(amount_to_read(bags) / self.usual_amount, 1)[:, None] ** self.caution
+        )
 
     def outputs(self, bags: BagSet, task_outputs: np.ndarray) -> np.ndarray:
         return np.asarray(self.base + self.confidence(bags) * self.evidence(bags, task_outputs))
@@ -168,7 +170,7 @@ def _tilted(log_shares: np.ndarray, evidence: np.ndarray, targets: np.ndarray) -
             float(headline(logits, torch.from_numpy(targets), len(log_shares))) - TILT_COST * tilt
         )
 
-    return (1 - max(TILTS, key=gain)) * log_shares
+    return np.asarray((1 - max(TILTS, key=gain)) * log_shares)
 
 
 def _fit_caution(

@@ -52,7 +52,7 @@ class KeepBest(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, BagTask)
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        metrics = {name: float(value) for name, value in sorted(trainer.callback_metrics.items())}
         self.state["history"].append({"epoch": trainer.current_epoch, **metrics})
         shown = ("train/loss", "train/reward", "val/macro_f1", "val/r2")
         summary = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)

@@ -15,6 +15,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.text.words import Vocabulary
 
 INNER_FOLDS = 4
+FEW_GROUPS, INNER_FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a quarter
 PAIR_WEIGHT = 0.4  # word pairs are many and rare, and at full weight their noise drowns the words
 INSTANCES_AT_ONCE = 4096
 MOST_LANDMARKS = 1024
@@ -129,13 +130,15 @@ def _fit_ridge(
     variance = max(
         float((inputs * inputs).sum() / len(targets) - (inputs.mean(0) ** 2).sum()), 1e-6
     )
-    folds = GroupKFold(min(INNER_FOLDS, len(set(groups)))) if len(set(groups)) > 1 else None
+    n_groups = len(set(groups))
+    n_folds = min(n_groups, INNER_FOLDS if n_groups > FEW_GROUPS else INNER_FOLDS_OF_FEW)
+    folds = GroupKFold(n_folds) if n_folds > 1 else None
     penalties = PENALTIES[:-1] if is_sparse else PENALTIES
     ridges = [Ridge(penalty * variance, tol=3e-3) for penalty in penalties]
 
     def held_out(ridge: Ridge) -> np.ndarray:
         if folds is None:
-            return np.zeros_like(wanted)
+            return np.asarray(np.zeros_like(wanted))
         options = {"groups": groups, "cv": folds, "params": {"sample_weight": weights}}
         return np.reshape(cross_val_predict(ridge, inputs, wanted, **options), wanted.shape)
 

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_mil.bags import BagSet
@@ -19,7 +20,7 @@ HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
 
 def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = ()) -> Trainer:
     """A Trainer with the user's settings, and ours wherever those leave a choice."""
-    options = {
+    options: dict[str, Any] = {
         "enable_model_summary": False,
         "enable_progress_bar": sys.stderr.isatty(),
         "num_sanity_val_steps": 0,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, cast
 
 import numpy as np
 import torch
@@ -151,6 +151,9 @@ class BagTask(LightningModule):
         # A checkpoint holds no random state, so each epoch derives its own.
         entropy = [self.problem.seed, self.current_epoch, self.global_rank]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+    def all_optimizers(self) -> list[Any]:
+        return cast(list[Any], self.optimizers())
 
     def update(self, optimizer: Any, loss: Tensor) -> None:
         """One manual update. Each must end before the next begins, for DDP and the fp16 scaler."""

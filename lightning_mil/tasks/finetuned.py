@@ -163,7 +163,7 @@ class FineTunedMIL(ReinforcedMIL):
         n_batches = int(self.trainer.num_training_batches)
         if (batch_idx + 1) % self.accumulate and batch_idx + 1 < n_batches:
             return
-        optimizer = self.optimizers()[-1]  # type: ignore[index]
+        optimizer = self.all_optimizers()[-1]
         done = (self.current_epoch + (batch_idx + 0.5) / n_batches) / self._planned_epochs()
         peaks = (self.encoder_learning_rate, self.learning_rate * HEAD_RATE)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):

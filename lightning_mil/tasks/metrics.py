@@ -53,7 +53,7 @@ def _score_draw(outputs: Tensor, targets: Tensor, labels: Sequence[str]) -> dict
     scores["accuracy"] = (predicted == targets).double().mean()
     if len(present) > 1:
         areas = [classification.binary_auroc(probabilities[:, c], targets == c) for c in present]
-        scores["auroc"] = torch.stack(areas).mean()  # type: ignore[arg-type]
+        scores["auroc"] = torch.stack(areas).mean()
     scores["log_loss"] = torch.nn.functional.cross_entropy(outputs, targets)
     scores["calibration_error"] = classification.multiclass_calibration_error(
         probabilities, targets, n, CALIBRATION_BINS

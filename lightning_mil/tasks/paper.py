@@ -122,7 +122,7 @@ class PaperRLMIL(MILTask):
         return sample(F.logsigmoid(logits), batch.mask, self.bag_size, noise)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        classifier_optimizer, policy_optimizer = self.optimizers()  # type: ignore[misc]
+        classifier_optimizer, policy_optimizer = self.all_optimizers()
         if batch_idx == 0:
             self._select_validation()  # lines 4 and 5
         features = self.scaler(batch.features)
@@ -138,7 +138,7 @@ class PaperRLMIL(MILTask):
         if batch_idx + 1 == self.trainer.num_training_batches:
             self._update_policy(policy_optimizer)  # lines 12 to 14
             for scheduler in self.lr_schedulers():  # type: ignore[union-attr]
-                scheduler.step()  # type: ignore[call-arg]
+                scheduler.step()
 
     @torch.no_grad()
     def _select_validation(self) -> None:

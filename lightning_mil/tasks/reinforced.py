@@ -92,7 +92,7 @@ class ReinforcedMIL(MILTask):
 
     def alternate(self, batch: Batch, warming_up: bool) -> None:
         """One policy step, then one classifier step."""
-        classifier_optimizer, policy_optimizer, *_ = self.optimizers()  # type: ignore[misc]
+        classifier_optimizer, policy_optimizer, *_ = self.all_optimizers()
         features = self.scaler(batch.features)
         if warming_up:
             selection = sampling.top(self.uniform(batch, 1, keyed=False), batch.mask, self.bag_size)

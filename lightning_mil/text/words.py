@@ -56,7 +56,7 @@ class TermCounts:
         )
 
     def _pair_keys(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return left.astype(np.int64) * len(self.words) + right
+        return np.asarray(left.astype(np.int64) * len(self.words) + right)
 
 
 def _tokenize(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:

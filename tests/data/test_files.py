@@ -57,6 +57,9 @@ SAVED = {
     "title.csv": "Posts, by label; 2024\r\n\r\n" + CLEAN,
     "empty-rows.csv": as_csv([HEADER, [], *ROWS[:3], ["", "", ""], *ROWS[3:], []]),
     "headers.csv": as_csv([[" BAG", "Text ", " Label "], *ROWS]),
+    "spaced.csv": as_csv([HEADER, *ROWS], delimiter="~")
+    .replace("~", ", ")
+    .replace(ROWS[0][1], f'"{ROWS[0][1]}"'),
     "joined.csv": as_csv([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
     "lines.jsonl": FRAME.to_json(orient="records", lines=True),
     "array.json": FRAME.to_json(orient="records"),
@@ -108,6 +111,7 @@ def test_any_text_survives_csv(tmp_path_factory, texts, separator, encoding):
 
 
 def test_unquoted_returns_and_quotes_are_text(tmp_path):
+    assert contents(saved(tmp_path, "bag,text,label\n1,  a ,x\n"))[0][1] == "  a "
     assert contents(saved(tmp_path, "bag,text,label\n1,a\rb,x\n"))[0][1] == "a\rb"
     tabs = 'bag\tlabel\ttext\n1\tx\t"Oh, she said\n2\ty\tso\x85it is"\n'
     assert [row[1] for row in contents(saved(tmp_path, tabs))] == ['"Oh, she said', 'so\x85it is"']
