@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from nicknames import NickNamer
 
+from lightning_mil.data.cells import as_number
 from lightning_mil.data.readers import read_table
 
 AGE_GROUPS = ((40, "27-40"), (55, "41-55"), (70, "56-70"), (200, "71+"))
@@ -119,7 +120,11 @@ def _read_members(file: str) -> Iterator[tuple[str, Member]]:
     # A bioname is "SURNAME, Given Names (Nickname)".
     surnames = table.names(table.require("lastname", "last_name", "bioname"))
     given = (column("firstname", "first_name"), column("middlename", "middle_name"))
-    birthdays = pd.to_datetime(table.names("birthday"), format="mixed", errors="coerce")
+    typed = table.names("birthday")
+    birthdays = pd.to_datetime(typed, format="ISO8601", errors="coerce")
+    for index, (cell, born) in enumerate(zip(typed, birthdays, strict=True)):
+        if cell and pd.isna(born):  # 03/12/1958 could be in March or in December
+            raise table.error(index, f"write the birthday {cell!r} as year-month-day.")
     for state, full, born, congress, chamber, *names in zip(
         states, surnames, birthdays, column("congress"), column("chamber"), *given,
         column("nickname"), strict=True,
@@ -132,7 +137,7 @@ def _read_members(file: str) -> Iterator[tuple[str, Member]]:
                     born.date(),
                     _surnames(surname),
                     frozenset(_words(" ".join([rest, *names]))),
-                    int(congress) if congress.isdigit() else None,
-                    chamber[:1].upper() or None,
+                    int(as_number(congress) or 0) or None,
+                    "".join(_words(chamber))[:1].upper() or None,
                 ),
             )

@@ -13,6 +13,7 @@ from pytorch_lightning import LightningDataModule
 
 from lightning_mil.bags import BagSet, Problem
 from lightning_mil.data import splits
+from lightning_mil.data.cells import as_number
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bare_bags, cache_folder, embed, keep_on
 from lightning_mil.data.labels import LabelScheme, Target, is_labelled, label_values
@@ -110,6 +111,8 @@ class BagDataModule(LightningDataModule):
         corpus = self.corpus
         numeric = bool(self.bins) or self.target != "classes"
         labelled = is_labelled(corpus.bags["label"].tolist(), numeric)
+        if numeric:
+            _check_scores(corpus, labelled)
         large = np.diff(corpus.offsets) >= self.min_texts
         corpus.notes["bags without a label left out"] = int((~labelled).sum())
         corpus.notes[f"bags of under {self.min_texts} texts left out"] = int((~large).sum())
@@ -231,6 +234,15 @@ class BagDataModule(LightningDataModule):
         """What the model that is being trained asks of its data."""
         value = getattr(self.trainer.lightning_module, setting, None) if self.trainer else None
         return default if value is None else value
+
+
+def _check_scores(corpus: Corpus, labelled: np.ndarray) -> None:
+    for bag, label in corpus.bags["label"][labelled].items():
+        if as_number(label) is None:
+            where = f"Row {corpus.instances['row'][corpus.offsets[bag]]}, bag {corpus.bags['bag'][bag]!r}"
+            raise InputError(
+                f"{where}: the score {label[:40]!r} is not a plain number, such as -1250.5."
+            )
 
 
 def _check_splits(split: SplitCorpus) -> None:

@@ -37,9 +37,14 @@ def read_delimited(source: str, text: str, wanted: Sequence[str], header: bool) 
 
 def _header_fit(head: list[str], mark: str, wanted: Sequence[str], header: bool) -> tuple[int, ...]:
     rows = [next(csv.reader([line], delimiter=mark), []) for line in head if line.strip()]
-    named = max((_n_named(row, wanted) for row in rows), default=0) if header else 0
+    named = most_named(rows, wanted) if header else 0
     width, count = (Counter(map(len, rows)).most_common(1) or [(0, 0)])[0]
     return named, count * (width > 1), len(rows[0]) if rows else 0
+
+
+def most_named(rows: Iterable[Row], wanted: Sequence[str]) -> int:
+    """The most wanted columns that one of the first rows names."""
+    return max((_n_named(row, wanted) for row in islice(rows, LINES_TO_SEARCH)), default=0)
 
 
 def _n_named(row: Row, wanted: Sequence[str]) -> int:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from bs4 import UnicodeDammit
 
 from lightning_mil.data.cells import Table
-from lightning_mil.data.delimited import read_delimited, table_from_rows
+from lightning_mil.data.delimited import most_named, read_delimited, table_from_rows
 from lightning_mil.errors import InputError, first_line, suggest
 
 LONGEST_LINE = 128 << 20  # bytes
@@ -71,6 +71,10 @@ def _from_file(path: Path, wanted: Sequence[str], header: bool, encoding: str | 
         _read_bytes(path), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
     )
     text = decoded.unicode_markup or ""
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    if decoded.contains_replacement_characters:
+        raise InputError(f"{path} is not text in a known encoding. Name it with --data.encoding.")
     if suffix in (".jsonl", ".ndjson", ".json"):
         table = _from_json(str(path), text)
     else:
@@ -125,16 +129,18 @@ class _JsonColumns(dict[str, Any]):
 
 
 def _from_workbook(path: Path, wanted: Sequence[str], header: bool) -> Table:
+    """The first of the sheets that name the most wanted columns."""
     with open_bytes(path) as file:
-        workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheet = workbook.worksheets[0]
-        sheet.reset_dimensions()
-        rows = [list(row) for row in sheet.iter_rows(values_only=True)]
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+        for sheet in sheets:
+            sheet.reset_dimensions()  # some writers state them wrongly
+        sheet = max(sheets, key=lambda sheet: most_named(sheet.values, wanted))
+        rows = [list(row) for row in sheet.values]
     width = max(map(len, rows), default=0)
     for row in rows:
         row[:] = [_unescape(cell) for cell in row] + [None] * (width - len(row)) if row else []
     table = table_from_rows(str(path), rows, wanted, header)
-    table.notes["sheets after the first, not read"] = len(workbook.worksheets) - 1
+    table.notes[f"sheets besides {sheet.title!r}, not read"] = len(sheets) - 1
     return table
 
 

@@ -40,5 +40,5 @@ class StateOfTheUnionDataModule(BagDataModule):
         }
         table = Table("sotu", {"text": list(is_modern)}, range(1, len(is_modern) + 1))
         witnesses = np.array(list(is_modern.values()))
-        labels = ("old", "mixed")
+        labels = ("all old", "mixed")
         return hide_witnesses(table, "text", witnesses, 2, 20, labels, self.seed, self.n_bags // 2)

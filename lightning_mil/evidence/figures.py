@@ -111,7 +111,7 @@ def bag_map(representations: np.ndarray, values: np.ndarray, labels: Sequence[st
             for n in range(len(labels))
         ]
         names = [label[:24] for label in labels[:8]]
-        axes.figure.legend(points[:8], names, loc="outside lower center", ncols=4)
+        axes.figure.legend(points[:8], names, loc="outside lower center", ncols=4, frameon=True)
     return axes
 
 

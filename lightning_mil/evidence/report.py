@@ -106,10 +106,13 @@ def _curves(history: dict[str, list[dict[str, float]]], metric: str) -> list[dic
 
 
 def _deletion_figures(tests: dict[str, Any], has_classes: bool) -> dict[str, str]:
-    measure = "probability" if has_classes else "mean_change"
-    y = "Probability of the first prediction" if has_classes else "Mean change in the prediction"
     images = {}
-    for action, x in (("deleting", "Texts deleted"), ("keeping", "Texts kept")):
+    for action, x, measure, y in (
+        ("deleting", "Texts deleted", "probability", "Probability of the first prediction"),
+        ("keeping", "Texts kept", "flipped", "Share of predictions that change"),
+    ):
+        if not has_classes:
+            measure, y = "mean_change", "Mean change in the prediction"
         start = {0: tests["whole"]} if action == "deleting" else {}
         series = {}
         for order in ("top", "random"):

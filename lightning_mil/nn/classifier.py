@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_mil.nn.pooling import Additive, Pooling
+from lightning_mil.nn.pooling import Additive, Max, Pooling
 
 LARGEST_DEVIATION = 20.0
 
@@ -125,9 +125,10 @@ class Classifier(nn.Module):
         pooled: Tensor = self.pooling(projected, mask)
         return pooled if self.is_additive else self.head(pooled).float()
 
-    def represent(self, features: Tensor, mask: Tensor) -> Tensor:
-        """Each bag's pooled hidden state."""
-        return self.pooling(self.autoencoder(features), mask).float()  # type: ignore[no-any-return]
+    def represent(self, projected: Tensor, mask: Tensor) -> Tensor:
+        """Each bag after pooling. If additive: the mean and the maximum of its instance outputs."""
+        pooled: Tensor = self.pooling(projected, mask).float()
+        return torch.cat([pooled, Max()(projected, mask)], -1) if self.is_additive else pooled
 
     def forward(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.combine(self.project(features), mask)

@@ -119,7 +119,7 @@ class RepSet(Pooling):
 
 
 class Additive(Mean):
-    """The head scores each instance, and the bag's logits are the mean (Javed et al., 2022).
+    """The head scores each instance, and the bag's logits are the mean.
 
     An instance's share of that mean is its signed score for each class.
 

@@ -85,7 +85,7 @@ def fit_features(
 
 
 def fit_kernel(train: BagSet, groups: np.ndarray, n_classes: int) -> tuple[LinearPart, np.ndarray]:
-    """The set kernel of Gaertner et al. (2002), by Nystroem's approximation.
+    """Ridge with a Gaussian set kernel, by Nystroem's approximation.
 
     An encoder's features are made to be read linearly. A user's own numbers are not.
     """

@@ -206,9 +206,8 @@ class FineTunedMIL(ReinforcedMIL):
 
     def forward(self, batch: Batch) -> Reading:
         selection = self.select(batch, self.scaler(batch.features))
-        features = self._read(batch, selection)
-        projected = self.reader_head.project(features)
-        return self.conclude(batch, selection, projected, features[0])
+        projected = self.reader_head.project(self._read(batch, selection))
+        return self.conclude(batch, selection, projected)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         reader = self.reader.state_dict(prefix="reader.")

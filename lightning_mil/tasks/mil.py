@@ -106,20 +106,13 @@ class MILTask(BagTask):
     def forward(self, batch: Batch) -> Reading:
         features = self.scaler(batch.features)
         selection = self.select(batch, features)
-        first = selection.draw(0).gather(features)
         if len(selection.mask) == 1:
-            projected = self.classifier.project(first)
+            projected = self.classifier.project(selection.gather(features))
         else:  # cheaper than projecting each draw
             projected = selection.gather(self.classifier.project(features))
-        return self.conclude(batch, selection, projected, first[0])
+        return self.conclude(batch, selection, projected)
 
-    def conclude(
-        self,
-        batch: Batch,
-        selection: Selection,
-        projected: Tensor,
-        first_features: Tensor,
-    ) -> Reading:
+    def conclude(self, batch: Batch, selection: Selection, projected: Tensor) -> Reading:
         """Pool the projected selections, and say what each instance of the first one did."""
         classifier = self.final_classifier
         outputs = self.objective.to_target_units(classifier.combine(projected, selection.mask))
@@ -135,7 +128,7 @@ class MILTask(BagTask):
             shares = self.objective.to_target_units(projected[0]) * weights
             scores = shares.new_zeros(*batch.mask.shape, shares.shape[-1])
             scores.scatter_add_(1, positions[..., None].expand_as(shares), shares)
-        return Reading(outputs, selected, classifier.represent(first_features, real), scores)
+        return Reading(outputs, selected, classifier.represent(projected[0], real), scores)
 
     def classifier_loss(self, features: Tensor, selection: Selection, targets: Tensor) -> Tensor:
         outputs = self.classifier(selection.gather(features), selection.mask)

@@ -1,5 +1,6 @@
 """TF-IDF of whole bags, over words and pairs of words, that splits exactly over instances."""
 
+import unicodedata
 import weakref
 from dataclasses import dataclass, replace
 
@@ -64,7 +65,8 @@ def _tokenize(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     chunks = pc.utf8_split_whitespace(texts)
     distinct = pc.dictionary_encode(chunks.flatten())
     # The regular expression is the slow part, so it sees each distinct chunk only once.
-    pieces = pc.split_pattern_regex(pc.utf8_lower(distinct.dictionary), NOT_A_WORD)
+    composed = [unicodedata.normalize("NFC", chunk) for chunk in distinct.dictionary.to_pylist()]
+    pieces = pc.split_pattern_regex(pc.utf8_lower(pa.array(composed, texts.type)), NOT_A_WORD)
     real = pc.not_equal(pieces.flatten(), "").to_numpy(zero_copy_only=False)
     words = pc.dictionary_encode(pieces.flatten().filter(real))
     piece_offsets = offsets_of(real)[pieces.offsets.to_numpy()]

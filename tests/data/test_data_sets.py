@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lightning_mil import InputError
 from lightning_mil.data import CongressDataModule, IMDbDataModule, MFQDataModule, ToxicDataModule
 from lightning_mil.data.ages import age_group, match_birthdays
 from tests import corpora
@@ -61,6 +62,14 @@ def test_ages_are_matched_by_nickname_but_never_to_a_namesake(tmp_path):
         "LINDA": date(1969, 1, 28),
     }
     assert [age_group(date(1962, 1, day), 108) for day in (3, 4)] == ["41-55", "27-40"]
+
+
+def test_an_ambiguous_birthday_is_refused(tmp_path):
+    (tmp_path / "ages.csv").write_text("lastname,birthday,state\nDale,03/12/1958,MI\n")
+    with pytest.raises(
+        InputError, match="row 2: write the birthday '03/12/1958' as year-month-day"
+    ):
+        match_birthdays(pd.DataFrame(), [str(tmp_path / "ages.csv")])
 
 
 def test_mfq_as_lists_or_as_two_tables():

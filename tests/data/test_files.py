@@ -72,9 +72,11 @@ def test_a_saved_file_reads_as_the_clean_one(tmp_path, name):
     assert contents(saved(tmp_path, SAVED[name], name)) == ROWS
 
 
-def test_excel_with_a_title(tmp_path):
+def test_excel_with_a_cover_sheet_and_a_title(tmp_path):
     rows = [["Posts", None, None], [None] * 3, HEADER, *ROWS]
-    pd.DataFrame(rows).to_excel(tmp_path / "t.xlsx", index=False, header=False)
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as workbook:
+        pd.DataFrame([["About this file"]]).to_excel(workbook, sheet_name="Notes")
+        pd.DataFrame(rows).to_excel(workbook, sheet_name="Posts", index=False, header=False)
     assert contents(tmp_path / "t.xlsx") == ROWS
     assert TableDataModule(tmp_path / "t.xlsx").corpus.instances["row"].tolist() == [*range(4, 10)]
 
@@ -153,6 +155,7 @@ def test_what_is_dropped_is_counted(tmp_path):
         ("t.jsonl", '{"text": ' + "[" * 100_000, "nested past the limit"),
         ("t.jsonl", '{"text": [["a"]], "label": 1}', "a text or a list of texts"),
         ("t.jsonl", '{"bag": 9.007199254740993e18, "text": "a", "label": 1}', "lost digits"),
+        ("t.jsonl", "\n", "t.jsonl is empty"),
         ("t.parquet", "no", "cannot be read"),
         ("t.xlsx", "no", "cannot be read"),
         ("t.csv.gz", "no", "cannot be read"),

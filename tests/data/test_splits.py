@@ -69,6 +69,8 @@ def test_scores_bins_and_the_training_median():
     part = {"part": ["train"] * 11 + ["val"] * 4 + ["test"] * 25}
     halved = split_of(scores, part, target="median", split_column="part")
     np.testing.assert_array_equal(halved.targets, values >= 5.5)
+    with pytest.raises(InputError, match="Row 41, bag '40': the score '2-' is not"):
+        split_of([*scores, "2-"], target="regression")
     with pytest.raises(InputError, match="decimal comma or a thousands separator"):
         split_of(["1,234", "900"] * 5, target="regression")
 

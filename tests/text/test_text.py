@@ -111,6 +111,10 @@ def test_tfidf_equals_scikit_learns():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_accents_count_alike_however_they_are_encoded():
+    assert Vocabulary.fit(bags_of([["caf\xe9"], ["cafe\u0301"]])).terms == ["caf\xe9"]
+
+
 def test_instances_share_their_bags_tfidf_exactly():
     bags = bags_of([["a b a", "b c", "?"], ["c a b"], ["a a", "z"]])
     vocabulary = Vocabulary.fit(bags)

@@ -41,10 +41,11 @@ function showBag(bag, open) {
   const details = add(list, "details");
   const summary = add(details, "summary");
   add(summary, "b", bag.id);
-  const probability = bag.probability === undefined ? "" : ` (${bag.probability.toFixed(2)})`;
+  const probability = bag.probability === undefined
+    ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)})`;
   add(summary, "span", ` \u00b7 predicted ${bag.prediction}${probability}`);
   if (bag.truth !== null) add(summary, "span", ` \u00b7 truly ${bag.truth}`, bag.wrong ? "mistake" : "");
-  add(summary, "span", ` \u00b7 ${bag.size} texts`, "note");
+  add(summary, "span", ` \u00b7 ${bag.size}\u00a0texts`, "note");
   const fill = () => details.children.length > 1 || (data.running ? showRunningText : showList)(details, bag);
   details.addEventListener("toggle", fill);
   if (open) {
