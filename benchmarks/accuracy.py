@@ -13,6 +13,7 @@ from lightning_mil.pipeline.config import RecipeCLI
 
 PAPER_METHODS = ["tfidf", "mean-mlp", "mil", "ensemble", "full", "rl"]
 ATTENTION = "--model.pooling=Attention"
+HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=4"]  # as in toxic10-finetune
 TARGETS = ("party", "gender", "age")
 
 
@@ -31,8 +32,13 @@ def comparisons(data, work):
         "toxic5": (toxic(data), ["tfidf", "rl", "default"], 1, 10),
         "toxic5-finetune": (toxic(data, "toxic5-finetune"), ["tfidf", "rl", "rl-finetune"], 1, 5),
         "toxic10-finetune": (toxic(data, "toxic10-finetune"), ["tfidf", "rl", "rl-finetune"], 1, 3),
-        "toxic5-finetune-random": (toxic(data), ["tfidf", at_random], 1, 1),
-        "congress-gender-finetune": (congress(data, "gender"), ["tfidf", "rl-finetune"], 1, 1),
+        "toxic10-finetune-random": (toxic(data, "toxic10-finetune"), ["tfidf", at_random], 1, 1),
+        "congress-gender-finetune": (
+            [*congress(data, "gender"), "--config=methods/rl-finetune", *HALF_THE_WORK],
+            ["tfidf", "rl", "rl-finetune"],
+            1,
+            1,
+        ),
     }
     for label in TARGETS:
         table[f"congress-{label}"] = (congress(data, label), ["majority", "tfidf", "default"], 5, 2)

@@ -239,10 +239,9 @@ class BagDataModule(LightningDataModule):
 def _check_scores(corpus: Corpus, labelled: np.ndarray) -> None:
     for bag, label in corpus.bags["label"][labelled].items():
         if as_number(label) is None:
-            where = f"Row {corpus.instances['row'][corpus.offsets[bag]]}, bag {corpus.bags['bag'][bag]!r}"
-            raise InputError(
-                f"{where}: the score {label[:40]!r} is not a plain number, such as -1250.5."
-            )
+            row, name = corpus.instances["row"][corpus.offsets[bag]], corpus.bags["bag"][bag]
+            cause = f"the score {label[:40]!r} is not a plain number, such as -1250.5."
+            raise InputError(f"Row {row}, bag {name!r}: {cause}")
 
 
 def _check_splits(split: SplitCorpus) -> None:

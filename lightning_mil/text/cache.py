@@ -36,20 +36,24 @@ class FeatureCache:
         self.folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
         self._index_file = self.folder / "index.bin"
         self._feature_file = self.folder / "features.f16"
+        self._rows: dict[bytes, int] = {}
+        self._n_rows = 0
 
-    def records(self) -> np.ndarray:
-        """One record for each finished row."""
-        data = self._index_file.read_bytes() if self._index_file.exists() else b""
+    def records(self, start: int = 0) -> np.ndarray:
+        """One record for each finished row, from row ``start`` on."""
+        if not self._index_file.exists():
+            return np.empty(0, RECORD)
+        with self._index_file.open("rb") as file:
+            file.seek(start * RECORD.itemsize)
+            data = file.read()
         return np.frombuffer(data, RECORD, count=len(data) // RECORD.itemsize)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's row, or -1."""
-        stored = self.records()["key"]
-        if not len(stored):
-            return np.full(len(keys), -1)
-        order = np.argsort(stored, kind="stable")
-        rows = order[np.searchsorted(stored[order], keys).clip(max=len(stored) - 1)]
-        return np.where(stored[rows] == keys, rows, -1)
+        """Each key's row, or -1. Only records that are new since the last call are read."""
+        new = self.records(self._n_rows)["key"].tolist()
+        self._rows.update(zip(new, range(self._n_rows, self._n_rows + len(new)), strict=True))
+        self._n_rows += len(new)
+        return np.array([self._rows.get(key, -1) for key in keys.tolist()], dtype=np.int64)
 
     def features(self) -> np.ndarray:
         """All finished rows, mapped and not read."""
@@ -84,7 +88,7 @@ class FeatureCache:
             new = self.find(keys) < 0
             records = np.empty(new.sum(), RECORD)
             records["key"], records["cut"] = keys[new], cut[new]
-            n_rows = len(self.records())
+            n_rows = self._n_rows
             _write_at(self._feature_file, n_rows * features[0].nbytes, features[new].tobytes())
             _write_at(self._index_file, n_rows * RECORD.itemsize, records.tobytes())
 
