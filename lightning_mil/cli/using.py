@@ -32,10 +32,10 @@ def test(arguments: list[str]) -> None:
 
 def predict(arguments: list[str]) -> None:
     cli, inputs = _open("predict", arguments, "test", False, "output", "neutral_band", "coverage")
+    output = Path(cli.config.output or "predictions.csv")
     if readings := inputs.read(cli.recipe().trainer):
         outputs = inputs.model.outputs(inputs.bags, readings)
         band = trained.neutral_band(inputs, outputs, cli.config.neutral_band, cli.config.coverage)
-        output = Path(cli.config.output or "predictions.csv")
         write_table(output, inputs.model.predictions(inputs.corpus, outputs, band))
         print(f"Wrote {len(inputs.corpus):,} predictions to {output}")
         if band:
@@ -104,6 +104,9 @@ def _open(
         cli = parse(command, [config_argument(defaults | data), *arguments], *options)
         if "out" in options:
             required_path(cli, "out")
+        source, output = cli.config.get("data.init_args.path"), cli.config.get("output")
+        if output and Path(output).resolve() == Path(str(source)).resolve():
+            raise InputError(f"--output would overwrite the data, {source}.")
         return cli
 
     def load(recipe: Recipe) -> TrainedModel:

@@ -36,6 +36,10 @@ class SplitCorpus:
     def members(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
+    def seen_bags(self) -> list[int]:
+        """Hashes of the bags whose labels training sees."""
+        return list(self.corpus.bag_keys[self.splits != "test"].tolist())
+
     def table(self) -> pd.DataFrame:
         return self.corpus.bags[["bag", "group"]].assign(split=self.splits)
 
@@ -79,7 +83,8 @@ class BagDataModule(LightningDataModule):
         require_positive(batch_size=batch_size, folds=folds, max_texts=max_texts)
         if bins and target != "classes":
             raise InputError(f"bins make classes, so they cannot go with target {target!r}.")
-        self.encoder_name, self.token_pooling = str(encoder), token_pooling
+        self.encoder_name = str(Path(encoder).resolve() if Path(encoder).is_dir() else encoder)
+        self.token_pooling = token_pooling
         self.max_length, self.cache_dir = max_length, cache_folder(cache_dir)
         self.target, self.bins = target, bins
         self.min_texts, self.max_texts, self.batch_size = min_texts, max_texts, batch_size

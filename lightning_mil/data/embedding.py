@@ -1,6 +1,5 @@
 """From a corpus to bags with features."""
 
-import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,6 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.text.cache import FeatureCache
 from lightning_mil.text.encoder import Encoder
 
-log = logging.getLogger(__name__)
 SHARE_OF_GPU_MEMORY = 0.25
 
 
@@ -49,7 +47,7 @@ def embed(
     """Give ``bags`` their features, embedding only the texts that the cache lacks."""
     assert corpus.texts is not None
     cache = FeatureCache(cache_dir, encoder)
-    progress = shard[0] == 0 and log.isEnabledFor(logging.INFO)
+    progress = shard[0] == 0
     cache.fill(corpus.texts, corpus.keys, shard, progress)
     if shard[1] > 1:
         wait_for_others()

@@ -4,8 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning_mil.errors import ModelWarning
@@ -44,13 +43,8 @@ def _show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: A
         print(f"Warning: {message}", file=sys.stderr)
 
 
-@contextmanager
-def without_epochs() -> Iterator[None]:
+def without_epochs() -> AbstractContextManager[None]:
     """For what runs many fits, and prints one line for each."""
-    logger = logging.getLogger("lightning_mil.pipeline")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    from lightning_mil.pipeline.trainers import muted  # not before ``quieten`` has run
+
+    return muted("lightning_mil.pipeline")

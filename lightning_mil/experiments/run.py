@@ -145,6 +145,7 @@ def _finish(recipe: Recipe, model: TrainedModel, out: Path, hide_text: bool) -> 
         "notes": dict(+split.corpus.notes),
         "splits": dict(Counter(split.splits)),
         "duplicates": _duplicates(split),
+        "trained_on": split.seen_bags(),
         "warnings": _warnings(model, evidence.outputs[0], metrics, metric),
     }
     save_model(model, out / "model")

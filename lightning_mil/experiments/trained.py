@@ -1,6 +1,6 @@
 """Using a finished run: on its own splits, or on a new table."""
 
-import logging
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pandas as pd
 from lightning_mil.bags import BagSet
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evidence import figures
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import at_band, plot_coverage, precision_by_coverage
@@ -25,7 +25,6 @@ from lightning_mil.pipeline.scoring import score
 from lightning_mil.pipeline.trainers import make_trainer, read_with
 from lightning_mil.tasks.readings import Readings
 
-log = logging.getLogger(__name__)
 CONTEXTS_TO_PLOT = 30
 
 
@@ -46,6 +45,10 @@ class Inputs:
     def of_table(cls, model: TrainedModel, data: BagDataModule, labelled: bool) -> "Inputs":
         inputs = cls.of(model, data.labelled if labelled else data.corpus, data.cache_dir, labelled)
         log_notes(inputs.corpus.notes)
+        seen = np.isin(inputs.corpus.bag_keys, model.record.get("trained_on", [])).sum()
+        if labelled and seen:
+            message = f"The model was trained on {seen} of these bags, which flatters any score."
+            warnings.warn(message, ModelWarning, stacklevel=2)
         return inputs
 
     def read(self, trainer_settings: dict[str, Any]) -> Readings | None:

@@ -107,6 +107,8 @@ class ModelFolder:
                 f"{self.path} has the newer format {version}, and this lightning_mil reads up to "
                 f"{FORMAT_VERSION}. Upgrade lightning_mil."
             )
+        if pickled := next(self.path.rglob("*.bin"), None):  # transformers would unpickle it
+            raise self._damaged(f"{pickled.name} does not belong in it")
         for name, digest in self.manifest["files"].items():
             if not (self.path / name).is_file():
                 raise self._damaged(f"{name} is missing")

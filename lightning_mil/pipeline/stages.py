@@ -15,7 +15,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.pipeline.blend import fit_blend
 from lightning_mil.pipeline.checkpoints import KeepBest, WholeFileIO, best_of, read_checkpoint
 from lightning_mil.pipeline.model import TrainedModel
-from lightning_mil.pipeline.trainers import make_trainer
+from lightning_mil.pipeline.trainers import LIGHTNINGS_TIPS, make_trainer, muted
 from lightning_mil.tasks import BagTask, DocumentConvNet, InstanceTransfer
 from lightning_mil.tasks.base import BlendPart
 
@@ -38,6 +38,10 @@ class Recipe:
 
     def check(self) -> None:
         """Refuse what would fail later, before anything is embedded or written."""
+        if isinstance(self.model, DocumentConvNet):
+            raise InputError(
+                "DocumentConvNet trains an encoder: give it as --convnet, not --model."
+            )
         if isinstance(self.model, InstanceTransfer) and self.blend_parts:
             raise InputError("Transfer predicts the mean of its sentences, so it takes no blend.")
         accumulates = (self.trainer.get("accumulate_grad_batches") or 1) > 1
@@ -64,8 +68,7 @@ def train(recipe: Recipe, folder: Path, callbacks: Sequence[Callback] = ()) -> T
     if recipe.convnet:
         run("convnet", recipe.convnet)
         encoder = recipe.convnet.encoder.eval()
-        seen = data.split.splits != "test"
-        encoder.trained_on = data.split.corpus.bag_keys[seen].tolist()
+        encoder.trained_on = data.split.seen_bags()
         data.use_encoder(encoder, folder / "cache")
     if first := task.first_stage():
         run("pretrain", first)
@@ -96,6 +99,7 @@ def train(recipe: Recipe, folder: Path, callbacks: Sequence[Callback] = ()) -> T
     return TrainedModel(task, data.encoder, data.split.scheme, blend, data.table_settings(), record)
 
 
+@muted(LIGHTNINGS_TIPS)
 def _run_stage(
     recipe: Recipe,
     name: str,

@@ -1,7 +1,9 @@
 """Trainers, set up as the tasks need them."""
 
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
@@ -15,9 +17,23 @@ from lightning_mil.pipeline.checkpoints import WholeFileIO
 from lightning_mil.tasks import BagTask
 from lightning_mil.tasks.readings import Readings, from_all_ranks
 
+LIGHTNINGS_TIPS = "pytorch_lightning.utilities.rank_zero"  # repeated for each stage
 HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
 
 
+@contextmanager
+def muted(logger_name: str) -> Iterator[None]:
+    """Hide a logger's routine messages for a while."""
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@muted(LIGHTNINGS_TIPS)
 def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = ()) -> Trainer:
     """A Trainer with the user's settings, and ours wherever those leave a choice."""
     options: dict[str, Any] = {

@@ -63,6 +63,24 @@ def test_damage_is_refused(copy, name):
         lightning_mil.load(copy)
 
 
+def test_pickled_weights_are_refused(copy):
+    (copy / "encoder/model.safetensors").rename(copy / "encoder/pytorch_model.bin")
+    edit_manifest(copy, lambda manifest: manifest["files"].pop("encoder/model.safetensors"))
+    with pytest.raises(InputError, match="does not belong"):
+        lightning_mil.load(copy)
+
+
+def test_scoring_training_bags_comes_with_a_warning(copy, posts_csv, cli):
+    assert (
+        "trained on 118 of these bags" in cli("test", "--run", copy, "--data.path", posts_csv).err
+    )
+
+
+def test_predictions_never_replace_the_data(copy, refusal):
+    same = ["--data.path=new.csv", "--output=./new.csv"]
+    assert "would overwrite" in refusal("predict", "--run", copy, *same)
+
+
 def test_a_newer_format_is_refused(copy):
     edit_manifest(copy, lambda manifest: manifest.update(format_version=2))
     with pytest.raises(InputError, match="newer format"):
