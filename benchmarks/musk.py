@@ -10,7 +10,7 @@ if __name__ == "__main__":
     given = options(__doc__)
     table = [f"--data.path={given.data}/classic/musk1.csv", "--data.header=false"]
     table += ["--data.label=c1", "--data.bag=c2", "--data.features=c*"]
-    compare(RecipeCLI(table), ["majority", "default"], 10, 3, given.work / "musk1")
+    compare(RecipeCLI(table), ["majority", "default"], 10, 5, given.work / "musk1")
     by_seed = (
         pd.read_csv(given.work / "musk1/results.csv").groupby(["method", "seed"])["accuracy"].mean()
     )

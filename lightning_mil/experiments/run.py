@@ -1,6 +1,7 @@
 """One ``fit``: from a recipe to a finished run folder."""
 
 import hashlib
+import inspect
 import json
 import logging
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import yaml
+from pytorch_lightning import Trainer
 
 from lightning_mil.data.base import SplitCorpus
 from lightning_mil.errors import InputError, ModelWarning
@@ -82,10 +84,13 @@ def split_fingerprint(split: SplitCorpus) -> str:
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     """What must be the same for a run to be the same run."""
     data, model = recipe.data, task_config(recipe.model)
+    defaults = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
     trainer = {
         f"trainer.{name}": value
         for name, value in recipe.trainer.items()
-        if name not in NO_EFFECT_ON_RESULTS and isinstance(value, str | int | float)
+        if name not in NO_EFFECT_ON_RESULTS
+        and isinstance(value, str | int | float)
+        and value != defaults.get(name)  # a later Lightning may add arguments
     }
     identity = {
         "seed": data.seed,

@@ -150,9 +150,14 @@ def _fit_linear(
         return blend, np.zeros((0, len(blend.base)))
     beliefs = [likelihood.vague(outputs) for outputs in held_out]
     weights, blend.bias = likelihood.stack(held_out, beliefs, train.targets, bias_deviation=2.0)
-    for part, weight in zip(blend.parts.values(), weights, strict=True):
-        part.weights, part.intercept = part.weights * weight, part.intercept * weight
-    return blend, np.tensordot(weights, held_out, 1) + blend.bias
+    stacked = np.hstack(held_out)
+    matrix = np.kron(weights[:, None], np.eye(len(blend.base)))
+    if n_classes > 2:
+        mixing, shift = likelihood.mix(stacked, stacked @ matrix + blend.bias, train.targets)
+        matrix, blend.bias = matrix + mixing, blend.bias + shift
+    for part, own in zip(blend.parts.values(), np.split(matrix, len(held_out)), strict=True):
+        part.weights, part.intercept = part.weights @ own, part.intercept @ own
+    return blend, stacked @ matrix + blend.bias
 
 
 def _rescale(blend: Blend, factor: float) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
+MIXING = 0.3  # logits that one deviation of another class's evidence is expected to be worth
+
 
 class Belief(NamedTuple):
     """A Gaussian prior on a weight. It keeps a small validation set from deciding too much."""
@@ -65,3 +67,25 @@ class Likelihood:
         bounds = [*lowest, *[(None, None)] * len(self.resting)]
         values = means + deviations * minimize(cost, np.zeros(len(means)), bounds=bounds).x
         return values[:n], values[n:]
+
+    def mix(
+        self, evidence: np.ndarray, total: np.ndarray, targets: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A matrix for ``evidence``, and a bias, that improve on ``total``.
+
+        With many classes, evidence for one may speak for its neighbours, as with age groups.
+        """
+        inputs = np.column_stack([evidence, np.ones(len(evidence))])
+        deviations = np.append(MIXING / (evidence.std(0) + 1e-9), 2.0)[:, None]
+        truth = np.eye(len(self.resting))[targets]
+
+        def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
+            matrix = deviations * standard.reshape(len(deviations), -1)
+            log_p = log_softmax(self.resting + total + inputs @ matrix, -1)
+            gradient = deviations * (inputs.T @ (np.exp(log_p) - truth))
+            return standard @ standard / 2 - (truth * log_p).sum(), gradient.ravel() + standard
+
+        start = np.zeros(len(deviations) * len(self.resting))
+        best = minimize(cost, start, jac=True, method="L-BFGS-B").x
+        matrix = deviations * best.reshape(len(deviations), -1)
+        return matrix[:-1], matrix[-1]
