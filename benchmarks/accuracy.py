@@ -13,7 +13,7 @@ from lightning_mil.pipeline.config import RecipeCLI
 
 PAPER_METHODS = ["tfidf", "mean-mlp", "mil", "ensemble", "full", "rl"]
 ATTENTION = "--model.pooling=Attention"
-HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=4"]  # as in toxic10-finetune
+HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=-2"]  # as in toxic10-finetune
 TARGETS = ("party", "gender", "age")
 
 

@@ -4,4 +4,4 @@ include: [toxic10.yaml, methods/rl-finetune.yaml]
 model:
   init_args:
     max_length: 48
-    frozen_layers: 4
+    frozen_layers: -2

@@ -102,9 +102,13 @@ class Classifier(nn.Module):
         self.pooling = pooling
         width = pooling.build(autoencoder_sizes[-1])
         self.head = relu_layers([width, hidden_size] if hidden_size else [])
-        self.head.extend([nn.Dropout(dropout), nn.Linear(hidden_size or width, n_outputs)])
+        last = nn.Linear(hidden_size or width, n_outputs)
+        self.head.extend([nn.Dropout(dropout), last])
         if isinstance(pooling, Additive) and pooling.threshold is not None:
-            self.head.append(SoftThreshold(pooling.threshold, hidden_size or width, n_outputs))
+            threshold = SoftThreshold(pooling.threshold, last.in_features, n_outputs)
+            self.head.append(threshold)
+            for weight in last.parameters():  # or the policy would learn to serve a random start
+                weight.data /= threshold.boost**2
 
     @property
     def is_additive(self) -> bool:

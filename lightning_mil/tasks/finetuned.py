@@ -34,7 +34,8 @@ class FineTunedMIL(ReinforcedMIL):
         encoder: The transformer to train. By default, the one that made the cached features.
         token_pooling: How that transformer's tokens are pooled.
         max_length: The most tokens that it reads of a text.
-        frozen_layers: How many of its lowest layers stay fixed. By default, half of them.
+        frozen_layers: How many of its lowest layers stay fixed; -2 is all but the top two. By
+            default, half of them.
         encoder_learning_rate: Its peak learning rate, which warms up and then falls to zero.
         encoder_batch_size: Bags in a batch.
         accumulate: Batches in an update.

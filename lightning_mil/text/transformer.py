@@ -98,7 +98,7 @@ class TransformerEncoder(Encoder):
         """Train only the layers above the lowest ``frozen_layers``, and without dropout."""
         depth = self.model.config.num_hidden_layers
         frozen_layers = depth // 2 if frozen_layers is None else frozen_layers
-        if not 0 <= frozen_layers < depth:
+        if frozen_layers >= depth:
             raise InputError(f"frozen_layers is {frozen_layers}; the encoder has {depth} layers.")
         self.max_length = min(max_length, self._length_limit())
         stacks = [part for part in self.model.modules() if isinstance(part, torch.nn.ModuleList)]
