@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
 
 
 class InputError(ValueError):
@@ -26,21 +25,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Shorten a library's error so that it fits in one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-
-
-def class_path(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def build_allowed(config: dict[str, Any], allowed: Iterable[type]) -> Any:
-    """Build the class that a stored config names. Importing it by name would run unknown code."""
-    for kind in allowed:
-        if config["class_path"] == class_path(kind):
-            return kind(**config["init_args"])
-    raise InputError(
-        f"The model needs the class {config['class_path']!r}, which is not lightning_mil's own. "
-        "If you trust it, pass it in `allow`."
-    )
 
 
 def require_positive(**settings: float | None) -> None:

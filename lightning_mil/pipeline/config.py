@@ -12,7 +12,8 @@ from jsonargparse import ArgumentError
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_mil import data, nn, tasks
-from lightning_mil.errors import InputError, class_path, suggest
+from lightning_mil.classes import class_path
+from lightning_mil.errors import InputError, suggest
 from lightning_mil.pipeline.recipes import config_argument, expand_configs
 from lightning_mil.pipeline.stages import Recipe
 from lightning_mil.tasks.base import BlendPart

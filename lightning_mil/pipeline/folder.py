@@ -11,8 +11,9 @@ import torch
 
 from lightning_mil import tasks
 from lightning_mil.bags import Problem
+from lightning_mil.classes import build_allowed, class_path
 from lightning_mil.data.labels import LabelScheme
-from lightning_mil.errors import InputError, build_allowed, class_path, first_line
+from lightning_mil.errors import InputError, first_line
 from lightning_mil.files import replacing
 from lightning_mil.pipeline.blend import Blend
 from lightning_mil.pipeline.card import model_card

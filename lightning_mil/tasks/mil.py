@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_mil import nn as poolings
 from lightning_mil.bags import BagSet, Batch, Selection
-from lightning_mil.errors import build_allowed, require_positive
+from lightning_mil.classes import build_allowed
+from lightning_mil.errors import require_positive
 from lightning_mil.nn import Attention, Pooling
 from lightning_mil.nn.classifier import Classifier, Scaler
 from lightning_mil.nn.sampling import keyed_uniform
