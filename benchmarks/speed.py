@@ -2,7 +2,7 @@
 
 import multiprocessing
 import platform
-import resource
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -47,7 +47,8 @@ def in_new_process(function, *arguments):
 def peak_megabytes():
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    # Not ru_maxrss, which a new process inherits from its parent.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
 
 
 def fit(task, data, **settings):
