@@ -20,6 +20,8 @@ LABELS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"
 class IMDbDataModule(BagDataModule):
     """Reviews with their official test split. Validation is cut from the training reviews.
 
+    A few reviews are in both official splits. They are only tested.
+
     Args:
         path: The ``aclImdb`` folder, a Hugging Face name, or a table with ``split``, ``label``
             and ``text``, and perhaps ``rating`` and ``movie_id``.
@@ -48,7 +50,9 @@ class IMDbDataModule(BagDataModule):
         # The sample does not follow the seed, so that all seeds share one set of features.
         order = np.random.default_rng(0).permutation(len(splits))
         chosen = [order[splits[order] == name][:most] for name, most in self.limits.items()]
-        kept = np.sort(np.concatenate(chosen))
+        texts = pd.Series(table.cells("text"))
+        is_copy = texts.iloc[chosen[0]].isin(texts[splits == "test"]).to_numpy()
+        kept = np.sort(np.concatenate([chosen[0][~is_copy], chosen[1]]))
         film = table.find("movie_id")
         columns = Columns(text="text", label=self.label, split="split", context=film)
         cells = {name: np.array(table.cells(name), object)[kept].tolist() for name in columns.names}
@@ -57,7 +61,8 @@ class IMDbDataModule(BagDataModule):
         if self.label == "label":
             corpus.bags["label"] = [LABELS.get(label_key(x), x) for x in corpus.bags["label"]]
         corpus.notes["rows read"] = len(splits)
-        corpus.notes["reviews not used"] = len(splits) - len(kept)
+        corpus.notes["reviews not used"] = len(splits) - sum(map(len, chosen))
+        corpus.notes["training copies of test reviews dropped"] = int(is_copy.sum())
         return corpus
 
     def table_settings(self) -> dict[str, Any]:

@@ -68,7 +68,9 @@ def train(recipe: Recipe, folder: Path, callbacks: Sequence[Callback] = ()) -> T
     if recipe.convnet:
         run("convnet", recipe.convnet)
         encoder = recipe.convnet.encoder.eval()
-        encoder.trained_on = data.split.seen_bags()
+        # A test bag with a copy in training is reported, and must not bar the encoder's own split.
+        tested = data.split.corpus.bag_keys[data.split.members("test")].tolist()
+        encoder.trained_on = sorted(set(data.split.seen_bags()).difference(tested))
         data.use_encoder(encoder, folder / "cache")
     if first := task.first_stage():
         run("pretrain", first)

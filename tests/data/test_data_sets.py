@@ -102,3 +102,12 @@ def test_the_imdb_folder_keeps_its_official_split(tmp_path):
     assert len(tested(ours)) == 10
     assert ours.scheme.names == ("negative", "positive")
     assert set(np.diff(ours.corpus.offsets)) == {5}
+
+
+def test_an_imdb_review_that_is_in_both_splits_is_only_tested():
+    table = corpora.reviews(40)
+    table.loc[0, "text"] = table.loc[38, "text"]
+    split = IMDbDataModule(table).split
+    assert len(split.members("test")) == 10
+    assert len(set(split.corpus.bag_keys)) == len(split.corpus) == 39
+    assert split.corpus.notes["training copies of test reviews dropped"] == 1

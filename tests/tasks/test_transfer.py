@@ -9,6 +9,7 @@ import torch
 import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
+from lightning_mil.pipeline.stages import Recipe, train
 from lightning_mil.tasks import DocumentConvNet, InstanceTransfer, transfer
 from tests.corpora import built, filler, random_bags, reviews
 
@@ -91,6 +92,14 @@ def test_a_convnet_serves_other_models_but_not_other_splits(convnet_run):
     assert same.embed().features.shape[1] == 48
     with pytest.raises(InputError, match="trained on labels of bags that this split tests"):
         TableDataModule(reviews(), sentences=True, encoder=encoder).embed()
+
+
+def test_a_copied_document_does_not_stop_a_convnet_run(tmp_path):
+    table = reviews(40)
+    table.loc[0, "text"] = table.loc[38, "text"]
+    data = TableDataModule(table, sentences=True, split_column="split")
+    recipe = Recipe(data, InstanceTransfer(epochs=1), convnet=DocumentConvNet(epochs=1))
+    assert len(train(recipe, tmp_path).encoder.trained_on) == 29
 
 
 def test_odd_documents_give_a_result_or_a_message(convnet_run):
