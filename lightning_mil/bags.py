@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,10 @@ class Batch(NamedTuple):
     bags: Tensor  # (bags,): positions in the BagSet
     targets: Tensor  # (bags,)
     texts: pa.Array | None = None
+
+    def to(self, device: torch.device, **options: Any) -> "Batch":
+        """The same batch on a device. Lightning calls this in place of its slower search."""
+        return self._make(p.to(device, **options) if isinstance(p, Tensor) else p for p in self)
 
 
 class Selection(NamedTuple):
@@ -124,11 +128,11 @@ class BagSet:
         parts = (mask, rows, self.keys[rows], bags, self.targets[bags])
         return Batch(features, *map(torch.from_numpy, parts), texts=self.texts)  # type: ignore[misc]
 
-    def by_size(self) -> Iterator[np.ndarray]:
-        """Every bag once, in groups of like size that pad to a bounded number of instances."""
+    def by_size(self, most: int = INSTANCES_PER_BATCH) -> Iterator[np.ndarray]:
+        """Every bag once, in groups of like size that pad to at most ``most`` instances."""
         group: list[int] = []
         for bag in np.argsort(self.sizes, kind="stable").tolist():
-            if group and (len(group) + 1) * self.sizes[bag] > INSTANCES_PER_BATCH:
+            if group and (len(group) + 1) * self.sizes[bag] > most:
                 yield np.array(group)
                 group = []
             group.append(bag)

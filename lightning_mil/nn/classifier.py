@@ -13,10 +13,18 @@ from lightning_mil.nn.pooling import Additive, Max, Pooling
 LARGEST_DEVIATION = 20.0
 
 
-def relu_layers(sizes: Sequence[int]) -> nn.Sequential:
+class ReLULayers(nn.Sequential):
     """Linear and ReLU from each size to the next."""
-    layers = ((nn.Linear(n_in, n_out), nn.ReLU()) for n_in, n_out in pairwise(sizes))
-    return nn.Sequential(*(part for layer in layers for part in layer))
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        for n_in, n_out in pairwise(sizes):
+            self.extend([nn.Linear(n_in, n_out), nn.ReLU(inplace=True)])
+
+    def forward(self, input: Tensor) -> Tensor:
+        # On more than two dimensions, Linear returns a view, and a view is slow to change in place.
+        outputs: Tensor = super().forward(input.reshape(-1, input.shape[-1]))
+        return outputs.view(*input.shape[:-1], outputs.shape[-1])
 
 
 @contextmanager
@@ -47,17 +55,18 @@ class Scaler(nn.Module):
         self.register_buffer("scale", torch.ones(n_features))
 
     def fit(self, features: Tensor) -> None:
-        features = self._prepared(features)
+        features = F.normalize(features.float(), dim=-1) if self.unit_length else features.float()
         deviation = features.std(0, correction=0)
         self.mean.copy_(features.mean(0))
         self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))  # some are constant
 
     def forward(self, features: Tensor) -> Tensor:
-        standard = torch.addcmul(-self.mean / self.scale, self._prepared(features), 1 / self.scale)
-        return standard.clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION)
-
-    def _prepared(self, features: Tensor) -> Tensor:
-        return F.normalize(features.float(), dim=-1) if self.unit_length else features.float()
+        values = features.to(torch.float32, copy=True)
+        buffer = None if values.requires_grad else values  # a batch is large, so one copy serves
+        if self.unit_length:
+            values = F.normalize(values, dim=-1, out=buffer)
+        values = torch.addcmul(-self.mean / self.scale, values, 1 / self.scale, out=buffer)
+        return values.clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION)
 
 
 class SoftThreshold(nn.Module):
@@ -98,10 +107,10 @@ class Classifier(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        self.autoencoder = relu_layers(autoencoder_sizes)
+        self.autoencoder = ReLULayers(autoencoder_sizes)
         self.pooling = pooling
         width = pooling.build(autoencoder_sizes[-1])
-        self.head = relu_layers([width, hidden_size] if hidden_size else [])
+        self.head = ReLULayers([width, hidden_size] if hidden_size else [])
         last = nn.Linear(hidden_size or width, n_outputs)
         self.head.extend([nn.Dropout(dropout), last])
         if isinstance(pooling, Additive) and pooling.threshold is not None:
@@ -144,7 +153,7 @@ class Policy(nn.Module):
     def __init__(self, n_features: int, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         sizes = [n_features, *hidden_sizes]
-        self.hidden = relu_layers(sizes)
+        self.hidden = ReLULayers(sizes)
         self.score = nn.Linear(sizes[-1], 1)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -144,8 +144,12 @@ class BagTask(LightningModule):
 
     # Training.
 
-    def adamw(self, module: torch.nn.Module, learning_rate: float) -> torch.optim.AdamW:
-        return torch.optim.AdamW(module.parameters(), learning_rate, weight_decay=self.weight_decay)
+    def adamw(
+        self, module: torch.nn.Module, learning_rate: float, **options: Any
+    ) -> torch.optim.AdamW:
+        return torch.optim.AdamW(
+            module.parameters(), learning_rate, weight_decay=self.weight_decay, **options
+        )
 
     def on_train_epoch_start(self) -> None:
         # A checkpoint holds no random state, so each epoch derives its own.
@@ -215,4 +219,4 @@ class BagTask(LightningModule):
         return Readings.assemble(bags, [self.predict_step(batch) for batch in batches])
 
     def fetch(self, bags: BagSet, chosen: np.ndarray) -> Batch:
-        return self.transfer_batch_to_device(bags.batch(chosen), self.device, 0)  # type: ignore[no-any-return]
+        return bags.batch(chosen).to(self.device)

@@ -1,5 +1,6 @@
 """Algorithm 1 of RL-MIL, as published."""
 
+from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -7,24 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mil.bags import Batch, Selection
+from lightning_mil.bags import Batch, Selection, offsets_of, take_ranges
 from lightning_mil.nn import sampling
 from lightning_mil.nn.classifier import Policy, evaluating
 from lightning_mil.nn.losses import normalise_rewards, paper_policy_loss
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.metrics import headline
 from lightning_mil.tasks.mil import EVALUATION_DRAWS, MILTask
+from lightning_mil.tasks.readings import from_all_ranks
 from lightning_mil.tasks.supervised import DECAY_PER_EPOCH, SupervisedMIL
 
 POLICY_SIZES = (256, 32)
+INSTANCES_PER_BACKWARD = 4096
 
 
-class Action(NamedTuple):
-    """All that is kept of a batch until the epoch's policy update."""
+class Actions(NamedTuple):
+    """All that is kept of the selections until the epoch's policy update. One row a selection."""
 
     bags: Tensor
-    selection: Selection
-    reward: Tensor
+    positions: Tensor  # padded to ``bag_size``
+    mask: Tensor
+    rewards: Tensor
 
 
 class PaperRLMIL(MILTask):
@@ -70,7 +74,7 @@ class PaperRLMIL(MILTask):
         self.policy_learning_rate = policy_learning_rate
         self.classifier_learning_rate = classifier_learning_rate
         self.batch_size, self.pretrain_epochs = policy_batch_size, pretrain_epochs
-        self._actions: list[Action] = []
+        self._actions: list[Actions] = []
         self._validation: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def first_stage(self) -> BagTask:
@@ -133,7 +137,7 @@ class PaperRLMIL(MILTask):
             else:
                 selection = self.select(batch, features)
         self.update(classifier_optimizer, self.classifier_loss(features, selection, batch.targets))
-        self._actions.append(Action(batch.bags, selection, self._reward()))  # lines 10 and 11
+        self._remember(batch, selection, self._reward())  # lines 10 and 11
         # Here and not at the epoch's end, which is outside autocast and after validation.
         if batch_idx + 1 == self.trainer.num_training_batches:
             self._update_policy(policy_optimizer)  # lines 12 to 14
@@ -160,21 +164,35 @@ class PaperRLMIL(MILTask):
         self.track(reward=reward)
         return reward
 
+    def _remember(self, batch: Batch, selection: Selection, reward: Tensor) -> None:
+        padding = (0, self.bag_size - selection.mask.shape[-1])
+        positions, mask = F.pad(selection.positions[0], padding), F.pad(selection.mask[0], padding)
+        self._actions.append(Actions(batch.bags, positions * mask, mask, reward.expand(len(mask))))
+
     def _update_policy(self, optimizer: Any) -> None:
-        rewards = torch.stack([action.reward for action in self._actions])
-        counts = torch.tensor([len(action.bags) for action in self._actions], device=self.device)
-        all_rewards, all_counts = self.all_gather((rewards, counts))
-        epoch_rewards = all_rewards.flatten().repeat_interleave(all_counts.flatten())
-        train = self.source.bags("train")
-        # One batch's graph at a time: gradients add up, and memory does not.
-        for action in self._actions:
-            batch = self.fetch(train, np.asarray(action.bags.cpu()))
-            logits = self.policy_logits(self.scaler(batch.features))
-            advantage = normalise_rewards(action.reward, epoch_rewards)
-            loss = paper_policy_loss(logits, batch.mask, action.selection, advantage, self.beta)
-            # A mean and not a sum, which would overflow fp16. Adam does not see the difference.
-            self.manual_backward(loss / len(epoch_rewards))
-            self.track(entropy=sampling.entropy(F.logsigmoid(logits), batch.mask))
+        actions = Actions(*map(torch.cat, zip(*self._actions, strict=True)))
+        rewards = torch.cat(from_all_ranks([actions.rewards.cpu()], self.trainer.world_size))
+        advantages = normalise_rewards(actions.rewards, rewards.to(self.device))
+        # Balanced sampling draws many bags more than once. The policy reads each of them once.
+        drawn = actions.bags.cpu().numpy()
+        distinct, counts = np.unique(drawn, return_counts=True)
+        by_bag, offsets = drawn.argsort(kind="stable"), offsets_of(counts)
+        bags = self.source.bags("train").subset(distinct)
+        groups = list(bags.by_size(INSTANCES_PER_BACKWARD))
+        unsynced = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
+        for group in groups:  # one graph at a time: gradients add up, and memory does not
+            batch = self.fetch(bags, group)
+            rows = by_bag[take_ranges(offsets, group)[0]]
+            places = np.arange(len(group)).repeat(counts[group])
+            logits = self.policy_logits(self.scaler(batch.features))[places]
+            mask = batch.mask[places]
+            selection = Selection(actions.positions[None, rows], actions.mask[None, rows])
+            loss = paper_policy_loss(logits, mask, selection, advantages[rows], self.beta)
+            # Ranks have unlike numbers of groups, so only the last may wait for the others.
+            with nullcontext() if group is groups[-1] else unsynced():
+                # A mean and not a sum, which would overflow fp16. Adam ignores the difference.
+                self.manual_backward(loss / len(rewards))
+            self.track(entropy=sampling.entropy(F.logsigmoid(logits), mask))
         optimizer.step()
         optimizer.zero_grad()
         self._actions, self._validation = [], []

@@ -50,7 +50,9 @@ class SupervisedMIL(MILTask):
         return self.classifier_loss(features, self.select(batch, features), batch.targets)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.adamw(self.classifier, self.learning_rate)
+        # In mixed precision, Lightning cannot clip the gradients of a fused optimizer.
+        fused = self.trainer.precision == "32-true"
+        optimizer = self.adamw(self.classifier, self.learning_rate, fused=fused)
         schedulers = torch.optim.lr_scheduler
         if self.scheduler == "exponential":
             return [optimizer], [schedulers.ExponentialLR(optimizer, DECAY_PER_EPOCH)]

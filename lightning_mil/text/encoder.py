@@ -88,7 +88,11 @@ class Encoder(nn.Module, ABC):
         """Features in float16, as the cache holds them, and which texts were cut."""
         tokens, cut = self.tokenize(texts)
         limit = torch.finfo(torch.float16).max
-        features = self.encode_tokens(tokens).clamp(-limit, limit).half()
+        # GPUs and bf16 kernels gain from few, round shapes. In fp32 on a CPU, padding is waste.
+        weight = next(self.parameters())
+        is_plain = weight.is_cpu and weight.dtype == torch.float32
+        features = self.encode_tokens(tokens, 1 if is_plain else PAD_TO_MULTIPLE)
+        features = features.clamp(-limit, limit).half()
         return features.cpu().numpy(), np.array(cut, dtype=bool)
 
     def _batches(

@@ -11,6 +11,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.pipeline.trainers import make_trainer, read_with
 from tests.corpora import posts
 
+tasks.paper.INSTANCES_PER_BACKWARD = 20  # so that ranks make unlike numbers of backward passes
 encoder, folder = sys.argv[1], Path(sys.argv[2])
 accelerator = "gpu" if torch.cuda.device_count() > 1 else "cpu"
 

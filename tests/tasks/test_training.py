@@ -8,6 +8,7 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from lightning_mil import InputError, nn
 from lightning_mil.data import TableDataModule
+from lightning_mil.nn.losses import paper_policy_loss
 from lightning_mil.pipeline.scoring import evaluate
 from lightning_mil.pipeline.stages import Recipe, train
 from lightning_mil.tasks import (
@@ -111,6 +112,35 @@ def test_each_variant_of_the_paper_trains(pooling, sampler, core, policy_input):
     assert trainer.global_step == trainer.num_training_batches + 1  # one policy update an epoch
     assert not torch.equal(before, weights_of(task.policy))
     assert not torch.equal(weights_of(task.classifier), weights_of(first.classifier))
+
+
+def test_the_policy_update_adds_up_every_selection_of_the_epoch(monkeypatch):
+    monkeypatch.setattr("lightning_mil.tasks.paper.INSTANCES_PER_BACKWARD", 30)
+    seen, gradients = [], {}
+
+    class Watched(PaperRLMIL):
+        def _remember(self, batch, selection, reward):
+            reward = torch.tensor(float(len(seen) ** 2))
+            seen.append((batch, selection, reward))
+            super()._remember(batch, selection, reward)
+
+        def on_before_optimizer_step(self, optimizer):
+            if (weight := self.policy.hidden[0].weight).grad is None:
+                return
+            rewards = torch.cat([reward.expand(len(batch.bags)) for batch, _, reward in seen])
+            loss = 0
+            for batch, selection, reward in seen:
+                logits = self.policy(self.scaler(batch.features))
+                advantage = (reward - rewards.mean()) / rewards.std(correction=0)
+                loss += paper_policy_loss(logits, batch.mask, selection, advantage, self.beta)
+            gradients["direct"] = torch.autograd.grad(loss / len(rewards), weight)[0]
+            gradients["applied"] = weight.grad.clone()
+
+    table = points(60).sample(frac=0.4, random_state=0)  # bags of unlike sizes, some under 5
+    plain_trainer(max_epochs=1).fit(Watched(bag_size=5, policy_batch_size=4), point_data(table))
+    drawn = torch.cat([batch.bags for batch, *_ in seen])
+    assert len(drawn.unique()) < len(drawn)
+    torch.testing.assert_close(gradients["applied"], gradients["direct"], rtol=1e-4, atol=1e-7)
 
 
 def new_task(kind, data):
