@@ -1,18 +1,18 @@
 """Congressional speeches, in the hein-daily layout of Gentzkow, Shapiro and Taddy (2018)."""
 
-import csv
 from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from lightning_mil.data.ages import age_group, match_birthdays
 from lightning_mil.data.assembly import Columns, assemble
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.cells import Table
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.readers import existing, open_bytes
+from lightning_mil.data.readers import existing, open_bytes, read_table
 from lightning_mil.errors import InputError
 
 MAP_COLUMNS = ["speakerid", "lastname", "firstname", "chamber", "state", "gender", "party"]
@@ -105,30 +105,40 @@ class CongressDataModule(BagDataModule):
     ) -> list[tuple[int, str, str]]:
         """Stream one Congress, holding only the speeches that are kept."""
         name = f"speeches_{congress:03}.txt"
+        file = _find(folder, name) or existing(folder / name)
         speaker_of = dict(zip(speaker_map["speech_id"], speaker_map["speakerid"], strict=True))
-        kept, sizes = [], Counter[str]()
-        with open_bytes(_find(folder, name) or existing(folder / name)) as lines:
+        kept, sizes, n_mapped = [], Counter[str](), 0
+        with open_bytes(file) as lines:
             next(lines, None)
             for row, line in enumerate(lines, 2):
-                speech_id, _, text = line.decode("cp1252", "replace").rstrip("\r\n").partition("|")
-                speaker = speaker_of.get(speech_id, "")
+                speech_id, _, speech = line.rstrip(b"\r\n").partition(b"|")
+                speaker = speaker_of.get(speech_id.strip().decode("latin-1"), "")
                 notes["rows read"] += 1
+                n_mapped += bool(speaker)
                 if speaker not in members:
                     notes["speeches not by a Democratic or Republican member dropped"] += 1
                 elif self.max_texts and sizes[speaker] >= self.max_texts:
                     notes[f"texts after a bag's first {self.max_texts} dropped"] += 1
                 else:
+                    text = _decode(speech)
                     sizes[speaker] += bool(text.strip())
                     kept.append((row, speaker, text))
+        if not n_mapped:
+            raise InputError(f"{file} has no line speech_id|speech with an id of its speaker map.")
+        notes["rows of a speaker map without a speech"] += max(len(speaker_of) - n_mapped, 0)
         return kept
 
 
 def read_speaker_map(file: Path) -> pd.DataFrame:
-    options = {"dtype": str, "keep_default_na": False, "encoding_errors": "replace"}
-    speeches = pd.read_csv(file, sep="|", quoting=csv.QUOTE_NONE, encoding="cp1252", **options)
-    if missing := {"speech_id", *MAP_COLUMNS} - set(speeches):
-        raise InputError(f"{file} has no column {min(missing)!r}.")
-    return speeches[["speech_id", *MAP_COLUMNS]]
+    names = ["speech_id", *MAP_COLUMNS]
+    table = read_table(file, names)
+    if not table.rows:
+        raise InputError(f"{file} has only a header.")
+    speeches = pd.DataFrame({name: table.names(name) for name in names})
+    if not (sound := speeches["speakerid"].str.fullmatch("[0-9]{7,9}")).all():
+        at = int(sound.argmin())
+        raise table.error(at, f"the speakerid {speeches['speakerid'][at]!r} is not 7 to 9 digits.")
+    return speeches
 
 
 def speakers_of(speaker_map: pd.DataFrame) -> pd.DataFrame:
@@ -138,6 +148,12 @@ def speakers_of(speaker_map: pd.DataFrame) -> pd.DataFrame:
     return speakers.assign(
         congress=speakers.index.str[:-6].astype(int), person=speakers.index.str[-6:-1]
     )
+
+
+def _decode(speech: bytes) -> str:
+    if speech.isascii():  # as nearly all are, and it is much quicker
+        return speech.decode()
+    return UnicodeDammit(speech, ["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def _find(folder: Path, name: str) -> Path | None:

@@ -44,6 +44,26 @@ def test_congress_keeps_every_speech_and_each_person_in_one_split(tmp_path):
     assert np.diff(later.offsets).tolist() == [20] * 24
 
 
+def test_congress_files_that_were_saved_again(tmp_path):
+    folder = corpora.write_congress(tmp_path / "hein")
+    expected = CongressDataModule(str(folder)).corpus.fingerprint
+    speeches, speakers = folder / "speeches_108.txt", folder / "108_SpeakerMap.txt"
+    speeches.write_text(speeches.read_text("cp1252"), "utf-8-sig", newline="\r\n")
+    table = speakers.read_text().upper().replace("|", ";")
+    speakers.write_text(f"The 108th Congress\n\n{table}")
+    assert CongressDataModule(str(folder)).corpus.fingerprint == expected
+
+    speakers.write_text(table + "\n108100000;9999;NAMEA;ANN;H;NY;F;D")
+    notes = CongressDataModule(str(folder)).corpus.notes
+    assert notes["rows of a speaker map without a speech"] == 1
+    speeches.write_bytes(speeches.read_bytes().replace(b"|", b"\t"))
+    with pytest.raises(InputError, match=r"speeches_108\.txt has no line speech_id\|speech"):
+        CongressDataModule(str(folder)).read()
+    speakers.write_text(table.replace("108100000", "1.08E+08", 1))
+    with pytest.raises(InputError, match=r"row 2: the speakerid '1\.08E\+08'"):
+        CongressDataModule(str(folder)).read()
+
+
 def test_ages_are_matched_by_nickname_but_never_to_a_namesake(tmp_path):
     (tmp_path / "ages.csv").write_text(
         "congress,chamber,firstname,lastname,birthday,state\n"
