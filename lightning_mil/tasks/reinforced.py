@@ -13,6 +13,8 @@ from lightning_mil.nn.losses import reinforce_loss
 from lightning_mil.tasks.base import BlendPart
 from lightning_mil.tasks.mil import MILTask
 
+WIDTH_BEFORE_POOLING = 64
+
 
 class ReinforcedMIL(MILTask):
     """A policy selects ``bag_size`` instances, and a MIL classifier reads them.
@@ -27,6 +29,8 @@ class ReinforcedMIL(MILTask):
         policy_sizes: Widths of the policy's hidden layers. Without them it is linear.
         policy_learning_rate: The policy's learning rate.
         feature_dropout: Share of the features that is dropped in training.
+        bottleneck: Width of a layer before the pooling; 0 for none. By default, none for additive
+            pooling and 64 for the others: the maximum of raw features, for one, says little.
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ("words", "features", "calibration")
@@ -39,7 +43,7 @@ class ReinforcedMIL(MILTask):
         policy_sizes: list[int] | None = None,
         policy_learning_rate: float = 2e-3,
         feature_dropout: float = 0.5,
-        bottleneck: int = 0,
+        bottleneck: int | None = None,
         decoder: bool = False,
         hidden_size: int = 0,
         dropout: float = 0.0,
@@ -49,7 +53,7 @@ class ReinforcedMIL(MILTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            bottleneck=bottleneck,
+            bottleneck=bottleneck or 0,
             decoder=decoder,
             hidden_size=hidden_size,
             dropout=dropout,
@@ -60,6 +64,8 @@ class ReinforcedMIL(MILTask):
         )
         if n_samples < 2:
             raise InputError("n_samples must be at least 2: the others are each one's baseline.")
+        if bottleneck is None and not isinstance(self._pooling[0], Additive):
+            self.bottleneck = WIDTH_BEFORE_POOLING
         self.automatic_optimization = False
         self.n_samples, self.warmup_epochs = n_samples, warmup_epochs
         self.policy_sizes, self.policy_learning_rate = policy_sizes or [], policy_learning_rate

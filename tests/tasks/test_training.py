@@ -63,6 +63,14 @@ def test_the_policy_finds_witnesses_that_random_selection_misses(tmp_path):
     assert learned["witness_recall"] > 0.85 > 0.45 > fixed["witness_recall"]
 
 
+def test_only_additive_pooling_goes_without_a_layer_before_it():
+    assert (
+        ReinforcedMIL().bottleneck == ReinforcedMIL(pooling=nn.Max(), bottleneck=0).bottleneck == 0
+    )
+    assert ReinforcedMIL(pooling=nn.Max()).bottleneck == 64
+    assert FineTunedMIL(pooling=nn.Max()).first_stage().bottleneck == 64
+
+
 def test_shuffled_labels_score_at_chance(tmp_path):
     table = points(1500, size=6)
     table["label"] = np.random.default_rng(1).permutation(1500)[table["bag"]] % 2
