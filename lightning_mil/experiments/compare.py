@@ -20,10 +20,10 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from lightning_mil.data import BagDataModule
-from lightning_mil.errors import InputError, require_positive
-from lightning_mil.experiments.console import without_epochs
+from lightning_mil.errors import InputError, require_known_format, require_positive
+from lightning_mil.experiments.console import log_notes, without_epochs
+from lightning_mil.experiments.identity import difference, identity_of
 from lightning_mil.experiments.methods import file_names, method_arguments
-from lightning_mil.experiments.run import difference, identity_of, log_notes
 from lightning_mil.experiments.summary import write_summary
 from lightning_mil.experiments.workers import ONE_DEVICE, in_parallel
 from lightning_mil.files import write_json, write_text
@@ -103,8 +103,7 @@ def _claimed(cell: Cell, recipe: Recipe, identity: dict[str, Any]) -> None:
     for record in (cell.file, work / "started.json"):
         if record.exists():
             stored = json.loads(record.read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{record} has a newer format. Upgrade lightning_mil.")
+            require_known_format(record, stored["format_version"], FORMAT_VERSION)
             if key := difference(stored["identity"], identity):
                 raise InputError(f"{record} was run with another {key}. Choose another --out.")
     if cell.file.exists():

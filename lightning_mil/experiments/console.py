@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from collections import Counter
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,3 +49,9 @@ def without_epochs() -> AbstractContextManager[None]:
     from lightning_mil.pipeline.trainers import muted  # not before ``quieten`` has run
 
     return muted("lightning_mil.pipeline")
+
+
+def log_notes(notes: Counter[str]) -> None:
+    """Print what was read, dropped and cut."""
+    for what, count in (+notes).items():
+        logging.getLogger(__name__).info("%9s %s", f"{count:,}", what)

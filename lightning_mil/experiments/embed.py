@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.experiments.run import log_notes
+from lightning_mil.experiments.console import log_notes
 from lightning_mil.pipeline.config import RecipeCLI
 from lightning_mil.pipeline.recipes import config_argument
 from lightning_mil.text.cache import FeatureCache

@@ -1,7 +1,5 @@
 """One ``fit``: from a recipe to a finished run folder."""
 
-import hashlib
-import inspect
 import json
 import logging
 import warnings
@@ -11,25 +9,25 @@ from typing import Any
 
 import numpy as np
 import yaml
-from pytorch_lightning import Trainer
 
 from lightning_mil.data.base import SplitCorpus
-from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.errors import InputError, ModelWarning, require_known_format
 from lightning_mil.evidence.faithfulness import faithfulness
 from lightning_mil.evidence.report import write_report
 from lightning_mil.evidence.scores import explain
+from lightning_mil.experiments.console import log_notes
+from lightning_mil.experiments.identity import difference, identity_of
 from lightning_mil.files import write_json, write_table, write_text
 from lightning_mil.pipeline.baselines import BASELINES
-from lightning_mil.pipeline.folder import save_model, task_config
+from lightning_mil.pipeline.folder import save_model
 from lightning_mil.pipeline.model import TrainedModel
 from lightning_mil.pipeline.scoring import evaluate, interval, prefixed, score
 from lightning_mil.pipeline.stages import Recipe, train
-from lightning_mil.pipeline.trainers import HARDWARE, make_trainer
+from lightning_mil.pipeline.trainers import make_trainer
 from lightning_mil.tasks.metrics import headline_name
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-NO_EFFECT_ON_RESULTS = (*HARDWARE, "logger", "callbacks", "enable_progress_bar", "max_time")
 
 
 def fit_run(
@@ -65,52 +63,9 @@ def read_metrics(run: Path) -> dict[str, float]:
 
 def read_identity(run: Path) -> dict[str, Any]:
     stored = json.loads((run / "run.json").read_bytes())
-    if stored["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{run} has a newer format. Upgrade lightning_mil.")
+    require_known_format(run, stored["format_version"], FORMAT_VERSION)
     identity: dict[str, Any] = stored["identity"]
     return identity
-
-
-def log_notes(notes: Counter[str]) -> None:
-    for what, count in (+notes).items():
-        log.info("%9s %s", f"{count:,}", what)
-
-
-def split_fingerprint(split: SplitCorpus) -> str:
-    parts = (split.corpus.fingerprint, split.splits.tolist(), split.targets.tolist())
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
-def identity_of(recipe: Recipe) -> dict[str, Any]:
-    """What must be the same for a run to be the same run."""
-    data, model = recipe.data, task_config(recipe.model)
-    defaults = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
-    trainer = {
-        f"trainer.{name}": value
-        for name, value in recipe.trainer.items()
-        if name not in NO_EFFECT_ON_RESULTS
-        and isinstance(value, str | int | float)
-        and value != defaults.get(name)  # a later Lightning may add arguments
-    }
-    identity = {
-        "seed": data.seed,
-        "data": split_fingerprint(data.split),
-        "data.encoder": [data.encoder_name, data.token_pooling, data.max_length],
-        "data.batch_size": data.batch_size,
-        "model": model["class_path"],
-        **{f"model.{name}": value for name, value in model["init_args"].items()},
-        "blend": recipe.blend_parts,
-        "convnet": recipe.convnet and task_config(recipe.convnet),
-        **trainer,
-    }
-    return dict(json.loads(json.dumps(identity)))
-
-
-def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
-    """The first setting that differs. One that a later version adds does not count."""
-    keys = [key for key in identity if key in stored or key.startswith("trainer.")]
-    keys += [key for key in stored if key.startswith("trainer.")]
-    return next((key for key in keys if stored.get(key) != identity.get(key)), None)
 
 
 def _check_folder(out: Path, identity: dict[str, Any]) -> bool:

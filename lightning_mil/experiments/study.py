@@ -12,8 +12,8 @@ from filelock import FileLock
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_mil.errors import InputError, first_line
-from lightning_mil.experiments.run import difference
+from lightning_mil.errors import InputError, first_line, require_known_format
+from lightning_mil.experiments.identity import difference
 
 FORMAT_VERSION = 1
 BEATS_PER_GRACE = 6
@@ -41,17 +41,16 @@ class SharedStudy:
                 pruner=optuna.pruners.MedianPruner(n_warmup_steps=2),
                 load_if_exists=True,
             )
-            stored = self.study.user_attrs
-            if "identity" not in stored:
+            if "identity" not in self.study.user_attrs:
                 self.study.set_user_attr("format_version", FORMAT_VERSION)
                 self.study.set_user_attr("identity", identity)
-            elif stored["format_version"] > FORMAT_VERSION:
-                raise InputError(f"The study {name!r} has a newer format. Upgrade lightning_mil.")
-            elif key := difference(stored["identity"], identity):
-                raise InputError(
-                    f"The study {name!r} was started with another {key}. Choose another --out or "
-                    "--study."
-                )
+            stored = self.study.user_attrs
+        require_known_format(f"The study {name!r}", stored["format_version"], FORMAT_VERSION)
+        if key := difference(stored["identity"], identity):
+            raise InputError(
+                f"The study {name!r} was started with another {key}. Choose another --out or "
+                "--study."
+            )
 
     def trials(self, seed: int) -> Iterator[optuna.Trial]:
         """This worker's trials. It waits for the others' too, in case one must be made up for."""

@@ -18,7 +18,9 @@ from lightning_mil.evidence.coverage import at_band, plot_coverage, precision_by
 from lightning_mil.evidence.faithfulness import faithfulness
 from lightning_mil.evidence.report import write_report
 from lightning_mil.evidence.scores import evidence_table, explain
-from lightning_mil.experiments.run import log_notes, read_identity, split_fingerprint
+from lightning_mil.experiments.console import log_notes
+from lightning_mil.experiments.identity import split_fingerprint
+from lightning_mil.experiments.run import read_identity
 from lightning_mil.files import write_json, write_table
 from lightning_mil.pipeline.model import TrainedModel, band_for_coverage
 from lightning_mil.pipeline.scoring import score

@@ -24,7 +24,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
 from lightning_mil.evidence import figures
 from lightning_mil.experiments.console import without_epochs
-from lightning_mil.experiments.run import identity_of
+from lightning_mil.experiments.identity import identity_of
 from lightning_mil.experiments.study import SharedStudy
 from lightning_mil.experiments.workers import ONE_DEVICE, in_parallel
 from lightning_mil.files import write_table, write_text

@@ -13,7 +13,7 @@ from lightning_mil import tasks
 from lightning_mil.bags import Problem
 from lightning_mil.classes import build_allowed, class_path
 from lightning_mil.data.labels import LabelScheme
-from lightning_mil.errors import InputError, first_line
+from lightning_mil.errors import InputError, first_line, require_known_format
 from lightning_mil.files import replacing
 from lightning_mil.pipeline.blend import Blend
 from lightning_mil.pipeline.card import model_card
@@ -103,11 +103,7 @@ class ModelFolder:
         return TrainedModel(task.to(device).eval(), encoder, scheme, blend, table, record)
 
     def _check_files(self) -> None:
-        if (version := self.manifest["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has the newer format {version}, and this lightning_mil reads up to "
-                f"{FORMAT_VERSION}. Upgrade lightning_mil."
-            )
+        require_known_format(self.path, self.manifest["format_version"], FORMAT_VERSION)
         if pickled := next(self.path.rglob("*.bin"), None):  # transformers would unpickle it
             raise self._damaged(f"{pickled.name} does not belong in it")
         for name, digest in self.manifest["files"].items():

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_mil.bags import BagSet, Batch, Problem
-from lightning_mil.errors import InputError, require_positive
+from lightning_mil.errors import InputError, require_known_format, require_positive
 from lightning_mil.nn.losses import Objective
 from lightning_mil.tasks.metrics import score_outputs, selection_score
 from lightning_mil.tasks.readings import BatchResult, Reading, Readings, from_all_ranks
@@ -96,8 +96,9 @@ class BagTask(LightningModule):
         return None
 
     def start_from(self, trained: "BagTask") -> None:
-        """Take over what the first stage has learned."""
-        raise NotImplementedError
+        """Take over the weights that the first stage has."""
+        self.build(trained.problem)
+        self.load_state_dict(trained.state_dict(), strict=False)
 
     @property
     def first_epoch_to_keep(self) -> int:
@@ -130,8 +131,7 @@ class BagTask(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         problem = dict(checkpoint["lightning_mil"])
-        if problem.pop("version") > CHECKPOINT_VERSION:
-            raise InputError("This checkpoint has a newer format. Upgrade lightning_mil.")
+        require_known_format("This checkpoint", problem.pop("version"), CHECKPOINT_VERSION)
         if not self.is_built:
             self.build(Problem(**problem))
 

@@ -91,8 +91,7 @@ class FineTunedMIL(ReinforcedMIL):
         return ReinforcedMIL(**settings)
 
     def start_from(self, trained: BagTask) -> None:
-        self.build(trained.problem)
-        self.load_state_dict(trained.state_dict(), strict=False)  # all but the reader
+        super().start_from(trained)
         if self.encoder_name in (None, self.problem.encoder):
             self.reader_scaler.load_state_dict(self.scaler.state_dict())
             self.reader_head.load_state_dict(self.classifier.state_dict())

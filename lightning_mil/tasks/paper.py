@@ -89,10 +89,6 @@ class PaperRLMIL(MILTask):
             **self.classifier_settings(),
         )
 
-    def start_from(self, trained: BagTask) -> None:
-        self.build(trained.problem)
-        self.load_state_dict(trained.state_dict(), strict=False)  # all but the policy
-
     def build_layers(self) -> None:
         super().build_layers()
         width = self.problem.n_features

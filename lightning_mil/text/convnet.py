@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lightning_mil.errors import InputError
+from lightning_mil.errors import require_known_format
 from lightning_mil.nn.convnet import ConvLevel
 from lightning_mil.text.encoder import Encoder
 
@@ -77,8 +77,7 @@ class ConvNetEncoder(Encoder):
     @classmethod
     def load(cls, folder: Path) -> "ConvNetEncoder":
         stored = json.loads((folder / SETTINGS_FILE).read_bytes())
-        if stored.pop("version") > FORMAT_VERSION:
-            raise InputError(f"{folder} has a newer format. Upgrade lightning_mil.")
+        require_known_format(folder, stored.pop("version"), FORMAT_VERSION)
         trained_on = stored.pop("trained_on")
         encoder = cls(**stored)
         encoder.trained_on = trained_on

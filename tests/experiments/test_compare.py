@@ -48,6 +48,10 @@ def test_a_rerun_with_other_settings_is_refused(points_arguments, cli, tmp_path)
     cli(*arguments)
     with pytest.raises(ValueError, match=r"another model\.bag_size"):
         cli(*arguments, "--model.bag_size=2")
+    (cell,) = tmp_path.glob("cells/*.json")
+    cell.write_text(json.dumps(json.loads(cell.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="newer format 2"):
+        cli(*arguments)
 
 
 def test_jobs_do_each_cell_once(points_arguments, cli, tmp_path):
