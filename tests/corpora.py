@@ -69,7 +69,7 @@ def reviews(n=240, seed=0):
         words = random.choice(["awful", "great"], 5, p=[[0.8, 0.2], [0.2, 0.8]][number % 2])
         text = "<br /><br />".join(f"{filler(random, 2)} was {word} {word} ." for word in words)
         split = "test" if number >= n * 0.75 else "train"
-        rows.append((text, number % 2, 2 + 7 * (number % 2), split, f"tt{number // 20}"))
+        rows.append((text, number % 2, 2 + 7 * (number % 2), split, f"tt{number // 4}"))
     return pd.DataFrame(rows, columns=["text", "label", "rating", "split", "movie_id"])
 
 

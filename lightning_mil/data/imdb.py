@@ -18,7 +18,7 @@ LABELS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"
 
 
 class IMDbDataModule(BagDataModule):
-    """Reviews with their official test split. Validation is cut from the training reviews.
+    """Reviews with their official test split. Validation is cut from the training films.
 
     A few reviews are in both official splits. They are only tested.
 
@@ -58,6 +58,10 @@ class IMDbDataModule(BagDataModule):
         cells = {name: np.array(table.cells(name), object)[kept].tolist() for name in columns.names}
         sample = Table(table.source, cells, np.asarray(table.rows)[kept].tolist(), table.notes)
         corpus = assemble(sample, columns, sentences=True)
+        if film:  # or validation would reward learning each film's names by heart
+            bags = corpus.bags
+            named = bags["split"].str.lower() + " " + bags["context"]
+            bags["group"] = named.where(bags["context"] != "", bags["bag"])
         if self.label == "label":
             corpus.bags["label"] = [LABELS.get(label_key(x), x) for x in corpus.bags["label"]]
         corpus.notes["rows read"] = len(splits)

@@ -121,6 +121,8 @@ def test_the_imdb_folder_keeps_its_official_split(tmp_path):
     assert tested(ours) == tested(theirs)
     assert len(tested(ours)) == 10
     assert ours.scheme.names == ("negative", "positive")
+    films = ours.corpus.bags["context"]
+    assert set(films[ours.splits == "val"]).isdisjoint(films[ours.splits == "train"])
     assert set(np.diff(ours.corpus.offsets)) == {5}
 
 
