@@ -6,11 +6,12 @@ from common import options, record
 from scipy import stats
 
 from lightning_mil.data import TableDataModule
+from lightning_mil.data.embedding import bare_bags
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import at_band, precision_by_coverage
+from lightning_mil.pipeline.baselines import tfidf
 from lightning_mil.pipeline.config import RecipeCLI
 from lightning_mil.pipeline.model import band_for_coverage
-from lightning_mil.pipeline.scoring import score
 from lightning_mil.pipeline.stages import Recipe, train
 from lightning_mil.tasks import InstanceTransfer
 
@@ -19,19 +20,36 @@ SEEDS = 3
 PHRASES = ["acting", "story", "music", "ending"]
 
 
+def accuracy(outputs, bags):
+    return float((outputs[0].argmax(1) == bags.targets).mean())
+
+
+def of_sentences(logits, targets):
+    curve = precision_by_coverage(logits, targets)
+    band = band_for_coverage(logits, COVERAGE)
+    return {
+        "sentences": at_band(curve, 0)["precision"],
+        "precision at coverage": at_band(curve, band)["precision"],
+    }
+
+
 def measure(model, data, sentences):
-    figures = {}
-    for split in ("train", "val", "test"):
-        bags = data.bags(split)
-        figures[f"{split} reviews"] = score(model.outputs(bags), bags.targets, model.labels)[
-            "accuracy"
-        ]
+    splits = {split: data.bags(split) for split in ("train", "val", "test")}
+    figures = {f"{name} reviews": accuracy(model.outputs(b), b) for name, b in splits.items()}
     logits = model.outputs(model.embed(sentences, data.cache_dir))[0]
-    curve = precision_by_coverage(logits, sentences.bags["label"].astype(int).to_numpy())
-    figures["sentences"] = at_band(curve, 0)["precision"]
-    figures["precision at coverage"] = at_band(curve, band_for_coverage(logits, COVERAGE))[
-        "precision"
-    ]
+    return figures | of_sentences(logits, sentences.bags["label"].astype(int).to_numpy())
+
+
+def baselines(recipe, sentences):
+    """TF-IDF and, if there is one, the ConvNet's own document classifier, on the same splits."""
+    data = recipe.data
+    labelled = bare_bags(sentences, sentences.bags["label"].astype(int).to_numpy())
+    train_bags, val, test = (data.bags(split) for split in ("train", "val", "test"))
+    on_reviews, on_sentences = (tfidf(train_bags, val, bags, 2)[1] for bags in (test, labelled))
+    figures = {"tfidf": {"test reviews": accuracy(on_reviews, test)}}
+    figures["tfidf"] |= of_sentences(on_sentences[0], labelled.targets)
+    if recipe.convnet:
+        figures["convnet"] = {"test reviews": accuracy(recipe.convnet.read_all(test).outputs, test)}
     return figures
 
 
@@ -96,6 +114,7 @@ if __name__ == "__main__":
             )
             for similarity, part in pd.DataFrame(runs).groupby("similarity")
         }
+        figures |= baselines(recipe, sentences)
         figures["reviews"] = {split: len(data.bags(split)) for split in ("train", "val", "test")}
         if recipe.convnet:  # the only recipe that reads all reviews of each film
             figures["contexts"] = contexts(first, data, pd.read_parquet(path)["rating"].to_numpy())
