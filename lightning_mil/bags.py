@@ -26,7 +26,8 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device, **options: Any) -> "Batch":
         """The same batch on a device. Lightning calls this in place of its slower search."""
-        return self._make(p.to(device, **options) if isinstance(p, Tensor) else p for p in self)
+        parts: list[Any] = [p.to(device, **options) if isinstance(p, Tensor) else p for p in self]
+        return Batch(*parts)
 
 
 class Selection(NamedTuple):

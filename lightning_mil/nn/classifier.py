@@ -23,8 +23,10 @@ class ReLULayers(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         # On more than two dimensions, Linear returns a view, and a view is slow to change in place.
-        outputs: Tensor = super().forward(input.reshape(-1, input.shape[-1]))
-        return outputs.view(*input.shape[:-1], outputs.shape[-1])
+        rows = input.reshape(-1, input.shape[-1])
+        for layer in self:
+            rows = layer(rows)
+        return rows.view(*input.shape[:-1], rows.shape[-1])
 
 
 @contextmanager
