@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil.pipeline.recipes import CONF
+from lightning_mil.text.cache import RECORD
 from tests.conftest import require
 from tests.processes import COMMAND, wait_for
 
@@ -134,3 +135,14 @@ def test_a_tune_array_shares_one_study(slurm, points_arguments, tmp_path):
     trials = pd.read_csv(tmp_path / "trials.csv")
     assert trials["state"].tolist() == ["COMPLETE"] * 5
     assert trials["params_model.learning_rate"].is_unique
+
+
+def test_an_embed_array_fills_the_cache_for_a_compare_array(slurm, posts_csv, encoder, tmp_path):
+    data = [f"--data.path={posts_csv}", f"--data.encoder={encoder}", f"--data.cache_dir={tmp_path}"]
+    wait_until_done(slurm, submit(slurm, tmp_path, "embed.sbatch", ["--array=3-4"], data), tmp_path)
+    (index,) = tmp_path.glob("v1/*/index.bin")
+    assert index.stat().st_size == RECORD.itemsize * pd.read_csv(posts_csv)["text"].nunique()
+    arguments = [*data, "--methods=majority,tfidf", "--seeds=2", f"--out={tmp_path}"]
+    job = submit(slurm, tmp_path, "compare.sbatch", ["--array=0-1"], arguments)
+    wait_until_done(slurm, job, tmp_path)
+    assert len(pd.read_csv(tmp_path / "results.csv")) == 4
