@@ -11,23 +11,23 @@ from lightning_mil.experiments.summary import summarise
 from lightning_mil.files import write_table, write_text
 from lightning_mil.pipeline.config import RecipeCLI
 
-PAPER_METHODS = ["tfidf", "mean-mlp", "mil", "ensemble", "full", "rl"]
-ATTENTION = "--model.pooling=Attention"
 HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=-2"]  # as in toxic10-finetune
 TARGETS = ("party", "gender", "age")
+FOUNDATIONS = ("Care", "Fairness", "Loyalty", "Authority", "Purity")
+ENSEMBLE_EPOCHS = 20  # by then its learning rate has fallen to 12%
+GRID_SETTINGS = {"mil": {}, "ensemble": {"epochs": ENSEMBLE_EPOCHS}, "full": {}, "rl": {}}
 
 
-def comparisons(data, work):
+def variant(work, name, base, **settings):
+    """The path of a method that is ``base`` with other settings."""
+    file = work / "methods" / f"{name}.yaml"
+    write_text(file, json.dumps({"include": f"methods/{base}", "model": {"init_args": settings}}))
+    return str(file)
+
+
+def our_comparisons(data, work):
     """Name: (arguments, methods, folds, seeds)."""
-
-    def variant(name, base, **settings):
-        file = work / "methods" / f"{name}.yaml"
-        write_text(
-            file, json.dumps({"include": f"methods/{base}", "model": {"init_args": settings}})
-        )
-        return str(file)
-
-    at_random = variant("finetune-random", "rl-finetune", selection="random")
+    at_random = variant(work, "finetune-random", "rl-finetune", selection="random")
     table = {
         "toxic5": (toxic(data), ["tfidf", "rl", "default"], 1, 10),
         "toxic5-finetune": (toxic(data, "toxic5-finetune"), ["tfidf", "rl", "rl-finetune"], 1, 5),
@@ -42,37 +42,45 @@ def comparisons(data, work):
     }
     for label in TARGETS:
         table[f"congress-{label}"] = (congress(data, label), ["majority", "tfidf", "default"], 5, 2)
+    return table
 
-    # The paper's grid.
-    for k in (5, 10):
-        for pooling in ("Attention", "Max", "Mean", "RepSet"):
-            arguments = [*toxic(data, f"toxic{k}"), f"--model.pooling={pooling}"]
-            methods = PAPER_METHODS if pooling == "Attention" else PAPER_METHODS[2:]
-            table[f"paper-toxic{k}-{pooling.lower()}"] = (arguments, methods, 1, 10)
-        table[f"paper-toxic{k}-rl-paper"] = (toxic(data, f"toxic{k}"), ["rl-paper"], 1, 5)
-    every_method = [*PAPER_METHODS, "rl-paper"]
-    for label in TARGETS:
-        table[f"paper-congress-{label}"] = ([*congress(data, label), ATTENTION], every_method, 5, 1)
-    for label in ("Care", "Fairness", "Loyalty", "Authority", "Purity"):
-        mfq = [
-            "--config=mfq",
-            f"--data.path={data}/mfq/participants.jsonl.gz",
-            f"--data.label={label}",
+
+def papers_grid(data, work):
+    """The same for the paper's tables. A method whose name has no pooling uses attention."""
+
+    def pooled(pooling):
+        suffix = "" if pooling == "Attention" else f"-{pooling.lower()}"
+        return [
+            variant(work, name + suffix, name, pooling={"class_path": pooling}, **settings)
+            for name, settings in GRID_SETTINGS.items()
         ]
-        table[f"paper-mfq-{label.lower()}"] = ([*mfq, ATTENTION], every_method, 5, 1)
-    roberta = ["--config=paper/parts/roberta", "--data.max_length=128", ATTENTION]
+
+    def algorithm_1(sampler, core, policy_input):
+        settings = {"sampler": sampler, "core": core, "policy_input": policy_input}
+        pretraining = {"pretrain_epochs": ENSEMBLE_EPOCHS} if core == "ensemble" else {}
+        return variant(work, "-".join(settings.values()), "rl-paper", **settings, **pretraining)
+
+    with_attention = ["tfidf", "mean-mlp", *pooled("Attention")]
+    every_method = [*with_attention, "rl-paper"]
+    every_pooling = with_attention + pooled("Max") + pooled("Mean") + pooled("RepSet")
+    table = {}
+    for name in ("toxic5", "toxic10"):
+        table[f"paper-{name}"] = (toxic(data, name), every_pooling, 1, 10)
+        table[f"paper-{name}-rl-paper"] = (toxic(data, name), ["tfidf", "rl-paper"], 1, 5)
+    for label in TARGETS:
+        table[f"paper-congress-{label}"] = (congress(data, label), every_method, 5, 1)
+    for label in FOUNDATIONS:
+        path = data / "mfq/participants.jsonl.gz"
+        mfq = ["--config=mfq", f"--data.path={path}", f"--data.label={label}"]
+        table[f"paper-mfq-{label.lower()}"] = (mfq, every_method, 5, 1)
+    variants = product(
+        ("static", "with_replacement", "without_replacement"),
+        ("mil", "ensemble"),
+        ("features", "autoencoder"),
+    )
+    table["paper-toxic5-variants"] = (toxic(data), [algorithm_1(*v) for v in variants], 1, 2)
+    roberta = ["--config=paper/parts/roberta", "--data.max_length=128"]
     table["paper-toxic5-roberta"] = ([*toxic(data), *roberta], every_method, 1, 3)
-    variants = [
-        variant(
-            f"{sampler}-{core}-{seen}", "rl-paper", sampler=sampler, core=core, policy_input=seen
-        )
-        for sampler, core, seen in product(
-            ("static", "with_replacement", "without_replacement"),
-            ("mil", "ensemble"),
-            ("features", "autoencoder"),
-        )
-    ]
-    table["paper-toxic5-variants"] = (toxic(data), variants, 1, 2)
     return table
 
 
@@ -89,7 +97,7 @@ def keep(name, folder):
 
 if __name__ == "__main__":
     given = options(__doc__, parts=["missing"])
-    table = comparisons(given.data, given.work)
+    table = our_comparisons(given.data, given.work) | papers_grid(given.data, given.work)
     missing = [name for name in table if not (RESULTS / f"{name}.csv").exists()]
     for name in missing if given.parts == ["missing"] else given.parts:
         arguments, methods, folds, seeds = table[name]
