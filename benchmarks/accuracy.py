@@ -79,7 +79,7 @@ def papers_grid(data, work):
         ("features", "autoencoder"),
     )
     table["paper-toxic5-variants"] = (toxic(data), [algorithm_1(*v) for v in variants], 1, 2)
-    roberta = ["--config=paper/parts/roberta", "--data.max_length=128"]
+    roberta = ["--config=paper/parts/roberta", "--data.max_length=128", "--data.bags_seed=0"]
     table["paper-toxic5-roberta"] = ([*toxic(data), *roberta], every_method, 1, 3)
     return table
 

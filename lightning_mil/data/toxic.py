@@ -21,13 +21,21 @@ class ToxicDataModule(BagDataModule):
         path: Comments with Jigsaw's flags, or with Civil Comments' share of raters.
         witnesses: Toxic comments in a toxic bag.
         super_bag_size: Comments in a bag.
+        bags_seed: Decides which comments make the bags. By default, the run's seed does, so each
+            seed has other comments to embed.
     """
 
     def __init__(
-        self, path: Any = None, witnesses: int = 5, super_bag_size: int = 50, **kwargs: Any
+        self,
+        path: Any = None,
+        witnesses: int = 5,
+        super_bag_size: int = 50,
+        bags_seed: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.path, self.witnesses, self.super_bag_size = path, witnesses, super_bag_size
+        self.bags_seed = bags_seed
 
     def read(self) -> Corpus:
         table = read_table(self.path, (*TEXT_COLUMNS, *JIGSAW_FLAGS, *CIVIL_COMMENTS_SHARES))
@@ -36,6 +44,5 @@ class ToxicDataModule(BagDataModule):
         flags = [name for name in JIGSAW_FLAGS if table.find(name)] if table.find("toxic") else []
         toxic = np.max([table.numbers(name) for name in flags or [main]], axis=0) >= 0.5
         labels = ("non-toxic", "toxic")
-        return hide_witnesses(
-            table, text, toxic, self.witnesses, self.super_bag_size, labels, self.seed
-        )
+        seed = self.seed if self.bags_seed is None else self.bags_seed
+        return hide_witnesses(table, text, toxic, self.witnesses, self.super_bag_size, labels, seed)

@@ -24,6 +24,14 @@ def test_toxic_bags_follow_the_papers_rule(k):
     np.testing.assert_array_equal(corpus.instances["witness"], table["toxic"][rows])
 
 
+def test_a_bags_seed_keeps_the_toxic_bags_while_the_split_changes():
+    table = corpora.comments()
+    first, redrawn = (ToxicDataModule(table, seed=seed) for seed in (0, 1))
+    resplit = ToxicDataModule(table, seed=1, bags_seed=0)
+    assert resplit.corpus.fingerprint == first.corpus.fingerprint != redrawn.corpus.fingerprint
+    assert (resplit.split.splits != first.split.splits).any()
+
+
 def test_jigsaws_flags_and_civil_comments_shares_give_the_same_bags():
     table = corpora.comments()
     jigsaw = table.assign(toxic=table["toxic"] * (table.index % 2), insult=table["toxic"])
