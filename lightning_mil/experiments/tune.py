@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import optuna
+import pandas as pd
 import yaml
 from optuna.distributions import (
     BaseDistribution,
@@ -35,6 +36,7 @@ from lightning_mil.pipeline.stages import train
 from lightning_mil.tasks.metrics import selection_score
 
 log = logging.getLogger(__name__)
+SPLITTING_KEYS = {"seed_everything", "data.seed", "data.bags_seed", "data.fold", "data.folds"}
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,13 @@ class Search:
         ]
         return RecipeCLI([config_argument(self.config), *flags, *more])
 
-    def open(self) -> SharedStudy:
+    def open(self) -> tuple[SharedStudy, pd.DataFrame]:
+        """The study, and the split that each of its trials must keep."""
         recipe = self.with_parameters({}).recipe()
         recipe.check()
         identity = identity_of(recipe) | {"space": self.space, "seeds": self.seeds}
-        return SharedStudy(self.storage, self.study, self.out, self.trials, self.grace, identity)
+        shared = SharedStudy(self.storage, self.study, self.out, self.trials, self.grace, identity)
+        return shared, recipe.data.split.table()
 
 
 def read_space(name: str) -> dict[str, Any]:
@@ -76,20 +80,15 @@ def read_space(name: str) -> dict[str, Any]:
 def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
     """Work on the study until it has all its trials, and write its results."""
     require_positive(trials=search.trials, seeds=search.seeds, grace=search.grace)
-    if splitting := search.space.keys() & {
-        "seed_everything",
-        "data.seed",
-        "data.fold",
-        "data.folds",
-    }:
+    if splitting := {key.replace(".init_args", "") for key in search.space} & SPLITTING_KEYS:
         raise InputError(
             f"{min(splitting)} moves test bags into validation, so it cannot be tuned."
         )
     distributions = {key: _distribution(key, spec) for key, spec in search.space.items()}
     search.with_parameters({key: _example(spec) for key, spec in distributions.items()})
-    study = search.open().study
+    shared, _ = search.open()
     in_parallel(partial(_work, search, distributions), jobs)
-    return _write_results(search, study)
+    return _write_results(search, shared.study)
 
 
 def _distribution(key: str, spec: Any) -> BaseDistribution:
@@ -134,12 +133,14 @@ class _Pruning(Callback):
 
 
 def _work(search: Search, distributions: dict[str, BaseDistribution], job: int) -> None:
-    shared = search.open()
+    shared, split = search.open()
     kept: dict[str, BagDataModule] = {}
     for trial in shared.trials(int(search.config["seed_everything"])):
         try:
             parameters = {key: _suggest(trial, key, spec) for key, spec in distributions.items()}
-            scores = [_score(search, parameters, n, trial, kept) for n in range(search.seeds)]
+            scores = [
+                _score(search, parameters, n, trial, kept, split) for n in range(search.seeds)
+            ]
             shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
             log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
         except optuna.TrialPruned:
@@ -159,6 +160,7 @@ def _score(
     repeat: int,
     trial: optuna.Trial,
     kept: dict[str, BagDataModule],
+    split: pd.DataFrame,
 ) -> float:
     cli = search.with_parameters(parameters)
     recipe, key = cli.recipe(), json.dumps(cli.as_dict()["data"])
@@ -168,6 +170,8 @@ def _score(
         kept.clear()
         recipe.data = kept[key] = data
     recipe.check()
+    if not recipe.data.split.table().equals(split):
+        raise InputError("These settings change the split, which moves test bags into validation.")
     # Only the training seed changes. Another split would validate on this one's test bags.
     recipe.data.training_seed = recipe.data.seed + repeat
     with tempfile.TemporaryDirectory() as folder, without_epochs():

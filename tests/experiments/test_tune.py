@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pandas as pd
 import pytest
@@ -43,6 +44,28 @@ def test_a_study_resumes_survives_failures_and_never_sees_test_bags(
     assert best["learning_rate"] == pytest.approx(top["params_model.learning_rate"])
     assert {"history.png", "importance.png"} <= set(os.listdir(tmp_path))
     cli("fit", "--config", tmp_path / "best.yaml", "--out", tmp_path / "run")
+
+
+@pytest.mark.parametrize("key", ["seed_everything", "data.fold", "data.init_args.seed"])
+def test_seeds_and_folds_cannot_be_tuned(key, points_arguments, refusal, tmp_path):
+    (tmp_path / "space.yaml").write_text(f"{key}: [0, 1]")
+    arguments = [*points_arguments, "--space", tmp_path / "space.yaml", "--out", tmp_path]
+    assert "cannot be tuned" in refusal("tune", *arguments)
+
+
+def test_only_trials_that_keep_the_split_are_scored(cli, tmp_path):
+    bags = np.arange(40).repeat(2 + np.arange(40) % 3)
+    table = pd.DataFrame({"bag": bags, "label": bags % 2, "x": np.sin(np.arange(len(bags)))})
+    table.to_csv(tmp_path / "points.csv", index=False)
+    (tmp_path / "space.yaml").write_text("{data.min_texts: [2, 3], data.max_texts: [3, 4]}")
+    data = ["--data.path", tmp_path / "points.csv", "--data.features=x", "--config=methods/full"]
+    search = ["--space", tmp_path / "space.yaml", "--trials=6", "--out", tmp_path]
+    cli("tune", *data, "--model.epochs=1", *search)
+    trials = pd.read_csv(tmp_path / "trials.csv")
+    resplit = trials["params_data.min_texts"] == 3
+    assert set(trials["state"][~resplit]) == {"COMPLETE"}
+    assert set(trials["state"][resplit]) == {"FAIL"}
+    assert trials["error"][resplit].str.contains("change the split").all()
 
 
 def test_poor_trials_are_pruned(points_arguments, cli, tmp_path):
