@@ -15,6 +15,8 @@ from lightning_mil.errors import InputError
 
 MOST_TERMS = 200_000
 NOT_A_WORD = r"[^\pL\pM\pN_]+"
+# These scripts put no spaces between words, so each letter counts as one, and pairs do the rest.
+UNSPACED_LETTER = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*)"
 
 
 class TermCounts:
@@ -66,7 +68,8 @@ def _tokenize(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     distinct = pc.dictionary_encode(chunks.flatten())
     # The regular expression is the slow part, so it sees each distinct chunk only once.
     composed = [unicodedata.normalize("NFC", chunk) for chunk in distinct.dictionary.to_pylist()]
-    pieces = pc.split_pattern_regex(pc.utf8_lower(pa.array(composed, texts.type)), NOT_A_WORD)
+    spaced = pc.replace_substring_regex(pa.array(composed, texts.type), UNSPACED_LETTER, r" \1 ")
+    pieces = pc.split_pattern_regex(pc.utf8_lower(spaced), NOT_A_WORD)
     real = pc.not_equal(pieces.flatten(), "").to_numpy(zero_copy_only=False)
     words = pc.dictionary_encode(pieces.flatten().filter(real))
     piece_offsets = offsets_of(real)[pieces.offsets.to_numpy()]

@@ -115,6 +115,18 @@ def test_accents_count_alike_however_they_are_encoded():
     assert Vocabulary.fit(bags_of([["caf\xe9"], ["cafe\u0301"]])).terms == ["caf\xe9"]
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "shared"),
+    [
+        ("我要退款了", "请退款给App", {"退", "款", "退 款"}),
+        ("これはバグ", "バグだ", {"バ", "グ", "バ グ"}),
+        ("ดีมาก", "ไม่ดี", {"ดี"}),
+    ],
+)
+def test_texts_without_spaces_share_their_letters_and_pairs(one, other, shared):
+    assert set(Vocabulary.fit(bags_of([[one], [other]])).terms) == shared
+
+
 def test_instances_share_their_bags_tfidf_exactly():
     bags = bags_of([["a b a", "b c", "?"], ["c a b"], ["a a", "z"]])
     vocabulary = Vocabulary.fit(bags)
