@@ -43,7 +43,7 @@ def fit(
     the metrics.
     """
     recipe = Recipe(data, model or ReinforcedMIL(), blend, convnet, trainer or {})
-    return fit_run(recipe, Path(out), hide_text=hide_text) or {}
+    return fit_run(recipe, Path(out).expanduser(), hide_text=hide_text) or {}
 
 
 def load(run: str | os.PathLike[str], allow: Iterable[type] = ()) -> "Predictor":
