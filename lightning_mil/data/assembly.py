@@ -1,9 +1,6 @@
 """From a table's rows to a corpus's bags."""
 
-import ast
 import fnmatch
-import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +13,7 @@ from lightning_mil.bags import offsets_of
 from lightning_mil.data.cells import LONGEST_TEXT, Table, as_text, fold_name
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.labels import label_key
+from lightning_mil.data.lists import cells_or_lists
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.text.sentences import sentence_spans
 
@@ -127,7 +125,7 @@ def one_value_a_bag(
 
 
 def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) -> pd.DataFrame:
-    cells = _parse_lists(table.cells(name), table)
+    cells = cells_or_lists(table, name)
     found: list[tuple[Any, ...]] = []
     for at in wanted.tolist():
         for cell in cells[at] if isinstance(cells[at], LISTS) else [cells[at]]:
@@ -145,30 +143,6 @@ def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) ->
                 found.append((at, text))
     names = ["at", "text", "start", "end"] if sentences else ["at", "text"]
     return pd.DataFrame(found, columns=names)
-
-
-def _parse_lists(cells: list[Any], table: Table) -> list[Any]:
-    """Undo what CSV does to a column of lists, if every cell of it was one."""
-    parsed = []
-    for cell in cells:
-        if not isinstance(cell, str) or not (cell[:1] + cell[-1:] == "[]" or not cell):
-            return cells
-        parsed.append(_parse_list(cell) if cell else [])
-        if parsed[-1] is None:
-            return cells
-    table.notes["cells read as lists"] += len(cells)
-    return parsed
-
-
-def _parse_list(cell: str) -> list[Any] | None:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                value = parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        return value if isinstance(value, list) else None
-    return None
 
 
 def _feature_columns(table: Table, patterns: Sequence[str], columns: Columns) -> list[str]:
@@ -190,7 +164,7 @@ def _read_features(table: Table, names: list[str]) -> np.ndarray:
 
 def _read_feature(table: Table, name: str) -> np.ndarray:
     """A column of numbers, or of whole vectors."""
-    cells = _parse_lists(table.cells(name), table)
+    cells = cells_or_lists(table, name)
     if not isinstance(cells[0], LISTS):
         return table.numbers(name)
     vectors = np.empty((len(cells), len(cells[0])), dtype=np.float32)

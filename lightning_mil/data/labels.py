@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from lightning_mil.data.cells import NO_NUMBER, THOUSANDS_OR_DECIMALS, as_number
+from lightning_mil.data.cells import NO_NUMBER, UNCLEAR_MARK, as_number, unclear_number
 from lightning_mil.errors import InputError, suggest
 
 Target = Literal["classes", "median", "regression"]
@@ -34,13 +34,8 @@ def is_labelled(labels: Sequence[str], numeric: bool) -> np.ndarray:
 
 def label_values(labels: Sequence[str]) -> np.ndarray:
     """Labels that must be numbers."""
-    # 1,234 is a decimal only if some other cell, such as 3,5, shows that commas are decimal here.
-    with_comma = [label for label in labels if "," in label]
-    if with_comma and all(THOUSANDS_OR_DECIMALS.fullmatch(label) for label in with_comma):
-        raise InputError(
-            f"The score {with_comma[0]!r} may have a decimal comma or a thousands separator. "
-            "Save the scores with a decimal point and no separator."
-        )
+    if (place := unclear_number(labels)) is not None:
+        raise InputError(f"The score {labels[place]!r} {UNCLEAR_MARK}")
     values = np.array([as_number(label) for label in labels], dtype=float)
     if not np.isfinite(values).all():
         odd = labels[int(np.argmin(np.isfinite(values)))]

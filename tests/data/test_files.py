@@ -90,6 +90,32 @@ def test_frames_data_sets_and_lists(tmp_path):
         assert contents(source) == ROWS
 
 
+@given(
+    bags=st.lists(
+        st.lists(st.text(" an.1,[]\"'\n\\\xe9").filter(str.strip), min_size=1), min_size=1
+    ),
+    container=st.sampled_from([list, lambda items: np.array(items, dtype=object)]),
+    missing=st.sampled_from([[], [None], [np.nan]]),
+)
+def test_lists_and_arrays_survive_csv(tmp_path_factory, bags, container, missing):
+    table = pd.DataFrame({"text": [container(missing + bag) for bag in bags], "label": "x"})
+    path = saved(tmp_path_factory.getbasetemp(), table.to_csv(index=False))
+    corpus = TableDataModule(path).corpus
+    assert corpus.texts.to_pylist() == [text for bag in bags for text in bag]
+    assert np.diff(corpus.offsets).tolist() == [len(bag) for bag in bags]
+
+
+def test_an_array_that_numpy_shortened_is_refused(tmp_path):
+    table = pd.DataFrame({"text": [np.full(n, "hi") for n in (2, 1001)], "label": "x"})
+    with pytest.raises(InputError, match="row 3: the list in 'text' was shortened"):
+        contents(saved(tmp_path, table.to_csv(index=False)))
+
+
+@pytest.mark.parametrize("text", ["[deleted]", "[citation needed]", "[...]", "[it's]"])
+def test_a_text_in_brackets_is_no_list(text):
+    assert contents(pd.DataFrame([["a", text, "x"]], columns=HEADER)) == [["a", text, "x"]]
+
+
 def test_a_hub_name_goes_to_datasets(monkeypatch):
     known = {"owner/name": datasets.DatasetDict(train=datasets.Dataset.from_pandas(FRAME))}
     monkeypatch.setattr(datasets, "load_dataset", known.__getitem__)
@@ -185,8 +211,20 @@ def test_numeric_features(tmp_path):
     for data in (
         TableDataModule(headerless, "c2", label="c1", features="*", header=False),
         TableDataModule(vectors, features=["v"]),
+        TableDataModule(saved(tmp_path, vectors.to_csv(), "vectors.csv"), features=["v"]),
     ):
         np.testing.assert_array_equal(data.corpus.features, expected)
         assert data.encoder is None
     with pytest.raises(InputError, match="row 3: 'f1' must be a number, not ''"):
         TableDataModule(saved(tmp_path, "label,f1\nx,1\ny,\n"), features="f*").read()
+
+
+def test_a_mark_in_a_feature_is_read_only_where_the_column_settles_it():
+    def read(*cells):
+        table = pd.DataFrame({"f": cells, "label": "x"})
+        return TableDataModule(table, features="f").corpus.features[:, 0].tolist()
+
+    assert read("0,5", "1,250") == read("0.5", "1.250") == [0.5, 1.25]
+    for cells in (("900", "1,250"), ("0.5", " -1,250"), ("0,5", "1.250")):
+        with pytest.raises(InputError, match=r"row 2: .* or a thousands separator"):
+            read(*cells)
