@@ -23,6 +23,15 @@ def edit_manifest(folder, change):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
+def test_a_model_moves_between_machines_with_and_without_bf16(run, posts_csv, monkeypatch):
+    bags = pd.read_csv(posts_csv).groupby("bag")["text"].agg(list)[:20]
+    found = []
+    for has_bf16 in (False, True):
+        monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda _, h=has_bf16: h)
+        found.append(lightning_mil.load(run).predict_proba(bags))
+    assert 0 < np.abs(found[0] - found[1]).max() < 0.1
+
+
 def test_a_copy_predicts_for_unlabelled_bags_as_the_run_did(run, copy, posts_csv, cli, tmp_path):
     expected = pd.read_csv(run / "predictions.csv")
     table = pd.read_csv(posts_csv).query("bag in @expected.bag")[["bag", "text"]]

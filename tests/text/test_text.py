@@ -43,6 +43,14 @@ def test_the_default_encoder_knows_its_limit_and_some_english(real_encoder):
     assert dog @ puppy > dog @ taxes + 0.2
 
 
+def test_the_default_encoder_keeps_its_features_in_bf16(real_encoder):
+    texts = ["No.", "Please stop blanking this page, or you will be blocked.", "So very long " * 40]
+    halved = TransformerEncoder(dtype=torch.bfloat16)
+    exact, rounded = (torch.tensor(e.embed(texts)[0]).double() for e in (real_encoder, halved))
+    assert torch.cosine_similarity(exact, rounded).min() >= 0.999
+    assert halved.fingerprint != real_encoder.fingerprint
+
+
 def test_a_limit_past_the_models_is_refused(encoder):
     with pytest.raises(InputError, match="reads 3 to 32 tokens"):
         TransformerEncoder(encoder, max_length=33)
