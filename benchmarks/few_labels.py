@@ -19,7 +19,7 @@ from lightning_mil.io.files import write_table
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.scoring import run_baseline
+from lightning_mil.runs.scoring import fit_baseline
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import ReinforcedMIL
 
@@ -61,7 +61,7 @@ def sample(data, n_bags, seed):
 
 def outputs_of(method, data):
     if method == "tfidf":
-        return run_baseline("tfidf", data, version=2)[1]
+        return fit_baseline("tfidf", data, version=2)[0].outputs(data.bags("test"))
     recipe = Recipe(data, ReinforcedMIL(members=method), trainer={"devices": 1, "logger": False})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
         task = Training(recipe, Path(folder), resumable=False).run()

@@ -78,7 +78,7 @@ def reinforce(data, epochs, device):
     task, train, val = ReinforcedMIL(), data.bags("train"), data.bags("val")
     task.start(data)
     optimizers = task.to(device).configure_optimizers()
-    task.bag_weights, task.optimizers = task.member_weights(train), lambda: optimizers
+    task.teams, task.optimizers = task.teams_for(train), lambda: optimizers
 
     def update(optimizer, loss):
         loss.backward()

@@ -51,9 +51,8 @@ def baselines(recipe, sentences):
     data = recipe.data
     labelled = bare_bags(sentences, sentences.bags["label"].astype(int).to_numpy())
     train_bags, val, test = (data.bags(split) for split in ("train", "val", "test"))
-    on_reviews, on_sentences = (
-        tfidf(data.split.target, [train_bags, val, bags])[1] for bags in (test, labelled)
-    )
+    (baseline,) = tfidf(data.split.to_predict, train_bags, val)
+    on_reviews, on_sentences = baseline.outputs(test), baseline.outputs(labelled)
     figures = {"tfidf": {"test reviews": accuracy(on_reviews, test)}}
     figures["tfidf"] |= of_sentences(on_sentences[0], labelled.targets)
     if recipe.convnet:

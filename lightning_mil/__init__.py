@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING, Any
 from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 
 if TYPE_CHECKING:
-    from lightning_mil.api import Predictor, fit, load
+    from lightning_mil.api import Predictor, analyze, fit, load
     from lightning_mil.estimator import MILClassifier
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MILClassifier", "ModelWarning", "OutOfTime", "Predictor", "fit", "load"]
+__all__ = [
+    "InputError",
+    "MILClassifier",
+    "ModelWarning",
+    "OutOfTime",
+    "Predictor",
+    "analyze",
+    "fit",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

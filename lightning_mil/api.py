@@ -1,7 +1,8 @@
-"""The Python interface: ``fit``, ``load`` and ``Predictor``."""
+"""The Python interface: ``fit``, ``analyze``, ``load`` and ``Predictor``."""
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ import pandas as pd
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import BlendPart
+from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
-from lightning_mil.data.given import corpus_of
-from lightning_mil.errors import InputError
+from lightning_mil.data.given import corpus_of, covariates_of
+from lightning_mil.errors import InputError, suggest
+from lightning_mil.evidence.cautions import cautions_about
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
@@ -45,6 +49,21 @@ def fit(
     return fit_run(recipe, Path(out).expanduser(), hide_text=hide_text) or {}
 
 
+def analyze(
+    data: BagDataModule,
+    out: str | os.PathLike[str],
+    model: BagTask | None = None,
+    *,
+    folds: int = 5,
+    hide_text: bool = False,
+    trainer: dict[str, Any] | None = None,
+) -> dict[str, pd.DataFrame]:
+    """Do what the ``analyze`` command does, and return its tables by the names of their files."""
+    recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
+    study = run_study(lambda: recipe, folds, Path(out).expanduser(), hide_text=hide_text)
+    return {**study.tables, "table": study.headline} if study else {}
+
+
 def load(run: str | os.PathLike[str], allow: Iterable[type] = ()) -> "Predictor":
     """Open a run, or a copy of its model folder. ``allow`` names classes of yours that it uses."""
     return Predictor(*ModelFolder(Path(run).expanduser(), allow).load())
@@ -57,39 +76,65 @@ class Predictor:
     model that splits documents into sentences, it may also be one string. For one that was trained
     on features and texts, it is a list of ``(text, vector)`` pairs. A DataFrame with the columns
     of the training table is a bag for any model.
+
+    ``covariates`` is a DataFrame, or a dict of lists, with one row for each bag.
     """
 
     def __init__(self, model: BagTask, encoder: Encoder | None) -> None:
         self._model, self._encoder = model, encoder
 
     @property
+    def targets(self) -> list[str]:
+        return self._model.targets.names
+
+    def of(self, target: str) -> "Predictor":
+        """The model of one of its targets."""
+        if target not in self.targets:
+            raise InputError(f"The model has no target {target!r}. {suggest(target, self.targets)}")
+        model = self._model.per_target[self.targets.index(target)]
+        model.interval = self._model.interval
+        return Predictor(model, self._encoder)
+
+    @property
     def labels(self) -> list[str]:
         """The class names, in the order of ``predict_proba``'s columns. Empty for regression."""
+        if len(self.targets) > 1:
+            raise InputError(f"Choose one of the targets {self.targets} with `.of(name)`.")
         return list(self._model.target.labels)
 
-    def predict(self, bags: Bags, neutral_band: float = 0.0) -> list[Any]:
-        """A label or, for regression, a number for each bag.
+    def predict(self, bags: Bags, neutral_band: float = 0.0, covariates: Any = None) -> list[Any]:
+        """A label or a number for each bag or, of several targets, a dict of those by name.
 
         With a band, a bag whose probability is that close to 0.5 gets the label ``neutral``.
         """
         if not (listed := list(bags)):
             return []
-        table = self._model.predictions([self._model.read_all(self._read(listed)[1])], neutral_band)
+        table = self.predictions(listed, neutral_band, covariates)
+        if len(self.targets) > 1:
+            return list(table[self.targets].to_dict("records"))
         return list(table["prediction"].tolist())
 
-    def predict_proba(self, bags: Bags) -> np.ndarray:
+    def predictions(
+        self, bags: Bags, neutral_band: float = 0.0, covariates: Any = None
+    ) -> pd.DataFrame:
+        """The predictions file as a table. ``bag`` counts from 0."""
+        reading = self._model.read_all(self._checked(list(bags), covariates))
+        return self._model.predictions([reading], neutral_band).astype({"bag": int})
+
+    def predict_proba(self, bags: Bags, covariates: Any = None) -> np.ndarray:
         """``(bags, labels)``."""
         if not self.labels:
             raise InputError("This model predicts a number, so it has no probabilities.")
         if not (listed := list(bags)):
             return np.zeros((0, len(self.labels)))
-        return self._model.read_all(self._read(listed)[1]).outputs[0].softmax(-1).numpy()
+        reading = self._model.read_all(self._checked(listed, covariates))
+        return reading.outputs[0].softmax(-1).numpy()
 
     def explain(self, bags: Bags) -> pd.DataFrame:
         """``evidence.csv`` as a table. ``bag`` and ``row`` count from 0 in what was given."""
         corpus, embedded = self._read(list(bags))
-        table = evidence_table(self._model, corpus, explain(self._model, embedded))
-        return table.astype({"bag": int})
+        evidence = [explain(model, embedded) for model in self._model.per_target]
+        return evidence_table(self._model.targets, corpus, evidence).astype({"bag": int})
 
     def score_contexts(
         self, phrases: Sequence[str], bags: Bags, labels: Iterable[Any], contexts: Iterable[Any]
@@ -99,6 +144,14 @@ class Predictor:
         names = corpus.bags["context"].to_numpy(object)
         phrases = [phrases] if isinstance(phrases, str) else phrases
         return score_contexts(self._model, self._encoder, embedded, names, phrases)
+
+    def _checked(self, bags: list[Any], covariates: Any) -> BagSet:
+        embedded, table = self._read(bags)[1], self._model.schema.table
+        cells = covariates_of(bags, covariates, table)
+        if N_TEXTS in (table.get("covariates") or []):
+            cells.setdefault(N_TEXTS, embedded.sizes.astype(str).astype(object))
+        cautions_about(self._model, embedded := replace(embedded, covariates=cells))
+        return embedded
 
     def _read(self, bags: list[Any], **of_bags: list[Any]) -> tuple[Corpus, BagSet]:
         schema = self._model.schema

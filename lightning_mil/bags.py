@@ -1,8 +1,8 @@
 """Bags as every layer sees them: row numbers into one flat table, and padded batches of those."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -73,9 +73,11 @@ class BagSet:
     texts: pa.Array | None  # for each corpus row
     rows: np.ndarray
     offsets: np.ndarray
-    targets: np.ndarray
+    targets: np.ndarray  # as ``Targets.encode`` gives them
     ids: np.ndarray
-    groups: np.ndarray
+    groups: np.ndarray  # what no split may part
+    people: np.ndarray | None = None  # the user's own groups, if there are any
+    covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -98,6 +100,8 @@ class BagSet:
         """Some bags, in the order given. A bag may be named twice."""
         members, offsets = take_ranges(self.offsets, bags)
         of_bags = {name: getattr(self, name)[bags] for name in ("targets", "ids", "groups")}
+        of_bags["people"] = None if self.people is None else self.people[bags]
+        of_bags["covariates"] = {name: cells[bags] for name, cells in self.covariates.items()}
         return replace(self, rows=self.rows[members], offsets=offsets, **of_bags)
 
     def keep(self, instances: np.ndarray) -> "BagSet":
@@ -118,7 +122,7 @@ class BagSet:
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Add values of instances up by bag."""
-        return np.add.reduceat(values, self.offsets[:-1], axis=0)
+        return np.add.reduceat(values, self.offsets[:-1], axis=0) if len(self) else values
 
     def instance_features(self, instances: np.ndarray | slice) -> Tensor:
         """``(instances, features)`` in fp32, on the CPU."""

@@ -18,7 +18,7 @@ from lightning_mil.text.transformer import DEFAULT_ENCODER
 
 
 class _Lists(BagDataModule):
-    tests = False  # the caller does
+    held_out = ("val",)  # the caller tests
 
     def __init__(self, corpus: Corpus, **kwargs: Any) -> None:
         super().__init__(**kwargs)

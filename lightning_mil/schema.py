@@ -1,11 +1,11 @@
 """What a model and its data tell each other. Neither reads anything else of the other."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Protocol
 
 from lightning_mil.bags import BagSet, Seen
 from lightning_mil.errors import InputError
-from lightning_mil.targets import Target
+from lightning_mil.targets import Target, Targets
 
 TokenPooling = Literal["mean", "first", "last"]
 
@@ -25,16 +25,25 @@ class EncoderChoice:
 class Schema:
     """What a model reads and predicts."""
 
-    target: Target
+    targets: Targets
     n_features: int
     encoder: EncoderChoice | None = None  # None for a table's own features
     table: dict[str, Any] = field(default_factory=dict)  # ``TableDataModule``'s arguments
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Schema":
-        """The inverse of ``asdict``."""
+        """The inverse of ``stored``. Versions 1 and 2 had one target."""
         encoder = stored["encoder"] and EncoderChoice(**stored["encoder"])
-        return cls(Target.of(**stored["target"]), stored["n_features"], encoder, stored["table"])
+        targets = Targets(Target.of(**each) for each in stored.get("targets") or [stored["target"]])
+        return cls(targets, stored["n_features"], encoder, stored["table"])
+
+    def stored(self) -> dict[str, Any]:
+        encoder = self.encoder and asdict(self.encoder)
+        return vars(self) | {"targets": [*map(asdict, self.targets)], "encoder": encoder}
+
+    @property
+    def target(self) -> Target:
+        return self.targets.only
 
     def require_features(self, found: int) -> None:
         if found != self.n_features:

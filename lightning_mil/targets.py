@@ -3,16 +3,17 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 
+from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.evaluation import metrics
-from lightning_mil.io.cells import NO_NUMBER, as_number
+from lightning_mil.io.cells import NO_NUMBER, as_number, fold_name
 from lightning_mil.io.labels import label_key, label_values
 from lightning_mil.nn.losses import CrossEntropy, Objective, SquaredError
 
@@ -27,22 +28,33 @@ class Target(ABC):
 
     labels: tuple[str, ...] = ()
     edges: tuple[float, ...] = ()  # between classes that are made from numbers
+    name: str = field(default="label", compare=False)
 
     headline: ClassVar[str]
+    reported: ClassVar[tuple[str, ...]]  # the metrics that get an interval
+    constant_guess: ClassVar[str]  # what the simplest baseline says
     least_caution: ClassVar[float]  # the lowest power by which a short bag's evidence shrinks
 
     @staticmethod
-    def of(labels: Sequence[str], edges: Sequence[float] = ()) -> "Target":
+    def of(labels: Sequence[str], edges: Sequence[float] = (), name: str = "label") -> "Target":
         """The target that a stored file describes."""
-        return Classes(tuple(labels), tuple(edges)) if labels else Number()
+        return Classes(tuple(labels), tuple(edges), name) if labels else Number(name=name)
 
     @property
     def n_outputs(self) -> int:
         return len(self.labels) or 1
 
+    @property
+    def reads_numbers(self) -> bool:
+        return bool(self.edges) or not self.labels
+
     @abstractmethod
     def encode(self, labels: Sequence[str]) -> np.ndarray:
         """Class numbers or values, from labels as typed."""
+
+    @abstractmethod
+    def decode(self, truth: np.ndarray) -> np.ndarray:
+        """Class names or values."""
 
     @abstractmethod
     def strata(self, truth: np.ndarray) -> np.ndarray:
@@ -103,6 +115,13 @@ class Target(ABC):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The outputs and the truth of bags that an interval should allow for."""
 
+    def imagine_defeat(
+        self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Two models' outputs, and the truth, of bags on which the first does worse."""
+        outputs, imagined = self.imagine(ours, truth, right=False)
+        return outputs, self.as_outputs(imagined), imagined
+
     def measure(self, metric: str, draws: np.ndarray, truth: np.ndarray) -> float:
         """One metric of ``(draws, bags, outputs)``, as the mean over the draws."""
         alike = np.ones((1, len(truth)))
@@ -121,22 +140,26 @@ class Classes(Target):
     """Outputs are logits. A value at an edge belongs to the class above."""
 
     headline = "macro_f1"
+    reported = ("macro_f1", "auroc", "accuracy")
+    constant_guess = "the majority class"
     least_caution = 0.5
 
     @classmethod
-    def of_labels(cls, labels: Sequence[str], notes: Counter[str]) -> "Classes":
-        """Sorted classes, each under its commonest spelling."""
+    def of_labels(
+        cls, labels: Sequence[str], notes: Counter[str], order: Sequence[str] = ()
+    ) -> "Classes":
+        """Classes in this order or else sorted, each under its commonest spelling."""
         spellings: dict[str, list[str]] = {}
         for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0])):
             spellings.setdefault(label_key(label), []).append(label)
         if len(spellings) > MOST_CLASSES:
             raise InputError(
                 f"The labels make {len(spellings):,} classes, and the limit is {MOST_CLASSES}. "
-                "Check "
-                "--data.label or, if they are scores, set --data.target regression."
+                "Check --data.label or, if they are scores, set --data.target regression."
             )
         names = []
-        for key in sorted(spellings, key=lambda key: (as_number(key) or 0, key)):
+        places = {label_key(name): place for place, name in enumerate(order)}
+        for key in sorted(spellings, key=lambda k: (places.get(k, 0), as_number(k) or 0, k)):
             names.append(spellings[key][0] if as_number(key) is None else key)
             if len(spellings[key]) > 1 or key in NO_NUMBER:
                 count = sum(label in spellings[key] for label in labels)
@@ -166,8 +189,14 @@ class Classes(Target):
         numbers = {label_key(name): number for number, name in enumerate(self.labels)}
         for label in set(labels):
             if label_key(label) not in numbers:
-                raise InputError(f"The model has no class {label!r}. {suggest(label, self.labels)}")
+                raise InputError(
+                    f"The model has no class {label!r}. {suggest(label, self.labels)} "
+                    "--data.classes can merge it with another, or leave it out."
+                )
         return np.array([numbers[label_key(label)] for label in labels], dtype=np.int64)
+
+    def decode(self, truth: np.ndarray) -> np.ndarray:
+        return np.asarray(np.array(self.labels, dtype=object)[truth])
 
     def strata(self, truth: np.ndarray) -> np.ndarray:
         return truth
@@ -207,7 +236,7 @@ class Classes(Target):
         return next(word for word in answers if word not in map(label_key, self.labels))
 
     def columns(self, outputs: np.ndarray, neutral_band: float = 0.0) -> dict[str, Any]:
-        names = np.array(self.labels, dtype=object)[self.decide(outputs)]
+        names = self.decode(self.decide(outputs))
         shares = zip(self.labels, softmax(outputs, -1).T, strict=True)
         prediction = np.where(margins(outputs) < neutral_band, self.undecided, names)
         return {"prediction": prediction} | {f"p_{label}": share for label, share in shares}
@@ -240,10 +269,15 @@ class Number(Target):
     """The one output is the value, in its own unit."""
 
     headline = "r2"
+    reported = ("r2", "pearson_r", "mae")
+    constant_guess = "the mean"
     least_caution = 0.0
 
     def encode(self, labels: Sequence[str]) -> np.ndarray:
         return label_values(labels)
+
+    def decode(self, truth: np.ndarray) -> np.ndarray:
+        return truth
 
     def strata(self, truth: np.ndarray) -> np.ndarray:
         return np.zeros(len(truth), dtype=int)
@@ -288,15 +322,102 @@ class Number(Target):
     ) -> tuple[np.ndarray, np.ndarray]:
         """An extreme value that is hit, or a usual one that is missed by far."""
         gaps = truth - (truth.mean() if right else self.decide(outputs))
-        far = truth.mean(keepdims=True) + max(np.abs(gaps).max(), FAR * np.sqrt(np.mean(gaps**2)))
+        far = truth.mean(keepdims=True) + _farthest(gaps)
         return self.as_outputs(far), far if right else truth.mean(keepdims=True)
+
+    def imagine_defeat(
+        self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Both miss by far, and the first by as much more as the two ever differ."""
+        usual = truth.mean(keepdims=True)
+        worse, far = (
+            usual - _farthest(ours - theirs),
+            usual + _farthest(truth - self.decide(theirs)),
+        )
+        return self.as_outputs(worse), self.as_outputs(usual), far
 
     def _score(self, outputs: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         errors = self.decide(outputs) - truth
         return {
             "r2": self.measure("r2", outputs[None], truth),
-            "mae": np.abs(errors).mean(),
+            "pearson_r": self.measure("pearson_r", outputs[None], truth),
+            "mae": self.measure("mae", outputs[None], truth),
             "rmse": np.sqrt(np.mean(errors**2)),
+        }
+
+
+def _farthest(gaps: np.ndarray) -> float:
+    return float(max(np.abs(gaps).max(), FAR * np.sqrt(np.mean(gaps**2))))
+
+
+class Known(NamedTuple):
+    """The bags that have one target's label."""
+
+    places: np.ndarray  # among all the bags
+    bags: BagSet  # with that label alone
+
+
+class Targets(tuple[Target, ...]):
+    """All that one model predicts. The outputs of several lie side by side.
+
+    With one target, the truth is that target's own, and keys and columns carry no name.
+    """
+
+    @property
+    def only(self) -> Target:
+        if len(self) > 1:
+            raise InputError(f"This takes one target, and there are several: {self.names}.")
+        return self[0]
+
+    @property
+    def names(self) -> list[str]:
+        return [target.name for target in self]
+
+    def encode(self, labels: Mapping[str, Sequence[str]]) -> np.ndarray:
+        """From the labels of each column. Of several, ``(bags, targets)`` with NaN for none."""
+        if len(self) == len(labels) == 1:
+            return self[0].encode(*labels.values())
+        by_name = {fold_name(name): np.array(cells, dtype=object) for name, cells in labels.items()}
+        if len(self) == 1 or not by_name.keys() & set(map(fold_name, self.names)):
+            raise InputError(f"The model predicts {self.names}, and the labels are {[*labels]}.")
+        truth = np.full((len(next(iter(by_name.values()))), len(self)), np.nan)
+        for column, target in zip(truth.T, self, strict=True):
+            if (cells := by_name.get(fold_name(target.name))) is not None:
+                column[cells != ""] = target.encode(cells[cells != ""].tolist())
+        return truth
+
+    def truths(self, truth: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each target, the places of the bags that have its label, and their truth."""
+        for target, column in zip(self, truth.reshape(len(truth), len(self)).T, strict=True):
+            places = np.flatnonzero(~np.isnan(column))
+            yield places, column[places].astype(np.int64 if target.labels else float)
+
+    def known(self, bags: BagSet) -> list[Known]:
+        """One for each target."""
+        return [
+            Known(places, replace(bags.subset(places), targets=truth))
+            for places, truth in self.truths(bags.targets)
+        ]
+
+    def outputs_of(self, place: int) -> slice:
+        start = sum(target.n_outputs for target in self[:place])
+        return slice(start, start + self[place].n_outputs)
+
+    def keyed(self, target: Target, values: dict[str, float]) -> dict[str, float]:
+        return metrics.prefixed(target.name, values) if len(self) > 1 else values
+
+    def own(self, target: Target, values: Mapping[str, float], split: str) -> dict[str, float]:
+        """One target's metrics of a split, under their bare names."""
+        prefix = f"{split}/" + f"{target.name}/" * (len(self) > 1)
+        return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+
+    def headed(self, target: Target, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """One target's columns, as a table of all of them names them."""
+        if len(self) == 1:
+            return dict(columns)
+        return {
+            target.name + ("" if name == "prediction" else f"_{name}"): cells
+            for name, cells in columns.items()
         }
 
 

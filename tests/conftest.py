@@ -112,3 +112,20 @@ def browser():
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a report. It may log no error and request nothing."""
+    page, problems = browser.new_page(), []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda r: r.is_navigation_request() or problems.append(r.url))
+
+    def open_report(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert problems == []

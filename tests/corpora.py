@@ -11,7 +11,7 @@ from lightning_mil.bags import BagSet, offsets_of
 from lightning_mil.data import TableDataModule
 from lightning_mil.runs.scoring import evaluate
 from lightning_mil.schema import Schema
-from lightning_mil.targets import Target
+from lightning_mil.targets import Target, Targets
 
 FILLER = [f"w{number}" for number in range(60)]
 SIGNALS = {"cat": "purr", "dog": "bark", "owl": "hoot"}
@@ -141,6 +141,6 @@ def scores_of(task, data):
 
 
 def built(task, bags, n_classes=2):
-    task.build(Schema(Target.of("abcd"[:n_classes]), bags.features.shape[1]))
+    task.build(Schema(Targets([Target.of("abcd"[:n_classes])]), bags.features.shape[1]))
     task.measure(bags)
     return task.eval()

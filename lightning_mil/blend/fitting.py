@@ -8,10 +8,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.linear import VIEWS, Fitted, fit_part
+from lightning_mil.blend.conformal import ranked_errors
+from lightning_mil.blend.controls import fit_controls
+from lightning_mil.blend.linear import VIEWS, Described, Fitted, describe, fit_part
 from lightning_mil.blend.module import Blend, Mix
 from lightning_mil.blend.stacking import Belief, Likelihood, shift_for_macro_f1
 from lightning_mil.schema import Schema
+from lightning_mil.targets import Known
 
 log = logging.getLogger(__name__)
 BlendPart = Literal["words", "characters", "features", "calibration"]
@@ -29,7 +32,6 @@ class Network(NamedTuple):
     read: Callable[[BagSet], np.ndarray]  # to ``(draws, bags, outputs)``
     # If it has members: reads bags cut from these training bags, each by one that never saw it.
     read_unseen: UnseenReader | None
-    features_saw_labels: bool
 
 
 @dataclass(frozen=True)
@@ -46,49 +48,68 @@ class Opinions:
         return Opinions(*(values[bags[self.origins]] for values in vars(self).values()))
 
 
-def fit_blend(
-    wanted: Collection[BlendPart], schema: Schema, train: BagSet, val: BagSet, network: Network
-) -> Blend:
-    """With members, on all training bags. Otherwise validation must say what the network adds."""
-    target, blend = schema.target, Blend()
+def describe_parts(
+    wanted: Collection[BlendPart], schema: Schema, train: BagSet, features_saw_labels: bool
+) -> dict[str, Described]:
+    """What the linear parts of all targets learn from."""
     names = {"kernel" if part == "features" and not schema.encoder else part for part in wanted}
-    if network.features_saw_labels and "features" in names:
+    if features_saw_labels and "features" in names:
         log.info("The encoder was trained on these labels, so its features stay out of the blend")
         names.remove("features")
-    parts = {name: fit_part(name, train, target) for name in VIEWS if name in names}
-    fitted = {name: part for name, part in parts.items() if part}
-    blend.parts = {name: each.part for name, each in fitted.items()}
-    blend.reads_texts = bool(schema.encoder or {"words", "characters"} & fitted.keys())
-    usual = max(float(np.quantile(blend.amounts(train), 0.25)), 1.0)
-    weigher = _Weigher(target, target.resting(train.targets), target.unit(train.targets), usual)
-    sizes = CUT_SIZES if "calibration" in wanted else ()
-    fitting = _Fitting(blend, fitted, weigher, sizes)
-    if network.read_unseen and not network.features_saw_labels:
-        fitting.on_training_bags(train, network.read_unseen)
+    return {name: found for name in VIEWS if name in names and (found := describe(name, train))}
+
+
+def fit_blend(
+    wanted: Collection[BlendPart],
+    parts: dict[str, Described],
+    schema: Schema,
+    known: Known,
+    val: BagSet,
+    network: Network,
+) -> Blend:
+    """With members, on all training bags. Otherwise validation must say what the network adds."""
+    target, blend, train = schema.target, Blend(), known.bags
+    if wanted:
+        fitted = {name: fit_part(described, known, target) for name, described in parts.items()}
+        blend.parts = {name: each.part for name, each in fitted.items()}
+        blend.reads_texts = bool(schema.encoder or {"words", "characters"} & fitted.keys())
+        usual = max(float(np.quantile(blend.amounts(train), 0.25)), 1.0)
+        weigher = _Weigher(target, target.resting(train.targets), target.unit(train.targets), usual)
+        fitting = _Fitting(blend, fitted, weigher, CUT_SIZES if "calibration" in wanted else ())
+        if network.read_unseen:
+            unseen, outputs = train, fitting.on_training_bags(train, network.read_unseen)
+        else:
+            unseen, outputs = val, fitting.on_validation_bags(train, val, network.read)
     else:
-        fitting.on_validation_bags(train, val, network.read)
+        unseen, outputs = val, network.read(val)[0]
+    held_out = {"language": outputs}
+    if train.covariates:
+        blend.controls, held_out["both"] = fit_controls(target, train, unseen, outputs)
+    if not target.labels:
+        blend.errors = {name: ranked_errors(unseen, each) for name, each in held_out.items()}
     return blend
 
 
 @dataclass(frozen=True)
 class _Fitting:
-    """The two ways to give a blend its mix."""
+    """The two ways to give a blend its mix. Each returns the held-out outputs of its bags."""
 
     blend: Blend
     fitted: dict[str, Fitted]
     weigher: "_Weigher"
     cut_sizes: tuple[int, ...]
 
-    def on_training_bags(self, train: BagSet, read_unseen: UnseenReader) -> None:
+    def on_training_bags(self, train: BagSet, read_unseen: UnseenReader) -> np.ndarray:
         readers = [read_unseen, *(each.read_unseen for each in self.fitted.values())]
         whole = self._held_out(train, read_unseen(train, np.arange(len(train))))
         short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in readers]))
         mix = self.weigher.stacked(whole, ["network", *self.fitted])
         self.blend.mix = self.weigher.calibrated(mix, [whole], short)
+        return self.blend.mix(whole.outputs, whole.amounts)
 
     def on_validation_bags(
         self, train: BagSet, val: BagSet, read: Callable[[BagSet], np.ndarray]
-    ) -> None:
+    ) -> np.ndarray:
         blend, weigher = self.blend, self.weigher
         draws = blend.opinions(val, network := read(val))
         whole = Opinions(draws[0], blend.amounts(val), val.targets, np.arange(len(val)))
@@ -111,6 +132,7 @@ class _Fitting:
             held_out[:, folds == fold] = mix(draws, whole.amounts)[:, folds == fold]
         order = val.bag_keys.argsort()
         blend.held_out = {"keys": val.bag_keys[order], "outputs": held_out[:, order]}
+        return np.asarray(held_out[0])
 
     def _held_out(self, train: BagSet, network: np.ndarray) -> Opinions:
         outputs = np.hstack([network, *(each.held_out for each in self.fitted.values())])

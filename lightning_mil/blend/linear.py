@@ -1,6 +1,8 @@
 """Linear models of whole bags, whose outputs split exactly over instances."""
 
-from collections.abc import Iterator
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +12,8 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from lightning_mil.bags import BagSet
-from lightning_mil.targets import Target
+from lightning_mil.ridge import kernel_ridge
+from lightning_mil.targets import Known, Target
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.tfidf import Compressed
 from lightning_mil.text.words import Words
@@ -85,6 +88,13 @@ VIEWS: dict[str, Any] = {
     "features": MeanFeatures,
     "kernel": MeanSimilarity,
 }
+_loaded: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+
+
+def view_of(name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """A stored view. Targets that have the same one share it, and so count their terms once."""
+    key = hashlib.blake2b(name.encode() + b"".join(arrays[k].tobytes() for k in sorted(arrays)))
+    return _loaded.get(key.digest()) or _loaded.setdefault(key.digest(), VIEWS[name](**arrays))
 
 
 @dataclass(eq=False)
@@ -111,12 +121,29 @@ class Fitted(NamedTuple):
         return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
 
-def fit_part(name: str, train: BagSet, target: Target) -> Fitted | None:
-    """Ridge on centred class indicators or values. None if no two bags share a term."""
-    if (prepared := _prepare(name, train)) is None:
-        return None
-    view, inputs, restore = prepared
-    truth, n_groups = train.targets, len(set(train.groups))
+class Described(NamedTuple):
+    """The training bags under one view. It uses no label, so all targets share it."""
+
+    view: View
+    inputs: Any  # ``(bags, inputs)``, as suits a ridge
+    restore: Callable[[np.ndarray], np.ndarray]  # from their weights to the view's
+    products: np.ndarray | None = None  # of each pair of bags, if there are few
+
+    def ridge(
+        self, bags: np.ndarray, wanted: np.ndarray, weights: np.ndarray, penalty: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs' weights and the intercept."""
+        if self.products is None:
+            ridge = Ridge(penalty, tol=3e-3).fit(self.inputs[bags], wanted, sample_weight=weights)
+            return np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
+        dual, intercept = kernel_ridge(self.products, bags, wanted, penalty / weights)
+        return self.inputs.T @ dual, intercept
+
+
+def fit_part(described: Described, known: Known, target: Target) -> Fitted:
+    """Ridge on centred class indicators or values."""
+    (places, train), view, restore = known, described.view, described.restore
+    inputs, truth, n_groups = described.inputs[places], train.targets, len(set(train.groups))
     n_folds = min(n_groups, FOLDS if n_groups > FEW_GROUPS else FOLDS_OF_FEW)
     folds = train.folds(target.strata(truth), n_folds, seed=0)
     wanted = target.indicators(truth)
@@ -124,9 +151,8 @@ def fit_part(name: str, train: BagSet, target: Target) -> Fitted | None:
 
     def fit(penalty: float, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Each fold is balanced alone, or its intercept would speak against the bags left out.
-        ridge = Ridge(penalty * max(variance, 1e-6), tol=3e-3)
-        ridge.fit(inputs[kept], wanted[kept], sample_weight=target.balance(truth[kept]))
-        return np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
+        balance = target.balance(truth[kept])
+        return described.ridge(places[kept], wanted[kept], balance, penalty * max(variance, 1e-6))
 
     def cross_fit(penalty: float) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         models = [fit(penalty, (folds != fold) | (n_folds == 1)) for fold in range(n_folds)]
@@ -148,8 +174,8 @@ def fit_part(name: str, train: BagSet, target: Target) -> Fitted | None:
     return Fitted(part, held_out, LinearPart(view, restore(fold_weights), fold_intercepts), folds)
 
 
-def _prepare(name: str, train: BagSet) -> tuple[View, Any, Any] | None:
-    """A view, inputs that suit a ridge, and the way back from their weights to the view's."""
+def describe(name: str, train: BagSet) -> Described | None:
+    """None if no two bags share a term."""
     if name in ("words", "characters"):
         if train.texts is None:
             return None
@@ -161,7 +187,7 @@ def _prepare(name: str, train: BagSet) -> tuple[View, Any, Any] | None:
         if not len(vocabulary.terms):
             return None
         compressed = Compressed(vocabulary.transform(train))
-        return vocabulary, compressed.inputs, compressed.restore
+        return Described(vocabulary, compressed.inputs, compressed.restore, compressed.products)
     if name == "features":
         means = (view := MeanFeatures()).transform(train)
         basis = sparse.diags_array(1 / np.where(means.std(0) > 1e-6, means.std(0), np.inf))
@@ -172,4 +198,4 @@ def _prepare(name: str, train: BagSet) -> tuple[View, Any, Any] | None:
         values, vectors = np.linalg.eigh(view.describe(points).double().numpy())
         kept = values > 1e-5 * values.max()
         means, basis = view.transform(train), vectors[:, kept] / np.sqrt(values[kept])
-    return view, means @ basis, basis.__matmul__
+    return Described(view, means @ basis, basis.__matmul__)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.linear import VIEWS, LinearPart
+from lightning_mil.blend.controls import Controls
+from lightning_mil.blend.linear import VIEWS, LinearPart, view_of
 from lightning_mil.errors import InputError
 
 
@@ -52,6 +53,9 @@ class Blend(nn.Module):
         self.reads_texts = False
         # If validation bags fitted the mix: their keys, and outputs that did not use their labels.
         self.held_out: dict[str, np.ndarray] = {}
+        self.controls: Controls | None = None
+        # For a number: ``ranked_errors`` of the language alone and, with controls, of both.
+        self.errors: dict[str, np.ndarray] = {}
 
     def amounts(self, bags: BagSet) -> np.ndarray:
         """How much each bag has to read: characters, or else instances."""
@@ -76,6 +80,12 @@ class Blend(nn.Module):
             return network
         amounts = self.amounts(bags)
         return self.mix(self.opinions(bags, network), amounts)
+
+    def controlled(self, bags: BagSet, language: np.ndarray) -> np.ndarray | None:
+        """The outputs with the covariates, if both the model and the bags have them."""
+        if self.controls is None or self.controls.lacking(bags):
+            return None
+        return self.controls.joint(self.controls.columns(bags), language)
 
     def shares(self, bags: BagSet, network_shares: np.ndarray) -> np.ndarray:
         """What each instance adds to its bag's outputs. This leaves out the constants."""
@@ -102,9 +112,11 @@ class Blend(nn.Module):
         return np.where((keys[places] == bags.bag_keys)[:, None], held_out[:, places], outputs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self.mix is None:
-            return
-        groups = {"mix": asdict(self.mix) | {"reads_texts": self.reads_texts}}
+        groups: dict[str, dict[str, Any]] = {"errors": self.errors}
+        if self.mix:
+            groups["mix"] = asdict(self.mix) | {"reads_texts": self.reads_texts}
+        if self.controls:
+            groups["controls"] = self.controls.arrays()
         for name, part in self.parts.items():
             groups[name] = {"weights": part.weights, "intercept": part.intercept}
             groups[name] |= part.view.arrays()
@@ -121,10 +133,13 @@ class Blend(nn.Module):
                 group, name = key.removeprefix(prefix).split(".")
                 groups.setdefault(group, {})[name] = tensor.cpu().numpy()
         self.clear()
-        if groups:
+        self.errors = groups.get("errors", {})
+        if "controls" in groups:
+            self.controls = Controls.of(groups["controls"])
+        if "mix" in groups:
             self.reads_texts = bool(groups["mix"].pop("reads_texts"))
             self.mix, self.held_out = Mix(**groups["mix"]), groups.get("held_out", {})
-        for name, view in VIEWS.items():
+        for name in VIEWS:
             if arrays := groups.get(name):
                 weights, intercept = arrays.pop("weights"), arrays.pop("intercept")
-                self.parts[name] = LinearPart(view(**arrays), weights, intercept)
+                self.parts[name] = LinearPart(view_of(name, arrays), weights, intercept)

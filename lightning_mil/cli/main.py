@@ -12,6 +12,7 @@ from lightning_mil.errors import InputError, OutOfTime, causes, first_line, sugg
 COMMANDS = {
     "demo": ("training", "Train on bundled public texts, and show what was selected"),
     "fit": ("training", "Train a model, test it once, and write a run folder"),
+    "analyze": ("training", "Run a whole study: cross-validation, controls, findings, a report"),
     "validate": ("using", "Score a run on its validation bags"),
     "test": ("using", "Score a run on its test bags, or on a new labelled table"),
     "predict": ("using", "Predict for a new table, or for the test bags"),

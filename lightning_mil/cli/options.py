@@ -24,6 +24,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Names or YAMLs.",
     },
     "folds": {"type": int, "default": 1, "help": "Grouped folds; 1 is the 80/10/10 split."},
+    "study_folds": {"type": int, "default": 5, "help": "How many grouped folds."},
     "seeds": {"type": int, "default": 1, "help": "How many seeds, from --seed_everything on."},
     "trials": {"type": int, "default": 50, "help": "The study's total, over all workers."},
     "space": {"type": str, "default": "default", "help": "The search space: a name or a YAML."},
@@ -38,7 +39,7 @@ def parse(command: str, arguments: Sequence[str], *options: str) -> RecipeParser
 
     def add_options(parser: Any) -> None:
         for name in options:
-            parser.add_argument(f"--{name}", **OPTIONS[name])
+            parser.add_argument(f"--{name.removeprefix('study_')}", **OPTIONS[name])
 
     return RecipeParser(arguments, command, add_options)
 

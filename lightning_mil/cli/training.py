@@ -5,7 +5,10 @@ import warnings
 from functools import partial
 
 from lightning_mil.cli.options import parse, required_path
+from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.evidence.verdict import verdict
+from lightning_mil.recipes.parser import recipe_of
 from lightning_mil.runs.embed import fill_cache
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.workers import in_parallel
@@ -15,7 +18,7 @@ def fit(arguments: list[str]) -> None:
     cli = parse("fit", arguments, "out", "hide_text")
     out = required_path(cli, "out")
     if metrics := fit_run(cli.recipe(), out, cli.as_dict(), cli.config.hide_text):
-        _print_scores(metrics)
+        print_scores(metrics)
         print(f"Report: {out / 'report.html'}")
 
 
@@ -26,7 +29,7 @@ def demo(arguments: list[str]) -> None:
     out, recipe = required_path(cli, "out"), cli.recipe()
     if metrics := fit_run(recipe, out, cli.as_dict()):
         random_score, examples = show_selection(recipe, out)
-        _print_scores(metrics)
+        print_scores(metrics)
         print(f"  {'random selection':<17}{random_score:.3f}\n\n{examples}")
         print(f"Report: {out / 'report.html'}")
 
@@ -51,11 +54,42 @@ def compare(arguments: list[str]) -> None:
         print("Other workers are still busy. The last of them writes the whole summary.")
     else:
         print(summary.to_string(index=False, float_format="%.3f", na_rep=""))
-        doubtful = summary.query("low <= chance and method != 'majority'")["method"]
+        weak = summary.query("low <= chance and method != 'majority'")
+        doubtful = weak["method"] + " on " + weak["target"] if "target" in weak else weak["method"]
         if len(doubtful):
             warnings.warn(
                 f"Not clearly above chance: {', '.join(doubtful)}.", ModelWarning, stacklevel=1
             )
+
+
+def analyze(arguments: list[str]) -> None:
+    from lightning_mil.evidence.findings import FOUND
+    from lightning_mil.runs.analyze import analyze as run_study
+
+    cli = parse("analyze", arguments, "out", "study_folds", "jobs", "hide_text")
+    out, options, config = required_path(cli, "out"), cli.config, cli.as_dict()
+    new_recipe = cli.recipe if options.jobs == 1 else partial(recipe_of, config)
+    study = run_study(new_recipe, options.folds, out, options.jobs, config, options.hide_text)
+    if study is None:
+        print("Other workers are still busy. The last of them finishes the study.")
+        return
+    print(study.headline.to_string(index=False, float_format="%.3f"))
+    for result in study.results:
+        target = result.target
+        words, themes = (
+            (table["q"][table["target"] == target.name] < FOUND).sum()
+            // (1 + (len(target.labels) == 2))
+            for table in (study.tables["words"], study.tables["themes"])
+        )
+        found = (
+            f"{words:,} words and {themes} themes go"
+            if words or themes
+            else "No word or theme goes"
+        )
+        print(f"{verdict(target, result.scores).headline}. {found} (q < {FOUND}).")
+        if result.length_matters:
+            print("  The number of texts alone goes with it. Add n_texts to --data.covariates.")
+    print(f"Report: {out / 'report.html'}")
 
 
 def tune(arguments: list[str]) -> None:
@@ -77,15 +111,3 @@ def tune(arguments: list[str]) -> None:
     best = tuning.tune(search, options.jobs)
     print(f"Best validation score {best.value:.4f}, with {best.params}")
     print(f"Train it with: lightning-mil fit --config {out / 'best.yaml'} --out RUN")
-
-
-def _print_scores(metrics: dict[str, float]) -> None:
-    metric = "macro_f1" if "test/macro_f1" in metrics else "r2"
-    print(f"Test {metric} (95% interval)")
-    constant = "majority" if metric == "macro_f1" else "mean"
-    for name, prefix in (("this model", ""), ("tfidf", "tfidf_"), (constant, "majority_")):
-        if (key := f"test/{prefix}{metric}") in metrics:
-            low, high = metrics[f"{key}_low"], metrics[f"{key}_high"]
-            print(f"  {name:<17}{metrics[key]:.3f}  ({low:.3f} to {high:.3f})")
-    if (key := f"test/chance_{metric}") in metrics:
-        print(f"  {'chance':<17}{metrics[key]:.3f}")

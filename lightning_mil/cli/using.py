@@ -8,25 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from lightning_mil.cli.options import parse, required_path
+from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
-from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.io.folders import files_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs import using
 from lightning_mil.runs.outputs import (
+    STUDY_CONFIG,
     WRITES,
     OutFolder,
+    is_free,
+    is_predictions,
+    is_scores,
     parts_of_run,
     spare_inputs,
     spare_unless_predictions,
 )
-from lightning_mil.runs.scoring import evaluate
 from lightning_mil.runs.using import Inputs
 from lightning_mil.store.folder import ModelFolder, task_config
 
 CONTEXTS_TO_PRINT = 10
+SCORES_FILE = Path("test-metrics.json")
 
 
 def validate(arguments: list[str]) -> None:
@@ -45,6 +49,12 @@ def predict(arguments: list[str]) -> None:
         band = using.neutral_band(inputs, outputs, cli.config.neutral_band, cli.config.coverage)
         write_table(output, inputs.model.predictions([reading], band))
         print(f"Wrote {len(inputs.corpus):,} predictions to {output}")
+        if reading.people is not None:
+            table = inputs.model.predictions([reading], band, by_group=True)
+            beside = output.with_name(f"{output.stem}-groups{output.suffix}")
+            if is_free(beside, is_predictions):
+                write_table(beside, table)
+                print(f"Wrote {len(table):,} groups' predictions to {beside}")
         if band:
             print(f"The neutral band is {band:.4f}")
 
@@ -77,12 +87,14 @@ def contexts(arguments: list[str]) -> None:
 def _evaluate(command: str, split: str, arguments: list[str]) -> None:
     cli, inputs = _open(command, arguments, split, True, "output")
     if reading := inputs.read():
-        metrics = prefixed(
-            split, evaluate(inputs.model, split, inputs.corpus, inputs.bags, reading)
-        )
+        metrics, output = inputs.scores(split, reading), cli.config.output and _output(cli)
         _print_metrics(metrics)
-        if cli.config.output:
-            write_json(_output(cli), metrics)
+        if inputs.is_new and split == "test":
+            print_scores(metrics)
+            output = output or (is_free(SCORES_FILE, is_scores) and SCORES_FILE)
+        if output:
+            write_json(output, metrics)
+            print(f"Wrote {output}")
 
 
 def _output(cli: RecipeParser) -> Path:
@@ -114,7 +126,7 @@ def _check_outputs(cli: RecipeParser, command: str, run: Path, stored: dict[str,
 
 def _print_metrics(metrics: dict[str, float]) -> None:
     for name, value in metrics.items():
-        print(f"{name:<28}{value:.4f}")
+        print(f"{name:<27} {value:.4f}")
 
 
 def _open(
@@ -152,10 +164,21 @@ def _open(
         if corpus:
             _check_outputs(cli, command, run, stored)
             return cli, Inputs(folder, recipe, True, corpus)
+    if (run / STUDY_CONFIG).exists() and not stored:
+        stored = read_yaml(run / STUDY_CONFIG)
+        if known.path is None:
+            raise InputError(f"The model of {run} was trained on all its bags. Give --data.path.")
     if known.path is None:
         raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
-    table = folder.schema.table | {"cache_dir": _usable_cache(stored)}
-    table |= {} if labelled else {"label": None}
+    # A new table may lack the groups and the covariates, so ``Inputs`` asks for those itself.
+    table = folder.schema.table | {
+        "cache_dir": _usable_cache(stored),
+        "group": None,
+        "covariates": None,
+    }
+    table |= {} if labelled else {"label": None, "classes": None}
+    if len(folder.schema.targets) > 1 and labelled:
+        table["label"] = folder.schema.targets.names
     table |= {"bag": None, "sentences": False} if command == "sentences" else {}
     cli = parse_with({"data": {"init_args": table}})
     _check_outputs(cli, command, run, stored)

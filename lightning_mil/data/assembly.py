@@ -1,7 +1,7 @@
 """From a table's rows to a corpus's bags."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,12 @@ from lightning_mil.text.sentences import sentence_spans
 
 LARGEST_BAG = 1_000_000
 LISTS = (list, tuple, np.ndarray)
-BAG_ROLES = ("label", "group", "split", "subgroup", "context")
+BAG_ROLES = ("label", "group", "split", "subgroup", "context", "covariates")
+Names = str | Sequence[str] | None
+
+
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or [])
 
 
 @dataclass(frozen=True)
@@ -27,44 +32,63 @@ class Columns:
     """The column that plays each role. Without ``bag``, each row is a bag."""
 
     bag: str | None = None
-    text: str | Sequence[str] | None = None
-    label: str | None = None
-    group: str | None = None
+    text: Names = None
+    label: Names = None
+    group: Names = None
     split: str | None = None
     subgroup: str | None = None
     context: str | None = None
     witness: str | None = None
+    covariates: Names = None
 
     @property
     def texts(self) -> list[str]:
-        return [self.text] if isinstance(self.text, str) else list(self.text or [])
+        return as_list(self.text)
 
     @property
     def names(self) -> list[str]:
-        return [
-            *self.texts,
-            *(name for role, name in vars(self).items() if name and role != "text"),
-        ]
+        others = (names for role, names in vars(self).items() if role != "text")
+        return [*self.texts, *(name for names in others for name in as_list(names))]
+
+    @property
+    def of_bags(self) -> dict[str, str]:
+        """The columns of a corpus's ``bags``, and the table's column for each."""
+        labels, groups = as_list(self.label), as_list(self.group)
+        single = {role: getattr(self, role) for role in ("split", "subgroup", "context")}
+        return {
+            **{"label" + f":{name}" * (len(labels) > 1): name for name in labels},
+            **{"group" + f":{name}" * (place > 0): name for place, name in enumerate(groups)},
+            **{role: name for role, name in single.items() if name},
+            **{f"covariate:{name}": name for name in as_list(self.covariates)},
+        }
 
 
 def assemble(
-    table: Table, columns: Columns, features: Sequence[str] = (), sentences: bool = False
+    table: Table,
+    columns: Columns,
+    features: Sequence[str] = (),
+    sentences: bool = False,
+    elsewhere: Collection[str] = (),
 ) -> Corpus:
-    """Group rows into bags, in the order in which the bags first appear."""
-    for name in columns.names:
-        table.require(name)
+    """Group rows into bags, in the order in which the bags first appear.
+
+    ``elsewhere`` names those of ``columns.of_bags`` that another table will give.
+    """
+    own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
+    used = [*columns.texts, *as_list(columns.bag), *own.values(), *as_list(columns.witness)]
+    taken = {table.require(name) for name in used}
     notes = table.notes
     notes["rows read"] = len(table.rows)
-    ids = np.array(table.names(columns.bag) if columns.bag else _row_ids(table), object)
+    ids = np.array(table.names(columns.bag) if columns.bag else row_ids(table), object)
     named = np.flatnonzero(ids != "")
     if len(named) < len(ids):
         first = table.rows[int(np.argmax(ids == ""))]
         notes[f"rows without a bag id dropped (first: row {first})"] = len(ids) - len(named)
     codes = np.full(len(ids), -1)
     codes[named], bag_ids = pd.factorize(ids[named])
-    bags = _describe_bags(table, columns, codes, bag_ids)
+    bags = _describe_bags(table, own, codes, bag_ids)
 
-    names = _feature_columns(table, features, columns)
+    names = _feature_columns(table, features, taken)
     if names:
         instances = pd.DataFrame({"at": named})
         if columns.text:
@@ -107,25 +131,25 @@ def assemble(
     )
 
 
-def _row_ids(table: Table) -> list[str]:
+def row_ids(table: Table) -> list[str]:
     if table.files:
         return [f"{file}:{row}" for file, row in zip(table.files, table.rows, strict=True)]
     return [*map(str, table.rows)]
 
 
 def _describe_bags(
-    table: Table, columns: Columns, codes: np.ndarray, bag_ids: np.ndarray
+    table: Table, columns: dict[str, str], codes: np.ndarray, bag_ids: np.ndarray
 ) -> pd.DataFrame:
     bags = pd.DataFrame({"bag": bag_ids, "label": ""})
-    for role in BAG_ROLES:
-        if name := getattr(columns, role):
-            bags[role] = one_value_a_bag(table, name, codes, bag_ids, folded=role != "group")
+    for role, name in columns.items():
+        folded = not role.startswith("group")
+        bags[role] = one_value_a_bag(table, name, codes, bag_ids, folded)
     if "group" not in bags:
-        bags["group"] = bags["bag"]
-    elif (ungrouped := bags["group"] == "").any():
+        return bags.assign(group=bags["bag"])
+    if (ungrouped := bags["group"] == "").any():
         table.notes["bags without a group, each made its own"] = int(ungrouped.sum())
         bags.loc[ungrouped, "group"] = "bag " + bags["bag"]
-    return bags
+    return bags.assign(person=bags["group"])
 
 
 def one_value_a_bag(
@@ -169,8 +193,7 @@ def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) ->
     return pd.DataFrame(found, columns=names)
 
 
-def _feature_columns(table: Table, patterns: Sequence[str], columns: Columns) -> list[str]:
-    taken = {table.require(name) for name in columns.names}
+def _feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:
     free = [name for name in table.columns if name not in taken]
     names: list[str] = []
     for pattern in patterns:

@@ -1,6 +1,7 @@
 """The DataModule that every data set shares: labels, splits, features and batches."""
 
 import copy
+import json
 import os
 from dataclasses import replace
 from functools import cached_property
@@ -12,21 +13,29 @@ import torch
 from pytorch_lightning import LightningDataModule
 
 from lightning_mil.bags import BagSet, Seen
+from lightning_mil.covariates import N_TEXTS, Covariate
+from lightning_mil.data.assembly import Names, as_list
 from lightning_mil.data.copies import with_copies_grouped
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bare_bags, cache_folder, embed, in_models_order, keep_on
+from lightning_mil.data.groups import with_groups_linked
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_mil.data.splits import SplitCorpus, TargetKind, labelled_part
+from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
+from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError, require_positive
+from lightning_mil.io.cells import fold_name
 from lightning_mil.io.folders import files_of
 from lightning_mil.schema import Demand, EncoderChoice, Schema, TokenPooling, epochs_ended
+from lightning_mil.targets import Targets
 from lightning_mil.text.encoder import Encoder, best_device
 from lightning_mil.text.loading import fastest_dtype, load_encoder
 from lightning_mil.text.transformer import DEFAULT_ENCODER, TransformerEncoder, full_name
 
 # Where these are left at their defaults, a trained model's own are used.
 ENCODER_DEFAULTS = {"encoder_name": DEFAULT_ENCODER, "token_pooling": None, "max_length": None}
-TABLE_DEFAULTS = {"max_texts": None, "sentences": False}
+TABLE_DEFAULTS = {"sentences": False} | dict.fromkeys(
+    ("max_texts", "classes", "group", "covariates")
+)
 
 
 class BagDataModule(LightningDataModule):
@@ -39,7 +48,12 @@ class BagDataModule(LightningDataModule):
         max_length: The most tokens read of a text. By default, the model's own limit.
         cache_dir: Where features are kept. By default, the user's cache folder.
         target: Take labels as classes, split them at the training median, or predict the number.
+            This, ``bins`` and ``classes`` may also map each label's name to its own.
         bins: Make classes of numeric labels at these edges. An edge belongs to the class above.
+        classes: A list keeps only those classes, in that order. For a numeric target it is a scale,
+            whose steps count from 1. A mapping renames, merges or, with null, leaves labels out.
+        covariates: Columns of numbers or categories to control for. n_texts needs no column.
+        min_words: Leave bags with fewer words out of training and testing.
         min_texts: Leave smaller bags out of training and testing.
         max_texts: Keep only the first so many texts of a bag.
         batch_size: Bags in a training batch.
@@ -51,7 +65,11 @@ class BagDataModule(LightningDataModule):
 
     version = 2  # work of version 1 goes on with its own way to read folders, split and pool
     device: torch.device | None = None  # the last Trainer's
-    tests = True  # without tests, the test bags join the validation bags
+    held_out: tuple[str, ...] = (
+        "val",
+        "test",
+    )  # the bags of any other split join the last of these
+    label: Names = "label"
 
     def __init__(
         self,
@@ -59,23 +77,28 @@ class BagDataModule(LightningDataModule):
         token_pooling: TokenPooling | None = None,
         max_length: int | None = None,
         cache_dir: str | None = None,
-        target: TargetKind = "classes",
-        bins: list[float] | None = None,
+        target: TargetKind | dict[str, TargetKind] = "classes",
+        bins: list[float] | dict[str, list[float]] | None = None,
         min_texts: int = 1,
         max_texts: int | None = None,
         batch_size: int = 32,
         folds: int = 1,
         fold: int = 0,
         seed: int | None = None,
+        classes: list[Any] | dict[Any, Any] | None = None,
+        covariates: list[str] | str | None = None,
+        min_words: int = 0,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, folds=folds, max_texts=max_texts)
-        if bins and target != "classes":
-            raise InputError(f"bins make classes, so they cannot go with target {target!r}.")
         self.encoder_name = full_name(encoder)
         self.token_pooling = token_pooling
         self.max_length, self.cache_dir = max_length, cache_folder(cache_dir)
-        self.target, self.bins = target, bins
+        self.target, self.bins, self.classes, self.min_words = target, bins, classes, min_words
+        self.covariates = covariates.split(",") if isinstance(covariates, str) else covariates
+        labels = {fold_name(outcome.name) for outcome in self.outcomes}
+        if both := [name for name in as_list(self.covariates) if fold_name(name) in labels]:
+            raise InputError(f"{both[0]!r} cannot be both a label and a covariate.")
         self.min_texts, self.max_texts, self.batch_size = min_texts, max_texts, batch_size
         self.folds, self.fold = folds, fold
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
@@ -90,7 +113,7 @@ class BagDataModule(LightningDataModule):
         }
         self._followed: Schema | None = None
         self._followed_corpus: str | None = None
-        self._replaced: dict[str, Any] = {}
+        self.taken_over: dict[str, Any] = {}  # its own values, where a model's stand in
 
     def read(self) -> Corpus:
         """All bags, with or without labels."""
@@ -98,7 +121,13 @@ class BagDataModule(LightningDataModule):
 
     def table_settings(self) -> dict[str, Any]:
         """The arguments of ``TableDataModule`` with which a trained model reads new files."""
-        return {"max_texts": self.max_texts}
+        classes = self.classes if len(self.outcomes) > 1 else self.outcomes[0].classes
+        settings = {"max_texts": self.max_texts, "classes": classes, "covariates": self.covariates}
+        return dict(json.loads(json.dumps(settings)))
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return outcomes_of(as_list(self.label) or ["label"], self.target, self.bins, self.classes)
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -106,24 +135,59 @@ class BagDataModule(LightningDataModule):
         corpus = self.read()
         if self.max_texts and (extra := (np.diff(corpus.offsets) - self.max_texts).clip(0)).any():
             corpus.notes[f"texts after a bag's first {self.max_texts} dropped"] += int(extra.sum())
-            return corpus.first_instances(self.max_texts)
+            corpus = corpus.first_instances(self.max_texts)
+        lacking = [n for n in as_list(self.covariates) if n not in corpus.columns("covariate")]
+        if N_TEXTS in lacking:
+            corpus.bags[f"covariate:{N_TEXTS}"] = np.diff(corpus.offsets).astype(str)
+        if self.needs_labels and "covariates" not in self.taken_over and set(lacking) - {N_TEXTS}:
+            raise InputError(f"Of the covariates {lacking}, this data set has only {N_TEXTS}.")
         return corpus
 
     @cached_property
     def labelled(self) -> Corpus:
         """The bags that can be trained or tested on."""
-        corpus = labelled_part(self.corpus, self.is_numeric, self.min_texts)
+        return labelled_part(self.corpus, self.outcomes, self.min_texts, self.min_words)
+
+    @cached_property
+    def grouped(self) -> Corpus:
+        """The same bags, in groups that no split may part."""
+        corpus = with_groups_linked(self.labelled)
         has_split = "split" in corpus.bags and self.folds == 1
         return with_copies_grouped(corpus, has_split) if self.version > 1 else corpus
 
-    @property
-    def is_numeric(self) -> bool:
-        return bool(self.bins) or self.target != "classes"
+    def read_labels_as(self, targets: Targets) -> None:
+        """Read numbers wherever these targets do."""
+        kinds = {fold_name(t.name): t.reads_numbers for t in targets}
+        self.bins, self.target = (
+            None,
+            {
+                name: "regression"
+                for name in as_list(self.label)
+                if (targets[0].reads_numbers if len(targets) == 1 else kinds.get(fold_name(name)))
+            },
+        )
+        if len(targets) > 1 and isinstance(self.classes, dict):  # a new table may lack some
+            names = set(map(fold_name, as_list(self.label)))
+            own = {k: v for k, v in self.classes.items() if fold_name(k) in names}
+            self.classes = own or None
 
     def of_version(self, version: int) -> Self:
         """Itself, or a copy that works as that earlier version did."""
         data = self if version >= self.version else copy.copy(self)
         data._change(version=min(version, self.version))
+        return data
+
+    def on_fold(self, folds: int, fold: int) -> Self:
+        """A copy that tests on another fold. It shares what has been read, and the encoder."""
+        data = copy.copy(self)
+        stale = ("split", "_bare", "_embedded", *(["grouped"] if folds != self.folds else []))
+        for name in stale:
+            vars(data).pop(name, None)
+        data.folds, data.fold, data._given = (
+            folds,
+            fold,
+            self._given | {"folds": True, "fold": True},
+        )
         return data
 
     def sources(self) -> list[Path]:
@@ -137,11 +201,13 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def split(self) -> SplitCorpus:
         """Check the labels and split the bags. This embeds nothing."""
-        split = SplitCorpus.of(
-            self.labelled, self.target, self.bins, self.seed, self.folds, self.fold
-        )
-        if not self.tests:
-            split.splits[split.splits == "test"] = "val"
+        for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
+            outcome.require_listed(labels)
+        split = SplitCorpus.of(self.grouped, self.outcomes, self.seed, self.folds, self.fold)
+        for name, cells in split.corpus.columns("covariate").items():
+            Covariate.of(name, cells)  # refuses what it cannot read
+        kept = ("train", *self.held_out)
+        split.splits[~np.isin(split.splits, kept)] = kept[-1]
         return split
 
     # Features.
@@ -220,7 +286,7 @@ class BagDataModule(LightningDataModule):
     @property
     def schema(self) -> Schema:
         if not self.demand.features:
-            return Schema(self.split.target, 0, None, self.table_settings())
+            return Schema(self.split.to_predict, 0, None, self.table_settings())
         choice = None
         if encoder := self.encoder:
             is_transformer = isinstance(encoder, TransformerEncoder)
@@ -232,7 +298,7 @@ class BagDataModule(LightningDataModule):
                 identity=encoder.identity,
             )
         return Schema(
-            self.split.target, self.embed().features.shape[1], choice, self.table_settings()
+            self.split.to_predict, self.embed().features.shape[1], choice, self.table_settings()
         )
 
     def seen(self) -> Seen:
@@ -245,9 +311,12 @@ class BagDataModule(LightningDataModule):
         if self.demand.features:
             self.embed()
         bags = in_models_order(schema := self._followed, self.corpus, self.bags(split))
-        if schema and schema.target != self.split.target:
-            labels = self.split.corpus.bags["label"].iloc[self.split.members(split)]
-            return replace(bags, targets=schema.target.encode(labels.tolist()))
+        own = self.split.to_predict
+        if schema and (
+            schema.targets != own or (len(own) > 1 and schema.targets.names != own.names)
+        ):
+            truth = schema.targets.encode(self.split.corpus.labels)
+            return replace(bags, targets=truth[self.split.members(split)])
         return bags
 
     def follow(self, schema: Schema | None, split: dict[str, Any]) -> None:
@@ -257,17 +326,22 @@ class BagDataModule(LightningDataModule):
             stored |= vars(choice) | {"encoder_name": choice.name}
             if (loaded := vars(self).get("encoder")) and loaded.identity == choice.identity:
                 stored |= {name: getattr(self, name) for name in ENCODER_DEFAULTS}
-        own = vars(self) | self._replaced
+        self.take_over(stored)
+        self._followed = schema
+        self.load_state_dict(split)
+        if schema and self.demand.features:
+            self._check_features(schema)
+
+    def take_over(self, stored: dict[str, Any]) -> None:
+        """Use a model's settings wherever its own are the defaults."""
+        own = vars(self) | self.taken_over
         taken = {
             name: stored[name]
             for name, default in (ENCODER_DEFAULTS | TABLE_DEFAULTS).items()
             if name in stored and name in own and own[name] == default
         }
-        self._change(**self._replaced | taken)
-        self._followed, self._replaced = schema, {name: own[name] for name in taken}
-        self.load_state_dict(split)
-        if schema and self.demand.features:
-            self._check_features(schema)
+        self._change(**self.taken_over | taken)
+        self.taken_over = {name: own[name] for name in taken}
 
     def _check_features(self, schema: Schema) -> None:
         features, choice = self.corpus.features, schema.encoder
@@ -301,7 +375,9 @@ class BagDataModule(LightningDataModule):
         stale = ["_embedded"] if changed else []
         stale += ["encoder"] if changed & {*ENCODER_DEFAULTS, "version"} else []
         stale += (
-            ["corpus", "labelled", "split", "_bare"] if changed - ENCODER_DEFAULTS.keys() else []
+            ["corpus", "labelled", "grouped", "split", "_bare"]
+            if changed - ENCODER_DEFAULTS.keys()
+            else []
         )
         for name in stale:
             vars(self).pop(name, None)
@@ -311,14 +387,16 @@ class BagDataModule(LightningDataModule):
     # Batches.
 
     def train_dataloader(self) -> Any:
-        trainer, demand = self.trainer, self.demand
+        trainer, demand, train = self.trainer, self.demand, self.served("train")
         return TrainingLoader(
-            self.served("train"),
+            train,
             self._ranks,
             lambda: epochs_ended(trainer) - demand.first_epoch if trainer else 0,
             self.training_seed,
             demand.batch_size or self.batch_size,
-            self.split.target.strata(self.served("train").targets) if demand.balanced else None,
+            self.split.target.strata(train.targets)
+            if demand.balanced and train.targets.ndim == 1
+            else None,
             demand.min_batches,
         )
 
@@ -332,7 +410,7 @@ class BagDataModule(LightningDataModule):
         """Every bag. Of the very table that the model was trained on, the test bags."""
         corpus = self.corpus
         is_own = self._followed_corpus in (None, corpus.fingerprint)
-        if is_own and (corpus.bags["label"] != "").any():
+        if is_own and any(map(any, corpus.labels.values())):
             corpus = self.split.corpus.subset(self.split.members("test"))
         bags = in_models_order(self._followed, corpus, bare_bags(corpus))
         return EvaluationLoader(

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.groups import is_too_large, joined
 from lightning_mil.io.notices import listed, notice
 from lightning_mil.text.tfidf import Chunks, counted
 
@@ -15,14 +15,13 @@ SKETCH = 128  # about so many runs of three words stand for a bag
 FEWEST = 6  # runs in common. Two people may well both write "thank you"
 OVERLAP = 0.6  # of the smaller bag
 MOST_HOLDERS = (10, 50)  # a run that more bags hold is a set phrase
-LARGEST_SHARE = 0.25  # a larger group would leave no fair split
 BAGS_AT_ONCE = 2048
 
 
 def with_copies_grouped(corpus: Corpus, has_split: bool) -> Corpus:
     """The corpus, with the groups of copies joined. A split that the user gave stays as it is."""
     groups, ids = corpus.bags["group"], corpus.bags["bag"].to_numpy(object)
-    codes, names = pd.factorize(groups, sort=True)
+    codes = pd.factorize(groups)[0]
     first, second = _copies(corpus)
     sides = pd.factorize(corpus.bags["split"].str.lower())[0] if has_split else codes
     apart = sides[first] != sides[second]
@@ -33,12 +32,8 @@ def with_copies_grouped(corpus: Corpus, has_split: bool) -> Corpus:
         (f"{ids[a]} and {ids[b]}" for a, b in zip(first[apart][:2], second[apart][:2], strict=True))
     )
     found = f"{n_bags} bags are copies or near copies of others, such as {examples}."
-    links = sparse.coo_array(
-        (np.ones(len(first)), (codes[first], codes[second])), (len(names),) * 2
-    )
-    joined = connected_components(links, directed=False)[1]
-    largest = np.bincount(joined[codes]).max()
-    if has_split or largest > max(LARGEST_SHARE * len(corpus), np.bincount(codes).max()):
+    new = joined(groups, first, second)
+    if has_split or is_too_large(new, groups):
         notice(
             corpus.notes,
             f"{found} They lie on both sides of the split, which flatters any score.",
@@ -46,8 +41,7 @@ def with_copies_grouped(corpus: Corpus, has_split: bool) -> Corpus:
         )
         return corpus
     notice(corpus.notes, f"{found} Each set stays on one side of the split.", n_bags)
-    leaders = np.unique(joined, return_index=True)[1]
-    return replace(corpus, bags=corpus.bags.assign(group=names[leaders[joined[codes]]]))
+    return replace(corpus, bags=corpus.bags.assign(group=new))
 
 
 def _copies(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,9 @@ class Corpus:
     """Instances in the order of their bags. Bag ``i`` is ``offsets[i]:offsets[i + 1]``.
 
     ``bags`` has the columns ``bag``, ``group`` and ``label`` (as typed; empty for none), and may
-    have ``split``, ``subgroup`` and ``context``. ``instances`` has ``row``, the place in the
+    have ``split``, ``subgroup``, ``context``, and ``person``, the group as the user gave it.
+    Several labels, further groups and covariates are ``label:NAME``, ``group:NAME`` and
+    ``covariate:NAME``. ``instances`` has ``row``, the place in the
     user's file, and may have ``witness``, and ``start`` and ``end`` for a sentence in a document.
     """
 
@@ -32,6 +34,16 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.bags)
+
+    def columns(self, role: str) -> dict[str, np.ndarray]:
+        """The bags' columns of a role that there may be several of, by name."""
+        found = (name for name in self.bags if name.startswith(f"{role}:"))
+        return {name.partition(":")[2]: self.bags[name].to_numpy(object) for name in found}
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        columns = self.columns("label") or {"label": self.bags["label"]}
+        return {name: cells.tolist() for name, cells in columns.items()}
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -53,7 +65,8 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of everything that training depends on."""
-        described = self.bags.filter(["bag", "group", "label", "split"]).to_json().encode()
+        names = ["bag", "group", "label", "split", *(name for name in self.bags if ":" in name)]
+        described = self.bags.filter(names).to_json().encode()
         return hashlib.sha256(described + self.keys.tobytes() + self.offsets.tobytes()).hexdigest()
 
     def subset(self, bags: np.ndarray) -> "Corpus":

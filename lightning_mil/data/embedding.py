@@ -40,6 +40,8 @@ def bare_bags(corpus: Corpus, targets: np.ndarray | None = None) -> BagSet:
         targets=np.zeros(len(corpus), np.int64) if targets is None else targets,
         ids=corpus.bags["bag"].to_numpy(object),
         groups=corpus.bags["group"].to_numpy(object),
+        people=corpus.bags["person"].to_numpy(object) if "person" in corpus.bags else None,
+        covariates=corpus.columns("covariate"),
     )
 
 
@@ -106,9 +108,7 @@ def bags_for(
     schema: Schema, encoder: Encoder | None, corpus: Corpus, cache_dir: Path | None, labelled: bool
 ) -> BagSet:
     """A corpus's bags, with a trained model's features. Without a cache, nothing is written."""
-    bags = bare_bags(
-        corpus, schema.target.encode(corpus.bags["label"].tolist()) if labelled else None
-    )
+    bags = bare_bags(corpus, schema.targets.encode(corpus.labels) if labelled else None)
     if encoder is None or corpus.features is not None:
         schema.require_features(bags.features.shape[1])
         return in_models_order(schema, corpus, bags)

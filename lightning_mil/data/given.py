@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lightning_mil.data.assembly import LISTS, Columns, assemble
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.tidying import tidy
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.readers import read_table
@@ -38,6 +40,20 @@ def corpus_of(
     if empty := set(range(len(bags))) - set(map(int, corpus.bags["bag"])):
         raise InputError(f"Bag {min(empty)} has no text, so nothing can be said of it.")
     return corpus.first_instances(settings["max_texts"]) if settings.get("max_texts") else corpus
+
+
+def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
+    """A model's covariates, from a table with one row a bag, or else from bags that are tables."""
+    if given is None:
+        if not all(isinstance(bag, pd.DataFrame) for bag in bags):
+            return {}
+        given = [bag.bfill().iloc[0] for bag in bags]
+    if len(frame := pd.DataFrame(given)) != len(bags):
+        raise InputError(f"Give one row of covariates for each of the {len(bags)} bags.")
+    table = read_table(frame.reset_index(drop=True).assign(**{"\0": "no row is empty"}))
+    names = [name for name in settings.get("covariates") or [] if table.find(name)]
+    tidy(table, Columns(covariates=names), settings.get("missing") or [], [])
+    return {name: np.array(table.names(name), dtype=object) for name in names}
 
 
 def _is_pair(instance: Any) -> bool:

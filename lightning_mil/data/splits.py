@@ -3,21 +3,19 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from lightning_mil.bags import shuffled_groups
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.outcomes import Outcome
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import as_number
-from lightning_mil.io.labels import is_labelled, label_values
-from lightning_mil.targets import Classes, Number, Target
+from lightning_mil.io.labels import label_values
+from lightning_mil.targets import Classes, Target, Targets
 
-TargetKind = Literal["classes", "median", "regression"]
 SPLITS = ("train", "val", "test")
 ALIASES = {"training": "train", "testing": "test"} | dict.fromkeys(
     ("dev", "valid", "validation"), "val"
@@ -31,36 +29,35 @@ class SplitCorpus:
     """The labelled bags, with each one's target and split."""
 
     corpus: Corpus
-    target: Target
+    to_predict: Targets
     targets: np.ndarray
     splits: np.ndarray
 
     @classmethod
     def of(
-        cls,
-        corpus: Corpus,
-        kind: TargetKind,
-        bins: list[float] | None,
-        seed: int,
-        folds: int,
-        fold: int,
+        cls, corpus: Corpus, outcomes: Sequence[Outcome], seed: int, folds: int, fold: int
     ) -> "SplitCorpus":
-        labels, groups = corpus.bags["label"].tolist(), corpus.bags["group"].to_numpy(object)
-        target: Target
-        if kind == "classes":
-            target = Classes.of_bins(bins) if bins else Classes.of_labels(labels, corpus.notes)
-            check_classes(groups, strata := target.encode(labels), target.labels)
-        else:
-            target, strata = Number(), quantile_strata(groups, label_values(labels))
+        groups = corpus.bags["group"].to_numpy(object)
+        columns = [np.array(cells, dtype=object) for cells in corpus.labels.values()]
+        found = [_target_of(*each, groups, corpus) for each in zip(outcomes, columns, strict=True)]
+        strata = _joint_strata(found)
         if "split" in corpus.bags and folds == 1:
             assigned = complete_split(corpus.bags["split"], groups, strata, seed)
         else:
             assigned = split_groups(groups, strata, seed, folds, fold)
-        if kind == "median":
-            target = Classes.of_median(label_values(labels)[assigned == "train"])
-        split = cls(corpus, target, target.encode(labels), assigned)
+        targets = []
+        for outcome, labels, (target, _) in zip(outcomes, columns, found, strict=True):
+            trained = labels[(assigned == "train") & (labels != "")].tolist()
+            if outcome.kind == "median" and trained:
+                target = Classes.of_median(label_values(trained))
+            targets.append(replace(target, name=outcome.name))
+        split = cls(corpus, Targets(targets), Targets(targets).encode(corpus.labels), assigned)
         split._check()
         return split
+
+    @property
+    def target(self) -> Target:
+        return self.to_predict.only
 
     def members(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
@@ -74,32 +71,53 @@ class SplitCorpus:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def _check(self) -> None:
-        for name in SPLITS:
-            if not len(self.members(name)):
-                raise InputError(f"Too few groups to split: none is left for {name}.")
-            for number, label in enumerate(self.target.labels):
-                if number not in self.targets[self.members(name)]:
+        truths = self.to_predict.truths(self.targets)
+        for target, (places, truth) in zip(self.to_predict, truths, strict=True):
+            whose = f" with a label for {target.name}" * (len(self.to_predict) > 1)
+            for name in SPLITS:
+                if not len(found := truth[self.splits[places] == name]):
+                    raise InputError(f"Too few groups to split: none{whose} is left for {name}.")
+                for number in sorted(set(range(len(target.labels))) - set(found)):
                     if name == "train":
+                        label = target.labels[number]
                         raise InputError(f"Too few groups to split: no training bag is {label!r}.")
                     self.corpus.notes[f"classes missing from the {name} split"] += 1
 
 
-def labelled_part(corpus: Corpus, numeric: bool, min_texts: int) -> Corpus:
-    """The bags that have a label and enough texts."""
-    labelled = is_labelled(corpus.bags["label"].tolist(), numeric)
-    for bag, label in corpus.bags["label"][labelled & numeric].items():
-        if as_number(label) is None:
-            row, name = corpus.instances["row"][corpus.offsets[bag]], corpus.bags["bag"][bag]
-            cause = f"the score {label[:40]!r} is not a plain number, such as -1250.5."
-            cause += " If it means no answer, name it in --data.missing."
-            raise InputError(f"Row {row}, bag {name!r}: {cause}")
-    large = np.diff(corpus.offsets) >= min_texts
-    corpus.notes["bags without a label left out"] = int((~labelled).sum())
-    corpus.notes[f"bags of under {min_texts} texts left out"] = int((~large).sum())
-    kept = np.flatnonzero(labelled & large)
-    if not len(kept):
-        raise InputError(f"No bag has both a label and {min_texts} or more texts.")
-    return corpus if len(kept) == len(corpus) else corpus.subset(kept)
+def _target_of(
+    outcome: Outcome, labels: np.ndarray, groups: np.ndarray, corpus: Corpus
+) -> tuple[Target, np.ndarray]:
+    """A target, and each bag's stratum for it: -1 without a label."""
+    known, strata = labels != "", np.full(len(labels), -1)
+    given, target = labels[known].tolist(), Target.of([])
+    try:
+        if not given:
+            raise InputError("No bag has this label.")
+        if outcome.kind != "classes":
+            strata[known] = quantile_strata(groups[known], label_values(given))
+            return target, strata
+        if outcome.bins:
+            target = Classes.of_bins(outcome.bins)
+        else:
+            target = Classes.of_labels(given, corpus.notes, outcome.order)
+        strata[known] = target.encode(given)
+        check_classes(groups[known], strata[known], target.labels)
+    except InputError as error:
+        raise InputError(f"{outcome.name}: {error}") if len(corpus.labels) > 1 else error from None
+    return target, strata
+
+
+def _joint_strata(found: Sequence[tuple[Target, np.ndarray]]) -> np.ndarray:
+    """A bag counts for the target where it is rarest: by its class, or by having a number."""
+    sizes, numbered, first = [], [], 0
+    for target, strata in found:
+        known = strata >= 0
+        size = np.bincount(strata[known])[strata] if target.labels else known.sum()
+        sizes.append(np.where(known, size, np.inf))
+        numbered.append(first + strata)
+        first += strata.max() + 1
+    joint = np.array(numbered)[np.argmin(sizes, 0), np.arange(len(sizes[0]))]
+    return np.asarray(joint)
 
 
 def check_classes(groups: np.ndarray, classes: np.ndarray, names: Sequence[str]) -> None:
@@ -109,7 +127,10 @@ def check_classes(groups: np.ndarray, classes: np.ndarray, names: Sequence[str])
     counts = pd.Series(groups).groupby(classes).nunique().reindex(range(len(names)), fill_value=0)
     if counts.min() < len(SPLITS):
         hint = " If the labels are scores, set --data.target regression." * (len(names) > 10)
-        hint = hint or " To leave that class out, name it in --data.missing."
+        hint = hint or (
+            " To leave that class out, name it in --data.missing. To merge it with another, or to "
+            "list those to keep, use --data.classes."
+        )
         raise InputError(
             f"Too few groups to split: the class {names[counts.idxmin()]!r} is too rare, with "
             f"{counts.min()} of the 3 groups that training, validation and test need.{hint}"

@@ -1,14 +1,24 @@
 """The user's own table."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_mil.data.assembly import BAG_ROLES, Columns, assemble, one_value_a_bag
+from lightning_mil.covariates import N_TEXTS
+from lightning_mil.data.assembly import (
+    BAG_ROLES,
+    Columns,
+    as_list,
+    assemble,
+    one_value_a_bag,
+    row_ids,
+)
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.groups import notice_unnamed_groups
 from lightning_mil.data.tidying import matching, suspect_codes, tidy
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
@@ -25,8 +35,9 @@ class TableDataModule(BagDataModule):
             or a ``datasets.Dataset``.
         bag: The column of bag ids. By default ``bag`` if there is one; else each row is a bag.
         text: The column of texts, or a list of columns. By default ``text``.
-        label: The column of labels.
-        group: The column of what must not cross a split. By default, the bag.
+        label: The column of labels, or a list of columns for one model of several targets.
+        group: The column of what must not cross a split, or a list of columns, of which the first
+            is the person. By default, the bag.
         labels: A second table, with one row a bag, that holds the label column.
         features: Numeric columns to use instead of an encoder: names, or patterns such as f*.
         sentences: Split each text into sentences.
@@ -44,8 +55,8 @@ class TableDataModule(BagDataModule):
         path: Any = None,
         bag: str | None = None,
         text: list[str] | str | None = None,
-        label: str | None = "label",
-        group: str | None = None,
+        label: list[str] | str | None = "label",
+        group: list[str] | str | None = None,
         labels: Any = None,
         features: list[str] | str | None = None,
         sentences: bool = False,
@@ -58,7 +69,9 @@ class TableDataModule(BagDataModule):
         missing: list[int | float | str] | int | float | str | None = None,
         **kwargs: Any,
     ) -> None:
+        self.label = label
         super().__init__(**kwargs)
+        self.group = group
         self.path, self.labels_path, self.sentences = path, labels, sentences
         self.header, self.encoding = header, encoding
         self.missing = (
@@ -68,10 +81,11 @@ class TableDataModule(BagDataModule):
         )
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
-        self.columns = Columns(bag, text, label, group, split_column, subgroup, context, witness)
+        self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
 
     def read(self) -> Corpus:
-        wanted = [*self.columns.names, *self.features, self.columns.bag or "bag"]
+        named = [*as_list(self.group), *as_list(self.covariates)]
+        wanted = [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
         layout = {"bag": self.columns.bag, "text": next(iter(self.columns.texts), None)}
         table = read_table(
             self.path,
@@ -82,20 +96,45 @@ class TableDataModule(BagDataModule):
             besides=self.labels_path,
             version=self.version,
         )
-        columns = self.choose_columns(table)
-        if not self.needs_labels and self.labels_path is None:  # new bags may lack these columns
-            found = {role: table.find(getattr(columns, role) or "") for role in BAG_ROLES}
-            absent = [role for role, name in found.items() if not name or name in table.lacking]
-            columns = replace(columns, **dict.fromkeys(absent))
-        tidy(table, columns, self.missing, self.is_numeric)
+        labels = None
+        if self.labels_path is not None:
+            labels = read_table(self.labels_path, wanted, encoding=self.encoding)
+        columns = self._present(self.choose_columns(table), [table, *filter(None, [labels])])
+        tidy(table, columns, self.missing, self._numeric)
         if table.named_split and not columns.split and columns.label:
             columns = _with_named_split(table, columns)
-        if self.labels_path is not None:
-            return self._read_with_labels(table, columns)
-        corpus = self._assemble(table, columns)
+        if labels:
+            corpus = self._read_with_labels(table, labels, columns)
+        else:
+            corpus = self._assemble(table, columns)
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
+        for source in filter(None, (table, labels) if columns.label else ()):
+            ids = source.names(columns.bag) if columns.bag else row_ids(source)
+            notice_unnamed_groups(corpus, source, ids, columns.names)
         return corpus
+
+    @property
+    def _numeric(self) -> list[str]:
+        return [each.name for each in self.outcomes if each.is_numeric and not each.classes]
+
+    def _present(self, columns: Columns, tables: list[Table]) -> Columns:
+        """New bags may lack the columns that only training needs, or that only the model names."""
+
+        def has(name: str) -> bool:
+            return any((found := t.find(name)) and found not in t.lacking for t in tables)
+
+        covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
+        columns = replace(columns, group=self.group, covariates=covariates)
+        optional = set(self.taken_over)
+        if not self.needs_labels and self.labels_path is None:
+            optional |= set(BAG_ROLES)
+        absent = [
+            role
+            for role in optional.intersection(BAG_ROLES)
+            if not all(map(has, as_list(getattr(columns, role))))
+        ]
+        return replace(columns, **dict.fromkeys(absent))
 
     def choose_columns(self, table: Table) -> Columns:
         return replace(self.columns, bag=self.columns.bag or table.find("bag"))
@@ -105,14 +144,15 @@ class TableDataModule(BagDataModule):
             "bag": self.columns.bag,
             "text": self.columns.text,
             "label": self.columns.label,
+            "group": self.group,
             "features": list(self.corpus.feature_names) or None,
             "sentences": self.sentences,
             "header": self.header,
             "missing": self.missing or None,
         }
 
-    def _assemble(self, table: Table, columns: Columns) -> Corpus:
-        corpus = assemble(table, columns, self.features, self.sentences)
+    def _assemble(self, table: Table, columns: Columns, elsewhere: Collection[str] = ()) -> Corpus:
+        corpus = assemble(table, columns, self.features, self.sentences, elsewhere)
         if corpus.features is not None and len(corpus.feature_names) == corpus.features.shape[1]:
             for name, values in zip(corpus.feature_names, corpus.features.T, strict=True):
                 for code in (
@@ -125,18 +165,16 @@ class TableDataModule(BagDataModule):
                     )
         return corpus
 
-    def _read_with_labels(self, table: Table, columns: Columns) -> Corpus:
+    def _read_with_labels(self, table: Table, labels: Table, columns: Columns) -> Corpus:
         if not columns.bag:
             raise InputError("Name the column that joins the two tables with --data.bag.")
-        labels = read_table(self.labels_path, columns.names, encoding=self.encoding)
         joined = {
             role: name
-            for role in BAG_ROLES
-            if (name := getattr(columns, role)) and (role == "label" or not table.find(name))
+            for role, name in columns.of_bags.items()
+            if role.startswith("label") or not table.find(name)
         }
-        own = replace(columns, **dict.fromkeys(joined))
-        tidy(labels, Columns(columns.bag, **joined), self.missing, self.is_numeric)
-        corpus = self._assemble(table, own)
+        tidy(labels, replace(columns, text=None), self.missing, self._numeric)
+        corpus = self._assemble(table, columns, joined)
         bag_ids = corpus.bags["bag"].to_numpy(object)
         ids = labels.names(columns.bag)
         respelt = matching(list(bag_ids), ids) if self.version > 1 else {}
@@ -145,6 +183,8 @@ class TableDataModule(BagDataModule):
         for role, name in joined.items():
             values = np.array(one_value_a_bag(labels, name, codes, bag_ids), dtype=object)
             corpus.bags[role] = np.where(values == "", corpus.bags.get(role, ""), values)
+        if "group" in joined:
+            corpus.bags["person"] = corpus.bags["group"]
         corpus.notes.update(labels.notes)
         corpus.notes["rows of the labels table without texts"] = int((codes < 0).sum())
         return corpus
@@ -152,7 +192,7 @@ class TableDataModule(BagDataModule):
 
 def _with_named_split(table: Table, columns: Columns) -> Columns:
     """Files that are named for training and test keep that split, unless it parts a person."""
-    for name in filter(None, (columns.bag, columns.group)):
+    for name in (*as_list(columns.bag), *as_list(columns.group)):
         if (
             table.find(name)
             and pd.Series(table.cells("split"))

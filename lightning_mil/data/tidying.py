@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from lightning_mil.data.assembly import Columns
+from lightning_mil.data.assembly import Columns, as_list
 from lightning_mil.io.cells import NO_NUMBER, Table, as_number, as_text
 from lightning_mil.io.labels import label_key
 from lightning_mil.io.notices import listed, notice
@@ -26,24 +26,39 @@ MISREAD = re.compile(
 REMEDY = "To leave it out, name it in --data.missing."
 
 
-def tidy(table: Table, columns: Columns, missing: Collection[str], numeric: bool) -> None:
-    """Blank what the user calls missing, and give notice of what else looks so. In place."""
+def tidy(
+    table: Table, columns: Columns, missing: Collection[str], numeric: Collection[str]
+) -> None:
+    """Blank what the user calls missing, and give notice of what else looks so. In place.
+
+    ``numeric`` names the labels that are read as numbers.
+    """
     declared = set(map(label_key, missing))
-    for role in ("label", "split", "subgroup", "context"):
-        if name := _whole(table, getattr(columns, role)):
-            if role == "label":
-                _blank(table, name, declared)
-            if (labels := table.value_labels.get(name)) and not (role == "label" and numeric):
-                table.columns[name] = [labels.get(cell, cell) for cell in table.cells(name)]
-    if name := _whole(table, columns.label):
-        _blank(table, name, declared)
-        _check_labels(table, name, numeric)
-    for name in {_whole(table, columns.bag), _whole(table, columns.group)} - {None}:
+    for role, given in columns.of_bags.items():
+        if role.startswith("group") or not (name := _whole(table, given)):
+            continue
+        is_label, is_covariate = role.startswith("label"), role.startswith("covariate")
+        keys = declared if is_label or is_covariate else set()
+        _blank(table, name, keys)
+        if (labels := table.value_labels.get(name)) and not (is_label and given in numeric):
+            table.columns[name] = [labels.get(cell, cell) for cell in table.cells(name)]
+            _blank(table, name, keys)
+        if is_label or is_covariate:
+            has_numbers = is_covariate and all(map(_is_number_or_none, set(table.names(name))))
+            read_as = "label" if is_label else "value"
+            _check_labels(table, name, given in numeric or has_numbers, read_as)
+    ids = {_whole(table, name) for name in (columns.bag, *as_list(columns.group))}
+    for name in ids - {None}:
         assert name
         _blank(table, name, {key for key in declared if _is_nobody(key)})
         _check_ids(table, name)
     for name in filter(None, (_whole(table, text) for text in columns.texts)):
         _check_texts(table, name, declared)
+
+
+def _is_number_or_none(cell: str) -> bool:
+    key = label_key(cell)
+    return not key or as_number(key) is not None or key in NO_NUMBER or bool(MARK.fullmatch(key))
 
 
 def _whole(table: Table, name: str | None) -> str | None:
@@ -63,7 +78,7 @@ def _blank(table: Table, name: str, keys: Collection[str]) -> None:
             )
 
 
-def _check_labels(table: Table, name: str, numeric: bool) -> None:
+def _check_labels(table: Table, name: str, numeric: bool, read_as: str) -> None:
     counts = Counter(table.names(name))
     numbers = {cell: number for cell in counts if (number := as_number(cell)) is not None}
     words = set(counts) - set(numbers) - {""}
@@ -88,7 +103,7 @@ def _check_labels(table: Table, name: str, numeric: bool) -> None:
         count = sum(counts[cell] for cell, number in numbers.items() if number == code)
         notice(
             table.notes,
-            f"{code:g} in {name!r} looks like a code for no answer, and is read as a label. "
+            f"{code:g} in {name!r} looks like a code for no answer, and is read as a {read_as}. "
             f"{REMEDY}",
             count,
         )

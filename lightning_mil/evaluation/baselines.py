@@ -1,7 +1,8 @@
-"""What a user would do without this library. Each returns validation and test outputs."""
+"""What a user would do without this library. Each gives one fitted baseline for each target."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,57 +11,106 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
 
 from lightning_mil.bags import BagSet
-from lightning_mil.targets import Target
+from lightning_mil.ridge import kernel_ridge
+from lightning_mil.targets import Known, Target, Targets
 from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import Compressed
+from lightning_mil.text.tfidf import Compressed, Vocabulary
 from lightning_mil.text.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
+VOCABULARIES: dict[str, Any] = {"characters": Characters, "words": Words.of}
 
 
-def majority(target: Target, splits: Sequence[BagSet], characters: bool = True) -> list[np.ndarray]:
-    """The commonest class, or the mean. ``splits`` are the training, validation and test bags."""
-    return [np.tile(target.resting(splits[0].targets), (1, len(bags), 1)) for bags in splits[1:]]
+@dataclass(frozen=True)
+class Baseline:
+    """A linear model of TF-IDF. Without a vocabulary, it always gives the same answer."""
+
+    vocabularies: dict[str, Vocabulary]
+    weights: np.ndarray
+    intercept: np.ndarray
+
+    def outputs(self, bags: BagSet) -> np.ndarray:
+        """``(1, bags, outputs)``."""
+        return np.asarray(_inputs(self.vocabularies, bags) @ self.weights + self.intercept)[None]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"weights": self.weights, "intercept": self.intercept}
+        for name, vocabulary in self.vocabularies.items():
+            arrays |= {f"{name}_{key}": value for key, value in vocabulary.arrays().items()}
+        return arrays
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> "Baseline":
+        vocabularies = {
+            name: build(arrays[f"{name}_terms"], arrays[f"{name}_idf"])
+            for name, build in VOCABULARIES.items()
+            if f"{name}_idf" in arrays
+        }
+        return cls(vocabularies, arrays["weights"], arrays["intercept"])
+
+    @classmethod
+    def constant(cls, outputs: np.ndarray) -> "Baseline":
+        return cls({}, np.zeros((0, len(outputs))), outputs)
 
 
-def tfidf(target: Target, splits: Sequence[BagSet], characters: bool = True) -> list[np.ndarray]:
+def majority(
+    targets: Targets, train: BagSet, val: BagSet, characters: bool = True
+) -> list[Baseline]:
+    """The commonest class, or the mean."""
+    truths = zip(targets, targets.truths(train.targets), strict=True)
+    return [Baseline.constant(target.resting(truth)) for target, (_, truth) in truths]
+
+
+def tfidf(targets: Targets, train: BagSet, val: BagSet, characters: bool = True) -> list[Baseline]:
     """Balanced logistic regression, or ridge, on TF-IDF.
 
     Validation chooses the penalty and the terms: words, with pairs, or with character n-grams.
     """
-    train, val = splits[:2]
-    words, choices = Words.fit(train), []
+    words, choices = Words.fit(train), list[dict[str, Vocabulary]]()
     if words.terms:
-        with_pairs = [words.transform(bags) for bags in splits]
-        single = np.flatnonzero([" " not in term for term in words.terms])
-        choices += [[normalize(inputs[:, single]) for inputs in with_pairs], with_pairs]
+        choices += [{"words": words.without_pairs()}, {"words": words}]
     if characters and len((grams := Characters.fit(train)).terms):
-        alone = [grams.transform(bags) for bags in splits]
-        sides = zip(alone, *choices[:1], strict=True)
-        choices.append([normalize(sparse.hstack(both, format="csr")) for both in sides])
-    candidates = [
-        found for inputs in choices for found in _by_penalty(inputs, train.targets, target)
-    ]
-    # A tie goes to more terms and the weaker penalty, which are usually better on text.
-    return max(
-        reversed(candidates),
-        key=lambda outputs: target.measure(target.headline, outputs[0], val.targets),
-        default=majority(target, splits),
-    )
+        choices.append({"characters": grams} | (choices[0] if choices else {}))
+    best, scores = majority(targets, train, val), [-np.inf] * len(targets)
+    sides = list(zip(targets, targets.known(train), targets.known(val), strict=True))
+    for choice in choices:
+        compressed, inputs = Compressed(_inputs(choice, train)), _inputs(choice, val)
+        for place, (target, trained, (places, checked)) in enumerate(sides):
+            for weights, intercept in _by_penalty(compressed, trained, target):
+                outputs = (inputs @ weights + intercept)[None, places]
+                # A tie goes to more terms and the weaker penalty, which are usually better on text.
+                if (score := target.measure(target.headline, outputs, checked.targets)) >= scores[
+                    place
+                ]:
+                    best[place], scores[place] = Baseline(choice, weights, intercept), score
+    return best
 
 
-def _by_penalty(inputs: list[Any], truth: np.ndarray, target: Target) -> Iterator[list[np.ndarray]]:
-    train = Compressed(inputs[0])
+def _inputs(vocabularies: dict[str, Vocabulary], bags: BagSet) -> Any:
+    parts = [vocabulary.transform(bags) for vocabulary in vocabularies.values()]
+    if len(parts) < 2:
+        return parts[0] if parts else np.zeros((len(bags), 0))
+    return normalize(sparse.hstack(parts, format="csr"), copy=False)
+
+
+def _by_penalty(
+    compressed: Compressed, known: Known, target: Target
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    inputs = compressed.inputs[known.places]
     logistic = LogisticRegression(class_weight="balanced", solver="newton-cg", warm_start=True)
     for c in INVERSE_PENALTIES:
+        if compressed.products is not None and not target.labels:
+            truth, penalties = known.bags.targets[:, None], np.full(len(known.bags), 1 / c)
+            dual, intercept = kernel_ridge(compressed.products, known.places, truth, penalties)
+            yield compressed.tfidf.T @ dual, intercept
+            continue
         model = logistic.set_params(C=c) if target.labels else Ridge(1 / c)
         with warnings.catch_warnings(action="ignore"):  # of slow convergence
-            model.fit(train.inputs, truth)
-        weights = train.restore(np.atleast_2d(model.coef_).T)
-        padding = ((0, 0), (target.n_outputs - weights.shape[1], 0))  # two classes have one logit
-        yield [
-            np.pad(x @ weights + model.intercept_, padding)[None].astype(float) for x in inputs[1:]
-        ]
+            model.fit(inputs, known.bags.targets)
+        weights = compressed.restore(np.atleast_2d(model.coef_).T)
+        padding = (target.n_outputs - weights.shape[1], 0)  # two classes have one logit
+        intercept = np.pad(np.atleast_1d(model.intercept_), padding).astype(float)
+        yield np.pad(weights, ((0, 0), padding)), intercept
 
 
 BASELINES = {"majority": majority, "tfidf": tfidf}

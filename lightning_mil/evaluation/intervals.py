@@ -6,7 +6,8 @@ imagined bags join them: wrong ones for the lower end, and right ones for the up
 share of right answers, that is the interval of Clopper and Pearson.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from lightning_mil.targets import Target
 RESAMPLES = 1000
 RESAMPLES_AT_ONCE = 100
 IMAGINED_GROUPS = 0.5  # what each imagined bag is worth
+FEW = 5000  # groups, whose weights are kept for the next interval
+Weights = tuple[np.ndarray, np.ndarray]
 
 
 class Tested(NamedTuple):
@@ -27,17 +30,50 @@ class Tested(NamedTuple):
     truth: np.ndarray
     groups: np.ndarray
 
+    def of(self, bags: np.ndarray) -> "Tested":
+        return Tested(self.outputs[:, bags], self.truth[bags], self.groups[bags])
+
+
+class Score(NamedTuple):
+    """A score or a gain, and its interval."""
+
+    score: float
+    low: float
+    high: float
+
+    def named(self, key: str) -> dict[str, float]:
+        return {key: self.score, f"{key}_low": self.low, f"{key}_high": self.high}
+
+
+def scored(target: Target, metric: str, tested: Tested) -> Score:
+    value = target.measure(metric, tested.outputs, tested.truth)
+    return Score(value, *interval(target, metric, tested))
+
+
+def gained(target: Target, ours: Tested, theirs: Tested) -> Score:
+    """In the headline score."""
+    first, second = (target.measure(target.headline, t.outputs, t.truth) for t in (ours, theirs))
+    return Score(first - second, *gain_interval(target, [ours], [theirs]))
+
 
 def interval(target: Target, metric: str, *tests: Tested) -> tuple[float, float]:
     """The interval, over groups, of a metric's mean in one or more tests."""
+    if metric == "pearson_r":  # it has no unit, so the imagined bags must not give it one
+        tests = tuple(map(_in_units_of_truth, tests))
     low, high = (
         _resample(
             target, metric, [(t, *target.imagine(t.outputs[0], t.truth, right)) for t in tests]
         )
-        for right in (False, True)
+        for right in (metric == "mae", metric != "mae")
     )
     value = float(np.mean([target.measure(metric, t.outputs, t.truth) for t in tests]))
     return min(float(np.quantile(low, 0.025)), value), max(float(np.quantile(high, 0.975)), value)
+
+
+def _in_units_of_truth(tested: Tested) -> Tested:
+    outputs, truth = tested.outputs - tested.outputs.mean(), tested.truth
+    scale = truth.std() / outputs.std() if np.ptp(outputs) else 0.0
+    return tested._replace(outputs=truth.mean() + scale * outputs)
 
 
 def gain_interval(
@@ -46,9 +82,13 @@ def gain_interval(
     """The interval of the mean gain in the headline score, over tests of the same bags."""
 
     def least_gain(first: Sequence[Tested], second: Sequence[Tested]) -> float:
-        erring = [(t, *target.imagine(t.outputs[0], t.truth, right=False)) for t in first]
-        # Where the first is imagined to err, the second is right.
-        sound = [(t, target.as_outputs(e[2]), e[2]) for t, e in zip(second, erring, strict=True)]
+        erring, sound = [], []
+        for one, other in zip(first, second, strict=True):
+            worse, better, truth = target.imagine_defeat(
+                one.outputs[0], other.outputs[0], one.truth
+            )
+            erring.append((one, worse, truth))
+            sound.append((other, better, truth))
         scores = [_resample(target, target.headline, tests) for tests in (erring, sound)]
         return float(np.quantile(scores[0] - scores[1], 0.025))
 
@@ -61,16 +101,15 @@ def _resample(
     """The mean score of tests, each with its imagined outputs and truth, under random weights."""
     # A group that several seeds test has one weight in all of them: it is still one person.
     groups = pd.Index(np.concatenate([tested.groups for tested, *_ in tests])).unique()
-    random, chunks = np.random.default_rng(0), []
-    for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
-        of_groups = random.exponential(size=(RESAMPLES_AT_ONCE, len(groups)))
-        of_imagined = random.gamma(IMAGINED_GROUPS, size=(RESAMPLES_AT_ONCE, len(tests[0][2])))
+    places = [groups.get_indexer(tested.groups) for tested, *_ in tests]
+    shape, chunks = (len(groups), len(tests[0][2]), RESAMPLES, RESAMPLES_AT_ONCE), []
+    for of_groups, of_imagined in _remembered(*shape) if len(groups) < FEW else _weights(*shape):
         scores = []
-        for tested, outputs, truth in tests:
+        for own, (tested, outputs, truth) in zip(places, tests, strict=True):
             # An imagined bag stands for a group, and folds share it out between them.
-            places = groups.get_indexer(tested.groups)
-            size = np.bincount(places)[places].mean() * len(set(places)) / len(groups)
-            weights = np.hstack([of_groups[:, places], size * of_imagined + 1e-12])
+            counts = np.bincount(own)
+            size = counts[own].mean() * np.count_nonzero(counts) / len(groups)
+            weights = np.hstack([of_groups.take(own, 1), size * of_imagined + 1e-12])
             both = np.concatenate([tested.truth, truth])
             draws = [
                 WEIGHTED[metric](weights, np.vstack([d, outputs]), both) for d in tested.outputs
@@ -78,3 +117,15 @@ def _resample(
             scores.append(np.mean(draws, 0))
         chunks.append(np.mean(scores, 0))
     return np.concatenate(chunks)
+
+
+def _weights(n_groups: int, n_imagined: int, total: int, at_once: int) -> Iterator[Weights]:
+    random = np.random.default_rng(0)
+    for _ in range(total // at_once):
+        of_groups = random.exponential(size=(at_once, n_groups))
+        yield of_groups, random.gamma(IMAGINED_GROUPS, size=(at_once, n_imagined))
+
+
+@lru_cache(1)
+def _remembered(*shape: int) -> list[Weights]:
+    return list(_weights(*shape))

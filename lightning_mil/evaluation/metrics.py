@@ -49,6 +49,26 @@ def r2(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarray
     return np.where(varies, 1 - error / np.where(varies, total, 1), 0.0)
 
 
+def pearson_r(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """0 where either side does not vary."""
+    if not (np.ptp(values) and np.ptp(truth)):
+        return np.zeros(len(weights))
+    shares = weights / weights.sum(1, keepdims=True)
+    x, y = values[:, 0] - values.mean(), truth - truth.mean()
+    xy, xx, yy = (
+        shares @ (a * b) - (shares @ a) * (shares @ b) for a, b in ((x, y), (x, x), (y, y))
+    )
+    return np.asarray(xy / np.sqrt((xx * yy).clip(1e-300)))
+
+
+def mae(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return np.asarray(weights @ np.abs(values[:, 0] - truth) / weights.sum(1))
+
+
+def accuracy(weights: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return np.asarray(weights @ (logits.argmax(-1) == truth) / weights.sum(1))
+
+
 def calibration_bins(confidence: np.ndarray) -> np.ndarray:
     return np.asarray(np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1), dtype=int)
 
@@ -61,11 +81,20 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
 
 def selection_score(metrics: dict[str, float]) -> float:
     """What chooses epochs and trials. AUROC steadies macro-F1, which jumps on few bags."""
-    return float(np.mean([metrics[name] for name in WEIGHTED if name in metrics]))
+    return float(np.mean([metrics[name] for name in CHOOSING if name in metrics]))
 
 
 def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-WEIGHTED = {"macro_f1": macro_f1, "auroc": auroc, "r2": r2}
+WEIGHTED = {each.__name__: each for each in (macro_f1, auroc, accuracy, r2, pearson_r, mae)}
+CHOOSING = ("macro_f1", "auroc", "r2")
+NAMES = {
+    "macro_f1": "macro-F1",
+    "auroc": "AUROC",
+    "accuracy": "accuracy",
+    "r2": "R\N{SUPERSCRIPT TWO}",
+    "pearson_r": "Pearson's r",
+    "mae": "MAE",
+}

@@ -13,15 +13,37 @@ from lightning_mil.evidence.scores import Evidence
 BUDGET = 7_000_000  # bytes
 MOST_BAGS = 2000
 # Texts a bag and characters a text, from the most generous down.
-ALLOWANCES = ((300, 1000), (100, 400), (50, 300), (25, 240), (15, 200), (8, 200), (3, 120), (1, 80))
+ALLOWANCES = (
+    (2000, BUDGET),
+    (300, 5000),
+    (300, 1000),
+    (100, 400),
+    (50, 300),
+    (25, 240),
+    (15, 200),
+    (8, 200),
+    (3, 120),
+    (1, 80),
+)
 
 
 def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
+def plain_number(value: float) -> str:
+    """Four digits or all of the whole part, and no exponent."""
+    digits = max(4, len(f"{abs(value):.0f}"))
+    return np.format_float_positional(value, digits, fractional=False, trim="-")
+
+
 def browser_data(
-    labels: Sequence[str], corpus: Corpus, evidence: Evidence, labelled: bool, hide_text: bool
+    labels: Sequence[str],
+    corpus: Corpus,
+    evidence: Evidence,
+    labelled: bool,
+    hide_text: bool,
+    budget: int = BUDGET,
 ) -> dict[str, Any]:
     """Each bag's strongest texts, as many and as long as fit, and a note of what is left out."""
     n_bags = min(len(corpus), MOST_BAGS)
@@ -36,7 +58,7 @@ def browser_data(
         shown = start + np.flatnonzero(ranks[start:end] < most_texts)
         words = [""] * len(shown) if texts is None else texts.take(shown).to_pylist()
         items = [
-            [int(i - start), int(rows[i]), float(f"{scores[i]:.3g}"), int(selected[i]), text]
+            [int(i - start), int(rows[i]), float(f"{scores[i]:.6g}"), int(selected[i]), text]
             for i, text in zip(shown, (shorten(w, most_characters) for w in words), strict=True)
         ]
         target = evidence.bags.targets[bag] if labelled else None
@@ -46,10 +68,10 @@ def browser_data(
     for most_texts, most_characters in ALLOWANCES:
         bags: list[dict[str, Any]] = []
         size = 0
-        while len(bags) < n_bags and size < BUDGET:
+        while len(bags) < n_bags and size < budget:
             bags.append(describe(len(bags), most_texts, most_characters))
             size += _size_in_page(bags[-1])
-        if size < BUDGET:
+        if size < budget:
             break
     left_out = []
     if len(bags) < len(corpus):
@@ -61,6 +83,7 @@ def browser_data(
     strength = np.abs(scores[scores != 0])
     return {
         "bags": bags,
+        "labels": [shorten(label, 80) for label in labels],
         "left_out": left_out,
         "running": "start" in corpus.instances and texts is not None,
         "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
@@ -69,8 +92,8 @@ def browser_data(
 
 def _verdict(labels: Sequence[str], outputs: np.ndarray, target: Any) -> dict[str, Any]:
     if not labels:
-        truth = None if target is None else f"{target:.3g}"
-        return {"prediction": f"{outputs[0]:.3g}", "truth": truth, "wrong": False}
+        truth = None if target is None else plain_number(target)
+        return {"prediction": plain_number(outputs[0]), "truth": truth, "wrong": False}
     predicted = int(outputs.argmax())
     return {
         "prediction": shorten(labels[predicted], 80),

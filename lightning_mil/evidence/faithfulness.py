@@ -37,8 +37,9 @@ def faithfulness(
         deleted = {str(k): effect(ranks >= np.minimum(k, most_deleted)) for k in SIZES}
         results[f"deleting_{name}"] = deleted
         results[f"keeping_{name}"] = {str(k): effect(ranks < k) for k in SIZES}
-    if labelled and "witness" in corpus.instances and corpus.instances["witness"].any():
-        results["witnesses"] = _witness_scores(corpus.instances["witness"].to_numpy(), evidence)
+    witnesses = corpus.instances["witness"].to_numpy() if "witness" in corpus.instances else None
+    if labelled and witnesses is not None and witnesses.any():
+        results["witnesses"] = _witness_scores(witnesses, evidence)
     return results
 
 

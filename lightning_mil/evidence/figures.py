@@ -2,9 +2,11 @@
 
 import base64
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from lightning_mil.io.files import replacing
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 MARKERS = "o^sDv<>P*X"
+GLYPHS = "\u25cf\u25b2\u25a0\u25c6\u25bc\u25c0\u25b6\u271a\u2605\u2716"  # the same, as text
+MOST_POINTS = 3000
 STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
@@ -29,6 +33,7 @@ STYLE: Any = {
     "font.size": 10,
     "legend.frameon": False,
     "svg.fonttype": "none",  # the browser has the fonts for any script
+    "svg.hashsalt": "lightning_mil",  # so that a rerun writes the same bytes
     "text.parse_math": False,  # a label with dollar signs stays text
 }
 
@@ -49,17 +54,22 @@ def drawing(x: str = "", y: str = "", size: tuple[float, float] = (4.4, 3.0)) ->
         yield axes
 
 
+def svg(axes: Axes) -> bytes:
+    drawn = io.BytesIO()
+    with _style():
+        axes.get_figure(root=True).savefig(drawn, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    return drawn.getvalue()
+
+
 def save(axes: Axes, path: Path) -> None:
     with _style(), replacing(path) as partial:
         axes.get_figure(root=True).savefig(partial, dpi=150)  # type: ignore[union-attr]
 
 
-def inline(axes: Axes) -> str:
+def inline(figure: Axes | bytes) -> str:
     """The figure as an address that an ``img`` tag takes."""
-    svg = io.BytesIO()
-    with _style():
-        axes.get_figure(root=True).savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    drawn = figure if isinstance(figure, bytes) else svg(figure)
+    return "data:image/svg+xml;base64," + base64.b64encode(drawn).decode()
 
 
 def lines(series: Mapping[str, tuple[Sequence[float], Sequence[float]]], x: str, y: str) -> Axes:
@@ -87,6 +97,8 @@ def calibration(confidence: np.ndarray, right: np.ndarray) -> Axes:
 
 
 def predicted_against_true(predicted: np.ndarray, targets: np.ndarray) -> Axes:
+    shown = slice(None, None, len(targets) // MOST_POINTS + 1)
+    predicted, targets = predicted[shown], targets[shown]
     with drawing("True value", "Prediction") as axes:
         axes.axline((targets.mean(), targets.mean()), slope=1, color="grey", linestyle=":")
         axes.scatter(targets, predicted, s=12, alpha=0.6)
@@ -106,12 +118,37 @@ def bag_map(representations: np.ndarray, values: np.ndarray, labels: Sequence[st
         if not labels:
             axes.figure.colorbar(axes.scatter(x, y, c=values, s=14, cmap="cividis"))
             return axes
-        points = [
+        for n in range(len(labels)):
             axes.scatter(x[values == n], y[values == n], s=14, marker=MARKERS[n % len(MARKERS)])
-            for n in range(len(labels))
-        ]
-        names = [label[:24] for label in labels[:8]]
-        axes.figure.legend(points[:8], names, loc="outside lower center", ncols=4, frameon=True)
+    return axes
+
+
+def map_key(labels: Sequence[str]) -> list[tuple[str, str, str]]:
+    """Each class's colour, mark and name. A page can wrap long names, and a figure cannot."""
+    return list(zip(cycle(COLOURS), cycle(GLYPHS), labels))
+
+
+def confusion(counts: np.ndarray, labels: Sequence[str]) -> Axes:
+    with drawing("Predicted", "True", (3.5 + 0.4 * len(labels), 2.5 + 0.4 * len(labels))) as axes:
+        axes.imshow(counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
+        for (row, column), count in np.ndenumerate(counts):
+            axes.text(column, row, str(count), ha="center", va="center")
+        names = [textwrap.fill(label[:60], 16) for label in labels]
+        axes.set_xticks(range(len(labels)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(labels)), names)
+    return axes
+
+
+def growth(points: Any, chance: float, x: str, y: str) -> Axes:
+    """A table's scores and their intervals, over its sizes on a log scale."""
+    sizes = points["size"].tolist()
+    with drawing(x, y) as axes:
+        axes.axhline(chance, color="grey", linestyle=":")
+        axes.fill_between(sizes, points["low"], points["high"], alpha=0.2)
+        axes.plot(sizes, points["score"], marker="o")
+        axes.set_xscale("log")
+        axes.set_xticks(sizes, [f"{size:g}" for size in sizes])
+        axes.minorticks_off()
     return axes
 
 

@@ -1,117 +1,197 @@
-"""``report.html``: one page that works offline."""
+"""``report.html`` of a model on some bags: one page that works offline."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from lightning_mil.covariates import categorical
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.evaluation.intervals import Tested, interval
+from lightning_mil.evaluation.comparison import breakdown
+from lightning_mil.evaluation.intervals import Tested
 from lightning_mil.evidence import figures
-from lightning_mil.evidence.browser import browser_data, shorten
-from lightning_mil.evidence.faithfulness import SIZES
+from lightning_mil.evidence.browser import BUDGET, browser_data, shorten
+from lightning_mil.evidence.cautions import nothing_selected
+from lightning_mil.evidence.faithfulness import SIZES, faithfulness
+from lightning_mil.evidence.page import MOST_CLASSES, confusion_of, write_page
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.io.files import write_text
-from lightning_mil.io.labels import label_key
+from lightning_mil.evidence.verdict import verdict
 from lightning_mil.io.notices import NOTICE
 from lightning_mil.tasks import BagTask
 
-STRONGEST_TEXTS, STRONGEST_WORDS, MOST_CLASSES, MOST_SUBGROUPS = 5, 20, 30, 30
+STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
 BAGS_TO_MAP = range(8, 501)
+STAGES = {"pretrain": "In pretraining. ", "convnet": "While the ConvNet trained. "}
+# The series of each figure of training, its axis, and what it shows.
+CURVES = (
+    (
+        {"train/loss": "training bags", "val/loss": "validation bags"},
+        "Loss (lower is better)",
+        "How wrong the network is after each pass over the training bags, an epoch. If the orange "
+        "line rises while the blue one falls, it is learning the training bags by heart.",
+    ),
+    (
+        {"val/score": "validation bags"},
+        "Validation score",
+        "The score on bags that were held out to choose the epoch. Higher is better.",
+    ),
+    (
+        {"train/reward": "reward", "train/entropy": "spread of its picks"},
+        "Learning to select",
+        "The blue line rises as the selected texts make the true label likelier. The orange line "
+        "falls as the model grows surer of which texts to select.",
+    ),
+)
+
+
+class Examined(NamedTuple):
+    """One target's evidence on a corpus's bags, and the tests of that evidence."""
+
+    model: BagTask
+    corpus: Corpus
+    evidence: Evidence
+    tests: dict[str, Any]
+    subgroups: pd.DataFrame | None  # None without labels
+
+
+def examine(
+    task: BagTask, corpus: Corpus, evidence: Sequence[Evidence], labelled: bool
+) -> list[Examined]:
+    """With labels, each target is examined on the bags that have its own."""
+    if not labelled:
+        return [
+            Examined(model, corpus, own, faithfulness(model, corpus, own, False), None)
+            for model, own in zip(task.per_target, evidence, strict=True)
+        ]
+    examined, parts = [], task.targets.known(evidence[0].bags)
+    for model, whole, known in zip(task.per_target, evidence, parts, strict=True):
+        if len(known.bags):
+            part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
+            own, columns = whole.of(known), categorical(known.bags.covariates)
+            columns |= {
+                name: cells.to_numpy(object)
+                for name, cells in part.bags.filter(["subgroup"]).items()
+            }
+            tests = faithfulness(model, part, own, True)
+            examined.append(Examined(model, part, own, tests, _broken_down(model, own, columns)))
+    return examined
 
 
 def write_report(
     path: Path,
-    model: BagTask,
-    record: dict[str, Any],
-    corpus: Corpus,
-    evidence: Evidence,
-    tests: dict[str, Any],
-    labelled: bool,
+    task: BagTask,
+    record: Mapping[str, Any],
+    examined: Sequence[Examined],
+    metrics: Mapping[str, float],
+    cautions: Sequence[str],
+    is_new: bool,
     hide_text: bool,
 ) -> None:
-    """``evidence`` and ``tests`` describe the bags of ``corpus``."""
-    metric = model.target.headline
+    """``metrics`` are of these very bags, if they have labels. ``is_new`` if they are no run's."""
+    first = examined[0]
+    notices = [note for note in first.corpus.notes if note.startswith(NOTICE)]
     page = {
         "record": record,
-        "notices": [note for note in corpus.notes if note.startswith(NOTICE)],
-        "model": type(model).__name__,
-        "labels": model.target.labels,
-        "metric": metric,
-        "metric_name": "macro-F1" if model.target.labels else "R\N{SUPERSCRIPT TWO}",
-        "n_bags": len(corpus),
+        "is_new": is_new,
+        "warnings": [*cautions, *notices],
+        "nothing_selected": nothing_selected(task, first.evidence.bags),
         "hide_text": hide_text,
-        "tests": tests,
-        "curves": _curves(record.get("history", {}), metric),
-        "deletion": _deletion_figures(tests, bool(model.target.labels)),
-        "strongest": [] if hide_text else _strongest(model, corpus, evidence),
-        "maps": _maps(model, evidence, labelled),
-        "browser": browser_data(model.target.labels, corpus, evidence, labelled, hide_text),
-        "checks": _against_labels(model, corpus, evidence, metric) if labelled else None,
+        "curves": _curves(record.get("history", {})),
+        "sections": [_section(task, record, metrics, each, hide_text) for each in examined],
     }
-    loader = jinja2.PackageLoader("lightning_mil.evidence")
-    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    write_text(path, templates.get_template("report.html").render(page))
+    write_page(path, "report.html", page)
 
 
-def _against_labels(
-    model: BagTask, corpus: Corpus, evidence: Evidence, metric: str
+def _section(
+    task: BagTask,
+    record: Mapping[str, Any],
+    metrics: Mapping[str, float],
+    examined: Examined,
+    hide_text: bool,
 ) -> dict[str, Any]:
-    targets, outputs, sizes = evidence.bags.targets, evidence.outputs, evidence.bags.sizes
+    model, corpus, evidence, tests, subgroups = examined
+    target, labelled, n_targets = model.target, subgroups is not None, len(task.targets)
+    scores, earlier = (
+        task.targets.own(target, m, "test") for m in (metrics, record.get("metrics", {}))
+    )
+    judged = verdict(target, scores or earlier) if scores or earlier else None
+    bags = evidence.bags
+    return {
+        "target": target,
+        "n_bags": len(corpus),
+        "n_people": None if bags.people is None else len(set(bags.people)),
+        "scores": scores,
+        "verdict": judged if scores else None,
+        "doubt": judged and judged.doubt,
+        "has_covariates": evidence.reading.language is not None,
+        "tests": tests,
+        "deletion": _deletion_figures(tests, bool(target.labels)),
+        "strongest": [] if hide_text else _strongest(model, corpus, evidence),
+        "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow
+        "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
+        "browser": browser_data(
+            target.labels, corpus, evidence, labelled, hide_text, BUDGET // n_targets
+        ),
+        "checks": _against_labels(model, evidence) if labelled else None,
+        "subgroups": [] if subgroups is None else subgroups.to_dict("records"),
+    }
 
-    def part(name: str, members: np.ndarray) -> dict[str, Any]:
-        tested = Tested(outputs[:, members], targets[members], evidence.bags.groups[members])
-        value = model.target.measure(metric, tested.outputs, tested.truth)
-        low, high = interval(model.target, metric, tested)
-        return {"name": name, "bags": int(members.sum()), "score": value, "low": low, "high": high}
 
-    quarters = np.searchsorted(np.quantile(sizes, [0.25, 0.5, 0.75]), sizes)
-    checks: dict[str, Any] = {"by_size": []}
-    for members in (quarters == quarter for quarter in np.unique(quarters)):
-        ends = dict.fromkeys([sizes[members].min(), sizes[members].max()])
-        checks["by_size"].append(part(" to ".join(map(str, ends)), members))
-    if "subgroup" in corpus.bags:
-        keys = corpus.bags["subgroup"].map(label_key)
-        checks["n_subgroups"] = keys.nunique()
-        checks["by_subgroup"] = [
-            part(corpus.bags["subgroup"][keys == key].iat[0] or "(none)", (keys == key).to_numpy())
-            for key in keys.value_counts().index[:MOST_SUBGROUPS]
-        ]
+def _broken_down(
+    model: BagTask, evidence: Evidence, columns: dict[str, np.ndarray]
+) -> pd.DataFrame:
+    bags = evidence.bags
+    tested = Tested(evidence.outputs, bags.targets, bags.groups)
+    return breakdown(
+        model.target, tested, bags.ids if bags.people is None else bags.people, columns
+    )
+
+
+def _against_labels(model: BagTask, evidence: Evidence) -> dict[str, Any]:
+    bags, outputs, sizes = evidence.bags, evidence.outputs, evidence.bags.sizes
+    quarters = pd.Series(sizes).groupby(
+        np.searchsorted(np.quantile(sizes, [0.25, 0.5, 0.75]), sizes)
+    )
+    ends = zip(quarters.transform("min"), quarters.transform("max"), strict=True)
+    ranges = np.array([" to ".join(map(str, dict.fromkeys(pair))) for pair in ends], dtype=object)
+    by_size = _broken_down(model, evidence, {"Texts in the bag": ranges}).to_dict("records")
+    checks: dict[str, Any] = {
+        "by_size": sorted(by_size, key=lambda row: int(row["subgroup"].split()[0]))
+    }
     if not model.target.labels:
-        checks["fit"] = figures.inline(figures.predicted_against_true(outputs[0, :, 0], targets))
-        return checks
-    predicted, n = outputs[0].argmax(1), len(model.target.labels)
-    if n <= MOST_CLASSES:
-        checks["confusion"] = (
-            np.bincount(targets * n + predicted, minlength=n * n).reshape(n, n).tolist()
-        )
-    confidence = softmax(outputs[0], 1).max(1)
-    checks["calibration"] = figures.inline(figures.calibration(confidence, predicted == targets))
-    return checks
+        drawn = figures.predicted_against_true(outputs[0, :, 0], bags.targets)
+        return checks | {"fit": figures.inline(drawn)}
+    right = outputs[0].argmax(1) == bags.targets
+    return checks | {
+        "confusion": confusion_of(model.target, Tested(outputs, bags.targets, bags.groups)),
+        "calibration": figures.inline(figures.calibration(softmax(outputs[0], 1).max(1), right)),
+    }
 
 
-def _curves(history: dict[str, list[dict[str, float]]], metric: str) -> list[dict[str, str]]:
+def _curves(history: Mapping[str, list[dict[str, float]]]) -> list[dict[str, str]]:
     curves = []
     for stage, epochs in history.items():
         table = pd.DataFrame(epochs)
-        kinds = {"Loss": ["train/loss", "val/loss"], "Validation score": [f"val/{metric}"]}
-        kinds["Policy"] = ["train/reward", "train/entropy"]
-        for title, names in kinds.items():
-            series = {n: (table["epoch"].tolist(), table[n].tolist()) for n in names if n in table}
+        for names, axis, caption in CURVES:
+            series = {
+                name: (table["epoch"].tolist(), table[key].tolist())
+                for key, name in names.items()
+                if key in table
+            }
             if series:
-                image = figures.inline(figures.lines(series, "Epoch", title))
-                curves.append({"title": title + f" ({stage})" * (len(history) > 1), "image": image})
+                image = figures.inline(figures.lines(series, "Epoch", axis))
+                curves.append({"caption": STAGES.get(stage, "") + caption, "image": image})
     return curves
 
 
 def _deletion_figures(tests: dict[str, Any], has_classes: bool) -> dict[str, str]:
     images = {}
     for action, x, measure, y in (
-        ("deleting", "Texts deleted", "probability", "Probability of the first prediction"),
-        ("keeping", "Texts kept", "flipped", "Share of predictions that change"),
+        ("deleting", "Texts deleted", "probability", "Probability of the answer"),
+        ("keeping", "Texts kept", "flipped", "Share of answers that change"),
     ):
         if not has_classes:
             measure, y = "mean_change", "Mean change in the prediction"
@@ -151,11 +231,13 @@ def _maps(model: BagTask, evidence: Evidence, labelled: bool) -> dict[str, str]:
         return {}
     bags, outputs = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
     values = bags.targets if labelled else model.target.decide(outputs)
-    representations = {"The model's selection": evidence.reading.representations.numpy()[chosen]}
+    representations = {
+        "the texts that it selects": evidence.reading.representations.numpy()[chosen]
+    }
     if not evidence.selected.all():
         size = int(evidence.bags.sums(evidence.selected.astype(int)).max())
         at_random = model.read_all(bags.cut(size, seed=0), blended=False)
-        representations["A random selection"] = at_random.representations.numpy()
+        representations["as many random texts"] = at_random.representations.numpy()
     return {
         title: figures.inline(figures.bag_map(points, values, model.target.labels))
         for title, points in representations.items()

@@ -1,12 +1,14 @@
 """A signed score for each instance and class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
+from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet, take_ranges
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.targets import Known, Targets
 from lightning_mil.tasks import BagTask
 from lightning_mil.tasks.reading import Reading
 
@@ -22,6 +24,12 @@ class Evidence:
     scores: np.ndarray
     neutral: np.ndarray  # for regression, the part of a score that is only the mean target
     is_exact: bool
+
+    def of(self, known: Known) -> "Evidence":
+        """That of the bags with one target's label."""
+        kept = take_ranges(self.bags.offsets, known.places)[0]
+        reading = self.reading.subset(known.places)
+        return Evidence(known.bags, reading, self.scores[kept], self.neutral[kept], self.is_exact)
 
     @property
     def outputs(self) -> np.ndarray:
@@ -41,12 +49,16 @@ class Evidence:
         """How far each instance pushes its bag towards the bag's own prediction."""
         signed, owners = self.signed, self.bags.owners
         if signed.shape[1] > 1:
-            return np.asarray(signed[np.arange(len(owners)), self.outputs[0].argmax(1)[owners]])
+            favoured = self.outputs[0].argmax(1)
+            return np.asarray(signed[np.arange(len(owners)), favoured[owners]])
         return np.asarray(signed[:, 0] * np.sign(self.bags.sums(signed)[owners, 0]))
 
 
 def explain(task: BagTask, bags: BagSet) -> Evidence:
-    """Scores are exact for additive models, and otherwise found by leaving each text out."""
+    """For a model of one target. The scores explain the language's outputs, without covariates.
+
+    They are exact for additive models, and otherwise found by leaving each text out.
+    """
     network, blend = task.read_all(bags, blended=False), task.blend
     reading, neutral = task.blended(bags, network), np.zeros((len(bags.rows), 1))
     if network.scores is None:
@@ -57,7 +69,7 @@ def explain(task: BagTask, bags: BagSet) -> Evidence:
             caused = scores - _equal_shares(bags, read) * task.resting_output()
             scores, read = blend.shares(bags, caused), read | bool(blend.parts)
             # No text causes the constants, so all that were read share them, and the sum is exact.
-            constants = reading.outputs[0].numpy() - bags.sums(scores)
+            constants = reading.of_language[0].numpy() - bags.sums(scores)
             scores = scores + _equal_shares(bags, read) * constants[bags.owners]
         neutral = _equal_shares(bags, read) * float(task.objective.centre)
     return Evidence(bags, reading, task.target.centred(scores), neutral, network.scores is not None)
@@ -92,17 +104,18 @@ def _leave_one_out(task: BagTask, bags: BagSet, network: Reading) -> np.ndarray:
 
 
 def evidence_table(
-    model: BagTask, corpus: Corpus, evidence: Evidence, hide_text: bool = False
+    targets: Targets, corpus: Corpus, evidence: Sequence[Evidence], hide_text: bool = False
 ) -> pd.DataFrame:
-    """One row for each instance of the corpus."""
+    """One row for each instance of the corpus, from each target's evidence."""
     shown = corpus.texts is not None and not hide_text
-    table = pd.DataFrame(
-        {
-            "bag": corpus.bags["bag"].to_numpy(object)[evidence.bags.owners],
-            "row": corpus.instances["row"],
-            "text": corpus.texts.to_pylist() if shown and corpus.texts else "",
-            "selected": evidence.selected,
-        }
-    )
-    table[[f"score_{label}" for label in model.target.labels] or ["score"]] = evidence.scores + 0.0
+    columns = {
+        "bag": corpus.bags["bag"].to_numpy(object)[evidence[0].bags.owners],
+        "row": corpus.instances["row"],
+        "text": corpus.texts.to_pylist() if shown and corpus.texts else "",
+    }
+    for target, own in zip(targets, evidence, strict=True):
+        names = [f"score_{label}" for label in target.labels] or ["score"]
+        scores = dict(zip(names, own.scores.T + 0.0, strict=True))
+        columns |= targets.headed(target, {"selected": own.selected} | scores)
+    table = pd.DataFrame(columns)
     return table.join(corpus.instances.filter(["start", "end", "file", "column"]))

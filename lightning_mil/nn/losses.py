@@ -28,6 +28,10 @@ class Objective(KeepsStatistics):
         """``(..., bags, outputs)`` to ``(..., bags)``."""
         raise NotImplementedError
 
+    def typed(self, targets: Tensor) -> Tensor:
+        """One column of several targets, with some usable value where it has none."""
+        return torch.where(targets.isnan(), self.centre, targets)
+
     def weights(self, targets: Tensor) -> Tensor:
         return torch.ones_like(targets)
 
@@ -42,7 +46,9 @@ class Objective(KeepsStatistics):
         return (outputs - self.centre) / self.spread
 
     def forward(self, outputs: Tensor, targets: Tensor, weighted: bool = True) -> Tensor:
-        losses = -self.log_likelihood(outputs, targets)
+        """A bag whose target is NaN has no loss."""
+        known, targets = ~targets.isnan(), self.typed(targets)
+        losses = -self.log_likelihood(outputs, targets) * known
         return (losses * self.weights(targets) if weighted else losses).mean()
 
 
@@ -56,6 +62,9 @@ class CrossEntropy(Objective):
     def log_likelihood(self, outputs: Tensor, targets: Tensor) -> Tensor:
         true_class = targets.expand(outputs.shape[:-1])[..., None]
         return outputs.log_softmax(-1).gather(-1, true_class).squeeze(-1)
+
+    def typed(self, targets: Tensor) -> Tensor:
+        return targets.nan_to_num().long()
 
     def weights(self, targets: Tensor) -> Tensor:
         return self.class_weights[targets]

@@ -124,6 +124,10 @@ class RecipeParser(LightningCLI):
         return {key: value for key, value in config.as_dict().items() if key in RECIPE_KEYS}
 
 
+def recipe_of(config: dict[str, Any]) -> Recipe:
+    return RecipeParser([config_argument(config)]).recipe()
+
+
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(item) for item in value]

@@ -36,9 +36,14 @@ class Recipe:
                 "This model steps its own optimizers. Clip with --model.max_grad_norm, and "
                 "accumulate, when fine-tuning, with --model.accumulate."
             )
+        self.check_targets()
         _ = self.blend_parts
         self.data.follow(None, {})
         _ = self.data.split
+
+    def check_targets(self) -> None:
+        for model in filter(None, (self.model, self.convnet)):
+            model.check_targets([outcome.name for outcome in self.data.outcomes])
 
     def of_version(self, version: int) -> "Recipe":
         return replace(self, version=min(version, self.version), data=self.data.of_version(version))

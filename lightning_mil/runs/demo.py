@@ -27,7 +27,8 @@ def show_selection(recipe: Recipe, run: Path) -> tuple[float, str]:
     random_score = evaluate(baseline, "test", data.split.corpus, bags)["macro_f1"]
 
     corpus, evidence = data.split.corpus.subset(data.split.members("test")), explain(model, bags)
-    table = evidence_table(model, corpus, evidence).assign(witness=corpus.instances["witness"])
+    table = evidence_table(model.targets, corpus, [evidence])
+    table["witness"] = corpus.instances["witness"]
     predictions = model.predictions([evidence.reading])
     lines = ["Selected in the first test bags that hide modern sentences (* marks those):"]
     for bag in np.flatnonzero(corpus.bags["label"] == "mixed")[:BAGS_TO_SHOW]:

@@ -5,8 +5,7 @@ from typing import Any
 
 from lightning_mil.data.embedding import check_script
 from lightning_mil.errors import InputError
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.yamls import config_argument
+from lightning_mil.recipes.parser import recipe_of
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.runs.workers import ONE_DEVICE
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job: int) -> None:
     """Embed one job's part of one shard."""
-    recipe = RecipeParser([config_argument(config)]).recipe()
+    recipe = recipe_of(config)
     data, device = recipe.data, make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
     data.run_on(device)
     data.needs_labels = False

@@ -12,23 +12,26 @@ import yaml
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError, ModelWarning, require_known_format
 from lightning_mil.evaluation.baselines import BASELINES
-from lightning_mil.evaluation.intervals import Tested, interval
+from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
-from lightning_mil.evidence.faithfulness import faithfulness
-from lightning_mil.evidence.report import write_report
+from lightning_mil.evidence.cautions import nothing_selected
+from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import read_json, write_json, write_table, write_text
 from lightning_mil.io.folders import written_in
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.identity import difference, identity_of
 from lightning_mil.runs.outputs import OutFolder
-from lightning_mil.runs.scoring import evaluate, run_baseline
+from lightning_mil.runs.scoring import beside_baselines, evaluate, fit_baseline
 from lightning_mil.runs.training import Training
+from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.targets import Target
 from lightning_mil.tasks import BagTask
+from lightning_mil.tasks.reading import Reading
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
@@ -115,41 +118,38 @@ def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> 
 
 
 def _finish(training: Training, task: BagTask, out: Path, hide_text: bool) -> dict[str, float]:
-    data, split, target = training.data, training.data.split, task.target
+    data, split = training.data, training.data.split
     log.info("Testing, beside the baselines")
     corpus, test = split.corpus.subset(split.members("test")), data.bags("test")
-    evidence = explain(task, test)
+    evidence = [explain(model, test) for model in task.per_target]
+    reading = Reading.beside([own.reading for own in evidence])
+    names = BASELINES if corpus.texts is not None else ["majority"]
+    baselines = {name: fit_baseline(name, data, training.recipe.version) for name in names}
     metrics = prefixed("val", evaluate(task, "val", split.corpus, data.bags("val")))
-    metrics |= prefixed("test", evaluate(task, "test", split.corpus, test, evidence.reading))
-    scored = {
-        (name, name): evidence.outputs
-        for name in (target.headline, "auroc")
-        if f"test/{name}" in metrics
-    }
-    for name in BASELINES if corpus.texts is not None else ["majority"]:
-        outputs = run_baseline(name, data, training.recipe.version)[1]
-        scored[f"{name}_{target.headline}", target.headline] = outputs
-    for (key, metric), outputs in scored.items():
-        low, high = interval(target, metric, Tested(outputs, test.targets, test.groups))
-        value = target.measure(metric, outputs, test.targets)
-        metrics |= prefixed("test", {key: value, f"{key}_low": low, f"{key}_high": high})
-    metrics[f"test/chance_{target.headline}"] = target.chance(test.targets)
-
+    metrics |= prefixed("test", evaluate(task, "test", split.corpus, test, reading))
+    metrics |= prefixed("test", beside_baselines(task, test, reading, baselines))
     record: dict[str, Any] = {
         "history": training.history,
         "metrics": metrics,
         "notes": dict(+split.corpus.notes),
         "splits": dict(Counter(split.splits)),
         "duplicates": _duplicates(split),
-        "warnings": _warnings(target, evidence.outputs[0], metrics),
+        "warnings": [
+            f"{target.name}: " * (len(evidence) > 1) + message
+            for target, own in zip(task.targets, evidence, strict=True)
+            for message in _warnings(
+                target, own.outputs[0], task.targets.own(target, metrics, "test")
+            )
+        ],
     }
     save_model(task, data.encoder, record, out / "model")
+    save_baselines(baselines, out)
     write_json(out / "data.json", record["notes"])
-    write_table(out / "predictions.csv", task.predictions([evidence.reading]))
-    tests = faithfulness(task, corpus, evidence, labelled=True)
-    write_json(out / "faithfulness.json", tests)
-    write_report(out / "report.html", task, record, corpus, evidence, tests, True, hide_text)
+    write_tables(task, reading, examined := examine(task, corpus, evidence, labelled=True), out)
+    write_report(out / "report.html", task, record, examined, metrics, [], False, hide_text)
     write_json(out / "metrics.json", metrics)  # last, since it marks the run as finished
+    if remark := nothing_selected(task, test):
+        log.info("%s", remark)
     for message in record["warnings"]:
         warnings.warn(message, ModelWarning, stacklevel=2)
     return metrics
@@ -170,12 +170,12 @@ def _warnings(target: Target, outputs: np.ndarray, metrics: dict[str, float]) ->
     messages, metric = [], target.headline
     if len(predicted := set(target.columns(outputs)["prediction"].tolist())) == 1:
         messages.append(f"The model predicts {min(predicted)!r} for every test bag.")
-    if metrics[f"test/{metric}"] <= metrics[f"test/majority_{metric}"]:
-        baseline = "the majority class" if target.labels else "the mean"
-        messages.append(f"The model does no better than {baseline}.")
-    if (low := metrics[f"test/{metric}_low"]) <= (chance := metrics[f"test/chance_{metric}"]):
+    if metrics[metric] <= metrics[f"majority_{metric}"]:
+        messages.append(f"The model does no better than {target.constant_guess}.")
+    if not is_above_chance(target, metrics):
+        low, chance = metrics[f"{metric}_low"], metrics[f"chance_{metric}"]
         messages.append(
             f"The model is not clearly above chance: its {metric} may be as low as {low:.2f}, and "
-            f"guessing gives {chance:.2f}. `compare --folds 5` tests on every bag."
+            f"guessing gives {chance:.2f}. `analyze` or `compare --folds 5` tests on every bag."
         )
     return messages

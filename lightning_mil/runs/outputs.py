@@ -1,29 +1,58 @@
 """What every writing command goes through. It replaces no input, and no file that is not ours."""
 
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_json
+from lightning_mil.io.files import read_json, write_json
 from lightning_mil.io.folders import LEDGER, written_in
+from lightning_mil.store.baselines import BASELINES_FILE
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SECONDS_TO_WAIT = 3  # a requeued job may start before the last one is quite gone
-_REPORT = ("predictions.csv", "faithfulness.json", "data.json", "report.html")
-_RUN = ("run.json", "config.yaml", "splits.csv", "metrics.json", "model", "checkpoints")
+STUDY_CONFIG = "study.yaml"
+_REPORT = ("predictions.csv", "groups.csv", "subgroups.csv", "data.json", "report.html")
+_MODEL = ("metrics.json", "model", BASELINES_FILE)
+_RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
+_STUDY = ("summary", "table", "confusion", "words", "themes", "curves")
 # What each command writes, as patterns.
 WRITES = {
-    "fit": (*_RUN, *_REPORT),
-    "explain": ("evidence.csv", *_REPORT),
+    "fit": (*_RUN, *_REPORT, "faithfulness.json"),
+    "analyze": (
+        *_MODEL,
+        *_REPORT,
+        *(f"{name}.csv" for name in _STUDY),
+        "cells",
+        "figures",
+        STUDY_CONFIG,
+    ),
+    "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
     "sentences": ("coverage.csv", "coverage.png", "sentences.json"),
     "contexts": ("contexts.csv", "contexts-[0-9]*.png"),
-    "compare": ("cells", "data.json", "results.csv", "summary.csv", "summary.png"),
+    "compare": (
+        "cells",
+        "data.json",
+        "results.csv",
+        "summary.csv",
+        "summary.png",
+        "predictions.csv",
+    ),
     "tune": ("trials.csv", "best.yaml", "history.png", "importance.png", "study.journal"),
+}
+# Two commands that write the same files cannot share a folder. Only that command writes its mark.
+RIVALS = {
+    "fit": {"analyze": "words.csv"},
+    "compare": {"analyze": "words.csv"},
+    "explain": {"analyze": "words.csv"},
+    "analyze": {"fit": "run.json", "compare": "results.csv"},
 }
 # The first release kept no ledger. Any one of these sets shows that it ran a command in a folder.
 TRACES = {
@@ -34,6 +63,8 @@ TRACES = {
     "compare": ["cells/*-seed*-fold*"],
     "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
 }
+ADDED_LATER = ("groups.csv", "subgroups.csv", BASELINES_FILE)
+OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group)?\s*"
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
@@ -49,20 +80,44 @@ def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
                 )
 
 
+def is_predictions(file: Path) -> bool:
+    if file.suffix == ".parquet":
+        with suppress(ValueError):
+            return bool(re.fullmatch(OUR_HEADER, ",".join(pq.read_schema(file).names).encode()))
+    with file.open("rb") as lines:
+        return bool(re.fullmatch(OUR_HEADER, lines.readline(1 << 20)))
+
+
+def is_scores(file: Path) -> bool:
+    stored = read_json(file)
+    return isinstance(stored, dict) and any("/chance_" in key for key in stored)
+
+
 def spare_unless_predictions(file: Path) -> None:
     """A file that the user did not name is replaced only if it has our own header."""
-    if file.exists():
-        with file.open("rb") as lines:
-            if not re.fullmatch(rb"bag,prediction,(.*,)?n_texts\s*", lines.readline(1 << 20)):
-                raise InputError(
-                    f"{file} is not a file of ours, and would be overwritten. Name one with "
-                    "--output."
-                )
+    if file.exists() and not is_predictions(file):
+        raise InputError(
+            f"{file} is not a file of ours, and would be overwritten. Name one with --output."
+        )
+
+
+def is_free(file: Path, is_ours: Callable[[Path], bool]) -> bool:
+    """Whether a file that the user did not name may be written. If not, it says so."""
+    if os.access(file.parent, os.W_OK) and (
+        not file.exists() or (file.is_file() and is_ours(file))
+    ):
+        return True
+    log.warning("%s is not written, since it is not ours to replace. See --output.", file)
+    return False
 
 
 def parts_of_run(run: Path) -> list[Path]:
     """What a run, or a copy of its model folder, cannot do without."""
-    kept = [run] if (run / "manifest.json").exists() else [run / name for name in _RUN]
+    kept = (
+        [run]
+        if (run / "manifest.json").exists()
+        else [run / name for name in (*_RUN, STUDY_CONFIG)]
+    )
     return [file for part in kept for file in (part.rglob("*") if part.is_dir() else [part])]
 
 
@@ -72,12 +127,15 @@ class OutFolder:
     def __init__(
         self, path: Path, command: str, inputs: Sequence[Path], without: Sequence[str] = ()
     ) -> None:
-        self.path, self.inputs = path, inputs
+        self.path, self.command, self.inputs = path, command, inputs
         self.patterns = [name for name in WRITES[command] if name not in without]
 
     def check(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and --out must be a folder.")
+        for rival, mark in RIVALS.get(self.command, {}).items():
+            if mark in self._ours():
+                raise InputError(f"{self.path} holds the work of {rival}. Choose another --out.")
         present = self._present(self.patterns)
         spare_inputs(present, self.inputs)
         ours = self._present(self._ours())
@@ -122,6 +180,7 @@ class OutFolder:
             for command, traces in TRACES.items()
             if any(all(self._present([name]) for name in trace.split()) for trace in traces)
             for name in WRITES[command]
+            if name not in ADDED_LATER and (command, name) != ("compare", "predictions.csv")
         }
 
     def _present(self, patterns: Iterable[str]) -> list[Path]:

@@ -1,7 +1,6 @@
 """The tables and the plot of a comparison."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,27 +8,56 @@ import pandas as pd
 from lightning_mil.evaluation.intervals import Tested, gain_interval, interval
 from lightning_mil.evidence import figures
 from lightning_mil.io.files import write_table
+from lightning_mil.runs.cells import Test, target_of
 from lightning_mil.targets import Target
+from lightning_mil.tasks.predictions import columns_of
 
 HONEST_BASELINES = ("majority", "tfidf", "full")
 
 
-def write_summary(cells: list[dict[str, Any]], out: Path) -> pd.DataFrame:
+def write_summary(cells: list[Test], out: Path) -> pd.DataFrame:
     results = pd.DataFrame([cell["row"] for cell in cells])
     write_table(out / "results.csv", results)
     summary = summarise(cells)
     write_table(out / "summary.csv", summary)
-    metric = _target_of(cells).headline
-    mean, spread = summary["mean"], summary["deviation"].fillna(0)
-    title = f"Test {metric}: mean and standard deviation"
-    plot = figures.ranking(summary["method"].tolist(), mean, mean - spread, mean + spread, title)
+    mean, spread, names = summary["mean"], summary["deviation"].fillna(0), summary["method"]
+    metrics = " or ".join(sorted({target_of(cell).headline for cell in cells}))
+    names = summary["target"] + ": " + names if "target" in summary else names
+    title = f"Test {metrics}: mean and standard deviation"
+    plot = figures.ranking(names.tolist(), mean, mean - spread, mean + spread, title)
     figures.save(plot, out / "summary.png")
     return summary
 
 
-def summarise(cells: list[dict[str, Any]], against: str | None = None) -> pd.DataFrame:
+def summarise(cells: list[Test], against: str | None = None) -> pd.DataFrame:
     """One row a method, best first, each set against the strongest baseline or ``against``."""
-    target = _target_of(cells)
+    by_target: dict[str | None, list[Test]] = {}
+    for cell in cells:
+        by_target.setdefault(cell["row"].get("target"), []).append(cell)
+    tables = {name: _summary_of_target(own, against) for name, own in by_target.items()}
+    if None in tables:
+        return tables[None]
+    return pd.concat(tables, names=["target"]).reset_index("target").reset_index(drop=True)
+
+
+def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
+    """Every test bag's prediction by each method. Cells of versions 1 and 2 kept none."""
+    tables = []
+    for cell in (cell for cell in cells if "outputs" in cell):
+        target, row = target_of(cell), cell["row"]
+        columns = {"bag": cell["bags"], "target": target.name, "method": row["method"]}
+        columns |= {"fold": row["fold"], "truth": target.decode(np.array(cell["targets"]))}
+        columns |= columns_of(target, np.array(cell["outputs"]), cell.get("margin"))
+        columns |= {"seed": row["seed"]} | ({"group": cell["people"]} if cell["people"] else {})
+        tables.append(pd.DataFrame(columns))
+    if not tables:
+        return None
+    table = pd.concat(tables, ignore_index=True)
+    return table[sorted(table, key=lambda name: name in ("seed", "group"))]
+
+
+def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
+    target = target_of(cells[0])
     metric = target.headline
     results = pd.DataFrame([cell["row"] for cell in cells])
     means = results.groupby("method")[metric].mean().sort_values(ascending=False, kind="stable")
@@ -38,7 +66,7 @@ def summarise(cells: list[dict[str, Any]], against: str | None = None) -> pd.Dat
     for method in means.index:
         own = results[results["method"] == method]
         # As the paper reports: of each fold's seeds, the one with the best validation score.
-        chosen = own.loc[own.groupby("fold")[f"val_{metric}"].idxmax()]
+        chosen = own.loc[own[f"val_{metric}"].fillna(0).groupby(own["fold"]).idxmax()]
         row = {
             "method": method,
             "runs": len(own),
@@ -51,24 +79,19 @@ def summarise(cells: list[dict[str, Any]], against: str | None = None) -> pd.Dat
         row["low"], row["high"] = interval(target, metric, *tests)
         row["chance"] = np.mean([target.chance(tested.truth) for tested in tests])
         row |= own.filter(["witness_recall", "seconds"]).mean().to_dict()
-        if against and against != method:
-            row |= {"against": against, **_paired_gain(target, cells, method, against)}
+        other = "controls" if method.endswith("+controls") and "controls" in means else against
+        if other and other != method:
+            row |= {"against": other, **_paired_gain(target, cells, method, other)}
         rows.append(row)
     return pd.DataFrame(rows)
 
 
-def _target_of(cells: list[dict[str, Any]]) -> Target:
-    return Target.of([str(number) for number in range(cells[0]["n_classes"])])
-
-
-def _tested(target: Target, cell: dict[str, Any]) -> Tested:
+def _tested(target: Target, cell: Test) -> Tested:
     outputs = target.as_outputs(np.array(cell["predicted"]))
-    return Tested(outputs, np.array(cell["targets"]), np.array(cell["groups"]))
+    return Tested(outputs, np.array(cell["targets"]), np.array(cell["groups"], dtype=object))
 
 
-def _paired_gain(
-    target: Target, cells: list[dict[str, Any]], method: str, other: str
-) -> dict[str, float]:
+def _paired_gain(target: Target, cells: list[Test], method: str, other: str) -> dict[str, float]:
     """The mean gain on the same splits, with a 95% interval over groups."""
     by_split = {(c["row"]["method"], c["row"]["seed"], c["row"]["fold"]): c for c in cells}
     pairs = [

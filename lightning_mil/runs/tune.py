@@ -23,7 +23,7 @@ from pytorch_lightning import Callback, Trainer
 
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
-from lightning_mil.evaluation.metrics import selection_score
+from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.evidence import figures
 from lightning_mil.io.files import write_table, write_text
 from lightning_mil.recipes.parser import RecipeParser
@@ -194,9 +194,11 @@ def _score(
         training = Training(recipe, Path(folder), False, [_Pruning(trial)] if repeat == 0 else [])
         task = training.run()
         assert task is not None
-        return selection_score(
-            evaluate(task, "val", data.split.corpus, training.data.served("val"))
+        metrics = prefixed(
+            "val", evaluate(task, "val", data.split.corpus, training.data.served("val"))
         )
+        each = (task.targets.own(target, metrics, "val") for target in task.targets)
+        return float(np.mean([*map(selection_score, each)]))
 
 
 def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:

@@ -1,5 +1,6 @@
 """Using a finished run: on its own splits, or on a new table."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.loaders import EvaluationLoader
 from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence import figures
+from lightning_mil.evidence.cautions import cautions_about, nothing_selected
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import (
     at_band,
@@ -20,17 +23,20 @@ from lightning_mil.evidence.coverage import (
     plot_coverage,
     precision_by_coverage,
 )
-from lightning_mil.evidence.faithfulness import faithfulness
-from lightning_mil.evidence.report import write_report
+from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.fit import read_run
+from lightning_mil.runs.scoring import beside_baselines, evaluate
 from lightning_mil.runs.trainers import make_trainer
+from lightning_mil.store.baselines import BASELINES_FILE, load_baselines
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks.reading import Reading
 
+log = logging.getLogger(__name__)
 CONTEXTS_TO_PLOT = 30
 
 
@@ -42,18 +48,37 @@ class Inputs:
     ) -> None:
         self.trainer, self.record = make_trainer(recipe.trainer), folder.record
         self.model, self.encoder = folder.load(recipe.model, self.trainer.strategy.root_device)
-        data, self.labelled, target = recipe.data, labelled, self.model.target
-        if corpus is None and (target.edges or not target.labels):
-            data.target = "regression"  # so that its labels are read as numbers
-        self.corpus = corpus or (data.labelled if labelled else data.corpus)
-        self.bags = bags_for(self.model.schema, self.encoder, self.corpus, data.cache_dir, labelled)
+        data, schema = recipe.data, self.model.schema
+        self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
         if corpus is None:
-            log_notes(self.corpus.notes)
+            data.take_over({name: schema.table.get(name) for name in ("group", "covariates")})
+            data.read_labels_as(schema.targets)
+            corpus = data.labelled if labelled else data.corpus
+        self.corpus, self.cautions = corpus, []
+        self.bags = bags_for(schema, self.encoder, corpus, data.cache_dir, labelled)
+        if self.is_new and self.trainer.is_global_zero:
+            log_notes(corpus.notes)
             if labelled and (seen := self.model.seen.among(self.bags)):
-                message = (
+                self.cautions = [
                     f"The model was trained on {seen} of these bags, which flatters any score."
-                )
-                warnings.warn(message, ModelWarning, stacklevel=2)
+                ]
+                warnings.warn(self.cautions[0], ModelWarning, stacklevel=2)
+            self.cautions += cautions_about(self.model, self.bags)
+            if remark := nothing_selected(self.model, self.bags):
+                log.info("%s", remark)
+
+    def scores(self, split: str, reading: Reading) -> dict[str, float]:
+        """A new sample's come with intervals, beside the baselines that were trained in the run."""
+        model, bags = self.model, self.bags
+        metrics = evaluate(model, split, self.corpus, bags, reading)
+        if self.is_new and split == "test":
+            baselines = load_baselines(model, self.run)
+            if bags.texts is None:
+                baselines.pop("tfidf", None)
+            elif "tfidf" not in baselines:
+                log.info("%s has no %s, so there is no TF-IDF baseline.", self.run, BASELINES_FILE)
+            metrics |= beside_baselines(model, bags, reading, baselines)
+        return prefixed(split, metrics)
 
     def read(self) -> Reading | None:
         """Read the bags on the Trainer's devices. Only the first process gets the result."""
@@ -74,32 +99,36 @@ def own_split(data: BagDataModule, run: Path, split: str | None) -> Corpus:
 
 def neutral_band(inputs: Inputs, outputs: np.ndarray, band: float, coverage: float | None) -> float:
     """The band as given, or the one that leaves ``coverage`` of these bags decided."""
-    if (band or coverage is not None) and not inputs.model.target.labels:
+    targets = inputs.model.targets
+    if (band or coverage is not None) and not any(target.labels for target in targets):
         raise InputError("A neutral band needs classes, and this model predicts a number.")
+    if coverage is not None and len(targets) > 1:
+        raise InputError("--coverage chooses one target's band. For several, give --neutral_band.")
     if not 0 <= band <= 0.5 or (band and coverage is not None):
         raise InputError("Give either --neutral_band, from 0 to 0.5, or --coverage.")
     return band if coverage is None else band_for_coverage(outputs[0], coverage)
 
 
-def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> dict[str, Any]:
-    model, corpus = inputs.model, inputs.corpus
-    evidence = explain(model, inputs.bags)
-    tests = faithfulness(model, corpus, evidence, inputs.labelled)
-    write_table(out / "evidence.csv", evidence_table(model, corpus, evidence, hide_text))
-    write_table(out / "predictions.csv", model.predictions([evidence.reading]))
-    write_json(out / "faithfulness.json", tests)
+def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
+    task, corpus, record = inputs.model, inputs.corpus, inputs.record
+    evidence = [explain(model, inputs.bags) for model in task.per_target]
+    reading = Reading.beside([own.reading for own in evidence])
+    examined, metrics = examine(task, corpus, evidence, inputs.labelled), record.get("metrics", {})
+    if inputs.is_new:
+        metrics = inputs.scores("test", reading) if inputs.labelled else {}
+    write_table(out / "evidence.csv", evidence_table(task.targets, corpus, evidence, hide_text))
+    write_tables(task, reading, examined, out)
     write_json(out / "data.json", +corpus.notes)
     write_report(
         out / "report.html",
-        model,
-        inputs.record,
-        corpus,
-        evidence,
-        tests,
-        inputs.labelled,
+        task,
+        record,
+        examined,
+        metrics,
+        inputs.cautions,
+        inputs.is_new,
         hide_text,
     )
-    return tests
 
 
 def write_coverage(

@@ -8,7 +8,7 @@ from lightning_mil.tasks import BagTask
 LIMITS = """\
 ## Limits
 
-- The scores come from one split of one corpus. On other people, periods or platforms, expect less.
+- The scores come from one corpus. On other people, periods or platforms, expect less.
 - A prediction is a statistical guess about a bag, not a fact about a person. Do not use it to make
   decisions about individuals.
 - The model may infer protected attributes, or use them as a shortcut. Use it only on texts whose
@@ -23,8 +23,9 @@ def model_card(task: BagTask, record: dict[str, Any]) -> str:
     about = {
         "Model": type(task).__name__,
         "Encoder": task.schema.encoder.name if task.schema.encoder else "none",
-        "Linear evidence": ", ".join(task.blend.parts) or "none",
-        "Predicts": ", ".join(task.target.labels) or "a number",
+        "Linear evidence": ", ".join(task.per_target[0].blend.parts) or "none",
+        **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in task.targets},
+        "Covariates": ", ".join(task.schema.table.get("covariates") or []) or "none",
         "Seed": task.seed,
     }
     sections = {

@@ -21,7 +21,7 @@ from lightning_mil.tasks.mil import POOLINGS
 from lightning_mil.text.encoder import Encoder, best_device
 from lightning_mil.text.loading import load_encoder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, BLEND, VOCABULARY = (
     "manifest.json",
     "weights.safetensors",
@@ -78,6 +78,7 @@ class ModelFolder:
 
     def __init__(self, path: Path, allow: Iterable[type] = ()) -> None:
         self.path = path / "model" if (path / "model").is_dir() else path
+        self.run = self.path.parent if self.path.name == "model" else self.path
         stored = check_files(self.path)
         try:
             self.manifest = upgrade_manifest(stored)

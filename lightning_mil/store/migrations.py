@@ -1,6 +1,7 @@
 """Reading what earlier releases stored. Each function takes any version, and gives today's.
 
 Version 1 had one member, no character n-grams, and a blend that lay outside the module.
+Version 2 had one target, which ``Schema.of`` reads as it is.
 """
 
 import json
@@ -14,7 +15,7 @@ from torch import Tensor
 from lightning_mil.errors import require_known_format
 from lightning_mil.storable import as_bytes
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 DESCRIPTION = "_extra_state"  # its key in a state dict
 SEEN_FILE = "trained_on.json"
 BLEND_OF_VERSION_1 = ["words", "features", "calibration"]

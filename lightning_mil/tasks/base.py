@@ -3,9 +3,9 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,15 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_mil.bags import BagSet, Batch
-from lightning_mil.blend.fitting import BlendPart, Network, UnseenReader, fit_blend
+from lightning_mil.blend.conformal import margin
+from lightning_mil.blend.fitting import BlendPart, Network, UnseenReader, describe_parts, fit_blend
 from lightning_mil.errors import InputError, ModelWarning, require_positive, suggest
 from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.schema import BagSource, epochs_ended
+from lightning_mil.targets import Target
 from lightning_mil.tasks.phases import Course, Phase
+from lightning_mil.tasks.predictions import predictions_table
 from lightning_mil.tasks.reading import Reading, from_all_ranks
 from lightning_mil.tasks.state import ModelState
 
@@ -38,6 +41,7 @@ class BagTask(ModelState):
             macro-F1 and AUROC (for regression, R2).
         max_grad_norm: Clip gradients to this norm.
         blend: What is added to the network; [] for nothing. By default, the model's choice.
+        interval: Give each predicted number a conformal interval of this coverage, such as 0.9.
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ()
@@ -52,13 +56,16 @@ class BagTask(ModelState):
         monitor: Literal["score", "loss"] = "score",
         max_grad_norm: float | None = None,
         blend: list[BlendPart] | None = None,
+        interval: float | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore="pooling", logger=False)
         require_positive(epochs=epochs, patience=patience, learning_rate=learning_rate)
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.epochs, self.patience, self.monitor = epochs, patience, monitor
-        self.max_grad_norm = max_grad_norm
+        if interval is not None and not 0 < interval < 1:
+            raise InputError(f"interval must be between 0 and 1, such as 0.9, not {interval}.")
+        self.max_grad_norm, self.interval = max_grad_norm, interval
         self.blend_parts = self.checked_blend(self.default_blend if blend is None else blend)
         self.epoch_limit: int | None = None
         self._clear_logs()
@@ -68,6 +75,11 @@ class BagTask(ModelState):
     def read(self, batch: Batch) -> Reading:
         """What the network alone makes of a batch, as at test time."""
         raise NotImplementedError
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        """Whether it has an ``unseen_reader``, so that its blend needs no validation bags."""
+        return False
 
     def unseen_reader(self, train: BagSet, val: BagSet) -> UnseenReader | None:
         """For a model with members: see ``Network.read_unseen``."""
@@ -128,6 +140,11 @@ class BagTask(ModelState):
         return epochs_ended(self.trainer) - self.progress.first_epoch
 
     @property
+    def learning(self) -> list[Self]:
+        """The models of those targets whose patience is not yet spent."""
+        return [model for model in self.per_target if model.progress.waited < self.phase.patience]
+
+    @property
     def is_warming_up(self) -> bool:
         """A warm-up takes at most half of a short run."""
         warmup, planned = self.phase.warmup_epochs, self.planned_epochs(self.phase)
@@ -170,6 +187,12 @@ class BagTask(ModelState):
         for name, value in values.items():
             self._tracked[name].append(value.detach().float().mean())
 
+    def best_epoch(self, target: Target) -> int:
+        """That of the main phase in which this target's validation score was highest."""
+        epochs = [self.targets.own(target, epoch, "val") for epoch in self.history["main"]]
+        first = min(self.main_phase.warmup_epochs, len(epochs) - 1)
+        return first + int(np.argmax([epoch.get("score", -np.inf) for epoch in epochs[first:]]))
+
     def end_epoch(self) -> dict[str, float]:
         """Log the epoch's training, and return all of its metrics."""
         means = {name: torch.stack(values).mean() for name, values in self._tracked.items()}
@@ -180,48 +203,90 @@ class BagTask(ModelState):
         return dict(sorted(metrics.items()))
 
     def fit_blend(self, source: BagSource) -> None:
-        log.info("Fitting the blend: %s", ", ".join(self.blend_parts))
         train, val = source.served("train"), source.served("val")
-        network = Network(
-            lambda bags: self.read_all(bags, blended=False).outputs.numpy(),
-            None if self.inherited.among(train) else self.unseen_reader(train, val),
-            features_saw_labels=source.seen_by_encoder.among(train) > 0,
+        if self.blend_parts:
+            log.info("Fitting the blend: %s", ", ".join(self.blend_parts))
+        elif not train.covariates and all(target.labels for target in self.targets):
+            return
+        features_saw_labels = source.seen_by_encoder.among(train) > 0
+        is_honest = self.is_cross_fitted and not (
+            features_saw_labels or self.inherited.among(train)
         )
-        self.blend = fit_blend(self.blend_parts, self.schema, train, val, network)
+        parts = describe_parts(self.blend_parts, self.schema, train, features_saw_labels)
+        sides = (self.per_target, self.targets.known(train), self.targets.known(val))
+        for model, known, (_, checked) in zip(*sides, strict=True):
+            unseen = None
+            if is_honest and self.blend_parts:
+                unseen = model.unseen_reader(known.bags, checked if len(checked) else known.bags)
+            network = Network(model.network_outputs, unseen)
+            model.blend = fit_blend(self.blend_parts, parts, model.schema, known, checked, network)
 
     # Reading and scoring.
 
     def forward(self, batch: Batch) -> Reading:
         """The whole model's reading of a batch."""
-        return self.blended(batch.source.subset(batch.chosen), self.read(batch))
+        bags = batch.source.subset(batch.chosen)
+        return Reading.beside([model.blended(bags, model.read(batch)) for model in self.per_target])
 
     @torch.no_grad()
     def read_all(self, bags: BagSet, blended: bool = True) -> Reading:
         """Read bags on this process alone, without a Trainer."""
+        models, batches = self.per_target, (self.fetch(bags, some) for some in bags.by_size())
         with evaluating(self):
-            reading = Reading.join([self.read(self.fetch(bags, some)) for some in bags.by_size()])
-        return self.blended(bags, reading) if blended else reading
+            parts = [[model.read(batch) for model in models] for batch in batches]
+        readings = [Reading.join(own) for own in zip(*parts, strict=True)]
+        if blended:
+            readings = [
+                model.blended(bags, own) for model, own in zip(models, readings, strict=True)
+            ]
+        return Reading.beside(readings)
+
+    def network_outputs(self, bags: BagSet) -> np.ndarray:
+        return self.read_all(bags, blended=False).outputs.numpy()
 
     def fetch(self, bags: BagSet, chosen: np.ndarray) -> Batch:
         return Batch(bags, chosen).to(self.device)
 
     def blended(self, bags: BagSet, reading: Reading) -> Reading:
-        if self.blend.mix is None:
-            return reading
-        outputs = self.blend(bags, reading.outputs.detach().numpy())
-        return reading._replace(outputs=torch.from_numpy(outputs), scores=None)
+        if self.blend.mix:
+            outputs = self.blend(bags, reading.outputs.detach().numpy())
+            reading = reading._replace(outputs=torch.from_numpy(outputs), scores=None)
+        if (
+            self.blend.controls
+            and (both := self.blend.controlled(bags, reading.outputs.detach().numpy())) is not None
+        ):
+            reading = reading._replace(outputs=torch.from_numpy(both), language=reading.outputs)
+        return reading
+
+    def apart(self, bags: BagSet, reading: Reading) -> Iterator[tuple[Self, BagSet, Reading]]:
+        """Each target's model, the bags that have its label, and its reading of those."""
+        for place, (places, known) in enumerate(self.targets.known(bags)):
+            if len(known):
+                own = reading.of_target(self.targets, place).subset(places)
+                yield self.per_target[place], known, own
 
     def metrics(self, split: str, bags: BagSet, reading: Reading) -> dict[str, float]:
+        """Of one target. Validation chooses settings, and scores the language alone."""
         outputs = reading.outputs.numpy()
         if split == "val":
-            outputs = self.blend.for_validation(bags, outputs)
+            outputs = self.blend.for_validation(bags, reading.of_language.numpy())
         return self.target.score(outputs, bags.targets)
 
-    def predictions(self, readings: Sequence[Reading], neutral_band: float = 0.0) -> pd.DataFrame:
-        """What ``Trainer.predict`` returns, as the predictions file has it."""
+    def predictions(
+        self, readings: Sequence[Reading], neutral_band: float = 0.0, by_group: bool = False
+    ) -> pd.DataFrame:
+        """What ``Trainer.predict`` returns, as a table of the bags or of their groups."""
         reading = Reading.join(readings)
-        columns = self.target.columns(reading.outputs[0].numpy(), neutral_band)
-        return pd.DataFrame({"bag": reading.ids, **columns, "n_texts": reading.sizes})
+        widths = [self.margin(model, reading.language is not None) for model in self.per_target]
+        return predictions_table(self.targets, reading, widths, neutral_band, by_group)
+
+    def margin(self, model: Self, is_controlled: bool) -> float | None:
+        """Half the width of the interval round one target's predictions, if they get one."""
+        if self.interval is None or model.target.labels:
+            return None
+        if not model.blend.errors:
+            raise InputError("This model holds no errors to make intervals of. Fit it again.")
+        return margin(model.blend.errors["both" if is_controlled else "language"], self.interval)
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "validate":
@@ -270,16 +335,19 @@ class BagTask(ModelState):
         (served, *_), readings = zip(*self._evaluated, strict=True)
         self._evaluated = []
         reading = Reading.join(from_all_ranks(list(readings), self.trainer.world_size))
-        bags = served.subset(reading.bags.numpy())
-        metrics = self.metrics(split, bags, reading)
-        truth = torch.from_numpy(bags.targets)
-        truth = (truth.float() if truth.is_floating_point() else truth).to(self.device)
-        standard = self.objective.from_target_units(reading.outputs.float().to(self.device))
-        metrics |= {
-            "loss": float(self.objective(standard, truth)),
-            "score": selection_score(metrics),
-        }
-        return self._log_alike(split, metrics)
+        metrics, overall = dict[str, float](), defaultdict(list)
+        for model, bags, own in self.apart(served.subset(reading.bags.numpy()), reading):
+            scores, truth = model.metrics(split, bags, own), torch.from_numpy(bags.targets)
+            truth = (truth.float() if truth.is_floating_point() else truth).to(self.device)
+            standard = model.objective.from_target_units(own.outputs.float().to(self.device))
+            scores |= {
+                "loss": float(model.objective(standard, truth)),
+                "score": selection_score(scores),
+            }
+            metrics |= self.targets.keyed(model.target, scores)
+            for name in ("loss", "score"):
+                overall[name].append(scores[name])
+        return self._log_alike(split, metrics | {k: float(np.mean(v)) for k, v in overall.items()})
 
     def _log_alike(self, prefix: str, metrics: dict[str, float]) -> dict[str, float]:
         # Every rank holds the same values, and the maximum leaves them exact.

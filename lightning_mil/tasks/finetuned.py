@@ -54,6 +54,7 @@ class FineTunedMIL(ReinforcedMIL):
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ("calibration",)
     default_members = 1
+    takes_several = False
 
     def __init__(
         self,
@@ -132,8 +133,9 @@ class FineTunedMIL(ReinforcedMIL):
             self.reader_scaler.load_state_dict(self.scaler.state_dict())
             self.reader_head.load_state_dict(self.classifier.first.state_dict())
 
-    def unseen_reader(self, train: BagSet, val: BagSet) -> None:
-        """The transformer has learned from every training bag."""
+    @property
+    def is_cross_fitted(self) -> bool:
+        return False  # the transformer has learned from every training bag
 
     # Training.
 

@@ -1,10 +1,10 @@
 """A classifier that reads a selection from each super-bag. Subclasses say how it is selected."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mil import nn as poolings
 from lightning_mil.bags import BagSet, Batch, Selection
@@ -90,7 +90,18 @@ class MILTask(BagTask):
 
     def measure(self, train: BagSet) -> None:
         super().measure(train)
-        self.scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
+        first, *others = self.per_target
+        first.scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
+        for model in others:  # so that a batch is standardised once for all
+            model.scaler.load_state_dict(first.scaler.state_dict())
+
+    def untrained_copy(self, **changes: Any) -> Self:
+        return super().untrained_copy(pooling=MILTask.new_pooling(self), **changes)
+
+    @property
+    def classifiers(self) -> nn.Module:
+        """Those of all targets."""
+        return nn.ModuleList(model.classifier for model in self.per_target)
 
     @property
     def final_classifier(self) -> Classifier | Classifiers:
@@ -115,7 +126,7 @@ class MILTask(BagTask):
         return sampling.top(noise, batch.mask, self.bag_size)
 
     def standardise(self, batch: Batch) -> Tensor:
-        return self.scaler(batch.features).to(self.dtype)  # type: ignore[no-any-return]
+        return self.per_target[0].scaler(batch.features).to(self.dtype)  # type: ignore[no-any-return]
 
     def read(self, batch: Batch) -> Reading:
         features = self.standardise(batch)
@@ -145,7 +156,12 @@ class MILTask(BagTask):
         )
 
     def classifier_loss(self, features: Tensor, selection: Selection, targets: Tensor) -> Tensor:
-        outputs = self.classifier(selection.gather(features), selection.mask)
-        loss: Tensor = self.objective(outputs, targets, weighted=not self.demand.balanced)
+        selected, models = selection.gather(features), self.per_target
+        weighted = len(models) > 1 or not self.demand.balanced  # sampling balances only one
+        losses = [
+            model.objective(model.classifier(selected, selection.mask), truth, weighted)
+            for model, truth in zip(models, targets.view(len(targets), -1).T, strict=True)
+        ]
+        loss = torch.stack(losses).sum()
         self.track(loss=loss)
         return loss

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 LOSS_AS_TIE_BREAK = 0.01
 SHOWN = ("train/loss", "train/reward", "val/macro_f1", "val/r2")
+SHOWN_OF_SEVERAL = ("train/loss", "train/reward", "val/score")
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ class Course(Callback):
         if task.phase_name == "pretrain":
             trainer.reload_dataloaders_every_n_epochs = 1  # the phases have unlike batches
         self._plan(trainer, task)
-        trainer.should_stop |= task.progress.waited >= task.phase.patience
+        trainer.should_stop |= not task.learning
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        task.blend.clear()
+        for model in task.per_target:
+            model.blend.clear()
         if task.progress.last_weights:  # a finished fit that was given more epochs
             task.load_state_dict(task.progress.last_weights, strict=False)
         task.status, task.progress.last_weights = "training", None
@@ -69,19 +71,23 @@ class Course(Callback):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking or task.is_warming_up:
             return
-        progress, value = task.progress, -task.validated["val/loss"]
-        if task.phase.monitor == "score":
-            value = task.validated["val/score"] + LOSS_AS_TIE_BREAK * max(value, -1.0)
-        progress.waited += 1
-        if value > progress.best:
-            progress.best, progress.weights, progress.waited = value, task.copy_weights(), 0
+        for model in task.learning or task.per_target:  # each keeps its own best epoch
+            if not (metrics := task.targets.own(model.target, task.validated, "val")):
+                continue
+            progress, value = model.progress, -metrics["loss"]
+            if task.phase.monitor == "score":
+                value = metrics["score"] + LOSS_AS_TIE_BREAK * max(value, -1.0)
+            progress.waited += 1
+            if value > progress.best:
+                progress.best, progress.weights, progress.waited = value, model.copy_weights(), 0
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         metrics, epoch = task.end_epoch(), task.phase_epoch - 1
         task.history.setdefault(task.phase_name, []).append({"epoch": epoch, **metrics})
         if trainer.is_global_zero:
             name = type(task).__name__ + " pretraining" * (task.phase_name == "pretrain")
-            shown = "  ".join(f"{key} {metrics[key]:.3f}" for key in SHOWN if key in metrics)
+            keys = SHOWN if len(task.targets) == 1 else SHOWN_OF_SEVERAL
+            shown = "  ".join(f"{key} {metrics[key]:.3f}" for key in keys if key in metrics)
             log.info("%s epoch %d  %s", name, epoch, shown)
         is_over = self._is_over(trainer, task)
         if task.phase_name == "main":
@@ -106,10 +112,11 @@ class Course(Callback):
         out_of_time = trainer.strategy.broadcast(is_late and not is_over)
         task.progress.last_weights = task.progress.last_weights or task.copy_weights()
         self._keep_best(task)
-        if task.blend_parts:
-            if trainer.is_global_zero:
-                task.fit_blend(task.source)
-            task.blend.load_state_dict(trainer.strategy.broadcast(task.blend.state_dict()))
+        if trainer.is_global_zero:
+            task.fit_blend(task.source)
+        if trainer.world_size > 1:
+            for model in task.per_target:
+                model.blend.load_state_dict(trainer.strategy.broadcast(model.blend.state_dict()))
         task.status = "out of time" if out_of_time else "finished"
         if out_of_time and trainer.is_global_zero:
             warnings.warn("The time limit ended training early.", ModelWarning, stacklevel=2)
@@ -144,14 +151,15 @@ class Course(Callback):
         planned = task.planned_epochs(task.phase)
         was_whole = trainer.is_last_batch or not trainer.should_stop
         return (
-            task.progress.waited >= task.phase.patience
+            not task.learning
             or (0 <= planned <= task.phase_epoch and was_whole)
             or 0 < trainer.max_steps <= trainer.global_step
         )
 
     def _keep_best(self, task: "BagTask") -> None:
-        if task.progress.weights:
-            task.load_state_dict(task.progress.weights, strict=False)
+        for model in task.per_target:
+            if model.progress.weights:
+                model.load_state_dict(model.progress.weights, strict=False)
 
 
 def _save_again(trainer: Trainer, saver: ModelCheckpoint) -> None:

@@ -1,7 +1,7 @@
 """What a model makes of bags."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -9,14 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mil.bags import Batch, offsets_of, take_ranges
+from lightning_mil.targets import Targets
 
 T = TypeVar("T")
+OF_DRAWS = ("outputs", "language")
 
 
 class Reading(NamedTuple):
     """Of a batch or of a whole table. Values of instances are flat, bag after bag.
 
-    A sampled selector makes several draws, and the details describe the first.
+    A sampled selector makes several draws, and the details describe the first. The outputs of
+    several targets lie side by side, and ``selected`` then has a column for each.
     """
 
     bags: Tensor  # (bags,): positions among the bags that were served
@@ -26,6 +29,12 @@ class Reading(NamedTuple):
     scores: Tensor | None  # (instances, outputs), where the network alone gives exact ones
     ids: np.ndarray  # (bags,): as in the user's table
     sizes: np.ndarray  # (bags,): how many instances each has
+    people: np.ndarray | None  # (bags,): the user's groups
+    language: Tensor | None = None  # the outputs without the covariates, where those were used
+
+    @property
+    def of_language(self) -> Tensor:
+        return self.outputs if self.language is None else self.language
 
     @classmethod
     def of(
@@ -45,23 +54,49 @@ class Reading(NamedTuple):
             None if scores is None else scores[batch.mask].cpu().double(),
             batch.source.ids[batch.chosen],
             batch.source.sizes[batch.chosen],
+            None if batch.source.people is None else batch.source.people[batch.chosen],
         )
 
     @classmethod
     def join(cls, parts: Sequence["Reading"]) -> "Reading":
         """Put batches in order. A bag that was read twice, as on two ranks, counts once."""
-        bags, outputs, selected, representations, scores, ids, sizes = zip(*parts, strict=True)
-        once = np.unique(torch.cat(bags).numpy(), return_index=True)[1]
-        instances = take_ranges(offsets_of(np.concatenate(sizes)), once)[0]
-        return cls(
-            torch.cat(bags)[once],
-            torch.cat(outputs, 1)[:, once],
-            torch.cat(selected)[instances],
-            torch.cat(representations)[once],
-            None if scores[0] is None else torch.cat(scores)[instances],
-            np.concatenate(ids)[once],
-            np.concatenate(sizes)[once],
+        fields: list[Any] = []
+        for name, values in zip(cls._fields, zip(*parts, strict=True), strict=True):
+            if isinstance(values[0], Tensor):
+                fields.append(torch.cat(values, int(name in OF_DRAWS)))
+            else:
+                fields.append(None if values[0] is None else np.concatenate(values))
+        whole = cls(*fields)
+        return whole.subset(np.unique(whole.bags.numpy(), return_index=True)[1])
+
+    @classmethod
+    def beside(cls, parts: Sequence["Reading"]) -> "Reading":
+        """The readings of several targets, as one."""
+        if len(parts) == 1:
+            return parts[0]
+        is_controlled = parts[0].language is not None
+        return parts[0]._replace(
+            outputs=torch.cat([part.outputs for part in parts], -1),
+            selected=torch.stack([part.selected for part in parts], -1),
+            representations=torch.cat([part.representations for part in parts], -1),
+            scores=None,
+            language=torch.cat([part.of_language for part in parts], -1) if is_controlled else None,
         )
+
+    def of_target(self, targets: Targets, place: int) -> "Reading":
+        own = targets.outputs_of(place)
+        return self._replace(
+            outputs=self.outputs[..., own],
+            selected=self.selected.view(len(self.selected), -1)[:, place],
+            language=None if self.language is None else self.language[..., own],
+        )
+
+    def subset(self, bags: np.ndarray) -> "Reading":
+        instances = take_ranges(offsets_of(self.sizes), bags)[0]
+        places: dict[str, Any] = dict.fromkeys(OF_DRAWS, (slice(None), bags))
+        places |= {"selected": instances, "scores": instances}
+        own = {name: value for name, value in self._asdict().items() if value is not None}
+        return self._replace(**{name: own[name][places.get(name, bags)] for name in own})
 
 
 def from_all_ranks(items: list[T], world_size: int) -> list[T]:

@@ -1,25 +1,39 @@
 """The recommended model: REINFORCE with a reward for each bag."""
 
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mil.bags import BagSet, Batch, Selection
 from lightning_mil.blend.fitting import BlendPart, UnseenReader
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.nn import Additive, Pooling, sampling
 from lightning_mil.nn.classifier import Policy, evaluating
-from lightning_mil.nn.losses import reinforce_loss
+from lightning_mil.nn.losses import Objective, reinforce_loss
 from lightning_mil.nn.members import Classifiers, Policies
 from lightning_mil.schema import Demand
 from lightning_mil.tasks.mil import MILTask
 from lightning_mil.tasks.phases import Phase
 
 WIDTH_BEFORE_POOLING = 64
+
+
+class Team(NamedTuple):
+    """The members of all targets whose outputs have one shape. They share each matrix product."""
+
+    policies: Policies
+    classifiers: Classifiers
+    objective: Objective
+    weights: Tensor  # (members, bags): 0 for a member's own fold, and for a bag without its label
+    truth: Tensor  # (members, bags), standardised
+
+    def on(self, bags: np.ndarray) -> "Team":
+        return self._replace(weights=self.weights[:, bags], truth=self.truth[:, bags])
 
 
 class ReinforcedMIL(MILTask):
@@ -30,7 +44,8 @@ class ReinforcedMIL(MILTask):
     At test time the highest scores are selected.
 
     Several members, each a policy and a classifier, train side by side and answer together. Each
-    leaves out one fold of the training bags, so the blend can learn from all of those bags.
+    leaves out one fold of the training bags, so the blend can learn from all of those bags. Each
+    target has members of its own, which leave out the bags without its label too.
 
     Args:
         n_samples: Selections drawn from each bag for a policy step.
@@ -51,6 +66,7 @@ class ReinforcedMIL(MILTask):
         "calibration",
     )
     default_members = 5
+    takes_several = True
     demand = Demand(min_batches=24)  # a small corpus still gets enough steps
     classifier: Classifiers
 
@@ -107,16 +123,26 @@ class ReinforcedMIL(MILTask):
         self.policy = Policies(Policy(*sizes) for _ in range(self.members))
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"members": len(self.policy)}
+        return super().describe() | {"members": len(self.per_target[0].policy)}
+
+    def untrained_copy(self, **changes: Any) -> Self:
+        model = super().untrained_copy(**changes)
+        model.members = self.members
+        return model
 
     def restore(self, described: dict[str, Any], rebuild: bool = False) -> None:
         self.members = described.get("members", 1)
-        super().restore(described, rebuild or (self.is_built and len(self.policy) != self.members))
+        is_other = self.is_built and len(self.per_target[0].policy) != self.members
+        super().restore(described, rebuild or is_other)
 
     def configure_optimizers(self) -> Any:
+        policies = nn.ModuleList(model.policy for model in self.per_target)
+        # Members are many tiny tensors. A gradient scaler cannot clip for a fused optimizer.
+        is_plain = self._trainer and self.trainer.precision == "32-true"
+        speed = {"fused": True} if is_plain and self.device.type != "mps" else {"foreach": True}
         return [
-            self.adamw(self.classifier, self.learning_rate, foreach=True),
-            self.adamw(self.policy, self.policy_learning_rate, foreach=True),
+            self.adamw(self.classifiers, self.learning_rate, **speed),
+            self.adamw(policies, self.policy_learning_rate, **speed),
         ]
 
     def select(self, batch: Batch, features: Tensor) -> Selection:
@@ -136,8 +162,38 @@ class ReinforcedMIL(MILTask):
             own[kept] = self.target.balance(train.targets[kept])
         return torch.from_numpy(weights).float().to(self.device)
 
+    def teams_for(self, train: BagSet) -> list[Team]:
+        """Of the targets that are still learning."""
+        alike, learning = defaultdict(list), self.learning or self.per_target
+        for model, (places, bags) in zip(self.per_target, self.targets.known(train), strict=True):
+            if model in learning:
+                own = model.member_weights(bags)
+                weights, truth = own.new_zeros(2, len(own), len(train))
+                weights[:, places] = own * len(train) / len(bags)
+                values = torch.from_numpy(bags.targets).float().to(self.device)
+                truth[:, places] = model.objective.from_target_units(values)
+                alike[model.target.n_outputs].append((model, weights, truth))
+        teams = []
+        for models, all_weights, truths in (zip(*each, strict=True) for each in alike.values()):
+            policies = Policies(member for model in models for member in model.policy)
+            classifiers = Classifiers(member for model in models for member in model.classifier)
+            objective = models[0].target.objective().to(self.device)
+            truth = objective.typed(torch.cat(truths))
+            teams.append(Team(policies, classifiers, objective, torch.cat(all_weights), truth))
+        return teams
+
     def on_train_start(self) -> None:
-        self.bag_weights = self.member_weights(self.source.served("train"))
+        self.on_train_epoch_start()  # which a fit that resumes within an epoch skips
+
+    def on_train_epoch_start(self) -> None:
+        self.teams = self.teams_for(self.source.served("train"))
+
+    def on_train_end(self) -> None:
+        self.teams = []
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        return self.members > 1
 
     def unseen_reader(self, train: BagSet, val: BagSet) -> UnseenReader | None:
         if (folds := self.folds_of(train)).max() == 0:
@@ -172,45 +228,56 @@ class ReinforcedMIL(MILTask):
     def alternate(self, batch: Batch, warming_up: bool) -> None:
         """One policy step, then one classifier step. Below, members lie along the first axis."""
         classifier_optimizer, policy_optimizer, *_ = self.all_optimizers()
-        features, weights = self.standardise(batch), self.bag_weights[:, batch.chosen]
+        features, teams = self.standardise(batch), [team.on(batch.chosen) for team in self.teams]
         if warming_up:
-            noise = self.uniform(batch, len(weights), keyed=False)
-            selection = sampling.top(noise, batch.mask, self.bag_size)
+            noises = (self.uniform(batch, len(team.weights), keyed=False) for team in teams)
+            selections = [sampling.top(noise, batch.mask, self.bag_size) for noise in noises]
         else:
-            loss, selection = self.policy_loss(batch, features, weights)
-            self.update(policy_optimizer, loss)
-        outputs = self.classifier.read_each(
-            self._dropped(selection.gather(features)), selection.mask
-        )
-        loss = -(weights * self.objective.log_likelihood(outputs, batch.targets)).mean()
-        self.track(loss=loss)
-        self.update(classifier_optimizer, loss)
+            drawn = [self.policy_loss(team, batch, features) for team in teams]
+            self.update(policy_optimizer, self._total([loss for loss, _ in drawn], teams))
+            selections = [selection for _, selection in drawn]
+        losses = []
+        for team, selection in zip(teams, selections, strict=True):
+            selected = self._dropped(selection.gather(features))
+            outputs = team.classifiers.read_each(selected, selection.mask)
+            losses.append(
+                -(team.weights * team.objective.log_likelihood(outputs, team.truth)).mean()
+            )
+            self.track(loss=losses[-1])
+        self.update(classifier_optimizer, self._total(losses, teams))
 
-    def policy_loss(
-        self, batch: Batch, features: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Selection]:
+    def policy_loss(self, team: Team, batch: Batch, features: Tensor) -> tuple[Tensor, Selection]:
         """REINFORCE's loss, and one of the selections that each member drew for it."""
         # To the sampler, each member's copy of a bag is just another bag.
-        scores, mask = self.policy.each(features).flatten(0, 1), batch.mask.repeat(len(weights), 1)
+        scores = team.policies.each(features).flatten(0, 1)
+        mask = batch.mask.repeat(len(team.weights), 1)
         with torch.no_grad():
             noise = self.uniform(batch.changed(mask=mask), self.n_samples, keyed=False)
             drawn = sampling.without_replacement(scores, mask, self.bag_size, noise)
-            rewards = self.rewards(features, drawn, batch.targets)
+            rewards = self.rewards(team, features, drawn)
             self.track(reward=rewards, entropy=sampling.entropy(scores, mask))
         log_probabilities = sampling.log_probability(scores, mask, drawn)
-        first = Selection(*(part[0].unflatten(0, weights.shape) for part in drawn))
-        return reinforce_loss(log_probabilities, rewards * weights.flatten()), first
+        first = Selection(*(part[0].unflatten(0, team.weights.shape) for part in drawn))
+        return reinforce_loss(log_probabilities, rewards * team.weights.flatten()), first
 
-    def rewards(self, features: Tensor, drawn: Selection, targets: Tensor) -> Tensor:
+    def rewards(self, team: Team, features: Tensor, drawn: Selection) -> Tensor:
         """The log-likelihood of each bag's target under each selection, without dropout."""
-        with nullcontext() if self.classifier.is_linear else evaluating(self.classifier):
-            projected = drawn.gather(self.classifier.project_each(features).flatten(0, 1))
+        classifiers = team.classifiers
+        with nullcontext() if classifiers.is_linear else evaluating(classifiers):
+            projected = drawn.gather(classifiers.project_each(features).flatten(0, 1))
             by_member = (
-                part.unflatten(1, (-1, len(targets))).transpose(0, 1)
+                part.unflatten(1, team.weights.shape).transpose(0, 1)
                 for part in (projected, drawn.mask)
             )
-            outputs = self.classifier.combine_each(*by_member)
-        return self.objective.log_likelihood(outputs, targets).transpose(0, 1).flatten(1)
+            outputs = classifiers.combine_each(*by_member)
+        return (
+            team.objective.log_likelihood(outputs, team.truth[:, None]).transpose(0, 1).flatten(1)
+        )
+
+    def _total(self, losses: list[Tensor], teams: list[Team]) -> Tensor:
+        """The sum over targets, so that each has the gradient of a run of its own."""
+        n_targets = (len(team.weights) // self.members for team in teams)
+        return torch.stack([loss * n for loss, n in zip(losses, n_targets, strict=True)]).sum()
 
     def _dropped(self, features: Tensor) -> Tensor:
         if not self.feature_dropout:

@@ -1,12 +1,13 @@
 """What training leaves in a model: how it is built for its data, saved, and loaded."""
 
 import warnings
-from dataclasses import asdict
-from typing import Any, cast
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mil.bags import BagSet, Seen
 from lightning_mil.blend.fitting import BlendPart
@@ -15,13 +16,17 @@ from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.schema import BagSource, Demand, Schema
 from lightning_mil.storable import as_bytes, from_bytes
 from lightning_mil.store.migrations import CHECKPOINT_VERSION, DESCRIPTION, upgrade_checkpoint
-from lightning_mil.targets import Target
+from lightning_mil.targets import Target, Targets
 from lightning_mil.tasks.phases import Progress
 
 
 class ModelState(LightningModule):
-    """The layers and the blend, and what they were trained on. ``BagTask`` adds the rest."""
+    """The layers and the blend, and what they were trained on. ``BagTask`` adds the rest.
 
+    A model of several targets holds a whole model of its own class for each, and trains them all.
+    """
+
+    takes_several: ClassVar[bool] = False
     demand = Demand()
     schema: Schema
     history: dict[str, list[dict[str, float]]]  # each phase's metrics by epoch
@@ -41,7 +46,14 @@ class ModelState(LightningModule):
 
     def measure(self, train: BagSet) -> None:
         """Take statistics of the training bags, once the layers exist."""
-        self.objective.fit(torch.from_numpy(train.targets))
+        for model, (_, truth) in zip(
+            self.per_target, self.targets.truths(train.targets), strict=True
+        ):
+            model.objective.fit(torch.from_numpy(truth))
+
+    def untrained_copy(self, **changes: Any) -> Self:
+        settings = {name: value for name, value in self.hparams.items() if name[0] != "_"}
+        return type(self)(**settings | changes)
 
     def first_stage(self) -> Any:
         """The task that this one's pretraining amounts to, if it has any."""
@@ -57,6 +69,22 @@ class ModelState(LightningModule):
         return self.schema.target
 
     @property
+    def targets(self) -> Targets:
+        return self.schema.targets
+
+    @property
+    def per_target(self) -> list[Self]:
+        """A model for each target: with one target, itself."""
+        return cast(list[Self], list(self.by_target)) if "by_target" in self._modules else [self]
+
+    def check_targets(self, names: Sequence[str]) -> None:
+        if len(names) > 1 and not self.takes_several:
+            raise InputError(
+                f"{type(self).__name__} takes one target, not several: {', '.join(names)}. Run it "
+                "for each, or use the default model."
+            )
+
+    @property
     def source(self) -> BagSource:
         source = getattr(self.trainer, "datamodule", None)
         if not hasattr(source, "follow"):
@@ -64,10 +92,20 @@ class ModelState(LightningModule):
         return cast(BagSource, source)
 
     def build(self, schema: Schema, seed: int = 0) -> None:
-        self.schema, self.seed, self.objective = schema, seed, schema.target.objective()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.build_layers()
+        self.check_targets(schema.targets.names)
+        if self.is_built and max(len(self.targets), len(schema.targets)) > 1:
+            for name in self._modules.keys() - {"blend"}:
+                delattr(self, name)
+        self.schema, self.seed = schema, seed
+        if len(schema.targets) > 1:
+            self.by_target = nn.ModuleList(self.untrained_copy() for _ in schema.targets)
+            for model, target in zip(self.per_target, schema.targets, strict=True):
+                model.build(replace(schema, targets=Targets([target])), seed)
+        else:
+            self.objective = schema.target.objective()
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                self.build_layers()
         self.to(self.device, torch.float32)
         self.is_built = True
 
@@ -97,7 +135,8 @@ class ModelState(LightningModule):
             if not self._is_warm:
                 self.start(self.source)
             self.history, self.status = {}, "training"
-            self.progress = Progress(trainer.current_epoch)
+            for model in {self, *self.per_target}:
+                model.progress = Progress(trainer.current_epoch)
             self._learn_from(self.source)
 
     def _forget(self) -> None:
@@ -138,13 +177,14 @@ class ModelState(LightningModule):
         """All besides the weights that training leaves in a model, as JSON."""
         plain = {name: getattr(self, name) for name in ("seed", "split", "status", "history")}
         hashes = {"seen": vars(self.seen), "inherited": vars(self.inherited)}
-        return plain | hashes | {"schema": asdict(self.schema), "phase": self.phase_name}
+        return plain | hashes | {"schema": self.schema.stored(), "phase": self.phase_name}
 
     def restore(self, described: dict[str, Any], rebuild: bool = False) -> None:
         schema = Schema.of(described["schema"])
         # Not needlessly: an optimizer may hold the present layers.
         if rebuild or not self.is_built or schema != self.schema:
             self.build(schema, described["seed"])
+        self.schema = schema  # the same but for its targets' names
         self.seed, self.split, self.status = (described[key] for key in ("seed", "split", "status"))
         self.seen, self.inherited = Seen(**described["seen"]), Seen(**described["inherited"])
         self.phase_name, self.history = described["phase"], described.get("history", {})
@@ -171,13 +211,24 @@ class ModelState(LightningModule):
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        progress = vars(self.progress) if "optimizer_states" in checkpoint else {}
-        checkpoint["lightning_mil"] = {"version": CHECKPOINT_VERSION, "progress": dict(progress)}
+        resumable = "optimizer_states" in checkpoint
+        own, *others = (
+            dict(vars(model.progress)) if resumable else {}
+            for model in dict.fromkeys([self, *self.per_target])
+        )
+        checkpoint["lightning_mil"] = {
+            "version": CHECKPOINT_VERSION,
+            "progress": own,
+            "by_target": others,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade_checkpoint(checkpoint)
-        self.progress = Progress(**checkpoint["lightning_mil"]["progress"])
+        stored = checkpoint["lightning_mil"]
         self.restore(_description(checkpoint["state_dict"]))
+        self.progress = Progress(**stored["progress"])
+        for model, progress in zip(self.per_target, stored.get("by_target", []), strict=False):
+            model.progress = Progress(**progress)
         if self._trainer and self._trainer.state.fn == "fit":
             self._learn_from(self.source)
         else:

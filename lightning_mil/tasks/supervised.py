@@ -24,8 +24,11 @@ class SupervisedMIL(MILTask):
         selection: ``fixed`` is one random selection for good (the paper's MIL), ``random`` a new
             one in each batch (Ensemble-MIL), ``first`` the first texts, ``all`` the super-bag.
         scheduler: Lower the learning rate when the validation loss stalls, or by 10% an epoch.
-        balanced_sampling: Draw classes equally often, as in the paper. Otherwise weigh the loss.
+        balanced_sampling: Draw classes equally often, as in the paper. Otherwise weigh the loss,
+            as is always done for several targets.
     """
+
+    takes_several = True
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class SupervisedMIL(MILTask):
 def supervised_optimizer(task: MILTask, scheduler: str) -> tuple[torch.optim.Optimizer, Any]:
     # In mixed precision, Lightning cannot clip the gradients of a fused optimizer.
     fused = task.trainer.precision == "32-true"
-    optimizer = task.adamw(task.classifier, task.learning_rate, fused=fused)
+    optimizer = task.adamw(task.classifiers, task.learning_rate, fused=fused)
     if scheduler == "exponential":
         return optimizer, ExponentialLR(optimizer, DECAY_PER_EPOCH)
     return optimizer, ReduceLROnPlateau(optimizer, patience=PLATEAU_PATIENCE)

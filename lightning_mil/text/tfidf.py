@@ -1,5 +1,6 @@
 """TF-IDF of whole bags that splits exactly over instances, whatever its terms are."""
 
+import hashlib
 import operator
 import unicodedata
 import weakref
@@ -19,6 +20,7 @@ from lightning_mil.errors import InputError
 
 T = TypeVar("T")
 INSTANCES_AT_ONCE = 2048
+RECENT = 4
 _counted: dict[tuple[Any, int], Any] = {}
 
 
@@ -58,6 +60,7 @@ class Vocabulary(ABC):
     def __init__(self, terms: Any, idf: np.ndarray) -> None:
         self.terms, self.idf = terms, idf
         self._last: tuple[pa.Array | None, list[sparse.csr_array]] | None = None
+        self._recent: dict[bytes, sparse.csr_array] = {}  # each target asks for the same bags
 
     @classmethod
     @abstractmethod
@@ -89,7 +92,12 @@ class Vocabulary(ABC):
 
     def transform(self, bags: BagSet) -> sparse.csr_array:
         """``(bags, terms)``."""
-        return self._weigh(_by_bag(bags, self._counts(bags)))
+        counts = self._counts(bags)
+        key = hashlib.blake2b(bags.rows.tobytes() + bags.offsets.tobytes()).digest()
+        if key not in self._recent:
+            self._recent = dict([*self._recent.items()][1 - RECENT :])
+            self._recent[key] = self._weigh(_by_bag(bags, counts))
+        return self._recent[key]
 
     def shares(self, bags: BagSet, weights: np.ndarray) -> np.ndarray:
         """``transform(bags) @ weights``, shared out by where each bag's terms occur."""
@@ -110,12 +118,19 @@ class Vocabulary(ABC):
             parts.append(shares @ weights)
         return np.concatenate(parts)
 
+    @abstractmethod
+    def arrays(self) -> dict[str, np.ndarray]:
+        """What builds it again."""
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}  # a pickled model must not hold its corpus
+        return vars(self) | {
+            "_last": None,
+            "_recent": {},
+        }  # a pickled model must not hold its corpus
 
     def _counts(self, bags: BagSet) -> list[sparse.csr_array]:
         if self._last is None or self._last[0] is not bags.texts:
-            self._last = (bags.texts, self.own_counts(bags.texts))
+            self._last, self._recent = (bags.texts, self.own_counts(bags.texts)), {}
         return self._last[1]
 
     def _weigh(self, totals: sparse.csr_array) -> sparse.csr_array:
@@ -143,6 +158,7 @@ class Compressed:
 
     def __init__(self, tfidf: sparse.csr_array) -> None:
         self.tfidf = self.inputs = tfidf
+        self.products: np.ndarray | None = None
         n_bags, n_terms = tfidf.shape
         if n_bags > min(self.MOST_BAGS, n_terms):
             return
@@ -153,7 +169,7 @@ class Compressed:
         for start in range(0, common.shape[1], self.COLUMNS_AT_ONCE):
             block = common[:, start : start + self.COLUMNS_AT_ONCE].toarray()
             products += block @ block.T
-        self.inputs = np.linalg.cholesky(products)
+        self.inputs, self.products = np.linalg.cholesky(products), products
 
     def restore(self, weights: np.ndarray) -> np.ndarray:
         """Weights of ``inputs`` as weights of the terms."""

@@ -11,7 +11,10 @@ from lightning_mil.text.tfidf import Chunks, Vocabulary, count, counted
 
 NOT_A_WORD = r"[^\pL\pM\pN_]+"
 # These scripts put no spaces between words, so each letter counts as one, and pairs do the rest.
-UNSPACED_LETTER = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*)"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+UNSPACED_LETTER = rf"([{UNSPACED}]\pM*)"
+# As a reader counts them: "don't" is one.
+A_WORD = rf"{UNSPACED_LETTER}|[^\s\pZ\pP\pS\pC{UNSPACED}][^\s\pZ{UNSPACED}]*"
 
 
 class TermCounts:
@@ -97,6 +100,12 @@ class Words(Vocabulary):
         is_pair = np.array([" " in term for term in self.terms], dtype=bool)
         self.idf = np.where(is_pair, weight * self.idf, self.idf)
         return self
+
+    def without_pairs(self) -> "Words":
+        single = np.flatnonzero([" " not in term for term in self.terms])
+        words = Words([self.terms[place] for place in single], self.idf[single])
+        words._last = self._last and (self._last[0], [self._last[1][0][:, single]])
+        return words
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"terms": as_bytes(self.terms), "idf": self.idf}

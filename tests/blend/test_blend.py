@@ -4,7 +4,7 @@ import pytest
 
 import lightning_mil
 from lightning_mil import ModelWarning
-from lightning_mil.blend.linear import fit_part
+from lightning_mil.blend.linear import describe, fit_part
 from lightning_mil.blend.stacking import shift_for_macro_f1
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import ReinforcedMIL
@@ -97,9 +97,10 @@ def test_a_bags_own_label_never_reaches_its_held_out_output():
 def test_compressing_changes_no_ridge(name, monkeypatch):
     data = TableDataModule(posts(60))
     train, test = data.bags("train"), data.bags("test")
-    small = fit_part(name, train, data.split.target)
+    (known,) = data.split.to_predict.known(train)
+    small = fit_part(describe(name, train), known, data.split.target)
     monkeypatch.setattr(Compressed, "MOST_BAGS", 0)
-    large = fit_part(name, train, data.split.target)
+    large = fit_part(describe(name, train), known, data.split.target)
     np.testing.assert_allclose(small.part.outputs(test), large.part.outputs(test), atol=3e-3)
     np.testing.assert_allclose(
         small.read_unseen(train, np.arange(len(train))), small.held_out, atol=1e-3

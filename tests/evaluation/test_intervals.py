@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn.metrics import f1_score, r2_score, roc_auc_score
 
 from lightning_mil.evaluation import intervals, metrics
@@ -56,7 +57,7 @@ WORLDS = {
 CASES = [
     (world, metric)
     for world, (target, _) in WORLDS.items()
-    for metric in (("macro_f1", "auroc") if target.labels else ("r2",))
+    for metric in (("macro_f1", "auroc") if target.labels else target.reported)
 ]
 
 
@@ -86,7 +87,7 @@ def _fewer_resamples(monkeypatch):
 def test_coverage(world, metric, n_bags, grouped):
     covered, width = coverage(world, metric, n_bags, grouped)
     assert covered >= 0.92
-    if n_bags == 150 and not grouped:
+    if n_bags == 150 and not grouped and metric != "mae":
         assert width < 0.45, "an interval that says nothing always covers"
 
 
@@ -127,3 +128,25 @@ def test_weighted_metrics_equal_scikit_learns(seed):
     values = random.normal(size=30)
     expected = r2_score(values, logits[:, 0], **options)
     assert metrics.r2(weights, logits[:, :1], values) == pytest.approx(expected)
+
+
+@pytest.mark.usefixtures("_fewer_resamples")
+@pytest.mark.parametrize("n_bags", [20, 150])
+@pytest.mark.parametrize("world", ["weak number", "skewed number"])
+@pytest.mark.parametrize("shrunk_to", [0.0, 0.9])
+def test_the_coverage_of_a_gain_in_a_number(world, n_bags, shrunk_to):
+    (target, sample), random = WORLDS[world], np.random.default_rng(n_bags)
+
+    def pair(n):
+        ours = sample(random, n, True)
+        return ours, ours._replace(outputs=shrunk_to * ours.outputs)
+
+    true_gain = np.subtract(*(target.measure("r2", *tested[:2]) for tested in pair(100_000)))
+    _, low, high = np.array([intervals.gained(target, *pair(n_bags)) for _ in range(REPEATS)]).T
+    assert np.mean((low <= true_gain) & (true_gain <= high)) >= 0.92
+
+
+def test_pearsons_r_is_scipys():
+    tested = WORLDS["skewed number"][1](np.random.default_rng(0), 50, False)
+    expected = stats.pearsonr(tested.outputs.ravel(), tested.truth).statistic
+    assert Number().score(*tested[:2])["pearson_r"] == pytest.approx(expected)

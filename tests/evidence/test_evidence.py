@@ -9,8 +9,7 @@ from scipy.special import softmax
 import lightning_mil
 from lightning_mil import nn
 from lightning_mil.data.given import corpus_of
-from lightning_mil.evidence.faithfulness import faithfulness
-from lightning_mil.evidence.report import write_report
+from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import explain
 from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
 from tests.corpora import built, posts, random_bags
@@ -65,23 +64,6 @@ def test_other_models_score_a_text_by_leaving_it_out(task):
     assert not evidence.scores[~evidence.selected].any()
 
 
-@pytest.fixture
-def visit(browser):
-    """Open a report. It may log no error and request nothing."""
-    page, problems = browser.new_page(), []
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda r: r.is_navigation_request() or problems.append(r.url))
-
-    def open_report(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert problems == []
-
-
 def test_the_report_searches_filters_and_shows_text_as_typed(encoder, cli, tmp_path, visit):
     table = posts(60)
     number = table["bag"].str[1:].astype(int)
@@ -103,7 +85,7 @@ def test_the_report_searches_filters_and_shows_text_as_typed(encoder, cli, tmp_p
     cli("explain", "--run", tmp_path / "run", "--out", tmp_path)
 
     page = visit(tmp_path / "report.html")
-    assert page.inner_text("h1").startswith("Test macro-F1: 0.")
+    assert page.inner_text("h1") == "The texts predict label better than chance"
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     assert "Subgroup" in page.inner_text("#shortcuts")
     assert "=" + HOSTILE[2] in page.inner_text("#errors")
@@ -140,9 +122,8 @@ def test_a_large_report_stays_small_and_says_what_it_left_out(tmp_path, visit):
     texts = [[f"{bag} {n} " + "<caf\xe9> words " * 30 for n in range(100)] for bag in range(1000)]
     corpus, bags = corpus_of(texts), random_bags([100] * 1000)
     model = built(ReinforcedMIL(), bags)
-    evidence = explain(model, bags)
-    tests = faithfulness(model, corpus, evidence, labelled=True)
-    write_report(tmp_path / "report.html", model, {}, corpus, evidence, tests, True, False)
+    examined = examine(model, corpus, [explain(model, bags)], labelled=True)
+    write_report(tmp_path / "report.html", model, {}, examined, {}, [], False, False)
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
     page = visit(tmp_path / "report.html")
     assert page.inner_text("#count") == "1000 of 1000 bags"

@@ -25,7 +25,10 @@ def test_a_comparison_shares_splits_and_reruns_only_what_is_missing(
     assert results.groupby("method")["macro_f1"].mean()[["majority", "tfidf"]].round(
         1
     ).tolist() == [0.3, 1]
-    tested = {f.stem: json.loads(f.read_text())["groups"] for f in tmp_path.glob("cells/*.json")}
+    tested = {
+        f.stem: json.loads(f.read_text())["tests"][0]["groups"]
+        for f in tmp_path.glob("cells/*.json")
+    }
     assert tested["rl-seed1-fold0"] == tested["tfidf-seed1-fold0"] != tested["rl-seed0-fold0"]
     assert len(set(tested["rl-seed0-fold0"]) ^ set(tested["rl-seed0-fold1"])) == 130
 
@@ -49,8 +52,8 @@ def test_a_rerun_with_other_settings_is_refused(points_arguments, cli, tmp_path)
     with pytest.raises(ValueError, match=r"another model\.bag_size"):
         cli(*arguments, "--model.bag_size=2")
     (cell,) = tmp_path.glob("cells/*.json")
-    cell.write_text(json.dumps(json.loads(cell.read_text()) | {"format_version": 3}))
-    with pytest.raises(ValueError, match="newer format 3"):
+    cell.write_text(json.dumps(json.loads(cell.read_text()) | {"format_version": 9}))
+    with pytest.raises(ValueError, match="newer format 9"):
         cli(*arguments)
 
 

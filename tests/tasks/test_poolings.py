@@ -75,10 +75,8 @@ def test_results_and_gradients_are_finite_in_half_precision(task, bags, dtype):
         outputs = task.train()(batch).outputs
         loss = task.objective(outputs, batch.targets)
         if isinstance(task, ReinforcedMIL):
-            loss = (
-                loss
-                + task.policy_loss(batch, task.standardise(batch), task.member_weights(bags))[0]
-            )
+            (team,) = task.teams_for(bags)
+            loss = loss + task.policy_loss(team, batch, task.standardise(batch))[0]
     loss.backward()
     gradients = [weight.grad for weight in task.parameters() if weight.grad is not None]
     assert outputs.isfinite().all()

@@ -7,16 +7,19 @@ from typing import Any, Literal
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from lightning_mil.data.assembly import Columns, assemble
+from lightning_mil.covariates import N_TEXTS
+from lightning_mil.data.assembly import Columns, as_list, assemble
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.sets.ages import age_group, match_birthdays
-from lightning_mil.errors import InputError
+from lightning_mil.data.sets.ages import age_at_start, age_group, match_birthdays
+from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import Table
 from lightning_mil.io.decoding import open_bytes
 from lightning_mil.io.readers import existing, read_table
 
 MAP_COLUMNS = ["speakerid", "lastname", "firstname", "chamber", "state", "gender", "party"]
+Trait = Literal["party", "gender", "age"]
+COVARIATES = ("party", "gender", "age", "state", "chamber", "congress", N_TEXTS)
 
 
 class CongressDataModule(BagDataModule):
@@ -24,7 +27,8 @@ class CongressDataModule(BagDataModule):
 
     Args:
         path: The hein-daily folder. Its files may be gzipped.
-        label: What to predict.
+        label: What to predict. Age is in four groups or, for a numeric target, in years. As
+            ``covariates``, these three serve too, as do state, chamber and congress.
         ages: For age, one or more files of birthdays: FiveThirtyEight's ``congress-terms.csv`` or
             ``data_aging_congress.csv``, or both ``legislators-*.csv``.
         first_congress: The first Congress to read.
@@ -35,7 +39,7 @@ class CongressDataModule(BagDataModule):
     def __init__(
         self,
         path: str | None = None,
-        label: Literal["party", "gender", "age"] = "party",
+        label: list[Trait] | Trait = "party",
         ages: str | list[str] | None = None,
         first_congress: int = 108,
         last_congress: int | None = None,
@@ -44,15 +48,19 @@ class CongressDataModule(BagDataModule):
         max_texts: int | None = 100,
         **kwargs: Any,
     ) -> None:
-        super().__init__(min_texts=min_texts, max_texts=max_texts, **kwargs)
         self.path, self.label, self.split_by = path, label, split_by
+        super().__init__(min_texts=min_texts, max_texts=max_texts, **kwargs)
         self.ages = ages if isinstance(ages, list) else [ages] if ages else []
         self.congresses = range(first_congress, (last_congress or 999) + 1)
 
     def read(self) -> Corpus:
         if self.path is None:
             raise InputError("Give the hein-daily folder with --data.path.")
-        if self.label == "age" and not self.ages:
+        for name in set(as_list(self.covariates)).difference(COVARIATES):
+            raise InputError(f"Congress has no covariate {name!r}. {suggest(name, COVARIATES)}")
+        covariates = [name for name in as_list(self.covariates) if name != N_TEXTS]
+        in_years = dict.fromkeys(covariates, True) | {o.name: o.is_numeric for o in self.outcomes}
+        if "age" in in_years and not self.ages:
             raise InputError("Ages are not in the speaker maps. Give their file with --data.ages.")
         folder = existing(Path(self.path).expanduser())
         maps = {
@@ -64,7 +72,6 @@ class CongressDataModule(BagDataModule):
             raise InputError(f"{folder} has no NNN_SpeakerMap.txt from {self.congresses[0]} on.")
         notes: Counter[str] = Counter()
         speakers = speakers_of(pd.concat(maps.values()))
-        labels = self._labels(speakers, notes)
         members = set(speakers.index[speakers["party"].isin(["D", "R"])])
         speeches = pd.DataFrame(
             [
@@ -74,19 +81,24 @@ class CongressDataModule(BagDataModule):
             ],
             columns=["row", "bag", "text"],
         )
-        speeches["label"] = speeches["bag"].map(labels)
+        for name, is_numeric in in_years.items():
+            speeches[name] = speeches["bag"].map(self._trait(name, is_numeric, speakers, notes))
         speeches["group"] = speeches["bag"].map(speakers["person"])
         cells = {name: column.tolist() for name, column in speeches.items()}
         group = "group" if self.split_by == "person" else None
         n_read = notes["rows read"]
         table = Table(str(folder), cells, cells["row"], notes)
-        corpus = assemble(table, Columns("bag", "text", "label", group))
+        corpus = assemble(table, Columns("bag", "text", self.label, group, covariates=covariates))
         notes["rows read"] = n_read
         return corpus
 
-    def _labels(self, speakers: pd.DataFrame, notes: Counter[str]) -> pd.Series:
-        if self.label != "age":
-            return speakers[self.label].where(speakers[self.label].isin([*"DRFM"]), "")
+    def _trait(
+        self, name: str, in_years: bool, speakers: pd.DataFrame, notes: Counter[str]
+    ) -> pd.Series:
+        if name in ("party", "gender"):
+            return speakers[name].where(speakers[name].isin([*"DRFM"]), "")
+        if name != "age":
+            return speakers[name].astype(str)
         birthdays = speakers["person"].map(match_birthdays(speakers, self.ages))
         unmatched = speakers[birthdays.isna()].drop_duplicates("person")
         if len(unmatched):
@@ -94,7 +106,10 @@ class CongressDataModule(BagDataModule):
                 f"{p.firstname} {p.lastname}, {p.state}" for p in unmatched.itertuples()
             )
             notes[f"people not matched to a birthday: {names}"] = len(unmatched)
-        return pd.Series(map(age_group, birthdays, speakers["congress"]), speakers.index)
+        describe = age_at_start if in_years else age_group
+        ages = zip(birthdays, speakers["congress"], strict=True)
+        known = (str(describe(born, when)) if pd.notna(born) else "" for born, when in ages)
+        return pd.Series(known, speakers.index)
 
     def _read_speeches(
         self,

@@ -30,6 +30,8 @@ class IMDbDataModule(BagDataModule):
         test_reviews: Use only so many of the test reviews.
     """
 
+    label: str
+
     def __init__(
         self,
         path: Any = "stanfordnlp/imdb",
@@ -38,8 +40,8 @@ class IMDbDataModule(BagDataModule):
         test_reviews: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
         self.path, self.label = path, label
+        super().__init__(**kwargs)
         self.limits = {"train": train_reviews, "test": test_reviews}
 
     def read(self) -> Corpus:

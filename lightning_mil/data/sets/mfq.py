@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_mil.data.assembly import Columns
-from lightning_mil.data.splits import TargetKind
+from lightning_mil.data.outcomes import TargetKind
 from lightning_mil.data.table import TableDataModule
 from lightning_mil.io.cells import Table
 
@@ -13,14 +13,14 @@ class MFQDataModule(TableDataModule):
     """JSON Lines with a ``text`` list and five scores, or a posts table and a ``labels`` table.
 
     Args:
-        label: Care, Fairness, Loyalty, Authority or Purity.
+        label: Care, Fairness, Loyalty, Authority or Purity, or a list of them.
     """
 
     def __init__(
         self,
         path: Any = None,
-        label: str | None = "Care",
-        target: TargetKind = "median",
+        label: list[str] | str | None = "Care",
+        target: TargetKind | dict[str, TargetKind] = "median",
         min_texts: int = 20,
         max_texts: int | None = 100,
         **kwargs: Any,

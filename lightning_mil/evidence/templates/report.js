@@ -1,76 +1,131 @@
 "use strict";
 const PAGE = 20;
-const data = JSON.parse(document.getElementById("data").textContent);
-const [search, mistakes, count, list, more] = ["search", "mistakes", "count", "list", "more"].map(
-  (id) => document.getElementById(id));
-let found = [];
+const LONGEST = 1000; // characters shown of a text, round its first match
+const LOOKALIKES = ["'\u2018\u2019\u02bc`\u00b4", '"\u201c\u201d\u201e', "\u2010\u2011\u2013\u2014-"];
 
-// Users' text only ever goes into textContent.
+// Users' text only ever goes into text nodes.
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-function paint(element, score, row) {
-  const strength = 0.75 * Math.min(Math.abs(score) / data.scale, 1);
-  element.style.background = `rgba(var(${score > 0 ? "--for" : "--against"}), ${strength.toFixed(3)})`;
-  element.title = `Row ${row}, score ${score}`;
+function patternOf(query) {
+  const letters = [...query].map((letter) => {
+    const alike = LOOKALIKES.find((set) => set.includes(letter));
+    return alike ? `[${alike}]` : letter.replace(/[$()*+./?[\\\]^{|}]/, "\\$&");
+  });
+  return new RegExp(letters.join("").replace(/\s+/g, "\\s+"), "giu");
 }
 
-function showRunningText(parent, bag) {
-  const paragraph = add(parent, "p");
+function addMarked(parent, tag, whole, pattern, className = "") {
+  const element = add(parent, tag, "", className);
+  const first = pattern ? whole.search(pattern) : 0;
+  const start = first > LONGEST - 100 ? first - LONGEST / 2 : 0;
+  const text = (start ? "\u2026" : "") + whole.slice(start, start + LONGEST) + (start + LONGEST < whole.length ? "\u2026" : "");
   let next = 0;
-  for (const [place, row, score, selected, text] of bag.texts) {
-    paragraph.append(place > next ? " [\u2026] " : " ");
-    paint(add(paragraph, "span", text, selected ? "" : "skipped"), score, row);
-    next = place + 1;
+  for (const match of pattern ? text.matchAll(pattern) : []) {
+    element.append(text.slice(next, match.index));
+    add(element, "mark", match[0]);
+    next = match.index + match[0].length;
   }
-  if (next < bag.size) paragraph.append(" [\u2026]");
+  element.append(text.slice(next));
+  return element;
 }
 
-function showList(parent, bag) {
-  for (const [, row, score, selected, text] of [...bag.texts].sort((a, b) => Math.abs(b[2]) - Math.abs(a[2]))) {
-    const line = add(parent, "div", "", "text");
-    add(line, "span", selected ? "\u25cf" : "");
-    add(line, "span", (score > 0 ? "+" : "") + score.toFixed(3));
-    add(line, "span", text || `Row ${row}`);
-    paint(line, score, row);
+function signed(score) {
+  return (score > 0 ? "+" : "") + (score && Math.abs(score) < 0.001 ? score.toExponential(0) : score.toFixed(3));
+}
+
+function browse(section) {
+  const data = JSON.parse(section.querySelector("script").textContent);
+  const [search, truth, prediction, mistakes, count, list, more] = [
+    "search", "truth", "prediction", "mistakes", "count", "list", "more"].map((name) => section.querySelector(`.${name}`));
+  const controls = [search, truth, prediction, mistakes].filter(Boolean);
+  let found = [];
+  let pattern = null;
+
+  function paint(element, score, row) {
+    const strength = Math.min(Math.abs(score) / data.scale, 1).toFixed(3);
+    element.style.background = `rgba(var(${score > 0 ? "--for" : "--against"}), calc(${strength} * var(--depth)))`;
+    element.title = `Row ${row}, score ${score}`;
   }
-}
 
-function showBag(bag, open) {
-  const details = add(list, "details");
-  const summary = add(details, "summary");
-  add(summary, "b", bag.id);
-  const probability = bag.probability === undefined
-    ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)})`;
-  add(summary, "span", ` \u00b7 predicted ${bag.prediction}${probability}`);
-  if (bag.truth !== null) add(summary, "span", ` \u00b7 truly ${bag.truth}`, bag.wrong ? "mistake" : "");
-  add(summary, "span", ` \u00b7 ${bag.size}\u00a0texts`, "note");
-  const fill = () => details.children.length > 1 || (data.running ? showRunningText : showList)(details, bag);
-  details.addEventListener("toggle", fill);
-  if (open) {
-    details.open = true;
-    fill();
+  function showRunningText(parent, bag) {
+    const paragraph = add(parent, "p");
+    let next = 0;
+    for (const [place, row, score, selected, text] of bag.texts) {
+      paragraph.append(place > next ? " [\u2026] " : " ");
+      paint(addMarked(paragraph, "span", text, pattern, selected ? "" : "skipped"), score, row);
+      next = place + 1;
+    }
+    if (next < bag.size) paragraph.append(" [\u2026]");
   }
+
+  function showList(parent, bag) {
+    const hit = (item) => Number(Boolean(pattern) && item[4].search(pattern) >= 0);
+    const items = [...bag.texts].sort((a, b) => hit(b) - hit(a) || Math.abs(b[2]) - Math.abs(a[2]));
+    for (const [, row, score, selected, text] of items) {
+      const line = add(parent, "div", "", "text");
+      add(line, "span", selected ? "\u25cf" : "");
+      add(line, "span", signed(score));
+      addMarked(line, "span", text || `Row ${row}`, text ? pattern : null);
+      paint(line, score, row);
+    }
+  }
+
+  function showBag(bag, open) {
+    const details = add(list, "details");
+    const summary = add(details, "summary");
+    addMarked(summary, "b", bag.id, pattern);
+    const probability = bag.probability === undefined
+      ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)})`;
+    add(summary, "span", ` \u00b7 predicted ${bag.prediction}${probability}`);
+    if (bag.truth !== null) add(summary, "span", ` \u00b7 truly ${bag.truth}`, bag.wrong ? "mistake" : "");
+    add(summary, "span", ` \u00b7 ${bag.size}\u00a0text${bag.size === 1 ? "" : "s"}`, "note");
+    const fill = () => details.children.length > 1 || (data.running ? showRunningText : showList)(details, bag);
+    details.addEventListener("toggle", fill);
+    if (open) {
+      details.open = true;
+      fill();
+    }
+    return summary;
+  }
+
+  function showMore() {
+    const shown = list.querySelectorAll("details").length;
+    const added = found.slice(shown, shown + PAGE).map((bag, index) => showBag(bag, shown + index === 0));
+    more.hidden = shown + added.length >= found.length;
+    return added[0];
+  }
+
+  function filter() {
+    const query = search.value.trim().normalize();
+    pattern = query ? patternOf(query) : null;
+    const words = (bag) => (bag.words ??= [bag.id, bag.prediction, bag.truth, ...bag.texts.map((item) => item[4])].join("\0"));
+    const isId = (bag) => Number(bag.id === query) + Number(bag.id.toLowerCase() === query.toLowerCase());
+    found = data.bags.filter((bag) => (!mistakes?.checked || bag.wrong)
+      && (!truth?.value || bag.truth === truth.value)
+      && (!prediction?.value || bag.prediction === prediction.value)
+      && (!pattern || words(bag).search(pattern) >= 0)).sort((a, b) => isId(b) - isId(a));
+    count.textContent = `${found.length} of ${data.bags.length} bags`;
+    list.replaceChildren();
+    if (!found.length) add(list, "p", "No bag matches. Try other words, or clear the filters.");
+    showMore();
+  }
+
+  // The page keeps the controls' state itself, so that Back restores them and the list together.
+  const stateOf = (control) => (control === mistakes ? "checked" : "value");
+  function changed() {
+    history.replaceState({ ...history.state, [section.id]: controls.map((control) => control[stateOf(control)]) }, "");
+    filter();
+  }
+
+  for (const bag of data.bags) for (const item of bag.texts) item[4] = item[4].normalize();
+  for (const select of [truth, prediction].filter(Boolean)) for (const label of data.labels) select.add(new Option(label, label));
+  history.state?.[section.id]?.forEach((value, index) => { controls[index][stateOf(controls[index])] = value; });
+  for (const control of controls) control.addEventListener("input", changed);
+  more.addEventListener("click", () => showMore()?.focus());
+  addEventListener("pageshow", filter);
+  filter();
 }
 
-function showMore() {
-  const shown = list.children.length;
-  found.slice(shown, shown + PAGE).forEach((bag, index) => showBag(bag, shown + index === 0));
-  more.hidden = list.children.length >= found.length;
-}
-
-function filter() {
-  const query = search.value.trim().toLowerCase();
-  const words = (bag) => (bag.words ??= [bag.id, bag.prediction, bag.truth, ...bag.texts.map((item) => item[4])]
-    .join("\n").toLowerCase());
-  found = data.bags.filter((bag) => (!mistakes?.checked || bag.wrong) && (!query || words(bag).includes(query)));
-  count.textContent = `${found.length} of ${data.bags.length} bags`;
-  list.replaceChildren();
-  showMore();
-}
-
-search.addEventListener("input", filter);
-mistakes?.addEventListener("change", filter);
-more.addEventListener("click", showMore);
-filter();
+document.querySelectorAll(".browser").forEach(browse);

@@ -1,0 +1,65 @@
+"""One target's scores beside its baselines', and broken down by subgroup."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.evaluation.intervals import Tested, gained, scored
+from lightning_mil.evaluation.people import by_person
+from lightning_mil.io.labels import label_key
+from lightning_mil.targets import Target
+
+FEW_PEOPLE = 20
+MOST_SUBGROUPS = 100
+
+
+def compared(
+    target: Target, tests: Mapping[str, Tested], people: np.ndarray | None
+) -> dict[str, float]:
+    """``tests`` has the ``model``, any ``language`` and ``controls``, and the baselines."""
+    model, metric = tests["model"], target.headline
+    scores = scored(target, metric, model).named(metric)
+    if len(set(model.truth)) > 1:
+        scores |= scored(target, target.reported[1], model).named(target.reported[1])
+    for name in [name for name in tests if name != "model"]:
+        scores |= scored(target, metric, tests[name]).named(f"{name}_{metric}")
+    scores[f"chance_{metric}"] = target.chance(model.truth)
+    language = tests.get("language", model)
+    for name, ours in (("majority", language), ("tfidf", language), ("controls", model)):
+        if name in tests:
+            scores |= gained(target, ours, tests[name]).named(f"gain_over_{name}")
+    for name, prefix in (("model", "group_"), ("tfidf", "group_tfidf_")):
+        if name in tests and (persons := by_person(tests[name], people)):
+            scores |= scored(target, metric, persons).named(prefix + metric)
+            scores["n_groups"] = len(persons.truth)
+    return scores
+
+
+def is_above_chance(target: Target, scores: Mapping[str, float], prefix: str = "") -> bool:
+    """For a number, guessing is the mean, so the paired gain over that can show it too."""
+    metric = target.headline
+    chance, gain = scores.get(f"chance_{metric}", 0.0), scores.get("gain_over_majority_low", 0.0)
+    beats_mean = not target.labels and gain > 0 and scores[prefix + metric] > 0
+    return scores[f"{prefix}{metric}_low"] > chance or beats_mean
+
+
+def breakdown(
+    target: Target, tested: Tested, people: np.ndarray, columns: Mapping[str, np.ndarray]
+) -> pd.DataFrame:
+    """The score and the error in each subgroup of each column, the largest first."""
+    rows = []
+    for column, cells in columns.items():
+        keys = pd.Series(cells).map(label_key)
+        for key in keys.value_counts().index[:MOST_SUBGROUPS]:
+            members = np.flatnonzero(keys == key)
+            own, n_people = tested.of(members), len(set(people[members]))
+            gaps = np.abs(target.decide(own.outputs) - own.truth)
+            rows.append(
+                {"target": target.name, "column": column, "subgroup": cells[members[0]] or "(none)"}
+                | {"n_people": n_people, "n_bags": len(members), "metric": target.headline}
+                | scored(target, target.headline, own)._asdict()
+                | {"error": float((gaps > 0 if target.labels else gaps).mean())}
+                | {"small": n_people < FEW_PEOPLE}
+            )
+    return pd.DataFrame(rows)

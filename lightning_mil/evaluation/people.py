@@ -1,0 +1,29 @@
+"""From bags to the people, or other groups, that they belong to."""
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.evaluation.intervals import Tested
+
+MOST_CHANGING = 0.1  # of those with several bags; with more, the label is no trait of a person
+
+
+def mean_by_person(values: np.ndarray, people: np.ndarray) -> pd.DataFrame:
+    """One row a person, in the order in which they first appear."""
+    return pd.DataFrame(values).groupby(people, sort=False).mean()
+
+
+def by_person(tested: Tested, people: np.ndarray | None) -> Tested | None:
+    """A person's output is the mean of their bags'. Those whose label changes are left out.
+
+    None if nobody has several bags, or if the label belongs to the bag and not to the person.
+    """
+    if people is None:
+        return None
+    bags = pd.DataFrame({"truth": tested.truth, "group": tested.groups}).groupby(people, sort=False)
+    steady, n_with_several = bags["truth"].nunique().to_numpy() == 1, (bags.size() > 1).sum()
+    if not n_with_several or (~steady).sum() > MOST_CHANGING * n_with_several:
+        return None
+    outputs = np.stack([mean_by_person(draw, people).to_numpy() for draw in tested.outputs])
+    first = bags.first()
+    return Tested(outputs, first["truth"].to_numpy(), first["group"].to_numpy(object)).of(steady)

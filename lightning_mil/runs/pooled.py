@@ -1,0 +1,114 @@
+"""A study's folds, pooled so that each bag is scored once."""
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.bags import BagSet
+from lightning_mil.covariates import N_TEXTS, categorical
+from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.evaluation.comparison import breakdown, compared
+from lightning_mil.evaluation.intervals import Tested, scored
+from lightning_mil.evaluation.people import by_person, mean_by_person
+from lightning_mil.evidence.findings import length_matters
+from lightning_mil.evidence.study import Result
+from lightning_mil.runs.cells import Test
+from lightning_mil.runs.summary import out_of_fold
+from lightning_mil.targets import Known, Target
+
+METHODS = ("default", "tfidf", "controls", "default+controls")
+
+
+def pooled_results(
+    split: SplitCorpus, bags: BagSet, tests: list[Test]
+) -> tuple[list[Result], dict[str, pd.DataFrame]]:
+    """Each target's result, and the tables of scores and predictions by the name of their files."""
+    methods = METHODS if bags.texts is not None else (*METHODS, "majority")
+    predictions = out_of_fold([test for test in tests if test["row"]["method"] in methods])
+    assert predictions is not None
+    results, parts = [], dict[str, list[pd.DataFrame]](summary=[], groups=[], subgroups=[])
+    for target, known in zip(split.to_predict, split.to_predict.known(bags), strict=True):
+        own = [test for test in tests if test["row"].get("target", target.name) == target.name]
+        pooled, people = _pooled(own, known.bags), known.bags.people
+        for method in filter(pooled.__contains__, methods):
+            parts["summary"].append(_summary(target, method, pooled[method], people))
+            if people is not None:
+                parts["groups"].append(_by_group(target, method, pooled[method], people))
+        columns = categorical(known.bags.covariates)
+        if "subgroup" in split.corpus.bags:
+            columns["subgroup"] = split.corpus.bags["subgroup"].to_numpy(object)[known.places]
+        people = known.bags.ids if people is None else people
+        if columns:
+            parts["subgroups"].append(breakdown(target, pooled["default"], people, columns))
+        results.append(_result(target, known, pooled, predictions))
+    tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items() if own}
+    return results, tables | {"predictions": predictions.drop(columns="seed")}
+
+
+def _pooled(tests: list[Test], bags: BagSet) -> dict[str, Tested]:
+    """By method, in the order of the bags. A median's classes are each fold's own."""
+    pooled = {}
+    for method in dict.fromkeys(test["row"]["method"] for test in tests):
+        folds = [test for test in tests if test["row"]["method"] == method]
+        order = pd.Index([bag for test in folds for bag in test["bags"]]).get_indexer(bags.ids)
+        outputs, truth = (
+            np.concatenate([t[key] for t in folds])[order] for key in ("outputs", "targets")
+        )
+        pooled[method] = Tested(outputs[None], truth, bags.groups)
+    return pooled
+
+
+def _result(
+    target: Target, known: Known, pooled: dict[str, Tested], predictions: pd.DataFrame
+) -> Result:
+    bags, language = known.bags, pooled["default"]
+    parts = (
+        {"model": "default+controls", "language": "default"}
+        if "controls" in pooled
+        else {"model": "default"}
+    )
+    parts |= {name: name for name in ("controls", "tfidf", "majority") if name in pooled}
+    scores = compared(target, {part: pooled[name] for part, name in parts.items()}, bags.people)
+    coverage = None
+    if not target.labels:
+        own = predictions[
+            (predictions["target"] == target.name) & (predictions["method"] == "default")
+        ]
+        coverage = float(own["truth"].between(own["low"], own["high"]).mean())
+    n_people = len(set(bags.ids if bags.people is None else bags.people))
+    is_controlled = N_TEXTS in bags.covariates
+    return Result(
+        target,
+        language,
+        scores,
+        n_people,
+        coverage,
+        not is_controlled and length_matters(target, bags),
+    )
+
+
+def _summary(
+    target: Target, method: str, tested: Tested, people: np.ndarray | None
+) -> pd.DataFrame:
+    levels = {"": tested, "group_": by_person(tested, people)}
+    return pd.DataFrame(
+        {"target": target.name, "method": method, "metric": prefix + metric}
+        | scored(target, metric, own)._asdict()
+        | {"n": len(own.truth)}
+        for prefix, own in levels.items()
+        if own and len(set(own.truth)) > 1
+        for metric in target.reported
+    )
+
+
+def _by_group(target: Target, method: str, tested: Tested, people: np.ndarray) -> pd.DataFrame:
+    """A person whose label changes has no truth."""
+    outputs = mean_by_person(tested.outputs[0], people)
+    truth = pd.Series(target.decode(tested.truth)).groupby(people, sort=False)
+    about = {
+        "group": outputs.index,
+        "target": target.name,
+        "method": method,
+        "n_bags": truth.size().to_numpy(),
+    }
+    about["truth"] = truth.first().where(truth.nunique() == 1).to_numpy()
+    return pd.DataFrame(about | target.columns(outputs.to_numpy()))

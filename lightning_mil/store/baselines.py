@@ -1,0 +1,49 @@
+"""The baselines that were trained beside a model, kept so that a second sample can test them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.evaluation.baselines import Baseline
+from lightning_mil.io.files import replacing
+from lightning_mil.tasks import BagTask
+
+FORMAT_VERSION = 1
+BASELINES_FILE = "baselines.safetensors"
+
+
+def save_baselines(baselines: Mapping[str, Sequence[Baseline]], run: Path) -> None:
+    arrays = {
+        f"{name}.{place}.{key}": np.ascontiguousarray(array)
+        for name, each in baselines.items()
+        for place, baseline in enumerate(each)
+        for key, array in baseline.arrays().items()
+    }
+    with replacing(run / BASELINES_FILE) as partial:
+        save_file(arrays | {"format_version": np.array([FORMAT_VERSION])}, partial)
+
+
+def load_baselines(task: BagTask, run: Path) -> dict[str, list[Baseline]]:
+    """Without the run's file, there is only the constant guess, which any model knows."""
+    if not (file := run / BASELINES_FILE).is_file():
+        return {"majority": [*map(_constant, task.per_target)]}
+    try:
+        arrays = load_file(file)
+    except SafetensorError as error:
+        raise InputError(f"{file} is damaged. Delete it to go on without TF-IDF.") from error
+    require_known_format(file, int(arrays.pop("format_version")[0]), FORMAT_VERSION)
+    found: dict[str, list[dict[str, np.ndarray]]] = {}
+    for path, array in arrays.items():
+        name, place, key = path.split(".")
+        found.setdefault(name, [{} for _ in task.targets])[int(place)][key] = array
+    return {name: [*map(Baseline.of, each)] for name, each in found.items()}
+
+
+def _constant(model: BagTask) -> Baseline:
+    objective = model.objective
+    guess = -objective.class_weights.log() if model.target.labels else objective.centre[None]
+    return Baseline.constant(guess.cpu().double().numpy())
