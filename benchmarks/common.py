@@ -8,6 +8,7 @@ import pandas as pd
 
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.runs.console import quieten
+from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -54,7 +55,7 @@ def casino(data, work, n_people=None, seed=0):
 
 def persona(data, work):
     labels = _by_gender(pd.read_csv(data / "persona/people.csv"), work / "persona.csv")
-    encoder = "--data.encoder=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    encoder = f"--data.encoder={MULTILINGUAL_ENCODER}"
     texts = [f"--data.path={data}/persona/chats.parquet", "--data.bag=person"]
     return [*texts, *labels, encoder, "--data.max_length=32", "--data.max_texts=100"]
 

@@ -41,7 +41,7 @@ def measure(model, data, sentences):
     splits = {split: data.bags(split) for split in ("train", "val", "test")}
     figures = {f"{name} reviews": accuracy(outputs_of(model, b), b) for name, b in splits.items()}
     logits = outputs_of(
-        model, bags_for(model.schema, data.encoder, sentences, data.cache_dir, False)
+        model, bags_for(model.schema, data.encoder, sentences, data.cache_dir, None)
     )[0]
     return figures | of_sentences(logits, sentences.bags["label"].astype(int).to_numpy())
 

@@ -156,4 +156,6 @@ class Predictor:
     def _read(self, bags: list[Any], **of_bags: list[Any]) -> tuple[Corpus, BagSet]:
         schema = self._model.schema
         corpus = corpus_of(bags, schema.table, has_features=self._encoder is None, **of_bags)
-        return corpus, bags_for(schema, self._encoder, corpus, None, labelled="label" in of_bags)
+        return corpus, bags_for(
+            schema, self._encoder, corpus, None, corpus.labels if "label" in of_bags else None
+        )

@@ -12,6 +12,7 @@ from lightning_mil.io.labels import label_key
 
 N_TEXTS = "n_texts"  # a covariate that needs no column
 FEW_VALUES = 7  # a number with no more than this is as free as a category
+PIECES, BAGS_A_PIECE = (4, 10), 40
 MOST_CATEGORIES = 100
 NOT_GIVEN = {"", *NO_NUMBER} - {"none"}  # among words, none is an answer
 
@@ -37,11 +38,9 @@ class Covariate:
         if not words and counts.keys() - {"none"}:
             values = _numbers(name, cells)
             distinct = np.unique(values := values[~np.isnan(values)])
-            knots = (
-                distinct
-                if len(distinct) <= FEW_VALUES
-                else np.percentile(values, range(0, 101, 25))
-            )
+            n_pieces = np.clip(len(values) // BAGS_A_PIECE, *PIECES)
+            spaced = np.quantile(values, np.linspace(0, 1, n_pieces + 1))
+            knots = distinct if len(distinct) <= FEW_VALUES else spaced
             return cls(name, (), np.unique(knots).tolist(), float(np.median(values)))
         if len(counts) - len(words) > max(FEW_VALUES, len(words)):
             raise _no_number(name, words[0])

@@ -12,7 +12,9 @@ def kernel_ridge(
     system[np.diag_indices(len(bags))] += penalties
     factor = linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
     solved = linalg.cho_solve(
-        factor, np.column_stack([wanted, np.ones(len(bags))]), check_finite=False
+        factor,
+        np.column_stack([wanted, np.ones(len(bags))]).astype(system.dtype),
+        check_finite=False,
     )
     intercept = solved[:, :-1].sum(0) / solved[:, -1].sum()
     dual = np.zeros((len(products), wanted.shape[1]))

@@ -129,3 +129,18 @@ def visit(browser):
     yield open_report
     page.close()
     assert problems == []
+
+
+@pytest.fixture(scope="session")
+def people_arguments(tmp_path_factory, encoder):
+    """Two targets and two bags a person. A fifth of the people lack each label."""
+    path = tmp_path_factory.mktemp("data") / "people.csv"
+    table = corpora.people(120, bags_each=2)
+    number = table["person"].str[1:].astype(int)
+    table["pet"], table["mood"] = table["pet"].mask(number < 24), table["mood"].mask(number >= 96)
+    table.to_csv(path, index=False)
+    return [
+        *(f"--data.path={path}", f"--data.encoder={encoder}", f"--data.cache_dir={path.parent}/c"),
+        *("--data.label=[pet,mood]", "--data.target={mood: regression}", "--data.group=person"),
+        *("--model.bag_size=2", "--model.epochs=5"),
+    ]

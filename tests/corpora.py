@@ -144,3 +144,20 @@ def built(task, bags, n_classes=2):
     task.build(Schema(Targets([Target.of("abcd"[:n_classes])]), bags.features.shape[1]))
     task.measure(bags)
     return task.eval()
+
+
+def people(n=150, bags_each=1, seed=0):
+    """``pet`` shows in two texts, and ``mood`` in two others. ``age`` follows ``site`` alone."""
+    random, rows = np.random.default_rng(seed), []
+    for person in range(n):
+        pet, site, level = ("cat", "dog")[person % 2], random.choice(["a", "b"]), random.integers(5)
+        mood, age = level + random.normal(0, 0.5), 30 + 20 * (site == "b") + random.normal(0, 3)
+        for bag in range(bags_each):
+            texts = [filler(random) for _ in range(7)]
+            for place in (0, 1):
+                texts[place] += f" {SIGNALS[pet]}" * 4
+                texts[place + 2] += " great" * level + " awful" * (4 - level)
+            texts[4] += " music" * 3 * int(site == "b")
+            about = (f"p{person}-{bag}", f"p{person}", pet, round(mood, 2), round(age), site)
+            rows += [(*about, text) for text in random.permutation(texts)]
+    return pd.DataFrame(rows, columns=["bag", "person", "pet", "mood", "age", "site", "text"])

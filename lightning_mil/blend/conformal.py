@@ -2,8 +2,11 @@
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from lightning_mil.bags import BagSet
+
+SLACK = 0.03
 
 
 def ranked_errors(bags: BagSet, outputs: np.ndarray) -> np.ndarray:
@@ -18,5 +21,13 @@ def ranked_errors(bags: BagSet, outputs: np.ndarray) -> np.ndarray:
 
 
 def margin(ranked: np.ndarray, level: float) -> float:
-    """Half the interval's width. It is infinite if there were too few groups for that level."""
-    return float(np.append(ranked[0], np.inf)[ranked[1].searchsorted(level - 1e-9)])
+    """Half the interval's width. It is infinite if there were too few groups for that level.
+
+    The plain conformal rank covers ``level`` on average over samples, and far less after an unlucky
+    small one. So it is raised, if need be, until 19 samples in 20 fall short by ``SLACK`` at most.
+    """
+    errors, covered = ranked
+    n_groups = round(covered[-1] / (1 - covered[-1]))
+    sure = min(stats.binom.ppf(0.95, n_groups, max(level - SLACK, 0)) + 1, n_groups)
+    place = covered.searchsorted(max(level, sure / (n_groups + 1)) - 1e-9)
+    return float(np.append(errors, np.inf)[place])

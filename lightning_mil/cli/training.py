@@ -81,11 +81,7 @@ def analyze(arguments: list[str]) -> None:
             // (1 + (len(target.labels) == 2))
             for table in (study.tables["words"], study.tables["themes"])
         )
-        found = (
-            f"{words:,} words and {themes} themes go"
-            if words or themes
-            else "No word or theme goes"
-        )
+        found = f"Words found: {words:,}; themes: {themes}" if words or themes else "No findings"
         print(f"{verdict(target, result.scores).headline}. {found} (q < {FOUND}).")
         if result.length_matters:
             print("  The number of texts alone goes with it. Add n_texts to --data.covariates.")

@@ -155,6 +155,10 @@ class BagDataModule(LightningDataModule):
         has_split = "split" in corpus.bags and self.folds == 1
         return with_copies_grouped(corpus, has_split) if self.version > 1 else corpus
 
+    def labels_of(self, corpus: Corpus) -> dict[str, list[str]]:
+        """Each column of labels, by the user's name for it."""
+        return dict(zip((each.name for each in self.outcomes), corpus.labels.values(), strict=True))
+
     def read_labels_as(self, targets: Targets) -> None:
         """Read numbers wherever these targets do."""
         kinds = {fold_name(t.name): t.reads_numbers for t in targets}
@@ -315,7 +319,7 @@ class BagDataModule(LightningDataModule):
         if schema and (
             schema.targets != own or (len(own) > 1 and schema.targets.names != own.names)
         ):
-            truth = schema.targets.encode(self.split.corpus.labels)
+            truth = schema.targets.encode(self.labels_of(self.split.corpus))
             return replace(bags, targets=truth[self.split.members(split)])
         return bags
 

@@ -105,10 +105,14 @@ def keep_on(device: torch.device, bags: BagSet) -> BagSet:
 
 
 def bags_for(
-    schema: Schema, encoder: Encoder | None, corpus: Corpus, cache_dir: Path | None, labelled: bool
+    schema: Schema,
+    encoder: Encoder | None,
+    corpus: Corpus,
+    cache_dir: Path | None,
+    labels: dict[str, list[str]] | None,
 ) -> BagSet:
-    """A corpus's bags, with a trained model's features. Without a cache, nothing is written."""
-    bags = bare_bags(corpus, schema.targets.encode(corpus.labels) if labelled else None)
+    """A corpus's bags, with a trained model's features. With no cache, nothing is written."""
+    bags = bare_bags(corpus, None if labels is None else schema.targets.encode(labels))
     if encoder is None or corpus.features is not None:
         schema.require_features(bags.features.shape[1])
         return in_models_order(schema, corpus, bags)

@@ -7,6 +7,7 @@ import numpy as np
 from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet, Batch
 
 SMALLEST_BUCKET = 128
+SMALLEST_OF_SEVERAL = 16  # each target multiplies the cost of padding
 
 
 def share_of(batches: Sequence[np.ndarray], rank: int, world_size: int) -> list[np.ndarray]:
@@ -64,7 +65,8 @@ class TrainingLoader(EvaluationLoader):
         return share_of([batches[i] for i in random.permutation(len(batches))], rank, world_size)
 
     def _one_pass(self, random: np.random.Generator) -> list[np.ndarray]:
-        widths = 2 ** np.ceil(np.log2(self.bags.sizes.clip(min=SMALLEST_BUCKET))).astype(int)
+        smallest = SMALLEST_BUCKET if self.bags.targets.ndim == 1 else SMALLEST_OF_SEVERAL
+        widths = 2 ** np.ceil(np.log2(self.bags.sizes.clip(min=smallest))).astype(int)
         batches = []
         for width in np.unique(widths):
             members = random.permutation(np.flatnonzero(widths == width))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from lightning_mil.evaluation.intervals import Tested, gained, scored
+from lightning_mil.evaluation.intervals import Score, Tested, gained, scored
 from lightning_mil.evaluation.people import by_person
 from lightning_mil.io.labels import label_key
 from lightning_mil.targets import Target
@@ -54,11 +54,13 @@ def breakdown(
         for key in keys.value_counts().index[:MOST_SUBGROUPS]:
             members = np.flatnonzero(keys == key)
             own, n_people = tested.of(members), len(set(people[members]))
+            can_score = target.labels or np.ptp(own.truth)
+            score = scored(target, target.headline, own) if can_score else Score(*[np.nan] * 3)
             gaps = np.abs(target.decide(own.outputs) - own.truth)
             rows.append(
                 {"target": target.name, "column": column, "subgroup": cells[members[0]] or "(none)"}
                 | {"n_people": n_people, "n_bags": len(members), "metric": target.headline}
-                | scored(target, target.headline, own)._asdict()
+                | score._asdict()
                 | {"error": float((gaps > 0 if target.labels else gaps).mean())}
                 | {"small": n_people < FEW_PEOPLE}
             )

@@ -67,7 +67,13 @@ def interval(target: Target, metric: str, *tests: Tested) -> tuple[float, float]
         for right in (metric == "mae", metric != "mae")
     )
     value = float(np.mean([target.measure(metric, t.outputs, t.truth) for t in tests]))
-    return min(float(np.quantile(low, 0.025)), value), max(float(np.quantile(high, 0.975)), value)
+    ends = [value, np.quantile(low, 0.025), np.quantile(high, 0.975)]
+    if metric == "pearson_r":  # on few groups, Fisher's interval is the wider
+        reach = 1.96 / np.sqrt(max(len({group for t in tests for group in t.groups}) - 3, 1e-6))
+        ends += [
+            *np.tanh(np.arctanh(np.clip(value, -0.999999, 0.999999)) + np.array([-reach, reach]))
+        ]
+    return float(min(ends)), float(max(ends))
 
 
 def _in_units_of_truth(tested: Tested) -> Tested:

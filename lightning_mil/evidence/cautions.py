@@ -10,7 +10,7 @@ from lightning_mil.blend.linear import MeanFeatures
 from lightning_mil.errors import ModelWarning
 from lightning_mil.tasks import BagTask
 
-UNLIKE = 0.1  # the mean squared shift of a standardised feature
+UNLIKE = 0.05  # the mean squared shift of a standardised feature. Other corpora give 0.15 or more
 FEWEST_GROUPS, MOST_BAGS, MOST_TEXTS = 5, 500, 50
 
 

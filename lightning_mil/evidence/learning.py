@@ -57,8 +57,9 @@ def _products(schema: Schema, bags: BagSet) -> np.ndarray:
     for name, part in parts.items():
         own: Any = part.inputs @ part.inputs.T if part.products is None else part.products
         own = (own.toarray() if sparse.issparse(own) else own).astype(float)
-        total += VOTES[name] * own / max(own.diagonal().mean() - own.mean(), 1e-6)
-    return np.asarray(total / sum(VOTES[name] for name in parts))
+        own += own.mean() - own.mean(0) - own.mean(1)[:, None]  # centred, so that fp32 will do
+        total += VOTES[name] * own / max(own.diagonal().mean(), 1e-6)
+    return np.asarray(total / sum(VOTES[name] for name in parts), np.float32)
 
 
 def _cross_validated(target: Target, known: Known, products: np.ndarray, share: float) -> Tested:
@@ -70,7 +71,7 @@ def _cross_validated(target: Target, known: Known, products: np.ndarray, share: 
     def predict(trained: np.ndarray, tested: np.ndarray, penalty: float) -> np.ndarray:
         penalties = penalty / target.balance(truth[trained])
         dual, intercept = kernel_ridge(products, places[trained], wanted[trained], penalties)
-        return np.asarray(products[places[tested]] @ dual + intercept)
+        return np.asarray(products[places[tested]] @ dual.astype(np.float32) + intercept)
 
     outputs = np.zeros_like(wanted)
     for fold in range(FOLDS):

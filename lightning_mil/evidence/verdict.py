@@ -30,8 +30,8 @@ def verdict(target: Target, scores: Mapping[str, float]) -> Verdict:
         headline = f"The texts do not clearly predict {name}"
         doubt = "The model is not clearly better than guessing, so what it favours may be noise."
         sentences.append(
-            f"The model does no better than always answering {target.constant_guess}."
-            if score <= constant
+            f"The model does no better than guessing, or always answering {target.constant_guess}."
+            if score <= max(constant, chance)
             else f"Its true score may be as low as {low:.3f}, so the difference may be luck."
         )
     if (tfidf := scores.get(f"tfidf_{metric}")) is not None:

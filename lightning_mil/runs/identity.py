@@ -19,7 +19,7 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
         data, model = recipe.data, task_config(task)
     convnet = recipe.convnet and task_config(recipe.convnet)
     if convnet:
-        del convnet["init_args"]["blend"]
+        del convnet["init_args"]["blend"], convnet["init_args"]["interval"]
     defaults = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
     trainer = {
         f"trainer.{name}": value

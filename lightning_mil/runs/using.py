@@ -55,7 +55,8 @@ class Inputs:
             data.read_labels_as(schema.targets)
             corpus = data.labelled if labelled else data.corpus
         self.corpus, self.cautions = corpus, []
-        self.bags = bags_for(schema, self.encoder, corpus, data.cache_dir, labelled)
+        labels = data.labels_of(corpus) if labelled else None
+        self.bags = bags_for(schema, self.encoder, corpus, data.cache_dir, labels)
         if self.is_new and self.trainer.is_global_zero:
             log_notes(corpus.notes)
             if labelled and (seen := self.model.seen.among(self.bags)):

@@ -30,10 +30,18 @@ class Team(NamedTuple):
     classifiers: Classifiers
     objective: Objective
     weights: Tensor  # (members, bags): 0 for a member's own fold, and for a bag without its label
-    truth: Tensor  # (members, bags), standardised
+    columns: Tensor  # (members,): the place of each one's target
+    centres: Tensor
+    spreads: Tensor
 
-    def on(self, bags: np.ndarray) -> "Team":
-        return self._replace(weights=self.weights[:, bags], truth=self.truth[:, bags])
+    def weights_of(self, batch: Batch) -> Tensor:
+        return self.weights[:, batch.chosen]
+
+    def log_likelihood(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """``(..., members, bags, outputs)`` to ``(..., members, bags)``."""
+        targets = batch.targets.view(len(batch.chosen), -1)[:, self.columns]
+        standard = self.objective.typed((targets - self.centres) / self.spreads)
+        return self.objective.log_likelihood(outputs, standard.T)
 
 
 class ReinforcedMIL(MILTask):
@@ -164,23 +172,27 @@ class ReinforcedMIL(MILTask):
 
     def teams_for(self, train: BagSet) -> list[Team]:
         """Of the targets that are still learning."""
-        alike, learning = defaultdict(list), self.learning or self.per_target
-        for model, (places, bags) in zip(self.per_target, self.targets.known(train), strict=True):
-            if model in learning:
-                own = model.member_weights(bags)
-                weights, truth = own.new_zeros(2, len(own), len(train))
-                weights[:, places] = own * len(train) / len(bags)
-                values = torch.from_numpy(bags.targets).float().to(self.device)
-                truth[:, places] = model.objective.from_target_units(values)
-                alike[model.target.n_outputs].append((model, weights, truth))
-        teams = []
-        for models, all_weights, truths in (zip(*each, strict=True) for each in alike.values()):
-            policies = Policies(member for model in models for member in model.policy)
-            classifiers = Classifiers(member for model in models for member in model.classifier)
-            objective = models[0].target.objective().to(self.device)
-            truth = objective.typed(torch.cat(truths))
-            teams.append(Team(policies, classifiers, objective, torch.cat(all_weights), truth))
-        return teams
+        alike: dict[int, list[tuple[Any, int, Tensor, int]]] = defaultdict(list)
+        learning = self.learning or self.per_target
+        for column, (places, bags) in enumerate(self.targets.known(train)):
+            if (model := self.per_target[column]) in learning:
+                weights = torch.zeros(self.members, len(train), device=self.device)
+                weights[:, places] = model.member_weights(bags) * (len(train) / len(bags))
+                alike[model.target.n_outputs] += [
+                    (model, n, own, column) for n, own in enumerate(weights)
+                ]
+        return [
+            Team(
+                Policies(model.policy[n] for model, n, *_ in members),
+                Classifiers(model.classifier[n] for model, n, *_ in members),
+                members[0][0].target.objective().to(self.device),
+                torch.stack([own for *_, own, _ in members]),
+                torch.tensor([column for *_, column in members], device=self.device),
+                torch.stack([model.objective.centre for model, *_ in members]),
+                torch.stack([model.objective.spread for model, *_ in members]),
+            )
+            for members in alike.values()
+        ]
 
     def on_train_start(self) -> None:
         self.on_train_epoch_start()  # which a fit that resumes within an epoch skips
@@ -228,7 +240,7 @@ class ReinforcedMIL(MILTask):
     def alternate(self, batch: Batch, warming_up: bool) -> None:
         """One policy step, then one classifier step. Below, members lie along the first axis."""
         classifier_optimizer, policy_optimizer, *_ = self.all_optimizers()
-        features, teams = self.standardise(batch), [team.on(batch.chosen) for team in self.teams]
+        features, teams = self.standardise(batch), self.teams
         if warming_up:
             noises = (self.uniform(batch, len(team.weights), keyed=False) for team in teams)
             selections = [sampling.top(noise, batch.mask, self.bag_size) for noise in noises]
@@ -240,9 +252,7 @@ class ReinforcedMIL(MILTask):
         for team, selection in zip(teams, selections, strict=True):
             selected = self._dropped(selection.gather(features))
             outputs = team.classifiers.read_each(selected, selection.mask)
-            losses.append(
-                -(team.weights * team.objective.log_likelihood(outputs, team.truth)).mean()
-            )
+            losses.append(-(team.weights_of(batch) * team.log_likelihood(outputs, batch)).mean())
             self.track(loss=losses[-1])
         self.update(classifier_optimizer, self._total(losses, teams))
 
@@ -254,25 +264,23 @@ class ReinforcedMIL(MILTask):
         with torch.no_grad():
             noise = self.uniform(batch.changed(mask=mask), self.n_samples, keyed=False)
             drawn = sampling.without_replacement(scores, mask, self.bag_size, noise)
-            rewards = self.rewards(team, features, drawn)
+            rewards = self.rewards(team, batch, features, drawn)
             self.track(reward=rewards, entropy=sampling.entropy(scores, mask))
         log_probabilities = sampling.log_probability(scores, mask, drawn)
-        first = Selection(*(part[0].unflatten(0, team.weights.shape) for part in drawn))
-        return reinforce_loss(log_probabilities, rewards * team.weights.flatten()), first
+        first = Selection(*(part[0].unflatten(0, (len(team.weights), -1)) for part in drawn))
+        return reinforce_loss(log_probabilities, rewards * team.weights_of(batch).flatten()), first
 
-    def rewards(self, team: Team, features: Tensor, drawn: Selection) -> Tensor:
+    def rewards(self, team: Team, batch: Batch, features: Tensor, drawn: Selection) -> Tensor:
         """The log-likelihood of each bag's target under each selection, without dropout."""
         classifiers = team.classifiers
         with nullcontext() if classifiers.is_linear else evaluating(classifiers):
             projected = drawn.gather(classifiers.project_each(features).flatten(0, 1))
             by_member = (
-                part.unflatten(1, team.weights.shape).transpose(0, 1)
+                part.unflatten(1, (len(team.weights), -1)).transpose(0, 1)
                 for part in (projected, drawn.mask)
             )
             outputs = classifiers.combine_each(*by_member)
-        return (
-            team.objective.log_likelihood(outputs, team.truth[:, None]).transpose(0, 1).flatten(1)
-        )
+        return team.log_likelihood(outputs.transpose(0, 1), batch).flatten(1)
 
     def _total(self, losses: list[Tensor], teams: list[Team]) -> Tensor:
         """The sum over targets, so that each has the gradient of a run of its own."""

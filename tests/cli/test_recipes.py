@@ -51,7 +51,13 @@ def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_pat
     fitted, tested = (
         json.loads(f.read_text()) for f in (run / "metrics.json", tmp_path / "test.json")
     )
-    assert tested["test/log_loss"] == pytest.approx(fitted["test/log_loss"], abs=1e-5)
+    losses = [
+        key for key in fitted if key.startswith("test") and key.endswith(("log_loss", "/rmse"))
+    ]
+    assert losses
+    assert [tested[key] for key in losses] == pytest.approx(
+        [fitted[key] for key in losses], abs=1e-5
+    )
 
     pd.DataFrame({"bag": [*"aab"], "text": ["w1", "w2", "w3"]}).to_csv(tmp_path / "new.csv")
     cli(
@@ -59,7 +65,8 @@ def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_pat
     )
     predicted = pd.read_csv(tmp_path / "p.csv")
     assert predicted["n_texts"].tolist() == [2, 1]
-    assert predicted.filter(like="p_").sum(axis=1).tolist() == pytest.approx([1, 1])
+    n_of_classes = sum(key.endswith("log_loss") for key in losses)
+    assert predicted.filter(like="p_").sum(axis=1).tolist() == pytest.approx([n_of_classes] * 2)
 
 
 def test_the_demo_with_the_real_encoder(real_encoder, cli, tmp_path):

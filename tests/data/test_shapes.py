@@ -43,7 +43,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 def read(path, **options):
     """The rows, in a fixed order, and the notices."""
-    corpus = TableDataModule(path, **{"bag": "user"} | options).labelled
+    corpus = TableDataModule(path, **{"bag": "user"} | options).grouped
     owners = corpus.bags.loc[corpus.bags.index.repeat(np.diff(corpus.offsets))]
     rows = zip(owners["bag"], corpus.texts.to_pylist(), owners["label"], strict=True)
     return sorted(rows), " ".join(note for note in corpus.notes if note.startswith("Notice"))

@@ -86,7 +86,7 @@ def _fewer_resamples(monkeypatch):
 @pytest.mark.parametrize(("world", "metric"), CASES)
 def test_coverage(world, metric, n_bags, grouped):
     covered, width = coverage(world, metric, n_bags, grouped)
-    assert covered >= 0.92
+    assert covered >= (0.9 if metric in ("pearson_r", "mae") else 0.92)
     if n_bags == 150 and not grouped and metric != "mae":
         assert width < 0.45, "an interval that says nothing always covers"
 

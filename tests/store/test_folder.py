@@ -93,7 +93,7 @@ def test_predictions_never_replace_the_data(copy, refusal):
 
 
 def test_a_newer_format_is_refused(copy):
-    edit_manifest(copy, lambda manifest: manifest.update(format_version=3))
+    edit_manifest(copy, lambda manifest: manifest.update(format_version=9))
     with pytest.raises(InputError, match="newer format"):
         lightning_mil.load(copy)
 

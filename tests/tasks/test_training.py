@@ -47,7 +47,7 @@ def test_the_policy_gradient_matches_the_exact_one():
     torch.manual_seed(0)
     copies = Batch(bags, np.zeros(30_000, dtype=int))
     (team,) = task.teams_for(bags)
-    loss, _ = task.policy_loss(team.on(copies.chosen), copies, task.scaler(copies.features))
+    loss, _ = task.policy_loss(team, copies, task.scaler(copies.features))
     (estimate,) = torch.autograd.grad(-loss, task.policy[0].score.weight)
     assert (estimate - exact).norm() < 0.03 * exact.norm()
 

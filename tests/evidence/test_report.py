@@ -1,0 +1,191 @@
+"""The report, opened as a file in a real browser."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lightning_mil.cli.main import main
+from lightning_mil.evidence.verdict import verdict
+from lightning_mil.targets import Classes
+from tests.corpora import people, posts, reviews
+
+pytestmark = pytest.mark.xdist_group("reports")
+LONG = "Strongly_prefers_not_to_answer_the_question"
+IS_CUT = """() => document.documentElement.scrollWidth > innerWidth
+  || [...document.querySelectorAll('.scroll')].some((box) => box.scrollWidth > box.clientWidth)"""
+
+
+@pytest.fixture(scope="module")
+def reports(encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reports")
+
+    def run(command, name, table, *arguments):
+        table.to_csv(folder / f"{name}.csv", index=False)
+        own = [f"--data.encoder={encoder}", "--model.epochs=3"] if command == "fit" else []
+        paths = [f"--data.path={folder}/{name}.csv", f"--out={folder}/{name}"]
+        assert main([command, *paths, *own, f"--data.cache_dir={folder}/c", *arguments]) == 0
+
+    def three(n, seed):
+        table = posts(n, classes=("cat", "dog", "owl"), seed=seed).replace({"label": {"owl": LONG}})
+        return table.assign(bag=n - 1 - table["bag"].str[1:].astype(int))
+
+    run("fit", "classes", three(90, 0), "--model.bag_size=3", "--data.subgroup=site")
+    new = three(192, 1)
+    new.loc[new.index[new["bag"] == 7][0], "text"] = "w1 " * 600 + "I don\u2019t know (needle)"
+    model = f"--run={folder}/classes"
+    run("explain", "labelled", new, model, "--data.label=label")
+    run("explain", "unlabelled", new.drop(columns="label"), model)
+    run("explain", "hidden", new, model, "--hide_text")
+    table = people(100, 2).assign(noise=lambda t: t["person"].str[1:].astype(int) * 37 % 11 + 1990)
+    run(
+        "fit",
+        "noise",
+        table,
+        "--data.label=noise",
+        "--data.target=regression",
+        "--data.group=person",
+    )
+    several = [
+        "--data.label=[pet,mood]",
+        "--data.target={mood: regression}",
+        "--data.covariates=site",
+    ]
+    run("fit", "several", table, *several, "--data.group=person")
+    run("fit", "running", reviews(80), "--data.sentences=true", "--model.bag_size=2")
+    return folder
+
+
+@pytest.fixture
+def report(reports, visit):
+    return lambda name: visit(reports / name / "report.html")
+
+
+def ids_in(page):
+    return page.locator("#list summary b").all_inner_texts()
+
+
+@pytest.mark.parametrize(
+    "name", ["classes", "labelled", "unlabelled", "noise", "several", "running"]
+)
+def test_every_kind_explains_itself_and_nothing_is_cut(name, report):
+    page = report(name)
+    assert re.search("Bag.*(Macro-F1|R\xb2).*TF-IDF", page.inner_text("#terms"), re.DOTALL)
+    assert "predicts" in page.inner_text("header")
+    assert all(len(text.split()) > 8 for text in page.locator("figcaption").all_inner_texts())
+    drawn = page.evaluate("[...document.images].map((image) => atob(image.src.split(',')[1]))")
+    assert not any("train/" in svg or "val/" in svg for svg in drawn)
+    assert page.locator("#list details[open] span[title], #list details[open] .text").count()
+    page.add_style_tag(content="body { font-family: 'DejaVu Sans' !important }")
+    for width in (1280, 320):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert not page.evaluate(IS_CUT)
+
+
+def test_a_weak_model_is_called_weak_and_its_words_are_doubted(report):
+    page = report("noise")
+    assert page.inner_text("h1") == "The texts do not clearly predict noise"
+    assert "may be noise" in page.inner_text("#strongest .warning")
+    assert "nothing is selected" in page.inner_text("header")
+    assert re.search(r"predicted 199\d", page.inner_text("#list"))
+    assert not report("classes").locator("#strongest .warning").count()
+
+
+def test_a_loss_to_tfidf_is_said():
+    scores = {
+        "macro_f1": 0.7,
+        "macro_f1_low": 0.6,
+        "chance_macro_f1": 0.5,
+        "majority_macro_f1": 0.3,
+    }
+    scores |= {"tfidf_macro_f1": 0.9, "gain_over_tfidf_low": -0.3, "gain_over_tfidf_high": -0.1}
+    judged = verdict(Classes(("a", "b")), scores)
+    assert "worse than word counts" in judged.headline
+    assert judged.doubt
+
+
+def test_a_new_table_is_not_headed_by_the_old_score(report, reports):
+    page = report("unlabelled")
+    assert page.inner_text("h1") == "Predictions for 192 new bags"
+    assert not re.search(r"\d\.\d{3}", page.inner_text("header"))
+    page, old = report("labelled"), json.loads((reports / "classes/metrics.json").read_text())
+    assert "192 bags of a new table" in page.inner_text("header")
+    assert f"{old['test/macro_f1_low']:.2f} to" not in page.inner_text(".answer tr:nth-child(2)")
+
+
+def test_searching(report):
+    page = report("labelled")
+    page.fill("#search", "91")
+    assert ids_in(page) == ["91", "191"]
+    assert page.locator("#list details[open] summary b").all_inner_texts() == ["91"]
+    for query in ("(NEEDLE)", "don't  know"):
+        page.fill("#search", query)
+        assert ids_in(page) == ["7"]
+        assert page.locator("#list mark").all_inner_texts() in (["(needle)"], ["don\u2019t know"])
+    page.fill("#search", "w.*")
+    assert "No bag matches" in page.inner_text("#list")
+
+
+def test_the_class_filter_survives_going_back(report, reports):
+    page = report("labelled")
+    page.select_option("#truth", LONG)
+    page.fill("#search", "hoot")
+    before = ids_in(page)
+    assert page.inner_text("#count") == "64 of 192 bags"
+    page.goto((reports / "classes/report.html").as_uri())
+    page.go_back()
+    assert (page.input_value("#search"), page.input_value("#truth")) == ("hoot", LONG)
+    assert (ids_in(page), page.inner_text("#count")) == (before, "64 of 192 bags")
+
+
+def test_focus_follows_show_more(report):
+    page = report("labelled")
+    page.select_option("#truth", "cat")
+    while page.is_visible("#more"):
+        page.press("#more", "Enter")
+    assert page.evaluate("document.activeElement.firstChild.textContent") == ids_in(page)[60]
+
+
+def test_scores_are_rounded_once(report, reports):
+    evidence = pd.read_csv(reports / "labelled/evidence.csv")
+    page = report("labelled")
+    own = evidence[evidence["bag"] == int(ids_in(page)[0])]
+    predicted = re.search(r"predicted (\S+)", page.inner_text("#list summary"))[1]
+    shown = page.locator("#list details[open] .text > :nth-child(2)").all_inner_texts()
+    np.testing.assert_allclose(
+        sorted(map(float, shown)), np.sort(own[f"score_{predicted}"]), atol=5.1e-4
+    )
+
+
+def test_a_long_class_name_is_whole_in_the_legend(report):
+    assert LONG in report("labelled").inner_text(".legend")
+
+
+def test_subgroups_count_people_and_flag_small_cells(report, reports):
+    table = pd.read_csv(reports / "several/subgroups.csv")
+    assert (table["n_bags"] == 2 * table["n_people"]).all()
+    assert table["small"].all()
+    assert report("several").locator("#shortcuts table .flag").count() == 2
+
+
+def test_each_target_has_its_own_browser(report):
+    page = report("several")
+    page.fill("#search-2", "no such words")
+    assert "No bag" in page.inner_text("#list-2")
+    assert ids_in(page)
+
+
+def test_the_dark_theme(report):
+    page, colour = report("classes"), "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(colour)
+    page.emulate_media(color_scheme="dark")
+    assert max(map(int, re.findall(r"\d+", page.evaluate(colour)))) < 60
+    assert light == "rgb(255, 255, 255)"
+
+
+def test_a_private_report_says_what_remains(report):
+    page = report("hidden")
+    assert "Ids, labels and subgroups remain" in page.inner_text("header")
+    assert "hoot" not in page.content()

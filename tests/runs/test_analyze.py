@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.metrics import f1_score, r2_score
+
+import lightning_mil
+from lightning_mil.cli.main import main
+from lightning_mil.data import TableDataModule
+from lightning_mil.tasks import ReinforcedMIL
+from tests.corpora import people, point_data, points
+
+pytestmark = pytest.mark.xdist_group("study")
+
+
+@pytest.fixture(scope="module")
+def command(people_arguments):
+    labels = ["--data.label=[pet,mood,age]", "--data.target={mood: regression, age: regression}"]
+    return ["analyze", *people_arguments, *labels, "--data.covariates=[site]", "--folds=3"]
+
+
+@pytest.fixture(scope="module")
+def study(command, tmp_path_factory):
+    out = tmp_path_factory.mktemp("study")
+    assert main([*command, f"--out={out}", "--traceback"]) == 0
+    return out
+
+
+def table_of(study, name):
+    return pd.read_csv(study / f"{name}.csv", keep_default_na=False, na_values=[""])
+
+
+def test_the_summary_follows_from_the_out_of_fold_predictions(study):
+    summary, predicted = table_of(study, "summary"), table_of(study, "predictions")
+    assert list(summary) == ["target", "method", "metric", "score", "low", "high", "n"]
+    assert list(predicted)[:6] == ["bag", "target", "method", "fold", "truth", "prediction"]
+    assert set(summary["method"]) == {"default", "tfidf", "controls", "default+controls"}
+    assert (predicted.groupby("group")["fold"].nunique() == 1).all()
+    assert summary["score"].between(summary["low"], summary["high"]).all()
+    scores = summary.set_index(["target", "method", "metric"])
+    for (target, method), own in predicted.groupby(["target", "method"]):
+        assert own["bag"].is_unique
+        assert len(own) == (240 if target == "age" else 192)
+        if target == "pet":
+            expected = {"macro_f1": f1_score(own["truth"], own["prediction"], average="macro")}
+        else:
+            truth, values = own["truth"].astype(float), own["prediction"].astype(float)
+            means = [side.groupby(own["group"]).mean() for side in (truth, values)]
+            expected = {"r2": r2_score(truth, values), "group_r2": r2_score(*means)}
+            expected["pearson_r"] = stats.pearsonr(truth, values).statistic
+        for metric, value in expected.items():
+            assert scores.loc[(target, method, metric), "score"] == pytest.approx(value)
+    assert scores.loc[("age", "default", "group_r2"), "n"] == 120
+
+
+def test_language_that_only_tracks_a_covariate_is_no_finding_and_no_gain(study):
+    table = table_of(study, "table").set_index(["target", "against"])
+    assert table.loc[("age", "tfidf"), "model"] > 0.5, "the language does predict it"
+    assert table.loc[("age", "controls"), "low"] < 0 < table.loc[("age", "controls"), "high"]
+    assert table.loc[("mood", "controls"), "low"] > 0.3
+    words = table_of(study, "words")
+    assert list(words)[:9] == [
+        "target",
+        "label",
+        "word",
+        "effect",
+        "low",
+        "high",
+        "p",
+        "q",
+        "n_bags",
+    ]
+    found = words[(words["q"] < 0.05) & (words["effect"] > 0)].fillna("")
+    found = set(zip(found["target"], found["label"], found["word"], strict=True))
+    assert {("pet", "cat", "purr"), ("pet", "dog", "bark"), ("mood", "", "great")} <= found
+    assert ("age", "", "music") not in found
+    themes = table_of(study, "themes").query("target == 'pet' and label == 'dog'")
+    assert "bark" in themes.loc[themes["effect"].idxmax(), ["theme", "example"]].str.cat()
+
+
+def test_the_final_model_saw_every_bag_and_its_intervals_cover_new_people(study, cli, tmp_path):
+    assert (
+        len(json.loads((study / "model/manifest.json").read_text())["model"]["seen"]["bags"]) == 240
+    )
+    new = people(1000, seed=1)
+    truth = new.drop_duplicates("bag").reset_index()
+    for columns in (["bag", "text", "site"], ["bag", "text"]):
+        new[columns].to_csv(tmp_path / "new.csv", index=False)
+        cli(
+            "predict",
+            "--run",
+            study,
+            "--data.path",
+            tmp_path / "new.csv",
+            "--output",
+            tmp_path / "p.csv",
+        )
+        predicted = pd.read_csv(tmp_path / "p.csv")
+        for name in ("mood", "age"):
+            covered = truth[name].between(predicted[f"{name}_low"], predicted[f"{name}_high"])
+            assert 0.87 <= covered.mean() < 0.99
+
+
+def test_a_rerun_does_only_what_is_missing_and_can_hide_the_text(study, command, cli, tmp_path):
+    again = shutil.copytree(study, tmp_path / "again")
+    (again / "cells/default-seed0-fold1.json").unlink()
+    said = cli(*command, "--out", again, "--hide_text").err
+    assert said.count(", seed ") == 1
+    assert "[6/9]" in said
+    assert "final model" not in said
+    for name in ("summary", "predictions", "curves"):
+        pd.testing.assert_frame_equal(table_of(again, name), table_of(study, name))
+    for file in [*again.glob("*.*"), *again.glob("figures/*"), *again.glob("cells/*.json")]:
+        if file.suffix != ".safetensors":
+            assert not {"purr", "bark", "awful"} & set(file.read_text().replace(",", " ").split())
+    with pytest.raises(lightning_mil.InputError, match="another data"):
+        cli(*command, "--out", again, "--folds=4")
+    with pytest.raises(lightning_mil.InputError, match="work of analyze"):
+        cli("fit", *command[1:-1], "--out", again)
+
+
+def test_the_report(study, visit):
+    page = visit(study / "report.html")
+    assert page.locator("#table th").all_inner_texts()[:6] == [
+        "Target",
+        "n",
+        "Baseline",
+        "Model",
+        "Gain",
+        "95% interval",
+    ]
+    assert page.locator("#table tr").count() == 7
+    assert "add nothing clear to the covariates" in page.inner_text("header")
+    assert "nothing survives" in page.inner_text("#target-3")
+    assert "Error by subgroup" in page.inner_text("#target-1")
+    assert "3-fold" in page.inner_text("#methods")
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
+    assert page.locator("img").count() == len(list(study.glob("figures/*.svg"))) - 1
+    assert set(table_of(study, "curves")["axis"]) == {"people", "texts"}
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+def test_from_python_without_texts_or_members(tmp_path):
+    model = ReinforcedMIL(bag_size=3, epochs=4, members=1)
+    tables = lightning_mil.analyze(point_data(points(120)), tmp_path, model, folds=2)
+    assert tables["table"][["against", "n"]].to_numpy().tolist() == [["majority", 120]]
+    assert tables["table"]["low"].item() > 0.2
+    assert tables["words"].empty
+    assert lightning_mil.load(tmp_path).predict([np.zeros((12, 8))]) == ["0"]
+
+
+def test_the_number_of_texts_is_offered_and_serves_as_a_control(encoder, cli, tmp_path):
+    table = people(100).assign(text=lambda t: t["text"].str[:7])
+    table[(table["pet"] == "dog") | (table.index % 7 < 3)].to_csv(tmp_path / "t.csv", index=False)
+    data = ["--data.path", tmp_path / "t.csv", "--data.encoder", encoder, "--data.label=pet"]
+    data += ["--folds=2", "--model.epochs=1"]
+    assert "Add n_texts" in cli("analyze", *data, "--out", tmp_path / "a").out
+    cli("analyze", *data, "--data.covariates=n_texts", "--jobs=2", "--out", tmp_path / "b")
+    assert table_of(tmp_path / "b", "table").set_index("against").loc["controls", "baseline"] == 1
+
+
+def test_too_few_folds_are_refused(tmp_path):
+    with pytest.raises(lightning_mil.InputError, match="2 or more folds"):
+        lightning_mil.analyze(TableDataModule(people(30), label="pet"), tmp_path, folds=1)
