@@ -10,16 +10,18 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pandas as pd
 import pytest
 
 from lightning_mil.recipes.yamls import CONF
-from tests.corpora import reviews
+from tests.corpora import people, reviews
 
 ROOT = Path(__file__).parents[1]
 SMALL_DATA = {
     "1-your-own-table": f"PATH = {str(ROOT / 'examples/messages.csv')!r}",
     "2-rl-mil-and-its-baselines": "N_BAGS, EPOCHS = 12, 2",
     "3-sentence-sentiment": "REVIEWS, N_REVIEWS = 'reviews.csv', 30",
+    "4-a-whole-study": "EVERY, SENTENCES, FOLDS = 3, 6, 2",
 }
 
 
@@ -72,3 +74,17 @@ def test_the_wheel_has_its_recipes_templates_and_types(points_arguments, tmp_pat
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert printed.decode().startswith(str(site))
     assert (tmp_path / "run/report.html").exists()
+
+
+def test_the_commands_of_a_study(encoder, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, seed in (("posts", 0), ("new", 1), ("second-sample", 2)):
+        table = people(40, seed=seed).rename(columns={"pet": "party"})
+        table.to_csv(f"{name}.csv", index=False)
+    pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+    page = (ROOT / "docs/studies.md").read_text().replace("\\\n", "")
+    first, *others = map(shlex.split, re.findall(r"^lightning-mil (.*)", page, re.MULTILINE))
+    cli(*first, "--data.encoder", encoder, "--folds=2", "--model.epochs=2")
+    for command in others:
+        cli(*command)
+    assert "test/mood/gain_over_controls" in Path("scores.json").read_text()

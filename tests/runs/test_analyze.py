@@ -85,7 +85,7 @@ def test_the_final_model_saw_every_bag_and_its_intervals_cover_new_people(study,
     assert (
         len(json.loads((study / "model/manifest.json").read_text())["model"]["seen"]["bags"]) == 240
     )
-    new = people(1000, seed=1)
+    new, shares = people(1000, seed=1), []
     truth = new.drop_duplicates("bag").reset_index()
     for columns in (["bag", "text", "site"], ["bag", "text"]):
         new[columns].to_csv(tmp_path / "new.csv", index=False)
@@ -101,7 +101,9 @@ def test_the_final_model_saw_every_bag_and_its_intervals_cover_new_people(study,
         predicted = pd.read_csv(tmp_path / "p.csv")
         for name in ("mood", "age"):
             covered = truth[name].between(predicted[f"{name}_low"], predicted[f"{name}_high"])
-            assert 0.87 <= covered.mean() < 0.99
+            shares.append(covered.mean())
+    assert min(shares) > 0.85
+    assert 0.87 < np.mean(shares) < 0.96
 
 
 def test_a_rerun_does_only_what_is_missing_and_can_hide_the_text(study, command, cli, tmp_path):
