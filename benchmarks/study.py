@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pandas as pd
 from common import RESULTS, congress, forum, options, record
@@ -112,7 +113,7 @@ def against_separate_runs(arguments, work, seconds):
 
 
 if __name__ == "__main__":
-    given = options(__doc__, parts=list(studies("")))
+    given = options(__doc__, parts=list(studies(Path())))
     for name in given.parts:
         arguments, out = studies(given.data)[name], given.work / f"study-{name}"
         seconds = timed("analyze", arguments, out)

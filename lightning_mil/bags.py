@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -63,6 +63,16 @@ class Selection(NamedTuple):
         return picked.unflatten(0, self.positions.shape)  # type: ignore[no-any-return]
 
 
+class FeatureSource(Protocol):
+    """Costly features of a corpus's rows, which are made when they are asked for."""
+
+    def fill(self, rows: np.ndarray) -> None: ...
+
+    def features(self, rows: np.ndarray) -> Tensor: ...
+
+    def n_tokens(self, rows: np.ndarray) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, eq=False)
 class BagSet:
     """Bags over a corpus. Bag ``i`` holds the corpus rows ``rows[offsets[i]:offsets[i + 1]]``."""
@@ -78,6 +88,7 @@ class BagSet:
     groups: np.ndarray  # what no split may part
     people: np.ndarray | None = None  # the user's own groups, if there are any
     covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
+    reader: FeatureSource | None = None  # where ``features`` are static: the transformer's
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

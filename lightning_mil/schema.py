@@ -19,6 +19,7 @@ class EncoderChoice:
     max_length: int | None = None
     is_transformer: bool = True
     identity: str | None = None  # the same wherever it is kept, and in either precision
+    static: bool = False
 
 
 @dataclass(frozen=True)

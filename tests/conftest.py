@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("quick")
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "user-cache")
+    monkeypatch.chdir(tmp_path)  # some commands write there unasked
     yield
     logging.getLogger("lightning_mil").setLevel(logging.WARNING)
 

@@ -14,16 +14,24 @@ from lightning_mil.blend.linear import VIEWS, Described, Fitted, describe, fit_p
 from lightning_mil.blend.module import Blend, Mix
 from lightning_mil.blend.stacking import Belief, Likelihood, shift_for_macro_f1
 from lightning_mil.schema import Schema
-from lightning_mil.targets import Known
+from lightning_mil.targets import Known, Target
 
 log = logging.getLogger(__name__)
-BlendPart = Literal["words", "characters", "features", "calibration"]
+BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
 UnseenReader = Callable[[BagSet, np.ndarray], np.ndarray]
 CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
+MOST_TO_CUT_AND_READ = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
 # With few labels, terms are the surest guide. With many, the data outweighs this.
-VOTES = {"network": 1.0, "words": 3.0, "characters": 3.0, "features": 0.5, "kernel": 1.0}
+VOTES = {
+    "network": 1.0,
+    "words": 3.0,
+    "characters": 3.0,
+    "features": 0.5,
+    "kernel": 1.0,
+    "reader": 1.0,
+}
 
 
 class Network(NamedTuple):
@@ -32,6 +40,7 @@ class Network(NamedTuple):
     read: Callable[[BagSet], np.ndarray]  # to ``(draws, bags, outputs)``
     # If it has members: reads bags cut from these training bags, each by one that never saw it.
     read_unseen: UnseenReader | None
+    select_unseen: UnseenReader | None = None  # in the same way, which instances it selects
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,9 @@ def describe_parts(
     wanted: Collection[BlendPart], schema: Schema, train: BagSet, features_saw_labels: bool
 ) -> dict[str, Described]:
     """What the linear parts of all targets learn from."""
-    names = {"kernel" if part == "features" and not schema.encoder else part for part in wanted}
+    names = {"kernel" if part == "features" and not schema.encoder else part for part in wanted} - {
+        "reader"
+    }
     if features_saw_labels and "features" in names:
         log.info("The encoder was trained on these labels, so its features stay out of the blend")
         names.remove("features")
@@ -71,6 +82,8 @@ def fit_blend(
     target, blend, train = schema.target, Blend(), known.bags
     if wanted:
         fitted = {name: fit_part(described, known, target) for name, described in parts.items()}
+        if "reader" in wanted and network.select_unseen:
+            fitted["reader"] = _fit_reader(train, target, network.select_unseen)
         blend.parts = {name: each.part for name, each in fitted.items()}
         blend.reads_texts = bool(schema.encoder or {"words", "characters"} & fitted.keys())
         usual = max(float(np.quantile(blend.amounts(train), 0.25)), 1.0)
@@ -88,6 +101,14 @@ def fit_blend(
     if not target.labels:
         blend.errors = {name: ranked_errors(unseen, each) for name, each in held_out.items()}
     return blend
+
+
+def _fit_reader(train: BagSet, target: Target, select: UnseenReader) -> Fitted:
+    """From selections by members that never saw their bags, which are no better than new bags'."""
+    selected = train.keep(select(train, places := np.arange(len(train))))
+    described = describe("reader", selected)
+    assert described is not None
+    return fit_part(described, Known(places, selected), target)._replace(select=select)
 
 
 @dataclass(frozen=True)
@@ -139,7 +160,8 @@ class _Fitting:
         return Opinions(outputs, self.blend.amounts(train), train.targets, np.arange(len(train)))
 
     def _cut_short(self, bags: BagSet, read: UnseenReader) -> list[Opinions]:
-        chosen = np.random.default_rng(0).permutation(len(bags))[:MOST_BAGS_TO_CUT]
+        most = MOST_TO_CUT_AND_READ if "reader" in self.fitted else MOST_BAGS_TO_CUT
+        chosen = np.random.default_rng(0).permutation(len(bags))[:most]
         cuts = [bags.subset(chosen).cut(size, seed=0) for size in self.cut_sizes]
         return [Opinions(read(c, chosen), self.blend.amounts(c), c.targets, chosen) for c in cuts]
 

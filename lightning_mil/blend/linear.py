@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
@@ -40,11 +41,14 @@ class View(Protocol):
 
 
 class MeanFeatures:
+    def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
+        return bags.instance_features(instances)
+
     def describe(self, features: torch.Tensor) -> torch.Tensor:
         return features
 
     def transform(self, bags: BagSet) -> np.ndarray:
-        width = self.describe(bags.instance_features(slice(1))).shape[1]
+        width = self.describe(self.features(bags, slice(1))).shape[1]
         sums = torch.zeros(len(bags), width, dtype=torch.float64)
         for chunk, inputs in self._described(bags):
             sums.index_add_(0, torch.from_numpy(bags.owners[chunk]), inputs.double())
@@ -60,7 +64,17 @@ class MeanFeatures:
     def _described(self, bags: BagSet) -> Iterator[tuple[slice, torch.Tensor]]:
         for start in range(0, len(bags.rows), INSTANCES_AT_ONCE):
             chunk = slice(start, start + INSTANCES_AT_ONCE)
-            yield chunk, self.describe(bags.instance_features(chunk))
+            yield chunk, self.describe(self.features(bags, chunk))
+
+
+class MeanRead(MeanFeatures):
+    """The mean of the transformer's features, of bags that hold only their selected texts."""
+
+    def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
+        assert bags.reader is not None
+        if instances.start == 0:
+            bags.reader.fill(bags.rows)
+        return F.normalize(bags.reader.features(bags.rows[instances]))
 
 
 @dataclass(eq=False)
@@ -87,6 +101,7 @@ VIEWS: dict[str, Any] = {
     "characters": Characters,
     "features": MeanFeatures,
     "kernel": MeanSimilarity,
+    "reader": MeanRead,
 }
 _loaded: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
@@ -114,9 +129,11 @@ class Fitted(NamedTuple):
     held_out: np.ndarray  # (training bags, outputs)
     by_fold: LinearPart  # the outputs of each fold's model, side by side
     folds: np.ndarray
+    select: Callable[[BagSet, np.ndarray], np.ndarray] | None = None  # if it reads a selection
 
     def read_unseen(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
         """The outputs of bags that were cut from the training bags ``origins``."""
+        bags = bags.keep(self.select(bags, origins)) if self.select else bags
         outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
         return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
@@ -188,8 +205,8 @@ def describe(name: str, train: BagSet) -> Described | None:
             return None
         compressed = Compressed(vocabulary.transform(train))
         return Described(vocabulary, compressed.inputs, compressed.restore, compressed.products)
-    if name == "features":
-        means = (view := MeanFeatures()).transform(train)
+    if name in ("features", "reader"):
+        means = (view := VIEWS[name]()).transform(train)
         basis = sparse.diags_array(1 / np.where(means.std(0) > 1e-6, means.std(0), np.inf))
     else:
         points = train.sample_features(MOST_LANDMARKS)

@@ -68,18 +68,21 @@ class Blend(nn.Module):
             )
         return bags.sums(np.asarray(pc.utf8_length(bags.texts))[bags.rows])
 
-    def opinions(self, bags: BagSet, network: np.ndarray) -> np.ndarray:
-        """``network`` may have a first dimension of draws."""
+    def opinions(
+        self, bags: BagSet, network: np.ndarray, selected: np.ndarray | None = None
+    ) -> np.ndarray:
+        """``network`` may have a first dimension of draws. The reader sees only the selected."""
         linear = [
-            np.broadcast_to(part.outputs(bags), network.shape) for part in self.parts.values()
+            np.broadcast_to(part.outputs(_seen_by(name, bags, selected)), network.shape)
+            for name, part in self.parts.items()
         ]
         return np.concatenate([network, *linear], -1)
 
-    def forward(self, bags: BagSet, network: np.ndarray) -> np.ndarray:
+    def forward(self, bags: BagSet, network: np.ndarray, selected: np.ndarray) -> np.ndarray:
         if self.mix is None:
             return network
         amounts = self.amounts(bags)
-        return self.mix(self.opinions(bags, network), amounts)
+        return self.mix(self.opinions(bags, network, selected), amounts)
 
     def controlled(self, bags: BagSet, language: np.ndarray) -> np.ndarray | None:
         """The outputs with the covariates, if both the model and the bags have them."""
@@ -87,12 +90,15 @@ class Blend(nn.Module):
             return None
         return self.controls.joint(self.controls.columns(bags), language)
 
-    def shares(self, bags: BagSet, network_shares: np.ndarray) -> np.ndarray:
+    def shares(self, bags: BagSet, network_shares: np.ndarray, selected: np.ndarray) -> np.ndarray:
         """What each instance adds to its bag's outputs. This leaves out the constants."""
         if self.mix is None:
             return network_shares
         confidence = self.mix.confidence(self.amounts(bags))[bags.owners]
-        linear = [part.view.shares(bags, part.weights) for part in self.parts.values()]
+        linear = np.zeros((len(self.parts), *network_shares.shape))
+        for own, (name, part) in zip(linear, self.parts.items(), strict=True):
+            seen = selected if name == "reader" else slice(None)
+            own[seen] = part.view.shares(_seen_by(name, bags, selected), part.weights)
         return np.asarray(confidence * (np.hstack([network_shares, *linear]) @ self.mix.matrix))
 
     def pull_of_words(self, bags: BagSet) -> tuple[list[str], np.ndarray]:
@@ -143,3 +149,10 @@ class Blend(nn.Module):
             if arrays := groups.get(name):
                 weights, intercept = arrays.pop("weights"), arrays.pop("intercept")
                 self.parts[name] = LinearPart(view_of(name, arrays), weights, intercept)
+
+
+def _seen_by(part: str, bags: BagSet, selected: np.ndarray | None) -> BagSet:
+    if part != "reader":
+        return bags
+    assert selected is not None
+    return bags.keep(selected)

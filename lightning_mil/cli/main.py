@@ -7,22 +7,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from lightning_mil import __version__
+from lightning_mil.cli.help import COMMANDS, check_arguments, help_for, usage
 from lightning_mil.errors import InputError, OutOfTime, causes, first_line, suggest
 
-COMMANDS = {
-    "demo": ("training", "Train on bundled public texts, and show what was selected"),
-    "fit": ("training", "Train a model, test it once, and write a run folder"),
-    "analyze": ("training", "Run a whole study: cross-validation, controls, findings, a report"),
-    "validate": ("using", "Score a run on its validation bags"),
-    "test": ("using", "Score a run on its test bags, or on a new labelled table"),
-    "predict": ("using", "Predict for a new table, or for the test bags"),
-    "explain": ("using", "Score each text, test those scores, and write a report"),
-    "sentences": ("using", "Score against labelled sentences: precision by coverage"),
-    "contexts": ("using", "Rank films, products or other contexts by a phrase's sentiment"),
-    "embed": ("training", "Fill the feature cache"),
-    "compare": ("training", "Run methods by seeds by folds, on the same splits"),
-    "tune": ("training", "Search for settings with Optuna"),
-}
 TERMINATED, TRY_AGAIN = 143, 75
 
 
@@ -32,7 +19,7 @@ def main(args: Sequence[str] | None = None) -> int:
     wants_traceback = "--traceback" in arguments
     arguments = [argument for argument in arguments if argument != "--traceback"]
     if arguments[:1] in ([], ["-h"], ["--help"], ["--version"]):
-        print(__version__ if arguments == ["--version"] else _usage())
+        print(__version__ if arguments == ["--version"] else usage())
         return 0
     try:
         _run(arguments[0], arguments[1:])
@@ -56,16 +43,14 @@ def main(args: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> None:
     if command not in COMMANDS:
         raise InputError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+    if {"-h", "--help"} & set(arguments):
+        return print(help_for(command))
+    arguments = ["--help" if each == "--help-all" else each for each in arguments]
+    check_arguments(command, arguments)
     from lightning_mil.runs.console import quieten
 
     quieten()
-    getattr(import_module(f"lightning_mil.cli.{COMMANDS[command][0]}"), command)(arguments)
-
-
-def _usage() -> str:
-    lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
-    more = "COMMAND --help lists a command's options. --traceback shows where an error arose."
-    return "\n".join(["usage: lightning-mil COMMAND [OPTIONS]", "", *lines, "", more])
+    getattr(import_module(f"lightning_mil.cli.{COMMANDS[command].module}"), command)(arguments)
 
 
 def _describe(error: Exception) -> str:

@@ -1,22 +1,20 @@
 """Options that several commands share."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-from lightning_mil.errors import InputError
-from lightning_mil.recipes.parser import RecipeParser
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "out": {"type": str | None, "help": "The folder to write."},
     "output": {"type": str | None, "help": "The file to write."},
     "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
-    "hide_text": {"action": "store_true", "help": "Leave all raw text out of the report."},
+    "hide_text": {"action": "store_true", "help": "Leave all texts and words out of the report."},
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
     "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
     "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
-    "shard": {"type": str, "default": "0/1", "help": "Embed only share I of N, written I/N."},
+    "shard": {
+        "type": str | None,
+        "help": "Embed only share I/N. By default, that of a rank under srun.",
+    },
     "jobs": {"type": int, "default": 1, "help": "Processes, spread over the GPUs or the cores."},
     "methods": {
         "type": str,
@@ -34,17 +32,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def parse(command: str, arguments: Sequence[str], *options: str) -> RecipeParser:
-    """Parse a recipe and some of ``OPTIONS``."""
-
-    def add_options(parser: Any) -> None:
-        for name in options:
-            parser.add_argument(f"--{name.removeprefix('study_')}", **OPTIONS[name])
-
-    return RecipeParser(arguments, command, add_options)
-
-
-def required_path(cli: RecipeParser, option: str) -> Path:
-    if not cli.config[option]:
-        raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
-    return Path(cli.config[option]).expanduser()
+def flag_of(option: str) -> str:
+    """``analyze`` has --folds too, with another default."""
+    return option.removeprefix("study_")

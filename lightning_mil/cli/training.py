@@ -4,18 +4,18 @@ import os
 import warnings
 from functools import partial
 
-from lightning_mil.cli.options import parse, required_path
+from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evidence.verdict import verdict
 from lightning_mil.recipes.parser import recipe_of
-from lightning_mil.runs.embed import fill_cache
+from lightning_mil.runs.embed import fill_cache, launched_shard
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.workers import in_parallel
 
 
 def fit(arguments: list[str]) -> None:
-    cli = parse("fit", arguments, "out", "hide_text")
+    cli = parse("fit", arguments)
     out = required_path(cli, "out")
     if metrics := fit_run(cli.recipe(), out, cli.as_dict(), cli.config.hide_text):
         print_scores(metrics)
@@ -25,7 +25,7 @@ def fit(arguments: list[str]) -> None:
 def demo(arguments: list[str]) -> None:
     from lightning_mil.runs.demo import show_selection
 
-    cli = parse("demo", ["--config=demo", "--out=runs/demo", *arguments], "out")
+    cli = parse("demo", ["--config=demo", "--out=runs/demo", *arguments])
     out, recipe = required_path(cli, "out"), cli.recipe()
     if metrics := fit_run(recipe, out, cli.as_dict()):
         random_score, examples = show_selection(recipe, out)
@@ -35,8 +35,8 @@ def demo(arguments: list[str]) -> None:
 
 
 def embed(arguments: list[str]) -> None:
-    cli = parse("embed", arguments, "shard", "jobs")
-    index, _, count = cli.config.shard.partition("/")
+    cli = parse("embed", arguments)
+    index, _, count = (cli.config.shard or launched_shard()).partition("/")
     if not (index.isdigit() and count.isdigit() and int(index) < int(count)):
         raise InputError(f"--shard must be like 0/4 to 3/4, not {cli.config.shard!r}.")
     jobs = cli.config.jobs
@@ -46,7 +46,7 @@ def embed(arguments: list[str]) -> None:
 def compare(arguments: list[str]) -> None:
     from lightning_mil.runs.compare import compare as run_comparison
 
-    cli = parse("compare", arguments, "out", "methods", "folds", "seeds", "jobs")
+    cli = parse("compare", arguments)
     out, options = required_path(cli, "out"), cli.config
     methods = [name.strip() for name in options.methods.split(",") if name.strip()]
     summary = run_comparison(cli, methods, options.folds, options.seeds, out, options.jobs)
@@ -66,7 +66,7 @@ def analyze(arguments: list[str]) -> None:
     from lightning_mil.evidence.findings import FOUND
     from lightning_mil.runs.analyze import analyze as run_study
 
-    cli = parse("analyze", arguments, "out", "study_folds", "jobs", "hide_text")
+    cli = parse("analyze", arguments)
     out, options, config = required_path(cli, "out"), cli.config, cli.as_dict()
     new_recipe = cli.recipe if options.jobs == 1 else partial(recipe_of, config)
     study = run_study(new_recipe, options.folds, out, options.jobs, config, options.hide_text)
@@ -91,8 +91,7 @@ def analyze(arguments: list[str]) -> None:
 def tune(arguments: list[str]) -> None:
     from lightning_mil.runs import tune as tuning
 
-    names = ("out", "trials", "space", "seeds", "storage", "study", "grace", "jobs")
-    cli = parse("tune", arguments, *names)
+    cli = parse("tune", arguments)
     out, options = required_path(cli, "out"), cli.config
     search = tuning.Search(
         config=cli.as_dict(),

@@ -7,10 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_mil.cli.options import parse, required_path
+import torch
+
+from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_json, write_table
+from lightning_mil.io.files import write_json
 from lightning_mil.io.folders import files_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
@@ -20,7 +22,6 @@ from lightning_mil.runs.outputs import (
     WRITES,
     OutFolder,
     is_free,
-    is_predictions,
     is_scores,
     parts_of_run,
     spare_inputs,
@@ -42,33 +43,31 @@ def test(arguments: list[str]) -> None:
 
 
 def predict(arguments: list[str]) -> None:
-    cli, inputs = _open("predict", arguments, "test", False, "output", "neutral_band", "coverage")
-    output = _output(cli)
-    if reading := inputs.read():
-        outputs = reading.outputs.numpy()
-        band = using.neutral_band(inputs, outputs, cli.config.neutral_band, cli.config.coverage)
-        write_table(output, inputs.model.predictions([reading], band))
-        print(f"Wrote {len(inputs.corpus):,} predictions to {output}")
-        if reading.people is not None:
-            table = inputs.model.predictions([reading], band, by_group=True)
-            beside = output.with_name(f"{output.stem}-groups{output.suffix}")
-            if is_free(beside, is_predictions):
-                write_table(beside, table)
-                print(f"Wrote {len(table):,} groups' predictions to {beside}")
-        if band:
-            print(f"The neutral band is {band:.4f}")
+    cli, inputs = _open("predict", arguments, "test", False)
+    using.write_predictions(inputs, _output(cli), cli.config.neutral_band, cli.config.coverage)
+
+
+def export(arguments: list[str]) -> None:
+    from lightning_mil.store.export import check_exportable, export_model
+
+    cli = parse("export", arguments)
+    folder = ModelFolder(required_path(cli, "run"), _allowed(cli.config.allow))
+    task, encoder = folder.load(device=torch.device("cpu"), precision="fp32")
+    check_exportable(task, encoder)
+    with _claimed(cli, "export") as out:
+        export_model(task, encoder, out)
+    print(f"Try it with: python {out / 'example.py'} bags.json")
 
 
 def explain(arguments: list[str]) -> None:
-    cli, inputs = _open("explain", arguments, "test", False, "out", "hide_text")
+    cli, inputs = _open("explain", arguments, "test", False)
     with _claimed(cli, "explain") as out:
         using.write_explanation(inputs, out, cli.config.hide_text)
     print(f"Wrote {out / 'evidence.csv'} and {out / 'report.html'}")
 
 
 def sentences(arguments: list[str]) -> None:
-    options = ("out", "neutral_band", "coverage")
-    cli, inputs = _open("sentences", arguments, "test", True, *options)
+    cli, inputs = _open("sentences", arguments, "test", True)
     with _claimed(cli, "sentences") as out:
         _print_metrics(
             using.write_coverage(inputs, out, cli.config.neutral_band, cli.config.coverage)
@@ -76,7 +75,7 @@ def sentences(arguments: list[str]) -> None:
 
 
 def contexts(arguments: list[str]) -> None:
-    cli, inputs = _open("contexts", arguments, None, True, "out", "phrase")
+    cli, inputs = _open("contexts", arguments, None, True)
     with _claimed(cli, "contexts") as out:
         table = using.write_contexts(inputs, cli.config.phrase, out)
     top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
@@ -85,7 +84,7 @@ def contexts(arguments: list[str]) -> None:
 
 
 def _evaluate(command: str, split: str, arguments: list[str]) -> None:
-    cli, inputs = _open(command, arguments, split, True, "output")
+    cli, inputs = _open(command, arguments, split, True)
     if reading := inputs.read():
         metrics, output = inputs.scores(split, reading), cli.config.output and _output(cli)
         _print_metrics(metrics)
@@ -130,10 +129,9 @@ def _print_metrics(metrics: dict[str, float]) -> None:
 
 
 def _open(
-    command: str, arguments: list[str], split: str | None, needs_labels: bool, *options: str
+    command: str, arguments: list[str], split: str | None, needs_labels: bool
 ) -> tuple[RecipeParser, Inputs]:
     """The run's model, with a new table if ``--data.path`` gives one, or else its own data."""
-    options = ("run", "allow", *options)
     # The run supplies the defaults of all other options, so it must be known before they are read.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in ("run", "allow"):
@@ -142,17 +140,16 @@ def _open(
         early.add_argument(f"--data.{name}", f"--data.init_args.{name}", dest=name)
     known = early.parse_known_args(arguments)[0]
     if not known.run:
-        required_path(parse(command, arguments, *options), "run")
+        required_path(parse(command, arguments), "run")
     run = Path(known.run).expanduser()
-    allowed = [pkgutil.resolve_name(name) for name in known.allow.split(",")] if known.allow else []
-    folder = ModelFolder(run, allowed)
+    folder = ModelFolder(run, _allowed(known.allow))
     stored = read_yaml(run / "config.yaml") if (run / "config.yaml").exists() else {}
     stored = stored if {"seed_everything", "data"} <= stored.keys() else {}  # it may be the user's
     labelled = needs_labels or known.label is not None
     defaults = {"model": task_config(folder.task), "trainer": {"devices": 1}}
 
     def parse_with(data: dict[str, Any]) -> RecipeParser:
-        return parse(command, [config_argument(defaults | data), *arguments], *options)
+        return parse(command, [config_argument(defaults | data), *arguments])
 
     # Scoring the training file as a new table would score the training bags too.
     if stored and (known.path is None or command in ("validate", "test")):
@@ -183,6 +180,10 @@ def _open(
     cli = parse_with({"data": {"init_args": table}})
     _check_outputs(cli, command, run, stored)
     return cli, Inputs(folder, cli.recipe(), labelled)
+
+
+def _allowed(names: str | None) -> list[type]:
+    return [pkgutil.resolve_name(name) for name in names.split(",")] if names else []
 
 
 def _usable_cache(stored: dict[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import LONGEST_TEXT, Table, as_text, fold_name
 from lightning_mil.io.labels import label_key
 from lightning_mil.io.lists import cells_or_lists
-from lightning_mil.text.sentences import sentence_spans
+from lightning_mil.text.sentences import all_sentence_spans
 
 LARGEST_BAG = 1_000_000
 LISTS = (list, tuple, np.ndarray)
@@ -69,6 +70,7 @@ def assemble(
     features: Sequence[str] = (),
     sentences: bool = False,
     elsewhere: Collection[str] = (),
+    cache_dir: Path | None = None,
 ) -> Corpus:
     """Group rows into bags, in the order in which the bags first appear.
 
@@ -98,7 +100,8 @@ def assemble(
             ]
     else:
         each = {
-            name: _read_texts(table, name, named, sentences) for name in columns.texts or ["text"]
+            name: _read_texts(table, name, named, sentences, cache_dir)
+            for name in columns.texts or ["text"]
         }
         parts = [part.assign(column=name) if len(each) > 1 else part for name, part in each.items()]
         instances = pd.concat([part for part in parts if len(part)] or parts).sort_values(
@@ -172,7 +175,9 @@ def one_value_a_bag(
     return [cells[first_rows[code]] if code in first_rows else "" for code in range(len(bag_ids))]
 
 
-def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) -> pd.DataFrame:
+def _read_texts(
+    table: Table, name: str, wanted: np.ndarray, sentences: bool, cache_dir: Path | None
+) -> pd.DataFrame:
     cells = cells_or_lists(table, name)
     found: list[tuple[Any, ...]] = []
     for at in wanted.tolist():
@@ -185,12 +190,13 @@ def _read_texts(table: Table, name: str, wanted: np.ndarray, sentences: bool) ->
             text = table.mend(text)
             if not text.strip():
                 table.notes["empty texts dropped"] += 1
-            elif sentences:
-                found += [(at, text[start:end], start, end) for start, end in sentence_spans(text)]
             else:
                 found.append((at, text))
-    names = ["at", "text", "start", "end"] if sentences else ["at", "text"]
-    return pd.DataFrame(found, columns=names)
+    if not sentences:
+        return pd.DataFrame(found, columns=["at", "text"])
+    spans = all_sentence_spans([text for _, text in found], cache_dir).tolist()
+    rows = [(found[n][0], found[n][1][start:end], start, end) for n, start, end in spans]
+    return pd.DataFrame(rows, columns=["at", "text", "start", "end"])
 
 
 def _feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -27,12 +28,18 @@ from lightning_mil.io.cells import fold_name
 from lightning_mil.io.folders import files_of
 from lightning_mil.schema import Demand, EncoderChoice, Schema, TokenPooling, epochs_ended
 from lightning_mil.targets import Targets
+from lightning_mil.text.convnet import ConvNetEncoder
 from lightning_mil.text.encoder import Encoder, best_device
-from lightning_mil.text.loading import fastest_dtype, load_encoder
-from lightning_mil.text.transformer import DEFAULT_ENCODER, TransformerEncoder, full_name
+from lightning_mil.text.loading import Precision, dtype_for, load_encoder
+from lightning_mil.text.transformer import DEFAULT_ENCODER, full_name
 
 # Where these are left at their defaults, a trained model's own are used.
-ENCODER_DEFAULTS = {"encoder_name": DEFAULT_ENCODER, "token_pooling": None, "max_length": None}
+ENCODER_DEFAULTS = {
+    "encoder_name": DEFAULT_ENCODER,
+    "token_pooling": None,
+    "max_length": None,
+    "static": False,
+}
 TABLE_DEFAULTS = {"sentences": False} | dict.fromkeys(
     ("max_texts", "classes", "group", "covariates")
 )
@@ -46,6 +53,8 @@ class BagDataModule(LightningDataModule):
         token_pooling: Use the mean of a text's tokens, the first or the last. By default, what a
             sentence-transformers model does itself, with its prompt and layers, or else the mean.
         max_length: The most tokens read of a text. By default, the model's own limit.
+        static: Add up what the encoder makes of each token alone. It is far faster than a pass.
+        precision: Embed in bf16 where the hardware has it, or always in fp32.
         cache_dir: Where features are kept. By default, the user's cache folder.
         target: Take labels as classes, split them at the training median, or predict the number.
             This, ``bins`` and ``classes`` may also map each label's name to its own.
@@ -88,11 +97,13 @@ class BagDataModule(LightningDataModule):
         classes: list[Any] | dict[Any, Any] | None = None,
         covariates: list[str] | str | None = None,
         min_words: int = 0,
+        static: bool = False,
+        precision: Precision = "fastest",
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size, folds=folds, max_texts=max_texts)
         self.encoder_name = full_name(encoder)
-        self.token_pooling = token_pooling
+        self.token_pooling, self.static, self.precision = token_pooling, static, precision
         self.max_length, self.cache_dir = max_length, cache_folder(cache_dir)
         self.target, self.bins, self.classes, self.min_words = target, bins, classes, min_words
         self.covariates = covariates.split(",") if isinstance(covariates, str) else covariates
@@ -142,6 +153,10 @@ class BagDataModule(LightningDataModule):
         if self.needs_labels and "covariates" not in self.taken_over and set(lacking) - {N_TEXTS}:
             raise InputError(f"Of the covariates {lacking}, this data set has only {N_TEXTS}.")
         return corpus
+
+    def pieces(self) -> Iterator[Corpus]:
+        """All bags, a part at a time if the source is large and allows it."""
+        yield self.corpus
 
     @cached_property
     def labelled(self) -> Corpus:
@@ -221,12 +236,12 @@ class BagDataModule(LightningDataModule):
         """None for a table that has its own features."""
         if self.corpus.features is not None:
             return None
-        return load_encoder(self.encoder_choice, self._device)
+        return load_encoder(self.encoder_choice, self._device, self.precision)
 
     def run_on(self, device: torch.device) -> None:
         """Embed where the Trainer runs, and in the precision that is fastest there."""
         encoder, before = vars(self).get("encoder"), self.device or device
-        if isinstance(encoder, TransformerEncoder) and encoder.dtype != fastest_dtype(device):
+        if encoder and encoder.dtype not in (None, dtype_for(device, self.precision)):
             del self.encoder
             vars(self).pop("_embedded", None)
         if before != device:
@@ -236,12 +251,12 @@ class BagDataModule(LightningDataModule):
     def check_encoder(self) -> None:
         """Fail early on one that cannot be loaded. It touches no GPU, which would bar a fork."""
         if self.corpus.features is None and "encoder" not in vars(self):
-            self.encoder = load_encoder(self.encoder_choice, torch.device("cpu"))
+            self.encoder = load_encoder(self.encoder_choice, torch.device("cpu"), self.precision)
 
     @property
     def encoder_choice(self) -> EncoderChoice:
         pooling = self.token_pooling or ("mean" if self.version == 1 else None)
-        return EncoderChoice(self.encoder_name, pooling, self.max_length)
+        return EncoderChoice(self.encoder_name, pooling, self.max_length, static=self.static)
 
     @property
     def seen_by_encoder(self) -> Seen:
@@ -249,7 +264,7 @@ class BagDataModule(LightningDataModule):
 
     def use_encoder(self, encoder: Encoder, cache_dir: Path) -> None:
         """Switch to an encoder that was trained for this run."""
-        self._change(encoder_name=type(encoder).__name__)
+        self._change(encoder_name=type(encoder).__name__, static=False)
         self.encoder, self.cache_dir = encoder, cache_dir
 
     def setup(self, stage: str = "fit") -> None:
@@ -293,7 +308,7 @@ class BagDataModule(LightningDataModule):
             return Schema(self.split.to_predict, 0, None, self.table_settings())
         choice = None
         if encoder := self.encoder:
-            is_transformer = isinstance(encoder, TransformerEncoder)
+            is_transformer = not isinstance(encoder, ConvNetEncoder)
             pooling = encoder.settings().get("token_pooling", "mean")
             choice = replace(
                 self.encoder_choice,

@@ -1,5 +1,6 @@
 """From a corpus to bags with features."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,11 +16,16 @@ from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.notices import notice
 from lightning_mil.schema import Schema
-from lightning_mil.text.cache import FeatureCache
+from lightning_mil.text.cache import TEXTS_PER_WRITE, FeatureCache
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.on_demand import OnDemand
+from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
+log = logging.getLogger(__name__)
 SHARE_OF_GPU_MEMORY = 0.25
+LONG_JOB, LONG_BAG = 30_000, 30  # texts
+SKIM_HINT = "A model that is fitted with --config methods/skim embeds only those that it selects."
 
 
 def cache_folder(given: str | Path | None) -> Path:
@@ -57,7 +63,10 @@ def embed(
     assert corpus.texts is not None
     check_script(corpus, encoder)
     cache = FeatureCache(cache_dir, encoder)
-    progress = shard[0] == 0
+    progress, bags = shard[0] == 0, _with_reader(corpus, bags, encoder, cache_dir)
+    could_skim = bags.reader is None and len(corpus.keys) > LONG_BAG * len(corpus)
+    if progress and could_skim and (n_new := (cache.find(corpus.keys) < 0).sum()) > LONG_JOB:
+        log.info("%s texts are to be embedded. %s", f"{n_new:,}", SKIM_HINT)
     cache.fill(corpus.texts, corpus.keys, shard, progress)
     if shard[1] > 1:
         wait_for_others()
@@ -69,6 +78,15 @@ def embed(
         corpus.notes[what] = int(cut.sum())
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is only read
         return replace(bags, features=torch.from_numpy(cache.features()), feature_rows=rows)
+
+
+def _with_reader(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None) -> BagSet:
+    if not isinstance(encoder, StaticEncoder):
+        return bags
+    device = next(encoder.parameters()).device
+    return replace(
+        bags, reader=OnDemand(encoder.reader, corpus.texts, corpus.keys, cache_dir, device)
+    )
 
 
 def check_script(corpus: Corpus, encoder: Encoder) -> None:
@@ -117,7 +135,34 @@ def bags_for(
         schema.require_features(bags.features.shape[1])
         return in_models_order(schema, corpus, bags)
     assert corpus.texts is not None
-    if cache_dir is not None:
+    if cache_dir is not None and not isinstance(encoder, StaticEncoder):  # those are quickly made
         return embed(corpus, bags, encoder, cache_dir)
     check_script(corpus, encoder)
-    return replace(bags, features=torch.from_numpy(encoder.embed(corpus.texts.to_pylist())[0]))
+    features = np.empty((len(corpus.texts), encoder.n_features), np.float16)
+    for start in range(0, len(features), TEXTS_PER_WRITE):
+        chunk = slice(start, start + TEXTS_PER_WRITE)
+        features[chunk] = encoder.embed(corpus.texts[chunk].to_pylist())[0]
+    return replace(
+        _with_reader(corpus, bags, encoder, cache_dir), features=torch.from_numpy(features)
+    )
+
+
+def with_features_of(
+    own: np.ndarray,
+    schema: Schema,
+    encoder: Encoder | None,
+    corpus: Corpus,
+    bags: BagSet,
+    cache_dir: Path,
+) -> BagSet:
+    """``bags``, of which only the ``own`` have features: a rank embeds only what it reads."""
+    if encoder is None or len(own) == len(corpus):
+        return replace(bags_for(schema, encoder, corpus, cache_dir, None), targets=bags.targets)
+    part, rows = (
+        bags_for(schema, encoder, corpus.subset(own), cache_dir, None),
+        np.zeros_like(bags.rows),
+    )
+    rows[bags.subset(own).rows] = part.feature_rows
+    return _with_reader(
+        corpus, replace(bags, features=part.features, feature_rows=rows), encoder, cache_dir
+    )

@@ -35,6 +35,24 @@ class EvaluationLoader:
             yield Batch(self.bags, bags)
 
 
+class EmbeddingLoader(EvaluationLoader):
+    """Gives the bags of its own rank their features, once that rank is known."""
+
+    def __init__(
+        self,
+        bags: BagSet,
+        ranks: Callable[[], tuple[int, int]],
+        embed: Callable[[np.ndarray], BagSet],
+    ) -> None:
+        super().__init__(bags, ranks)
+        self.embed, self.own = embed, np.zeros(0, int)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.own = np.unique(np.concatenate(self.plan()))
+        self.bags = self.embed(self.own)
+        return super().__iter__()
+
+
 class TrainingLoader(EvaluationLoader):
     """Shuffled batches that depend only on the seed and the epoch, so that a run can resume.
 

@@ -1,7 +1,9 @@
 """The user's own table."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from lightning_mil.data.tidying import matching, suspect_codes, tidy
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.notices import notice
+from lightning_mil.io.pieces import in_pieces
 from lightning_mil.io.readers import read_table
 
 
@@ -84,8 +87,7 @@ class TableDataModule(BagDataModule):
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
 
     def read(self) -> Corpus:
-        named = [*as_list(self.group), *as_list(self.covariates)]
-        wanted = [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
+        wanted = self._wanted
         layout = {"bag": self.columns.bag, "text": next(iter(self.columns.texts), None)}
         table = read_table(
             self.path,
@@ -113,6 +115,31 @@ class TableDataModule(BagDataModule):
             ids = source.names(columns.bag) if columns.bag else row_ids(source)
             notice_unnamed_groups(corpus, source, ids, columns.names)
         return corpus
+
+    def pieces(self) -> Iterator[Corpus]:
+        path, texts = self.path, self.columns.texts
+        is_plain = self.header and not (
+            self.encoding or self.features or self.labels_path is not None
+        )
+        tables = None
+        if is_plain and isinstance(path, str | Path) and type(self) is TableDataModule:
+            tables = in_pieces(
+                Path(path).expanduser(),
+                self._wanted,
+                lambda table: self.choose_columns(table).bag,
+                texts[0],
+            )
+        if tables is None:
+            yield self.corpus
+        for table in tables or ():
+            part = copy.copy(self)
+            part.path = table
+            yield part.corpus
+
+    @property
+    def _wanted(self) -> list[str]:
+        named = [*as_list(self.group), *as_list(self.covariates)]
+        return [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
 
     @property
     def _numeric(self) -> list[str]:
@@ -152,7 +179,7 @@ class TableDataModule(BagDataModule):
         }
 
     def _assemble(self, table: Table, columns: Columns, elsewhere: Collection[str] = ()) -> Corpus:
-        corpus = assemble(table, columns, self.features, self.sentences, elsewhere)
+        corpus = assemble(table, columns, self.features, self.sentences, elsewhere, self.cache_dir)
         if corpus.features is not None and len(corpus.feature_names) == corpus.features.shape[1]:
             for name, values in zip(corpus.feature_names, corpus.features.T, strict=True):
                 for code in (

@@ -13,6 +13,7 @@ from lightning_mil.tasks import BagTask
 
 SIZES = (1, 2, 5, 10)
 MOST_BAGS = 500
+MOST_SKIMMED = 40  # each deletion sends more texts through the transformer
 
 
 def faithfulness(
@@ -20,7 +21,9 @@ def faithfulness(
 ) -> dict[str, Any]:
     """Delete, or keep only, each bag's top texts and as many random ones. One text always stays."""
     random = np.random.default_rng(0)
-    chosen = np.sort(random.permutation(len(evidence.bags))[:MOST_BAGS])
+    chosen = np.sort(
+        random.permutation(len(evidence.bags))[: MOST_SKIMMED if evidence.is_skimmed else MOST_BAGS]
+    )
     bags, before = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
     support = evidence.support[take_ranges(evidence.bags.offsets, chosen)[0]]
     orders = {"top": bags.ranks(support), "random": bags.ranks(random.random(len(support)))}

@@ -128,6 +128,7 @@ def _section(
         "doubt": judged and judged.doubt,
         "has_covariates": evidence.reading.language is not None,
         "tests": tests,
+        "is_skimmed": evidence.is_skimmed,
         "deletion": _deletion_figures(tests, bool(target.labels)),
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),
         "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow

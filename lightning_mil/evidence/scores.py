@@ -24,12 +24,20 @@ class Evidence:
     scores: np.ndarray
     neutral: np.ndarray  # for regression, the part of a score that is only the mean target
     is_exact: bool
+    is_skimmed: bool  # whether only the selected texts went through the transformer
 
     def of(self, known: Known) -> "Evidence":
         """That of the bags with one target's label."""
         kept = take_ranges(self.bags.offsets, known.places)[0]
         reading = self.reading.subset(known.places)
-        return Evidence(known.bags, reading, self.scores[kept], self.neutral[kept], self.is_exact)
+        return Evidence(
+            known.bags,
+            reading,
+            self.scores[kept],
+            self.neutral[kept],
+            self.is_exact,
+            self.is_skimmed,
+        )
 
     @property
     def outputs(self) -> np.ndarray:
@@ -62,17 +70,19 @@ def explain(task: BagTask, bags: BagSet) -> Evidence:
     network, blend = task.read_all(bags, blended=False), task.blend
     reading, neutral = task.blended(bags, network), np.zeros((len(bags.rows), 1))
     if network.scores is None:
-        scores = blend.shares(bags, _leave_one_out(task, bags, network))
+        scores = blend.shares(bags, _leave_one_out(task, bags, network), network.selected.numpy())
     else:
         scores, read = network.scores.numpy(), network.selected.numpy()
         if blend.mix:
             caused = scores - _equal_shares(bags, read) * task.resting_output()
-            scores, read = blend.shares(bags, caused), read | bool(blend.parts)
+            scores, read = blend.shares(bags, caused, read), read | bool(blend.parts)
             # No text causes the constants, so all that were read share them, and the sum is exact.
             constants = reading.of_language[0].numpy() - bags.sums(scores)
             scores = scores + _equal_shares(bags, read) * constants[bags.owners]
         neutral = _equal_shares(bags, read) * float(task.objective.centre)
-    return Evidence(bags, reading, task.target.centred(scores), neutral, network.scores is not None)
+    return Evidence(
+        bags, reading, task.target.centred(scores), neutral, network.scores is not None, task.skims
+    )
 
 
 def _equal_shares(bags: BagSet, among: np.ndarray) -> np.ndarray:
@@ -117,5 +127,7 @@ def evidence_table(
         names = [f"score_{label}" for label in target.labels] or ["score"]
         scores = dict(zip(names, own.scores.T + 0.0, strict=True))
         columns |= targets.headed(target, {"selected": own.selected} | scores)
+    if any(own.is_skimmed for own in evidence):
+        columns["read"] = np.any([own.selected for own in evidence], axis=0)
     table = pd.DataFrame(columns)
     return table.join(corpus.instances.filter(["start", "end", "file", "column"]))

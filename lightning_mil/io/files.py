@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 # A leading apostrophe stops a spreadsheet from running the cell. Plain numbers are harmless.
 FORMULA = r"^(?![+-]?\d+(?:\.\d+)?\Z)(?=\s*[=+\-@]|[\t\r])"
@@ -47,15 +49,25 @@ def write_json(path: Path, value: object) -> None:
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
     """Write CSV that is safe to open in a spreadsheet or, by the suffix, Parquet as typed."""
-    with replacing(path) as partial:
-        if path.suffix == ".parquet":
-            table.to_parquet(partial, index=False)
-            return
-        safe = table.copy()
-        for column in table.select_dtypes(include=["object", "string"]):
-            safe[column] = table[column].astype(object).replace(FORMULA, "'", regex=True)
-        # Only with this line ending does the csv module quote a lone carriage return.
-        safe.to_csv(partial, index=False, lineterminator=csv.excel.lineterminator)
+    write_in_parts(path, [table])
+
+
+def write_in_parts(path: Path, parts: Iterable[pd.DataFrame]) -> None:
+    """One table, of parts that are written as they come."""
+    with replacing(path) as partial, ExitStack() as opened:
+        for number, table in enumerate(parts):
+            if path.suffix == ".parquet":
+                part = pa.Table.from_pandas(table, preserve_index=False)
+                if not number:
+                    writer = opened.enter_context(pq.ParquetWriter(partial, part.schema))
+                writer.write_table(part)
+                continue
+            safe = table.copy()
+            for column in table.select_dtypes(include=["object", "string"]):
+                safe[column] = table[column].astype(object).replace(FORMULA, "'", regex=True)
+            # Only with this line ending does the csv module quote a lone carriage return.
+            ending = csv.excel.lineterminator
+            safe.to_csv(partial, mode="a", header=not number, index=False, lineterminator=ending)
 
 
 def read_json(path: Path) -> Any:

@@ -70,6 +70,8 @@ def read_table(
     expected = Layout(wanted, header, encoding, **layout)
     if source is None:
         raise InputError("Give the data's file with --data.path.")
+    if isinstance(source, Table):
+        return source
     if isinstance(source, pd.DataFrame):
         return _from_frame(source)
     if not isinstance(source, str | int | os.PathLike):
@@ -161,9 +163,9 @@ def _by_format(path: Path, expected: Layout) -> Table:
     if suffix in ARROW_FORMATS:
         data = read_bytes(path, math.inf)
         if suffix in (".parquet", ".pq"):
-            return _from_arrow(str(path), pq.read_table(pa.BufferReader(data)))
+            return from_arrow(str(path), pq.read_table(pa.BufferReader(data)))
         opener = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
-        return _from_arrow(str(path), opener(data).read_all())
+        return from_arrow(str(path), opener(data).read_all())
     if suffix in EXCEL_FORMATS:
         return read_workbook(str(path), read_bytes(path, math.inf), wanted, expected.header)
     if suffix in STATISTICS_FORMATS:
@@ -174,7 +176,7 @@ def _by_format(path: Path, expected: Layout) -> Table:
     if not text.strip():
         raise InputError(f"{path} is empty.")
     if suffix in JSON_FORMATS or (not suffix and text.startswith('{"')):
-        table = _from_json(str(path), text, wanted)
+        table = from_json(str(path), text, wanted)
     else:
         table = read_delimited(str(path), text, wanted, expected.header, expected.text)
     if encoding == "cp1252" and not expected.encoding:
@@ -191,7 +193,7 @@ def _by_format(path: Path, expected: Layout) -> Table:
     return table
 
 
-def _from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
+def from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
     def parse(part: str, line: int) -> Any:
         try:  # whole numbers stay as typed, so that long ids keep their digits
             return json.loads(part, parse_int=str, strict=False)
@@ -241,7 +243,7 @@ def _from_statistics(path: Path, suffix: str) -> Table:
     return replace(_from_frame(frame), source=str(path), value_labels=about.variable_value_labels)
 
 
-def _from_arrow(source: str, table: pa.Table) -> Table:
+def from_arrow(source: str, table: pa.Table) -> Table:
     columns = dict(zip(table.column_names, table.columns, strict=True))
     return Table(source, columns, range(1, len(table) + 1))
 
@@ -280,7 +282,7 @@ def _from_dataset(source: str, dataset: Any) -> Table:
         )
     if not isinstance(dataset, datasets.Dataset):
         raise InputError(f"Give a path, a DataFrame or a Dataset, not a {type(dataset).__name__}.")
-    table = _from_arrow(source, dataset.with_format("arrow")[:])
+    table = from_arrow(source, dataset.with_format("arrow")[:])
     for name, feature in dataset.features.items():
         if isinstance(feature, datasets.ClassLabel):
             names = dict(enumerate(feature.names))  # -1 means unlabelled

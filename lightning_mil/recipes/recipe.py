@@ -10,6 +10,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.store.migrations import BLEND_OF_VERSION_1
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
+from lightning_mil.tasks.base import NO_READER
 
 
 @dataclass
@@ -37,7 +38,8 @@ class Recipe:
                 "accumulate, when fine-tuning, with --model.accumulate."
             )
         self.check_targets()
-        _ = self.blend_parts
+        if "reader" in self.blend_parts and not (self.data.static and self.members > 1):
+            raise InputError(NO_READER)
         self.data.follow(None, {})
         _ = self.data.split
 

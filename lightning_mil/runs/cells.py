@@ -30,7 +30,8 @@ from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
-EXTRAS = ("accuracy", "auroc", "calibration_error", "witness_recall", "mae", "pearson_r")
+EXTRAS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
+OF_SELECTION = ("witness_recall", "tokens_read")
 Test = dict[str, Any]  # one method's outputs for one target on one split, as stored
 
 
@@ -136,8 +137,8 @@ class Cell:
                 if part != "controls":
                     test["margin"] = task.margin(model, is_controlled=name != self.method)
                     test["epochs"] = task.best_epoch(target) + 1
-                    recall = targets.own(target, metrics, "test").get("witness_recall")
-                    test["row"] |= {} if recall is None else {"witness_recall": recall}
+                    scores = targets.own(target, metrics, "test")
+                    test["row"] |= {key: scores[key] for key in OF_SELECTION if key in scores}
                 if name != self.method:  # validation scores the language alone
                     del test["row"][f"val_{target.headline}"]
                 yield test

@@ -11,7 +11,16 @@ from typing import Any
 from lightning_mil.errors import ModelWarning
 from lightning_mil.io.notices import NOTICE
 
-NOISY = ("pytorch_lightning", "lightning_fabric", "optuna", "torch", "bs4", "matplotlib")
+NOISY = (
+    "pytorch_lightning",
+    "lightning_fabric",
+    "optuna",
+    "torch",
+    "bs4",
+    "matplotlib",
+    "onnxscript",
+    "torch.onnx",
+)
 QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",

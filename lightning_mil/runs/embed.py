@@ -1,7 +1,14 @@
 """Filling the cache ahead of training."""
 
 import logging
+import os
 from typing import Any
+
+import torch
+from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from lightning_mil.data.embedding import check_script
 from lightning_mil.errors import InputError
@@ -14,10 +21,25 @@ from lightning_mil.text.cache import FeatureCache
 log = logging.getLogger(__name__)
 
 
+def launched_shard() -> str:
+    """This process's rank and their number, if torchrun or srun has started several."""
+    environment: ClusterEnvironment = LightningEnvironment()
+    if TorchElasticEnvironment.detect():
+        environment = TorchElasticEnvironment()
+    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:
+        environment = SLURMEnvironment(auto_requeue=False)
+    return f"{environment.global_rank()}/{environment.world_size()}"
+
+
 def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job: int) -> None:
     """Embed one job's part of one shard."""
     recipe = recipe_of(config)
-    data, device = recipe.data, make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
+    # Whatever launched this process, it works alone.
+    alone = ONE_DEVICE | {"plugins": [LightningEnvironment()]}
+    data, device = recipe.data, make_trainer(recipe.trainer | alone).strategy.root_device
+    if device.type == "cuda" and jobs == 1:
+        rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+        device = torch.device("cuda", rank % torch.cuda.device_count())
     data.run_on(device)
     data.needs_labels = False
     corpus, encoder = data.corpus, data.encoder

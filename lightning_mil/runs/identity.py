@@ -31,7 +31,12 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
     identity = {
         "seed": data.seed,
         "data": data.split.fingerprint,
-        "data.encoder": [data.encoder_name, data.encoder_choice.token_pooling, data.max_length],
+        "data.encoder": [
+            data.encoder_name,
+            data.encoder_choice.token_pooling,
+            data.max_length,
+            *["static"] * data.static,
+        ],
         "data.batch_size": data.batch_size,
         "model": model["class_path"],
         "blend": model["init_args"].pop("blend"),

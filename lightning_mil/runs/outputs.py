@@ -35,6 +35,7 @@ WRITES = {
         STUDY_CONFIG,
     ),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
+    "export": ("model.onnx", "tokenizer.json", "settings.json", "example.py"),
     "sentences": ("coverage.csv", "coverage.png", "sentences.json"),
     "contexts": ("contexts.csv", "contexts-[0-9]*.png"),
     "compare": (

@@ -78,7 +78,7 @@ def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
         tests = [_tested(target, cell) for cell in cells if cell["row"]["method"] == method]
         row["low"], row["high"] = interval(target, metric, *tests)
         row["chance"] = np.mean([target.chance(tested.truth) for tested in tests])
-        row |= own.filter(["witness_recall", "seconds"]).mean().to_dict()
+        row |= own.filter(["witness_recall", "tokens_read", "seconds"]).mean().to_dict()
         other = "controls" if method.endswith("+controls") and "controls" in means else against
         if other and other != method:
             row |= {"against": other, **_paired_gain(target, cells, method, other)}

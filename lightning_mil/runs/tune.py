@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.evidence import figures
 from lightning_mil.io.files import write_table, write_text
 from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.recipes.yamls import config_argument, find_yaml, layers_of
 from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import identity_of
@@ -53,6 +54,16 @@ class Search:
     study: str
     grace: float
     version: int = FORMAT_VERSION  # the study's
+    kept: dict[str, BagDataModule] = field(default_factory=dict)  # the last data, as it was read
+
+    def recipe(self, parameters: dict[str, Any]) -> Recipe:
+        cli = self.with_parameters(parameters)
+        recipe, key = cli.recipe(), json.dumps(cli.as_dict()["data"])
+        recipe.data = self.kept.get(key, recipe.data)
+        self.kept.clear()
+        recipe = recipe.of_version(self.version)
+        self.kept[key] = recipe.data
+        return recipe
 
     def with_parameters(self, parameters: dict[str, Any], *more: str) -> RecipeParser:
         flags = [
@@ -63,7 +74,7 @@ class Search:
 
     def open(self) -> tuple[SharedStudy, pd.DataFrame]:
         """The study, and the split that each of its trials must keep."""
-        recipe = self.with_parameters({}).recipe()
+        recipe = self.recipe({})
         recipe.check()
         if not recipe.convnet:
             recipe.data.check_encoder()
@@ -102,6 +113,8 @@ def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
         shared, _ = search.open()
     base = base.of_version(shared.version)
     trials = replace(search, config=base.settled(search.config), version=shared.version)
+    if jobs > 1:  # each worker reads for itself
+        trials.kept.clear()
     in_parallel(partial(_work, trials, distributions), jobs)
     return _write_results(trials, shared.study)
 
@@ -151,13 +164,10 @@ class _Pruning(Callback):
 
 def _work(search: Search, distributions: dict[str, BaseDistribution], job: int) -> None:
     shared, split = search.open()
-    kept: dict[str, BagDataModule] = {}
     for trial in shared.trials(int(search.config["seed_everything"])):
         try:
             parameters = {key: _suggest(trial, key, spec) for key, spec in distributions.items()}
-            scores = [
-                _score(search, parameters, n, trial, kept, split) for n in range(search.seeds)
-            ]
+            scores = [_score(search, parameters, n, trial, split) for n in range(search.seeds)]
             shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
             log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
         except optuna.TrialPruned:
@@ -176,15 +186,10 @@ def _score(
     parameters: dict[str, Any],
     repeat: int,
     trial: optuna.Trial,
-    kept: dict[str, BagDataModule],
     split: pd.DataFrame,
 ) -> float:
-    cli = search.with_parameters(parameters)
-    recipe, key = cli.recipe().of_version(search.version), json.dumps(cli.as_dict()["data"])
+    data = (recipe := search.recipe(parameters)).data
     recipe.trainer |= ONE_DEVICE | {"logger": False}
-    data = kept.get(key, recipe.data)
-    kept.clear()
-    recipe.data = kept[key] = data
     recipe.check()
     if not recipe.data.split.table().equals(split):
         raise InputError("These settings change the split, which moves test bags into validation.")

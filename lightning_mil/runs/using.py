@@ -2,16 +2,21 @@
 
 import logging
 import warnings
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lightning_mil.bags import BagSet
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import bags_for
-from lightning_mil.data.loaders import EvaluationLoader
+from lightning_mil.data.embedding import bags_for, bare_bags, with_features_of
+from lightning_mil.data.loaders import EmbeddingLoader
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence import figures
@@ -25,11 +30,12 @@ from lightning_mil.evidence.coverage import (
 )
 from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import evidence_table, explain
-from lightning_mil.io.files import write_json, write_table
+from lightning_mil.io.files import write_in_parts, write_json, write_table
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.fit import read_run
+from lightning_mil.runs.outputs import is_free, is_predictions
 from lightning_mil.runs.scoring import beside_baselines, evaluate
 from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.store.baselines import BASELINES_FILE, load_baselines
@@ -47,26 +53,77 @@ class Inputs:
         self, folder: ModelFolder, recipe: Recipe, labelled: bool, corpus: Corpus | None = None
     ) -> None:
         self.trainer, self.record = make_trainer(recipe.trainer), folder.record
-        self.model, self.encoder = folder.load(recipe.model, self.trainer.strategy.root_device)
-        data, schema = recipe.data, self.model.schema
+        self.data, device = recipe.data, self.trainer.strategy.root_device
+        self.model, self.encoder = folder.load(recipe.model, device, self.data.precision)
         self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
+        self.cautions: list[str] = []
         if corpus is None:
-            data.take_over({name: schema.table.get(name) for name in ("group", "covariates")})
-            data.read_labels_as(schema.targets)
-            corpus = data.labelled if labelled else data.corpus
-        self.corpus, self.cautions = corpus, []
-        labels = data.labels_of(corpus) if labelled else None
-        self.bags = bags_for(schema, self.encoder, corpus, data.cache_dir, labels)
-        if self.is_new and self.trainer.is_global_zero:
-            log_notes(corpus.notes)
-            if labelled and (seen := self.model.seen.among(self.bags)):
-                self.cautions = [
-                    f"The model was trained on {seen} of these bags, which flatters any score."
-                ]
-                warnings.warn(self.cautions[0], ModelWarning, stacklevel=2)
-            self.cautions += cautions_about(self.model, self.bags)
-            if remark := nothing_selected(self.model, self.bags):
-                log.info("%s", remark)
+            schema = self.model.schema
+            self.data.take_over({name: schema.table.get(name) for name in ("group", "covariates")})
+            self.data.read_labels_as(schema.targets)
+        else:
+            self.corpus = corpus
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return self.data.labelled if self.labelled else self.data.corpus
+
+    @cached_property
+    def bags(self) -> BagSet:
+        """All of them, embedded by this process."""
+        labels = self.data.labels_of(self.corpus) if self.labelled else None
+        bags = bags_for(self.model.schema, self.encoder, self.corpus, self.data.cache_dir, labels)
+        self._remark_on(bags, bags)
+        log_notes(self.corpus.notes if self.is_new else Counter())
+        return bags
+
+    def read(self) -> Reading | None:
+        """Read the bags on the Trainer's devices. Only the first process gets the result."""
+        reading, self.bags = self._read(self.corpus, is_first=True)
+        log_notes(self.corpus.notes if self.is_new and reading else Counter())
+        return reading
+
+    def read_in_pieces(self) -> Iterator[Reading]:
+        """The same, of a large table too. The other processes get nothing."""
+        notes = Counter[str]()
+        for number, corpus in enumerate(
+            self.data.pieces() if self.is_new and not self.labelled else [self.corpus]
+        ):
+            reading = self._read(corpus, is_first=not number)[0]
+            notes.update(corpus.notes)
+            if reading:
+                yield reading
+        log_notes(notes if self.is_new and self.trainer.is_global_zero else Counter())
+
+    def _read(self, corpus: Corpus, is_first: bool) -> tuple[Reading | None, BagSet]:
+        trainer, schema = self.trainer, self.model.schema
+        truth = schema.targets.encode(self.data.labels_of(corpus)) if self.labelled else None
+        bags = bare_bags(corpus, truth)
+        embed = partial(
+            with_features_of,
+            schema=schema,
+            encoder=self.encoder,
+            corpus=corpus,
+            bags=bags,
+            cache_dir=self.data.cache_dir,
+        )
+        loader = EmbeddingLoader(bags, lambda: (trainer.global_rank, trainer.world_size), embed)
+        results: Any = trainer.predict(self.model, dataloaders=loader)
+        if is_first and trainer.is_global_zero:
+            self._remark_on(bags, loader.bags.subset(loader.own))
+        return results[0] if trainer.is_global_zero else None, loader.bags
+
+    def _remark_on(self, bags: BagSet, embedded: BagSet) -> None:
+        if not self.is_new:
+            return
+        if self.labelled and (seen := self.model.seen.among(bags)):
+            self.cautions = [
+                f"The model was trained on {seen} of these bags, which flatters any score."
+            ]
+            warnings.warn(self.cautions[0], ModelWarning, stacklevel=2)
+        self.cautions += cautions_about(self.model, embedded)
+        if remark := nothing_selected(self.model, bags):
+            log.info("%s", remark)
 
     def scores(self, split: str, reading: Reading) -> dict[str, float]:
         """A new sample's come with intervals, beside the baselines that were trained in the run."""
@@ -81,13 +138,6 @@ class Inputs:
             metrics |= beside_baselines(model, bags, reading, baselines)
         return prefixed(split, metrics)
 
-    def read(self) -> Reading | None:
-        """Read the bags on the Trainer's devices. Only the first process gets the result."""
-        trainer = self.trainer
-        loader = EvaluationLoader(self.bags, lambda: (trainer.global_rank, trainer.world_size))
-        results: Any = trainer.predict(self.model, dataloaders=loader)
-        return results[0] if trainer.is_global_zero else None
-
 
 def own_split(data: BagDataModule, run: Path, split: str | None) -> Corpus:
     """One of a run's own splits or, with None, all its bags."""
@@ -98,8 +148,7 @@ def own_split(data: BagDataModule, run: Path, split: str | None) -> Corpus:
     return data.split.corpus.subset(data.split.members(split)) if split else data.split.corpus
 
 
-def neutral_band(inputs: Inputs, outputs: np.ndarray, band: float, coverage: float | None) -> float:
-    """The band as given, or the one that leaves ``coverage`` of these bags decided."""
+def check_band(inputs: Inputs, band: float, coverage: float | None) -> None:
     targets = inputs.model.targets
     if (band or coverage is not None) and not any(target.labels for target in targets):
         raise InputError("A neutral band needs classes, and this model predicts a number.")
@@ -107,7 +156,35 @@ def neutral_band(inputs: Inputs, outputs: np.ndarray, band: float, coverage: flo
         raise InputError("--coverage chooses one target's band. For several, give --neutral_band.")
     if not 0 <= band <= 0.5 or (band and coverage is not None):
         raise InputError("Give either --neutral_band, from 0 to 0.5, or --coverage.")
-    return band if coverage is None else band_for_coverage(outputs[0], coverage)
+
+
+def write_predictions(inputs: Inputs, output: Path, band: float, coverage: float | None) -> None:
+    """Each piece is written when it is read, into a file that is renamed at the end."""
+    check_band(inputs, band, coverage)
+    readings: Iterator[Reading] = inputs.read_in_pieces()
+    if (first := next(readings, None)) is None:  # another process writes
+        return
+    readings, of_groups, n_bags = chain([first], readings), [], 0
+    if coverage is not None:  # the band that leaves this share decided depends on every bag
+        readings = iter(parts := list(readings))
+        band = band_for_coverage(np.concatenate([part.outputs[0] for part in parts]), coverage)
+
+    def tables() -> Iterator[pd.DataFrame]:
+        nonlocal n_bags
+        for reading in readings:
+            if reading.people is not None:
+                of_groups.append(reading._replace(bags=reading.bags + n_bags))
+            n_bags += len(reading.bags)
+            yield inputs.model.predictions([reading], band)
+
+    write_in_parts(output, tables())
+    print(f"Wrote {n_bags:,} predictions to {output}")
+    beside = output.with_name(f"{output.stem}-groups{output.suffix}")
+    if of_groups and is_free(beside, is_predictions):
+        write_table(beside, table := inputs.model.predictions(of_groups, band, by_group=True))
+        print(f"Wrote {len(table):,} groups' predictions to {beside}")
+    if band:
+        print(f"The neutral band is {band:.4f}")
 
 
 def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
@@ -141,7 +218,8 @@ def write_coverage(
     outputs, targets = inputs.model.read_all(inputs.bags).outputs.numpy(), inputs.bags.targets
     curve = precision_by_coverage(outputs[0], targets)
     metrics = inputs.model.target.score(outputs, targets)
-    metrics |= at_band(curve, neutral_band(inputs, outputs, band, coverage))
+    check_band(inputs, band, coverage)
+    metrics |= at_band(curve, band if coverage is None else band_for_coverage(outputs[0], coverage))
     write_table(out / "coverage.csv", curve)
     plot_coverage(curve, out / "coverage.png")
     write_json(out / "sentences.json", metrics)

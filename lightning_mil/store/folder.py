@@ -19,7 +19,7 @@ from lightning_mil.store.card import model_card
 from lightning_mil.store.migrations import DESCRIPTION, upgrade_blend, upgrade_manifest
 from lightning_mil.tasks.mil import POOLINGS
 from lightning_mil.text.encoder import Encoder, best_device
-from lightning_mil.text.loading import load_encoder
+from lightning_mil.text.loading import Precision, load_encoder
 
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, BLEND, VOCABULARY = (
@@ -95,7 +95,10 @@ class ModelFolder:
             ) from error
 
     def load(
-        self, task: tasks.BagTask | None = None, device: torch.device | None = None
+        self,
+        task: tasks.BagTask | None = None,
+        device: torch.device | None = None,
+        precision: Precision = "fastest",
     ) -> tuple[tasks.BagTask, Encoder | None]:
         """The saved task, or one like it with other settings, and the encoder of its features."""
         task, device, manifest = task or self.task, device or best_device(), self.manifest
@@ -120,7 +123,7 @@ class ModelFolder:
                     "name": str(self.path / "encoder"),
                     "max_length": manifest["encoder"]["max_length"],
                 }
-                encoder = load_encoder(replace(choice, **own), device).to(device)
+                encoder = load_encoder(replace(choice, **own), device, precision).to(device)
         except (ValueError, KeyError, TypeError, RuntimeError, OSError) as error:
             raise _damaged(
                 self.path, f"its settings and weights disagree ({first_line(error)})"

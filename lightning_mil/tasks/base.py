@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_mil.bags import BagSet, Batch
 from lightning_mil.blend.conformal import margin
-from lightning_mil.blend.fitting import BlendPart, Network, UnseenReader, describe_parts, fit_blend
+from lightning_mil.blend.fitting import BlendPart, Network, describe_parts, fit_blend
 from lightning_mil.errors import InputError, ModelWarning, require_positive, suggest
 from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.nn.classifier import evaluating
@@ -27,6 +27,10 @@ from lightning_mil.tasks.reading import Reading, from_all_ranks
 from lightning_mil.tasks.state import ModelState
 
 log = logging.getLogger(__name__)
+NO_READER = (
+    "The blend's reader needs texts, --data.static true, and 2 or more members that have not been "
+    "trained before. --config methods/skim has these."
+)
 
 
 class BagTask(ModelState):
@@ -78,12 +82,17 @@ class BagTask(ModelState):
 
     @property
     def is_cross_fitted(self) -> bool:
-        """Whether it has an ``unseen_reader``, so that its blend needs no validation bags."""
+        """Whether it has members, so that its blend needs no validation bags."""
         return False
 
-    def unseen_reader(self, train: BagSet, val: BagSet) -> UnseenReader | None:
-        """For a model with members: see ``Network.read_unseen``."""
-        return None
+    def cross_fitted(self, train: BagSet, val: BagSet) -> Network:
+        """For a model with members: the network, as it reads bags that it has not seen."""
+        return Network(self.network_outputs, None)
+
+    @property
+    def skims(self) -> bool:
+        """Whether only the selected texts go through a transformer."""
+        return "reader" in self.per_target[0].blend.parts
 
     def resting_output(self) -> np.ndarray:
         """The part of every bag's network output that no instance has caused."""
@@ -212,13 +221,14 @@ class BagTask(ModelState):
         is_honest = self.is_cross_fitted and not (
             features_saw_labels or self.inherited.among(train)
         )
+        if "reader" in self.blend_parts and not (is_honest and train.reader):
+            raise InputError(NO_READER)
         parts = describe_parts(self.blend_parts, self.schema, train, features_saw_labels)
         sides = (self.per_target, self.targets.known(train), self.targets.known(val))
         for model, known, (_, checked) in zip(*sides, strict=True):
-            unseen = None
+            network = Network(model.network_outputs, None)
             if is_honest and self.blend_parts:
-                unseen = model.unseen_reader(known.bags, checked if len(checked) else known.bags)
-            network = Network(model.network_outputs, unseen)
+                network = model.cross_fitted(known.bags, checked if len(checked) else known.bags)
             model.blend = fit_blend(self.blend_parts, parts, model.schema, known, checked, network)
 
     # Reading and scoring.
@@ -249,7 +259,7 @@ class BagTask(ModelState):
 
     def blended(self, bags: BagSet, reading: Reading) -> Reading:
         if self.blend.mix:
-            outputs = self.blend(bags, reading.outputs.detach().numpy())
+            outputs = self.blend(bags, reading.outputs.detach().numpy(), reading.selected.numpy())
             reading = reading._replace(outputs=torch.from_numpy(outputs), scores=None)
         if (
             self.blend.controls
@@ -270,7 +280,13 @@ class BagTask(ModelState):
         outputs = reading.outputs.numpy()
         if split == "val":
             outputs = self.blend.for_validation(bags, reading.of_language.numpy())
-        return self.target.score(outputs, bags.targets)
+        metrics = self.target.score(outputs, bags.targets)
+        if split == "test" and bags.reader:
+            tokens = bags.reader.n_tokens(bags.rows)
+            metrics["tokens_read"] = float(
+                self.skims * tokens[reading.selected.numpy()].sum() / tokens.sum()
+            )
+        return metrics
 
     def predictions(
         self, readings: Sequence[Reading], neutral_band: float = 0.0, by_group: bool = False

@@ -91,6 +91,9 @@ class FineTunedMIL(ReinforcedMIL):
         self.reader_folder: str | None = None  # where a model folder keeps the trained one
         self._remembered: dict[int, Tensor] = {}
 
+    def checked_blend(self, parts: Sequence[BlendPart]) -> list[BlendPart]:
+        return super().checked_blend([part for part in parts if part != "reader"])  # it has its own
+
     # Phases.
 
     def first_stage(self) -> BagTask:
@@ -108,7 +111,7 @@ class FineTunedMIL(ReinforcedMIL):
     def _shares_encoder(self) -> bool:
         """Whether the transformer starts out giving the cached features."""
         choice = self.schema.encoder
-        is_plain = choice and choice.is_transformer and choice.token_pooling
+        is_plain = choice and choice.is_transformer and choice.token_pooling and not choice.static
         return bool(is_plain and choice and self.encoder_name in (None, choice.name))
 
     def build_layers(self) -> None:
@@ -132,6 +135,10 @@ class FineTunedMIL(ReinforcedMIL):
         if self._shares_encoder:
             self.reader_scaler.load_state_dict(self.scaler.state_dict())
             self.reader_head.load_state_dict(self.classifier.first.state_dict())
+
+    @property
+    def skims(self) -> bool:
+        return bool(self.schema.encoder and self.schema.encoder.static)
 
     @property
     def is_cross_fitted(self) -> bool:

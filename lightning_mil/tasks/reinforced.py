@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mil.bags import BagSet, Batch, Selection
-from lightning_mil.blend.fitting import BlendPart, UnseenReader
+from lightning_mil.blend.fitting import BlendPart, Network
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.nn import Additive, Pooling, sampling
 from lightning_mil.nn.classifier import Policy, evaluating
@@ -207,9 +207,9 @@ class ReinforcedMIL(MILTask):
     def is_cross_fitted(self) -> bool:
         return self.members > 1
 
-    def unseen_reader(self, train: BagSet, val: BagSet) -> UnseenReader | None:
+    def cross_fitted(self, train: BagSet, val: BagSet) -> Network:
         if (folds := self.folds_of(train)).max() == 0:
-            return None
+            return super().cross_fitted(train, val)
         # A member's own leaning would pass for noise. Validation shows it, without its labels.
         usual = self._read_apart(val).mean(1)
         leaning = usual - self.read_all(val, blended=False).outputs[0].mean(0).numpy()
@@ -218,7 +218,24 @@ class ReinforcedMIL(MILTask):
             outputs = self._read_apart(bags)[folds[origins], np.arange(len(bags))]
             return np.asarray(outputs - leaning[folds[origins]])
 
-        return read_unseen
+        return Network(
+            self.network_outputs,
+            read_unseen,
+            lambda bags, origins: self._select_apart(bags, folds[origins]),
+        )
+
+    @torch.no_grad()
+    def _select_apart(self, bags: BagSet, members: np.ndarray) -> np.ndarray:
+        """Which instances are selected, in each bag by its own one of the members."""
+        selected = np.zeros(len(bags.rows), dtype=bool)
+        for chosen in bags.by_size():
+            features = self.standardise(batch := self.fetch(bags, chosen))
+            scores = self.policy.each(features)[members[chosen], np.arange(len(chosen))]
+            positions, real = (
+                part[0].cpu().numpy() for part in sampling.top(scores, batch.mask, self.bag_size)
+            )
+            selected[(bags.offsets[chosen, None] + positions)[real]] = True
+        return selected
 
     @torch.no_grad()
     def _read_apart(self, bags: BagSet) -> np.ndarray:

@@ -37,7 +37,7 @@ class FeatureCache:
         self.folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
         self._index_file = self.folder / "index.bin"
         self._feature_file = self.folder / "features.f16"
-        self._rows: dict[bytes, int] = {}
+        self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # sorted keys, and their rows
         self._n_rows = 0
 
     def records(self, start: int = 0) -> np.ndarray:
@@ -60,15 +60,24 @@ class FeatureCache:
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's row, or -1. Only records that are new since the last call are read."""
         if self._n_rows > self._n_stored():
-            self._rows, self._n_rows = {}, 0
-        new = self.records(self._n_rows)["key"].tolist()
-        self._rows.update(zip(new, range(self._n_rows, self._n_rows + len(new)), strict=True))
-        self._n_rows += len(new)
-        return np.array([self._rows.get(key, -1) for key in keys.tolist()], dtype=np.int64)
+            self._runs, self._n_rows = [], 0
+        if len(new := self.records(self._n_rows)["key"]):
+            rows, self._n_rows = self._n_rows + np.arange(len(new)), self._n_rows + len(new)
+            # Runs of like length are merged, so each key is sorted only a few times.
+            while self._runs and len(self._runs[-1][0]) <= 2 * len(new):
+                new, rows = map(np.concatenate, zip(self._runs.pop(), (new, rows), strict=True))
+            order = new.argsort(kind="stable")
+            self._runs.append((new[order], rows[order]))
+        found = np.full(len(keys), -1)
+        for known, rows in self._runs:
+            places = known.searchsorted(keys).clip(max=len(known) - 1)
+            found = np.where(known[places] == keys, rows[places], found)
+        return found
 
     def features(self) -> np.ndarray:
         """All finished rows, mapped and not read."""
-        shape = (len(self.records()), self.encoder.n_features)
+        self.find(np.empty(0, RECORD["key"]))
+        shape = (self._n_rows, self.encoder.n_features)
         return np.asarray(np.memmap(self._feature_file, np.float16, "r", shape=shape))
 
     def fill(

@@ -49,6 +49,7 @@ class Encoder(nn.Module, ABC):
     n_features: int
     max_length: int
     pad_id: int
+    dtype: torch.dtype | None = None  # if it follows the device
     cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
     seen = Seen()  # the bags whose labels it was trained on
 

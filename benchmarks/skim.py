@@ -1,0 +1,168 @@
+"""What selecting before the transformer saves, and what it costs in score.
+
+Times are of whole commands, from an empty cache.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from common import options, record, toxic
+from sklearn.metrics import f1_score
+
+METHODS = {"default": [], "skim": ["--config=methods/skim"]}
+WITNESSES, LONG_BAG, WINDOW = 5, 500, 15
+# The clean environment has neither torch nor this package.
+EXPORT_NEEDS = ("numpy", "onnxruntime", "tokenizers")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def run(*arguments, empty_cache=None):
+    if empty_cache:
+        shutil.rmtree(empty_cache, ignore_errors=True)
+        arguments = (*arguments, f"--data.cache_dir={empty_cache}")
+    # GNU time, since a process inherits its parent's peak.
+    command = ["time", "--format=%M", sys.executable, "-m", "lightning_mil", *arguments]
+    started = time.perf_counter()
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    return Cost(time.perf_counter() - started, int(done.stderr.split()[-1]) / 2**10)
+
+
+def fit(arguments, out, **cache):
+    shutil.rmtree(out, ignore_errors=True)
+    return run("fit", *arguments, f"--out={out}", **cache)
+
+
+def predict(out, table, **cache):
+    return run("predict", f"--run={out}", f"--data.path={table}", f"--output={out}.csv", **cache)
+
+
+def macro_f1(out, table):
+    truth = pd.read_parquet(table, columns=["bag", "label"]).drop_duplicates()
+    both = truth.merge(pd.read_csv(f"{out}.csv"))
+    return f1_score(both["label"], both["prediction"], average="macro")
+
+
+def comments(data):
+    """The other comments and the toxic ones, in random order."""
+    table = pd.read_parquet(data / "toxic/comments.parquet").sample(frac=1, random_state=0)
+    table = table[table["comment_text"].str.strip() != ""]
+    return [own["comment_text"].to_numpy(object) for _, own in table.groupby("toxic")]
+
+
+def write_bags(file, pools, n_bags, size):
+    """Every second bag hides witnesses. A text comes again only when its pool is used up."""
+    random, is_witness = np.random.default_rng(0), np.zeros((n_bags, size), bool)
+    is_witness[::2, :WITNESSES] = True
+    texts = np.empty(is_witness.shape, object)
+    for pool, places in zip(pools, (~is_witness, is_witness), strict=True):
+        rounds = range(places.sum() // len(pool) + 1)
+        texts[places] = np.concatenate([random.permutation(pool) for _ in rounds])[: places.sum()]
+    table = {
+        "bag": np.arange(n_bags).repeat(size),
+        "text": random.permuted(texts, axis=1).ravel(),
+        "label": pa.array(["other", "toxic"]).take(is_witness.any(1).astype(int).repeat(size)),
+    }
+    pq.write_table(pa.table(table), file)
+    return file
+
+
+def speed(data, work):
+    """Toxic-5, and a prediction for 500 such bags."""
+    new, figures = write_bags(work / "new.parquet", comments(data), 500, 50), {}
+    for name, method in METHODS.items():
+        fitting = fit([*toxic(data), *method], work / name, empty_cache=work / f"cache-fit-{name}")
+        predicting = predict(work / name, new, empty_cache=work / f"cache-new-{name}")
+        figures[name] = {"fit": fitting.seconds, "predict": predicting.seconds}
+    return figures | {"ratio": {k: figures["default"][k] / v for k, v in figures["skim"].items()}}
+
+
+def long_bags(data, work):
+    """Training and test have no comment in common. The timed bags repeat none."""
+    train, test = zip(*(np.array_split(pool, 2) for pool in comments(data)), strict=True)
+    known = write_bags(work / "long-train.parquet", train, 600, LONG_BAG)
+    scored = write_bags(work / "long-test.parquet", test, 600, LONG_BAG)
+    timed, figures = write_bags(work / "long-timed.parquet", test, 140, LONG_BAG), {}
+    for name, method in METHODS.items():
+        out, cache = work / f"long-{name}", work / f"cache-long-{name}"
+        fit([f"--data.path={known}", "--data.max_length=96", *method], out)
+        figures[name] = {"predict": predict(out, timed, empty_cache=cache).seconds}
+        run(
+            "predict",
+            f"--run={out}",
+            f"--data.path={scored}",
+            f"--output={out}.csv",
+            f"--data.cache_dir={cache}",
+        )
+        figures[name]["macro_f1"] = macro_f1(out, scored)
+    return figures | {"ratio": figures["default"]["predict"] / figures["skim"]["predict"]}
+
+
+def windows(texts):
+    """Millions of distinct short posts: runs of words."""
+    words = " ".join(texts).split()
+    return np.array([" ".join(words[at : at + WINDOW]) for at in range(len(words))], object)
+
+
+def scale(data, work):
+    """Posts of 15 words, 500 a person."""
+    pools, figures = [windows(pool[:90_000]) for pool in comments(data)], {}
+    for command, sizes in {"fit": (200_000, 2_000_000), "predict": (500_000, 5_000_000)}.items():
+        costs, cache = [], {"empty_cache": work / "cache-scale"}
+        for size in sizes:
+            table = write_bags(work / "scale.parquet", pools, size // LONG_BAG, LONG_BAG)
+            if command == "fit":
+                costs.append(fit([f"--data.path={table}", *METHODS["skim"]], work / "big", **cache))
+            else:
+                costs.append(predict(work / "big", table, **cache))
+            figures[f"{command} {size}"] = costs[-1]._asdict()
+        figures[f"{command} ratio"] = Cost(*np.divide(costs[1], costs[0]))._asdict()
+    return figures
+
+
+def export(data, work):
+    """The greatest difference from ``predict`` in fp32, for the runs of ``speed``."""
+    python, figures = work / "bare/bin/python", {}
+    subprocess.run([sys.executable, "-m", "venv", work / "bare"], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *EXPORT_NEEDS], check=True)
+    table = write_bags(work / "few.parquet", comments(data), 40, 50)
+    bags = pd.read_parquet(table).groupby("bag")["text"].agg(list).tolist()
+    (work / "bags.json").write_text(json.dumps(bags))
+    for name in METHODS:
+        out, exported = work / name, work / f"{name}-onnx"
+        run("export", f"--run={out}", f"--out={exported}")
+        run(
+            "predict",
+            f"--run={out}",
+            f"--data.path={table}",
+            f"--output={out}.csv",
+            "--data.precision=fp32",
+        )
+        command = [python, exported / "example.py", work / "bags.json"]
+        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": ""})
+        expected = pd.read_csv(f"{out}.csv").filter(like="p_").to_numpy()
+        figures[name] = f"{np.abs(json.loads(printed) - expected).max():.1e}"
+    return figures
+
+
+PARTS = {part.__name__.replace("_", "-"): part for part in (speed, long_bags, scale, export)}
+
+if __name__ == "__main__":
+    given = options(__doc__, PARTS)
+    given.work.mkdir(parents=True, exist_ok=True)
+    for part in given.parts:
+        record(f"skim-{part}", PARTS[part](given.data, given.work))

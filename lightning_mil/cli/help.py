@@ -1,0 +1,206 @@
+"""Help, and the commonest mistakes in arguments. Neither waits for torch to be imported."""
+
+import ast
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_mil.cli.options import OPTIONS, flag_of
+from lightning_mil.errors import InputError, suggest
+
+PACKAGE = Path(__file__).parents[1]
+TABLE = "--data.path posts.csv --data.bag user --data.text post"
+TRAINING = ("data.path", "data.bag", "data.text", "data.label", "data.group", "data.target")
+TRAINING += ("data.covariates", "data.encoder", "config")
+NEW_TABLE = ("data.path", "data.bag", "data.text")
+RUN = ("run", "allow")
+
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    example: str
+    options: tuple[str, ...]  # its own
+    common: tuple[str, ...] = ()  # of the recipe's
+
+
+COMMANDS = {
+    "demo": Command(
+        "training",
+        "Train on bundled public texts, and show what was selected",
+        "--out runs/demo",
+        ("out",),
+    ),
+    "fit": Command(
+        "training",
+        "Train a model, test it once, and write a run folder",
+        f"{TABLE} --data.label party --out RUN",
+        ("out", "hide_text"),
+        TRAINING,
+    ),
+    "analyze": Command(
+        "training",
+        "Run a whole study: cross-validation, controls, findings, a report",
+        f"{TABLE} --data.label '[party, gender]' --out DIR",
+        ("out", "study_folds", "jobs", "hide_text"),
+        TRAINING,
+    ),
+    "validate": Command(
+        "using", "Score a run on its validation bags", "--run RUN", (*RUN, "output")
+    ),
+    "test": Command(
+        "using",
+        "Score a run on its test bags, or on a new labelled table",
+        "--run RUN --data.path second.csv",
+        (*RUN, "output"),
+        (*NEW_TABLE, "data.label"),
+    ),
+    "predict": Command(
+        "using",
+        "Predict for a new table, or for the test bags",
+        "--run RUN --data.path new.csv --output predictions.csv",
+        (*RUN, "output", "neutral_band", "coverage"),
+        NEW_TABLE,
+    ),
+    "explain": Command(
+        "using",
+        "Score each text, test those scores, and write a report",
+        "--run RUN --data.path new.csv --out DIR",
+        (*RUN, "out", "hide_text"),
+        (*NEW_TABLE, "data.label"),
+    ),
+    "export": Command(
+        "using",
+        "Write a model that runs on onnxruntime, without torch",
+        "--run RUN --out DIR",
+        (*RUN, "out"),
+    ),
+    "sentences": Command(
+        "using",
+        "Score against labelled sentences: precision by coverage",
+        "--run RUN --data.path labelled.csv --out DIR",
+        (*RUN, "out", "neutral_band", "coverage"),
+        ("data.path", "data.text", "data.label"),
+    ),
+    "contexts": Command(
+        "using",
+        "Rank films, products or other contexts by a phrase's sentiment",
+        "--run RUN --phrase acting --out DIR",
+        (*RUN, "out", "phrase"),
+        ("data.path", "data.context"),
+    ),
+    "embed": Command(
+        "training",
+        "Fill the feature cache",
+        TABLE,
+        ("shard", "jobs"),
+        (*NEW_TABLE, "data.encoder", "config"),
+    ),
+    "compare": Command(
+        "training",
+        "Run methods by seeds by folds, on the same splits",
+        f"{TABLE} --data.label party --methods tfidf,default --folds 5 --out DIR",
+        ("out", "methods", "folds", "seeds", "jobs"),
+        TRAINING,
+    ),
+    "tune": Command(
+        "training",
+        "Search for settings with Optuna",
+        f"{TABLE} --data.label party --trials 50 --out DIR",
+        ("out", "trials", "space", "seeds", "storage", "study", "grace", "jobs"),
+        TRAINING,
+    ),
+}
+COMMON = {
+    "data.path": "A table with one row a text: CSV, Excel, JSON Lines, Parquet and more.",
+    "data.bag": "The column of who or what each text belongs to.",
+    "data.text": "The column of texts.",
+    "data.label": "The column of labels, or a list of columns.",
+    "data.group": "The column of what must not cross a split, such as the person.",
+    "data.target": "classes, median or regression.",
+    "data.covariates": "Columns to control for.",
+    "data.context": "The column of contexts.",
+    "data.encoder": "A transformers model's name or folder.",
+    "config": "A YAML, or a shipped one such as methods/skim.",
+}
+RECIPE = (
+    "config",
+    "print_config",
+    "seed_everything",
+    "data",
+    "model",
+    "blend",
+    "convnet",
+    "trainer",
+)
+# The default classes, and the files of those whose arguments they take.
+DEFAULTS = {
+    "data": ("TableDataModule", "data/table.py", "data/base.py"),
+    "model": ("ReinforcedMIL", "tasks/reinforced.py", "tasks/mil.py", "tasks/base.py"),
+}
+
+
+def usage() -> str:
+    lines = [f"  {name:<10} {command.summary}" for name, command in COMMANDS.items()]
+    more = "COMMAND --help lists a command's options. --traceback shows where an error arose."
+    return "\n".join(["usage: lightning-mil COMMAND [OPTIONS]", "", *lines, "", more])
+
+
+def help_for(name: str) -> str:
+    command = COMMANDS[name]
+    options = {key: COMMON[key] for key in command.common}
+    options |= {flag_of(key): OPTIONS[key]["help"] for key in command.options}
+    return "\n".join(
+        [
+            *(
+                f"{command.summary}. For example:",
+                "",
+                f"  lightning-mil {name} {command.example}",
+                "",
+            ),
+            *(f"  --{key:<17}{text}" for key, text in options.items()),
+            "",
+            "--data.help TableDataModule and --model.help ReinforcedMIL list the options of the",
+            "data and of the model. --help-all lists those of Lightning's Trainer.",
+        ]
+    )
+
+
+def check_arguments(name: str, arguments: Sequence[str]) -> None:
+    """Refuse what is surely wrong. The parser, which needs torch, sees to the rest."""
+    keys = [each[2:].partition("=")[0].removesuffix("+") for each in arguments if each[:2] == "--"]
+    own = [*map(flag_of, COMMANDS[name].options)]
+    known = [*own, *RECIPE, "help"]
+    if any(key.endswith(("help", "print_config")) for key in keys):
+        return
+    has_config = "-c" in (each[:2] for each in arguments) or any(
+        "config".startswith(k) for k in keys
+    )
+    for key in keys:
+        section, _, option = key.replace(".init_args", "").partition(".")
+        if not any(each.startswith(section) for each in known):  # the parser takes abbreviations
+            flags = [f"--{each}" for each in (*known, *COMMON)]
+            raise InputError(f"There is no option --{key}. {suggest(f'--{key}', flags)}")
+        is_default = not (
+            has_config
+            or "run" in own
+            or name == "demo"
+            or {section, f"{section}.class_path"} & set(keys)
+        )
+        if section in DEFAULTS and is_default:
+            owner, *files = DEFAULTS[section]
+            if (option := option.partition(".")[0]) not in (names := _arguments_in(files)):
+                raise InputError(f"{owner} has no option {option!r}. {suggest(option, names)}")
+    for option in [
+        each for each in ("run", "out") if each in own and name != "demo" and not has_config
+    ]:
+        if not any(option.startswith(key) for key in keys):
+            raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
+
+
+def _arguments_in(files: Sequence[str]) -> list[str]:
+    nodes = (node for file in files for node in ast.walk(ast.parse((PACKAGE / file).read_bytes())))
+    inits = (
+        node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "__init__"
+    )
+    return sorted({argument.arg for init in inits for argument in init.args.args[1:]})

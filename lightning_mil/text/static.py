@@ -1,0 +1,128 @@
+"""Static features: a text is the sum of what the transformer makes of each token alone."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.numpy import load_file, save_file
+from scipy import sparse
+from torch import Tensor
+
+from lightning_mil.bags import offsets_of
+from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.spelling import Spellings, marks_of
+from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
+
+TABLE_FILE = "static.safetensors"
+TOKENS_TO_CENTRE = 1024
+LARGEST_WHOLE_TABLE = 65536  # of a larger vocabulary, only the tokens that were met are saved
+
+
+class StaticEncoder(Encoder):
+    """Each token's row is centred, and counts by its rarity and the root of its count.
+
+    A row is made when its token is first met. ``reader`` is the transformer itself.
+    """
+
+    def __init__(self, reader: TransformerEncoder, folder: Path) -> None:
+        super().__init__()
+        self.reader, self.dtype, self.seen = reader, reader.dtype, reader.seen
+        self.n_features, self.max_length, self.pad_id = (
+            reader.n_features,
+            reader.max_length,
+            reader.pad_id,
+        )
+        self.table = np.zeros((len(reader.tokenizer), self.n_features), np.float32)
+        self.is_made = np.zeros(len(self.table), dtype=bool)
+        self.marks = before, after = marks_of(reader.tokenizer)
+        self.is_made[[*reader.tokenizer.all_special_ids, *before, *after]] = True  # as zeros
+        is_plain = Spellings.suits(reader.tokenizer) and not getattr(reader, "prompt", "")
+        self.spellings = Spellings(reader.tokenizer) if is_plain else None
+        if (folder / TABLE_FILE).is_file():
+            stored = load_file(folder / TABLE_FILE)
+            self.table[stored["tokens"]], self.is_made[stored["tokens"]] = stored["rows"], True
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        if self.spellings is None:
+            return self.reader.tokenize(texts)
+        most = self.max_length * CHARACTERS_PER_TOKEN
+        tokens, over = self.spellings.tokenize([text[:most] for text in texts], self.max_length)
+        return tokens, [cut or len(text) > most for cut, text in zip(over, texts, strict=True)]
+
+    def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        tokens, cut = self.tokenize(texts)
+        ids = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
+        layout = (np.ones(len(ids), np.float32), ids, offsets_of(np.array([*map(len, tokens)])))
+        counts = sparse.csr_array(layout, (len(texts), len(self.table)))
+        counts.sum_duplicates()
+        self.make(counts.indices)
+        return (counts.sqrt() @ self.table).astype(np.float16), np.array(cut, dtype=bool)
+
+    def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+        """The same as ``embed``, for rows that are made."""
+        counts = ((token_ids[:, :, None] == token_ids[:, None]) & mask[:, None]).sum(-1)
+        weights = mask / counts.clamp(min=1).float().sqrt()
+        return (weights[:, None] @ F.embedding(token_ids, torch.from_numpy(self.table)))[:, 0]
+
+    def make(self, tokens: np.ndarray) -> None:
+        if len(new := np.unique(tokens[~self.is_made[tokens]])):
+            rows = F.normalize(self._alone(new) - self._centre).numpy() * self._rarity[new, None]
+            self.table[new], self.is_made[new] = rows.astype(np.float16), True  # as they are saved
+
+    @cached_property
+    def _rarity(self) -> np.ndarray:
+        """A stand-in for idf that needs no corpus, so that the features can be cached.
+
+        Tokenizers number their words roughly from the commonest, and by Zipf's law idf is the log
+        of that rank. Single characters and reserved tokens lie outside that order.
+        """
+        numbers = [[number] for number in range(len(self.table))]
+        tokens = [
+            token.strip().removeprefix("##")
+            for token in self.reader.tokenizer.batch_decode(numbers)
+        ]
+        is_word = np.array([len(token) > 1 and token[0] not in "[<" for token in tokens])
+        is_plain = np.array([token.isascii() for token in tokens])
+        return np.log(np.where(is_word, is_word.cumsum() + 2, np.where(is_plain, 3, 1000))) / 10
+
+    @cached_property
+    def _centre(self) -> Tensor:
+        return self._alone(
+            np.arange(0, len(self.table), len(self.table) // TOKENS_TO_CENTRE + 1)
+        ).mean(0)
+
+    @torch.inference_mode()
+    def _alone(self, tokens: np.ndarray) -> Tensor:
+        """Each token as a whole text, between the marks that the tokenizer puts round one."""
+        texts = [[*self.marks[0], token, *self.marks[1]] for token in tokens.tolist()]
+        return self.reader.encode_tokens(texts, pad_to=1).cpu()
+
+    def settings(self) -> dict[str, object]:
+        return self.reader.settings()
+
+    def unread_script(self, texts: Sequence[str]) -> str | None:
+        return self.reader.unread_script(texts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _marked(self.reader.fingerprint)
+
+    @cached_property
+    def identity(self) -> str:
+        return _marked(self.reader.identity)
+
+    def save(self, folder: Path) -> None:
+        self.reader.save(folder)
+        if len(self.table) <= LARGEST_WHOLE_TABLE:
+            self.make(np.arange(len(self.table)))
+        rows = self.table[self.is_made].astype(np.float16)
+        save_file({"tokens": np.flatnonzero(self.is_made), "rows": rows}, folder / TABLE_FILE)
+
+
+def _marked(digest: str) -> str:
+    return hashlib.sha256(f"static 1 {digest}".encode()).hexdigest()[:32]

@@ -1,0 +1,105 @@
+"""An export predicts as the model does, in a process that cannot import torch or this package."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_mil.data.embedding import bare_bags
+from lightning_mil.data.given import corpus_of
+from lightning_mil.store import example
+from lightning_mil.store.export import _unspaced_ranges
+from lightning_mil.text import characters
+from lightning_mil.text.words import TermCounts
+from tests.corpora import people
+
+WITHOUT_TORCH = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["torch", "lightning_mil", "transformers", "pyarrow", "scipy"]))
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+ODD_BAGS = [["w1"], ["zzz"], ["PURR, w2!", " ", "bark\tw3 " * 40], ["w4 great"] * 30]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--data.label=pet", "--data.target=classes", "--model.pooling=Attention"],
+        ["--config=methods/skim"],
+    ],
+)
+def test_the_export_matches_predict(options, people_arguments, cli, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "out"
+    cli(
+        "fit",
+        *people_arguments,
+        *options,
+        "--model.bag_size=3",
+        "--data.max_texts=20",
+        "--out",
+        run,
+    )
+    cli("export", "--run", run, "--out", out)
+    bags = [*people(12, seed=3).groupby("bag")["text"].agg(list), *ODD_BAGS]
+    (tmp_path / "bags.json").write_text(json.dumps(bags))
+    pd.DataFrame({"text": bags}).to_parquet(tmp_path / "t.parquet")
+    new = ["--data.path", tmp_path / "t.parquet", "--data.precision=fp32"]
+    cli("predict", "--run", run, *new, "--output", tmp_path / "p.csv")
+    command = [sys.executable, "-c", WITHOUT_TORCH, out / "example.py", tmp_path / "bags.json"]
+    printed, expected = (
+        json.loads(subprocess.check_output(command)),
+        pd.read_csv(tmp_path / "p.csv"),
+    )
+    if "mood" in expected:
+        np.testing.assert_allclose([bag["mood"] for bag in printed], expected["mood"], atol=1e-3)
+        printed = [bag["pet"] for bag in printed]
+    np.testing.assert_allclose(printed, expected.filter(regex="p_(cat|dog)"), atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def counter():
+    model = object.__new__(example.Model)
+    model.unspaced = {
+        chr(code) for first, last in _unspaced_ranges() for code in range(first, last + 1)
+    }
+    model.settings = {"runs": [characters.SHORTEST, characters.LONGEST, int(characters.MULTIPLIER)]}
+    return model
+
+
+@given(
+    st.text(
+        "ab \u0130\u03a3e\u0301\u732b\u306e\u0e01\u0e34_-'7\xa0\n\U0001f600\u2028\x1c\u200b",
+        max_size=30,
+    )
+)
+def test_the_example_counts_the_terms_that_the_model_counts(counter, text):
+    texts = bare_bags(corpus_of([["x" + text]])).texts
+    words, grams = TermCounts(texts), characters.GramCounts(texts)
+    terms = np.repeat(
+        words.terms(np.arange(words.matrix.shape[1])), words.matrix.toarray()[0].astype(int)
+    )
+    assert sorted(counter.words("x" + text)) == sorted(terms)
+    times = (grams.chunks_of_texts @ grams.grams_of_chunks).toarray()[0].astype(int)
+    assert sorted(counter.runs("x" + text)) == sorted(
+        np.repeat(grams.hashes.to_numpy().view(np.uint64), times)
+    )
+
+
+def test_what_cannot_be_exported_is_refused_by_name(points_arguments, cli, refusal, tmp_path):
+    cli(
+        "fit",
+        *points_arguments,
+        "--config=methods/mil",
+        "--model.epochs=1",
+        "--out",
+        tmp_path / "run",
+    )
+    message = refusal("export", "--run", tmp_path / "run", "--out", tmp_path / "out")
+    assert "SupervisedMIL cannot be exported" in message
+    assert not (tmp_path / "out").exists()
