@@ -3,16 +3,18 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.covariates import N_TEXTS
-from lightning_mil.data import BagDataModule
+from lightning_mil.data import BagDataModule, TableDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.given import corpus_of, covariates_of
@@ -23,6 +25,7 @@ from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
+from lightning_mil.runs.monitor import review_queue
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.text.encoder import Encoder
@@ -136,6 +139,27 @@ class Predictor:
         evidence = [explain(model, embedded) for model in self._model.per_target]
         return evidence_table(self._model.targets, corpus, evidence).astype({"bag": int})
 
+    def running_scores(self, bags: Bags) -> list[np.ndarray]:
+        """For each bag, the probability of the alerts' class after each text, in their order."""
+        embedded = self._read(list(bags), max_texts=False)[1]
+        return np.split(expit(self._model.watch(embedded).logits), embedded.offsets[1:-1])
+
+    def monitor(
+        self, table: Any, state: str | os.PathLike[str] | None = None, **columns: Any
+    ) -> pd.DataFrame:
+        """What the ``monitor`` command writes, for a DataFrame or a file.
+
+        ``columns`` are arguments of ``TableDataModule``, where the training table's differ.
+        """
+        schema, unused = (
+            self._model.schema,
+            ("label", "classes", "group", "covariates", "max_texts"),
+        )
+        data = TableDataModule(table, **schema.table | dict.fromkeys(unused) | columns)
+        embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
+        folder = None if state is None else Path(state).expanduser()
+        return review_queue(self._model, data.pieces(), embed, folder)
+
     def score_contexts(
         self, phrases: Sequence[str], bags: Bags, labels: Iterable[Any], contexts: Iterable[Any]
     ) -> pd.DataFrame:
@@ -153,9 +177,12 @@ class Predictor:
         cautions_about(self._model, embedded := replace(embedded, covariates=cells))
         return embedded
 
-    def _read(self, bags: list[Any], **of_bags: list[Any]) -> tuple[Corpus, BagSet]:
+    def _read(
+        self, bags: list[Any], max_texts: bool = True, **of_bags: list[Any]
+    ) -> tuple[Corpus, BagSet]:
         schema = self._model.schema
-        corpus = corpus_of(bags, schema.table, has_features=self._encoder is None, **of_bags)
+        table = schema.table if max_texts else schema.table | {"max_texts": None}
+        corpus = corpus_of(bags, table, has_features=self._encoder is None, **of_bags)
         return corpus, bags_for(
             schema, self._encoder, corpus, None, corpus.labels if "label" in of_bags else None
         )

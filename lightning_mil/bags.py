@@ -1,7 +1,7 @@
 """Bags as every layer sees them: row numbers into one flat table, and padded batches of those."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -89,6 +89,7 @@ class BagSet:
     people: np.ndarray | None = None  # the user's own groups, if there are any
     covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
     reader: FeatureSource | None = None  # where ``features`` are static: the transformer's
+    verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -101,6 +102,23 @@ class BagSet:
     def owners(self) -> np.ndarray:
         """The bag of each instance."""
         return np.repeat(np.arange(len(self)), self.sizes)
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each instance's place in its bag."""
+        return np.asarray(np.arange(len(self.rows)) - self.offsets[self.owners])
+
+    def text_by_text(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
+        """Read each instance as a bag of its own. ``read`` also gets the bags they are from."""
+        parts = []
+        for start in range(0, len(self.rows), INSTANCES_PER_BATCH):
+            owners, rows = (
+                own[start : start + INSTANCES_PER_BATCH] for own in (self.owners, self.rows)
+            )
+            of_bags = {name: getattr(self, name)[owners] for name in ("targets", "ids", "groups")}
+            of_bags |= {"offsets": np.arange(len(rows) + 1), "people": None, "covariates": {}}
+            parts.append(read(replace(self, rows=rows, **of_bags), owners))
+        return np.concatenate(parts)
 
     @property
     def bag_keys(self) -> np.ndarray:
@@ -124,7 +142,7 @@ class BagSet:
         """Each instance's place in its bag, from 0 for the highest score."""
         ranks = np.empty(len(scores), dtype=np.int64)
         order = np.lexsort((-scores, self.owners))
-        ranks[order] = np.arange(len(scores)) - self.offsets[self.owners]
+        ranks[order] = self.places
         return ranks
 
     def cut(self, size: int, seed: int) -> "BagSet":

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from lightning_mil.alerts.alarm import Alarm, AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.conformal import ranked_errors
 from lightning_mil.blend.controls import fit_controls
@@ -77,6 +78,7 @@ def fit_blend(
     known: Known,
     val: BagSet,
     network: Network,
+    alert: AlertGoal | None = None,
 ) -> Blend:
     """With members, on all training bags. Otherwise validation must say what the network adds."""
     target, blend, train = schema.target, Blend(), known.bags
@@ -91,6 +93,9 @@ def fit_blend(
         fitting = _Fitting(blend, fitted, weigher, CUT_SIZES if "calibration" in wanted else ())
         if network.read_unseen:
             unseen, outputs = train, fitting.on_training_bags(train, network.read_unseen)
+            if alert:
+                opinions = fitting.text_opinions(train, network.read_unseen)
+                blend.alarm = Alarm.fit(alert, target, opinions, train)
         else:
             unseen, outputs = val, fitting.on_validation_bags(train, val, network.read)
     else:
@@ -127,6 +132,13 @@ class _Fitting:
         mix = self.weigher.stacked(whole, ["network", *self.fitted])
         self.blend.mix = self.weigher.calibrated(mix, [whole], short)
         return self.blend.mix(whole.outputs, whole.amounts)
+
+    def text_opinions(self, train: BagSet, read_unseen: UnseenReader) -> np.ndarray:
+        """As ``Blend.text_opinions``, each by what left the text's bag out."""
+        parts = [each.read_unseen for name, each in self.fitted.items() if name != "reader"]
+        return train.text_by_text(
+            lambda *texts: np.hstack([read(*texts) for read in (read_unseen, *parts)])
+        )
 
     def on_validation_bags(
         self, train: BagSet, val: BagSet, read: Callable[[BagSet], np.ndarray]

@@ -1,5 +1,6 @@
 """The blend: a network's outputs and some linear parts, weighed and calibrated."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 import torch
 from torch import nn
 
+from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.controls import Controls
 from lightning_mil.blend.linear import VIEWS, LinearPart, view_of
@@ -54,6 +56,7 @@ class Blend(nn.Module):
         # If validation bags fitted the mix: their keys, and outputs that did not use their labels.
         self.held_out: dict[str, np.ndarray] = {}
         self.controls: Controls | None = None
+        self.alarm: Alarm | None = None
         # For a number: ``ranked_errors`` of the language alone and, with controls, of both.
         self.errors: dict[str, np.ndarray] = {}
 
@@ -83,6 +86,13 @@ class Blend(nn.Module):
             return network
         amounts = self.amounts(bags)
         return self.mix(self.opinions(bags, network, selected), amounts)
+
+    def text_opinions(self, bags: BagSet, network: Callable[[BagSet], np.ndarray]) -> np.ndarray:
+        """The network's and the parts' on each text alone. The reader needs a selection."""
+        parts = [part.outputs for name, part in self.parts.items() if name != "reader"]
+        return bags.text_by_text(
+            lambda texts, _: np.hstack([read(texts) for read in (network, *parts)])
+        )
 
     def controlled(self, bags: BagSet, language: np.ndarray) -> np.ndarray | None:
         """The outputs with the covariates, if both the model and the bags have them."""
@@ -123,6 +133,8 @@ class Blend(nn.Module):
             groups["mix"] = asdict(self.mix) | {"reads_texts": self.reads_texts}
         if self.controls:
             groups["controls"] = self.controls.arrays()
+        if self.alarm:
+            groups["alarm"] = self.alarm.arrays()
         for name, part in self.parts.items():
             groups[name] = {"weights": part.weights, "intercept": part.intercept}
             groups[name] |= part.view.arrays()
@@ -142,6 +154,8 @@ class Blend(nn.Module):
         self.errors = groups.get("errors", {})
         if "controls" in groups:
             self.controls = Controls.of(groups["controls"])
+        if "alarm" in groups:
+            self.alarm = Alarm.of(groups["alarm"])
         if "mix" in groups:
             self.reads_texts = bool(groups["mix"].pop("reads_texts"))
             self.mix, self.held_out = Mix(**groups["mix"]), groups.get("held_out", {})

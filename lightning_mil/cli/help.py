@@ -36,7 +36,7 @@ COMMANDS = {
         "Train a model, test it once, and write a run folder",
         f"{TABLE} --data.label party --out RUN",
         ("out", "hide_text"),
-        TRAINING,
+        (*TRAINING, "data.time", "alert.label", "alert.precision"),
     ),
     "analyze": Command(
         "training",
@@ -61,6 +61,13 @@ COMMANDS = {
         "--run RUN --data.path new.csv --output predictions.csv",
         (*RUN, "output", "neutral_band", "coverage"),
         NEW_TABLE,
+    ),
+    "monitor": Command(
+        "using",
+        "Follow streams of texts, and write the review queue",
+        "--run RUN --data.path new.csv --state DIR --output alerts.csv",
+        (*RUN, "state", "output"),
+        (*NEW_TABLE, "data.time"),
     ),
     "explain": Command(
         "using",
@@ -121,6 +128,9 @@ COMMON = {
     "data.covariates": "Columns to control for.",
     "data.context": "The column of contexts.",
     "data.encoder": "A transformers model's name or folder.",
+    "data.time": "The column of turn numbers or dates, which orders each bag.",
+    "alert.label": "The class to alert on early, in a stream of texts.",
+    "alert.precision": "The share of alerts that must be right.",
     "config": "A YAML, or a shipped one such as methods/skim.",
 }
 RECIPE = (
@@ -130,6 +140,7 @@ RECIPE = (
     "data",
     "model",
     "blend",
+    "alert",
     "convnet",
     "trainer",
 )

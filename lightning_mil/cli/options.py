@@ -6,6 +6,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "out": {"type": str | None, "help": "The folder to write."},
     "output": {"type": str | None, "help": "The file to write."},
     "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
+    "state": {"type": str | None, "help": "A folder that remembers the rows of earlier calls."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
     "hide_text": {"action": "store_true", "help": "Leave all texts and words out of the report."},
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},

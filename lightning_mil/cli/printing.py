@@ -10,6 +10,11 @@ def print_scores(metrics: Mapping[str, float]) -> None:
         if found and start.startswith("test") and metric in ("macro_f1", "r2"):
             own = {name.removeprefix(f"{start}/"): value for name, value in metrics.items()}
             _print_target(start.removeprefix("test").removeprefix("/"), metric, own)
+    if "test/latency_f1" in metrics:
+        print("Test alerts")
+        for name in ("alert_precision", "alert_recall", "median_delay", "latency_f1"):
+            if f"test/{name}" in metrics:
+                print(f"  {name.removeprefix('alert_'):<17}{metrics[f'test/{name}']:.3f}")
 
 
 def _print_target(name: str, metric: str, scores: Mapping[str, float]) -> None:

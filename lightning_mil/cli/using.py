@@ -4,6 +4,7 @@ import argparse
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 
 from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
+from lightning_mil.data.embedding import bags_for
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_json
+from lightning_mil.io.files import write_json, write_table
 from lightning_mil.io.folders import files_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs import using
+from lightning_mil.runs.monitor import STATE_FILE, review_queue
 from lightning_mil.runs.outputs import (
     STUDY_CONFIG,
     WRITES,
@@ -31,6 +34,7 @@ from lightning_mil.runs.using import Inputs
 from lightning_mil.store.folder import ModelFolder, task_config
 
 CONTEXTS_TO_PRINT = 10
+USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}
 SCORES_FILE = Path("test-metrics.json")
 
 
@@ -45,6 +49,18 @@ def test(arguments: list[str]) -> None:
 def predict(arguments: list[str]) -> None:
     cli, inputs = _open("predict", arguments, "test", False)
     using.write_predictions(inputs, _output(cli), cli.config.neutral_band, cli.config.coverage)
+
+
+def monitor(arguments: list[str]) -> None:
+    cli, inputs = _open("monitor", arguments, "test", False)
+    model, state = inputs.model, cli.config.state and Path(cli.config.state).expanduser()
+    pieces = inputs.data.pieces() if inputs.is_new else [inputs.corpus]
+    embed = partial(
+        bags_for, model.schema, inputs.encoder, cache_dir=inputs.data.cache_dir, labels=None
+    )
+    queue = review_queue(model, pieces, embed, state)
+    write_table(output := _output(cli, "monitor"), queue)
+    print(f"Wrote {len(queue):,} bags to {output}, {queue['alert'].sum():,} of them with an alert")
 
 
 def export(arguments: list[str]) -> None:
@@ -96,8 +112,8 @@ def _evaluate(command: str, split: str, arguments: list[str]) -> None:
             print(f"Wrote {output}")
 
 
-def _output(cli: RecipeParser) -> Path:
-    return Path(cli.config.output or "predictions.csv").expanduser()
+def _output(cli: RecipeParser, command: str = "predict") -> Path:
+    return Path(cli.config.output or USUAL_OUTPUTS[command]).expanduser()
 
 
 @contextmanager
@@ -117,10 +133,12 @@ def _check_outputs(cli: RecipeParser, command: str, run: Path, stored: dict[str,
     ]
     if command in WRITES:
         OutFolder(required_path(cli, "out"), command, inputs).check()
-    elif cli.config.output or command == "predict":
-        spare_inputs([_output(cli)], [*inputs, *cli.config_files(), *parts_of_run(run)])
+    elif cli.config.output or command in USUAL_OUTPUTS:
+        if state := cli.config.get("state"):
+            inputs.append(Path(state).expanduser() / STATE_FILE)
+        spare_inputs([_output(cli, command)], [*inputs, *cli.config_files(), *parts_of_run(run)])
         if not cli.config.output:
-            spare_unless_predictions(_output(cli))
+            spare_unless_predictions(_output(cli, command))
 
 
 def _print_metrics(metrics: dict[str, float]) -> None:
@@ -167,12 +185,10 @@ def _open(
             raise InputError(f"The model of {run} was trained on all its bags. Give --data.path.")
     if known.path is None:
         raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
-    # A new table may lack the groups and the covariates, so ``Inputs`` asks for those itself.
-    table = folder.schema.table | {
-        "cache_dir": _usable_cache(stored),
-        "group": None,
-        "covariates": None,
-    }
+    table = folder.schema.table | {"cache_dir": _usable_cache(stored)}
+    table |= dict.fromkeys(using.OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
+    if command == "monitor":
+        table |= {"time": folder.schema.table.get("time"), "max_texts": None}
     table |= {} if labelled else {"label": None, "classes": None}
     if len(folder.schema.targets) > 1 and labelled:
         table["label"] = folder.schema.targets.names

@@ -41,6 +41,8 @@ class Columns:
     context: str | None = None
     witness: str | None = None
     covariates: Names = None
+    time: str | None = None
+    verdict: str | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -77,7 +79,8 @@ def assemble(
     ``elsewhere`` names those of ``columns.of_bags`` that another table will give.
     """
     own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
-    used = [*columns.texts, *as_list(columns.bag), *own.values(), *as_list(columns.witness)]
+    of_texts = filter(None, (columns.witness, columns.time, columns.verdict))
+    used = [*columns.texts, *as_list(columns.bag), *own.values(), *of_texts]
     taken = {table.require(name) for name in used}
     notes = table.notes
     notes["rows read"] = len(table.rows)
@@ -110,12 +113,14 @@ def assemble(
     if instances.empty:
         raise InputError(f"{table.source} holds no texts.")
     instances = instances.iloc[np.argsort(codes[instances["at"]], kind="stable")]
-    at = instances.pop("at").to_numpy()
+    at = instances["at"].to_numpy()
     instances["row"] = np.asarray(table.rows)[at]
     if table.files:
         instances["file"] = np.asarray(table.files, dtype=object)[at]
     if columns.witness:
         instances["witness"] = table.numbers(columns.witness)[at] > 0
+    if columns.verdict:
+        instances["verdict"] = np.array(table.names(columns.verdict), dtype=object)[at]
     sizes = np.bincount(codes[at], minlength=len(bags))
     if sizes.max() > LARGEST_BAG:
         name = bag_ids[sizes.argmax()]

@@ -23,6 +23,7 @@ from lightning_mil.data.groups import with_groups_linked
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
 from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.verdicts import verdicts_of
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.folders import files_of
@@ -41,7 +42,7 @@ ENCODER_DEFAULTS = {
     "static": False,
 }
 TABLE_DEFAULTS = {"sentences": False} | dict.fromkeys(
-    ("max_texts", "classes", "group", "covariates")
+    ("max_texts", "classes", "group", "covariates", "time", "day_first")
 )
 
 
@@ -438,7 +439,8 @@ class BagDataModule(LightningDataModule):
 
     @cached_property
     def _bare(self) -> BagSet:
-        return bare_bags(self.split.corpus, self.split.targets)
+        bags = bare_bags(self.split.corpus, self.split.targets)
+        return replace(bags, verdicts=verdicts_of(self.split))
 
     @property
     def _device(self) -> torch.device:

@@ -21,7 +21,9 @@ class Corpus:
     have ``split``, ``subgroup``, ``context``, and ``person``, the group as the user gave it.
     Several labels, further groups and covariates are ``label:NAME``, ``group:NAME`` and
     ``covariate:NAME``. ``instances`` has ``row``, the place in the
-    user's file, and may have ``witness``, and ``start`` and ``end`` for a sentence in a document.
+    user's file, and may have ``witness``, ``verdict``, and ``start`` and ``end`` for a sentence
+    in a document. With times it has ``time``, ``when`` (as typed) and ``tie``, which orders those
+    of one time. ``at`` is the place in the table that was read.
     """
 
     bags: pd.DataFrame
@@ -31,6 +33,7 @@ class Corpus:
     features: np.ndarray | None = None
     feature_names: tuple[str, ...] = ()
     notes: Counter[str] = field(default_factory=Counter)
+    day_first: bool | None = None  # how its dates were read
 
     def __len__(self) -> int:
         return len(self.bags)
@@ -39,6 +42,11 @@ class Corpus:
         """The bags' columns of a role that there may be several of, by name."""
         found = (name for name in self.bags if name.startswith(f"{role}:"))
         return {name.partition(":")[2]: self.bags[name].to_numpy(object) for name in found}
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The bag of each instance."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     @property
     def labels(self) -> dict[str, list[str]]:
@@ -67,16 +75,21 @@ class Corpus:
         """A hash of everything that training depends on."""
         names = ["bag", "group", "label", "split", *(name for name in self.bags if ":" in name)]
         described = self.bags.filter(names).to_json().encode()
+        if "verdict" in self.instances:
+            described += self.instances["verdict"].to_json().encode()
         return hashlib.sha256(described + self.keys.tobytes() + self.offsets.tobytes()).hexdigest()
 
     def subset(self, bags: np.ndarray) -> "Corpus":
         return self._take(bags, *take_ranges(self.offsets, bags))
 
     def first_instances(self, most: int) -> "Corpus":
-        sizes = np.diff(self.offsets)
-        places = np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], sizes)
-        kept = np.flatnonzero(places < most)
-        return self._take(np.arange(len(self)), kept, offsets_of(sizes.clip(max=most)))
+        places = np.arange(self.offsets[-1]) - self.offsets[self.owners]
+        return self.with_instances(np.flatnonzero(places < most))
+
+    def with_instances(self, kept: np.ndarray) -> "Corpus":
+        """Only these, which must stay bag after bag. A bag that has none left is dropped."""
+        bags, sizes = np.unique(self.owners[kept], return_counts=True)
+        return self._take(bags, kept, offsets_of(sizes))
 
     def _take(self, bags: np.ndarray, members: np.ndarray, offsets: np.ndarray) -> "Corpus":
         return replace(

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.groups import notice_unnamed_groups
 from lightning_mil.data.tidying import matching, suspect_codes, tidy
+from lightning_mil.data.timeline import in_time_order, split_by_time
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.notices import notice
@@ -51,6 +53,11 @@ class TableDataModule(BagDataModule):
         header: Whether the table has one. If not, its columns are c1, c2 and so on.
         encoding: The file's encoding, if it is not UTF-8, UTF-16 or cp1252.
         missing: Values that mean no label, such as -99, and placeholders for an id or a text.
+        time: A column of turn numbers, epoch counts or dates, which orders each bag.
+        day_first: Whether 03/04/2024 is in April, where the column itself does not show it.
+        split_by_time: Train on the people who began first, and test on those who began last.
+        instance_label: A mostly empty column of reviewers' verdicts on single texts: 1 or 0, or a
+            class. Those in training bags are trained on.
     """
 
     def __init__(
@@ -70,6 +77,10 @@ class TableDataModule(BagDataModule):
         header: bool = True,
         encoding: str | None = None,
         missing: list[int | float | str] | int | float | str | None = None,
+        time: str | None = None,
+        day_first: bool | None = None,
+        split_by_time: bool = False,
+        instance_label: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.label = label
@@ -85,6 +96,8 @@ class TableDataModule(BagDataModule):
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
+        self.columns = replace(self.columns, verdict=instance_label)
+        self.time, self.day_first, self.split_by_time = time, day_first, split_by_time
 
     def read(self) -> Corpus:
         wanted = self._wanted
@@ -109,12 +122,22 @@ class TableDataModule(BagDataModule):
             corpus = self._read_with_labels(table, labels, columns)
         else:
             corpus = self._assemble(table, columns)
+        if columns.time:
+            corpus = in_time_order(corpus, table, columns.time, self.day_first)
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in filter(None, (table, labels) if columns.label else ()):
             ids = source.names(columns.bag) if columns.bag else row_ids(source)
             notice_unnamed_groups(corpus, source, ids, columns.names)
         return corpus
+
+    @cached_property
+    def grouped(self) -> Corpus:
+        if not self.split_by_time:
+            return super().grouped
+        if self.folds > 1:
+            raise InputError("--data.split_by_time makes one split, so it takes no folds.")
+        return split_by_time(super().grouped)
 
     def pieces(self) -> Iterator[Corpus]:
         path, texts = self.path, self.columns.texts
@@ -138,7 +161,7 @@ class TableDataModule(BagDataModule):
 
     @property
     def _wanted(self) -> list[str]:
-        named = [*as_list(self.group), *as_list(self.covariates)]
+        named = [*as_list(self.group), *as_list(self.covariates), *as_list(self.time)]
         return [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
 
     @property
@@ -152,13 +175,13 @@ class TableDataModule(BagDataModule):
             return any((found := t.find(name)) and found not in t.lacking for t in tables)
 
         covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
-        columns = replace(columns, group=self.group, covariates=covariates)
+        columns = replace(columns, group=self.group, covariates=covariates, time=self.time)
         optional = set(self.taken_over)
         if not self.needs_labels and self.labels_path is None:
-            optional |= set(BAG_ROLES)
+            optional |= {*BAG_ROLES, "verdict"}
         absent = [
             role
-            for role in optional.intersection(BAG_ROLES)
+            for role in optional.intersection([*BAG_ROLES, "time", "verdict"])
             if not all(map(has, as_list(getattr(columns, role))))
         ]
         return replace(columns, **dict.fromkeys(absent))
@@ -167,16 +190,21 @@ class TableDataModule(BagDataModule):
         return replace(self.columns, bag=self.columns.bag or table.find("bag"))
 
     def table_settings(self) -> dict[str, Any]:
-        return super().table_settings() | {
-            "bag": self.columns.bag,
-            "text": self.columns.text,
-            "label": self.columns.label,
-            "group": self.group,
-            "features": list(self.corpus.feature_names) or None,
-            "sentences": self.sentences,
-            "header": self.header,
-            "missing": self.missing or None,
-        }
+        timed = {"time": self.time, "day_first": self.corpus.day_first} if self.time else {}
+        return (
+            super().table_settings()
+            | timed
+            | {
+                "bag": self.columns.bag,
+                "text": self.columns.text,
+                "label": self.columns.label,
+                "group": self.group,
+                "features": list(self.corpus.feature_names) or None,
+                "sentences": self.sentences,
+                "header": self.header,
+                "missing": self.missing or None,
+            }
+        )
 
     def _assemble(self, table: Table, columns: Columns, elsewhere: Collection[str] = ()) -> Corpus:
         corpus = assemble(table, columns, self.features, self.sentences, elsewhere, self.cache_dir)

@@ -18,6 +18,7 @@ from lightning_mil.evidence.cautions import nothing_selected
 from lightning_mil.evidence.faithfulness import SIZES, faithfulness
 from lightning_mil.evidence.page import MOST_CLASSES, confusion_of, write_page
 from lightning_mil.evidence.scores import Evidence
+from lightning_mil.evidence.streams import streams_data
 from lightning_mil.evidence.verdict import verdict
 from lightning_mil.io.notices import NOTICE
 from lightning_mil.tasks import BagTask
@@ -128,6 +129,7 @@ def _section(
         "doubt": judged and judged.doubt,
         "has_covariates": evidence.reading.language is not None,
         "tests": tests,
+        "alerts": streams_data(model, corpus, bags, labelled, hide_text),
         "is_skimmed": evidence.is_skimmed,
         "deletion": _deletion_figures(tests, bool(target.labels)),
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),

@@ -8,6 +8,9 @@ import numpy as np
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import NO_NUMBER, UNCLEAR_MARK, as_number, unclear_number
 
+YES_OR_NO = dict.fromkeys(("1", "true", "yes", "y"), True)
+YES_OR_NO |= dict.fromkeys(("0", "false", "no", "n"), False)
+
 
 def label_key(label: str) -> str:
     """What all spellings of one label share: ``Dem`` and ``dem``, or ``1`` and ``1.0``."""

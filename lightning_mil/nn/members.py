@@ -85,6 +85,13 @@ class Classifiers(Members):
             return torch.stack([member.project(features) for member in members])
         return self._thresholded(_together([member.head[1] for member in members], features))
 
+    def leanings(self, features: Tensor, label: int) -> Tensor:
+        """``(members, bags, instances)``: one class's additive output, before any threshold."""
+        members: list[Any] = list(self)
+        end = -1 if isinstance(members[0].head[-1], SoftThreshold) else None
+        each = [nn.Sequential(m.autoencoder, *[*m.head][:end])(features) for m in members]
+        return torch.stack(each)[..., label].float()
+
     def combine_each(self, projected: Tensor, mask: Tensor) -> Tensor:
         """Each member on its own part of the first dimension."""
         if self.is_additive:  # that pooling has no weights

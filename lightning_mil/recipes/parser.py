@@ -11,6 +11,7 @@ from jsonargparse import ArgumentError
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_mil import data, tasks
+from lightning_mil.alerts.alarm import Stop
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError, causes
 from lightning_mil.io.files import read_json
@@ -20,8 +21,17 @@ from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.recipes.yamls import config_argument, expand_configs
 from lightning_mil.storable import class_path
 
-RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "trainer")
+RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", "trainer")
 PATH_KEYS = ("path", "labels", "ages", "encoder", "cache_dir")
+ALERT_OPTIONS: tuple[tuple[str, Any, str], ...] = (
+    ("label", str | bool | int, "The class to alert on early."),
+    (
+        "precision",
+        float,
+        "The share of alerts that must be right. By default, the best latency-F1.",
+    ),
+    ("stop", Stop, "Alert at a threshold of the running score, or by a learned policy."),
+)
 DEFAULT_CLASSES = {
     "data": {"class_path": class_path(data.TableDataModule)},
     "model": {"class_path": class_path(tasks.ReinforcedMIL)},
@@ -71,6 +81,8 @@ class RecipeParser(LightningCLI):
             type=tasks.DocumentConvNet | None,
             help="Train a DocumentConvNet first, and use it as the encoder.",
         )
+        for name, kind, text in ALERT_OPTIONS:
+            parser.add_argument(f"--alert.{name}", type=kind | None, help=text)
         self._add_options(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -93,6 +105,7 @@ class RecipeParser(LightningCLI):
         recipe = Recipe(
             built.data, built.model, built.blend, built.convnet, built.trainer.as_dict()
         )
+        recipe.alert = {k: v for k, v in built.alert.items() if v is not None} or None
         for config in self._args:  # a run's own config repeats it, with the defaults of its day
             if config.startswith("--config=") and config.endswith("config.yaml"):
                 run = Path(config.partition("=")[2]).with_name("run.json")

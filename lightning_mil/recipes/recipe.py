@@ -23,6 +23,7 @@ class Recipe:
     convnet: DocumentConvNet | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
     version: int = 2  # of the work that this goes on with, which decides the defaults
+    alert: dict[str, Any] | None = None  # stands in for the model's
 
     def check(self) -> None:
         """Refuse what would fail later, before anything is embedded or written."""
@@ -41,7 +42,8 @@ class Recipe:
         if "reader" in self.blend_parts and not (self.data.static and self.members > 1):
             raise InputError(NO_READER)
         self.data.follow(None, {})
-        _ = self.data.split
+        with self.applied() as task:
+            task.check_alert(self.data.split.to_predict)
 
     def check_targets(self) -> None:
         for model in filter(None, (self.model, self.convnet)):
@@ -74,12 +76,14 @@ class Recipe:
     @contextmanager
     def applied(self) -> Iterator[BagTask]:
         """The model with this recipe's settings. They do not outlast it."""
-        task, own = self.model, (self.model.blend_parts, self.model.members)
+        task = self.model
+        own = (task.blend_parts, task.members, task.alert)
         task.blend_parts, task.members = self.blend_parts, self.members
+        task.alert = (task.alert or {}) | self.alert if self.alert else task.alert
         try:
             yield task
         finally:
-            task.blend_parts, task.members = own
+            task.blend_parts, task.members, task.alert = own
 
     def settled(self, config: dict[str, Any]) -> dict[str, Any]:
         """The config, with any defaults of an earlier version written out."""

@@ -31,7 +31,14 @@ from lightning_mil.targets import Target
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 EXTRAS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
-OF_SELECTION = ("witness_recall", "tokens_read")
+OF_MODELS: tuple[str, ...] = (
+    "witness_recall",
+    "tokens_read",
+    "alert_precision",
+    "alert_recall",
+    "median_delay",
+)
+OF_MODELS += ("erde_5", "erde_50", "latency_f1")
 Test = dict[str, Any]  # one method's outputs for one target on one split, as stored
 
 
@@ -138,7 +145,7 @@ class Cell:
                     test["margin"] = task.margin(model, is_controlled=name != self.method)
                     test["epochs"] = task.best_epoch(target) + 1
                     scores = targets.own(target, metrics, "test")
-                    test["row"] |= {key: scores[key] for key in OF_SELECTION if key in scores}
+                    test["row"] |= {key: scores[key] for key in OF_MODELS if key in scores}
                 if name != self.method:  # validation scores the language alone
                     del test["row"][f"val_{target.headline}"]
                 yield test

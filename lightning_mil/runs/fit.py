@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError, ModelWarning, require_known_format
 from lightning_mil.evaluation.baselines import BASELINES
@@ -142,6 +143,8 @@ def _finish(training: Training, task: BagTask, out: Path, hide_text: bool) -> di
             )
         ],
     }
+    if task.alert is not None and (shortfall := task.alarm.shortfall(AlertGoal.of(task.alert))):
+        record["shortfall"] = shortfall
     save_model(task, data.encoder, record, out / "model")
     save_baselines(baselines, out)
     write_json(out / "data.json", record["notes"])

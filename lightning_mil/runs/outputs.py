@@ -65,7 +65,7 @@ TRACES = {
     "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
 }
 ADDED_LATER = ("groups.csv", "subgroups.csv", BASELINES_FILE)
-OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group)?\s*"
+OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence)?\s*"
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:

@@ -43,6 +43,7 @@ from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks.reading import Reading
 
 log = logging.getLogger(__name__)
+OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, and a table may lack them
 CONTEXTS_TO_PLOT = 30
 
 
@@ -59,7 +60,7 @@ class Inputs:
         self.cautions: list[str] = []
         if corpus is None:
             schema = self.model.schema
-            self.data.take_over({name: schema.table.get(name) for name in ("group", "covariates")})
+            self.data.take_over({name: schema.table.get(name) for name in OPTIONAL_COLUMNS})
             self.data.read_labels_as(schema.targets)
         else:
             self.corpus = corpus

@@ -35,6 +35,7 @@ def task_config(task: tasks.BagTask) -> dict[str, Any]:
     """The arguments with which it trains."""
     arguments = {name: value for name, value in task.hparams.items() if not name.startswith("_")}
     arguments |= {"members": task.members} if "members" in arguments else {}
+    arguments |= {"alert": task.alert} if "alert" in arguments else {}
     return {
         "class_path": class_path(type(task)),
         "init_args": arguments | {"blend": task.blend_parts},

@@ -13,14 +13,16 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lightning_mil.alerts.alarm import Alarm, AlertGoal, Watch
 from lightning_mil.bags import BagSet, Batch
 from lightning_mil.blend.conformal import margin
 from lightning_mil.blend.fitting import BlendPart, Network, describe_parts, fit_blend
 from lightning_mil.errors import InputError, ModelWarning, require_positive, suggest
+from lightning_mil.evaluation.alerts import alert_scores
 from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.schema import BagSource, epochs_ended
-from lightning_mil.targets import Target
+from lightning_mil.targets import Target, Targets
 from lightning_mil.tasks.phases import Course, Phase
 from lightning_mil.tasks.predictions import predictions_table
 from lightning_mil.tasks.reading import Reading, from_all_ranks
@@ -30,6 +32,11 @@ log = logging.getLogger(__name__)
 NO_READER = (
     "The blend's reader needs texts, --data.static true, and 2 or more members that have not been "
     "trained before. --config methods/skim has these."
+)
+
+NO_ALERTS = (
+    "Alerts need one target, and a ReinforcedMIL with a blend and 2 or more members that have not "
+    "been trained before, as in default, rl, static and skim."
 )
 
 
@@ -50,6 +57,7 @@ class BagTask(ModelState):
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ()
     members = 1
+    alert: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -106,6 +114,17 @@ class BagTask(ModelState):
         for part in set(parts).difference(known := BlendPart.__args__):  # type: ignore[attr-defined]
             raise InputError(f"The blend has no part {part!r}. {suggest(part, known)}")
         return list(parts)
+
+    def check_alert(self, targets: Targets) -> None:
+        if self.alert is None:
+            return
+        if len(targets) > 1 or not (self.is_cross_fitted and self.blend_parts):
+            raise InputError(NO_ALERTS)
+        AlertGoal.of(self.alert).class_in(targets.only)
+
+    def measure(self, train: BagSet) -> None:
+        self.check_alert(self.targets)
+        super().measure(train)
 
     # Training.
 
@@ -223,13 +242,17 @@ class BagTask(ModelState):
         )
         if "reader" in self.blend_parts and not (is_honest and train.reader):
             raise InputError(NO_READER)
+        if (goal := None if self.alert is None else AlertGoal.of(self.alert)) and not is_honest:
+            raise InputError(NO_ALERTS)
         parts = describe_parts(self.blend_parts, self.schema, train, features_saw_labels)
         sides = (self.per_target, self.targets.known(train), self.targets.known(val))
         for model, known, (_, checked) in zip(*sides, strict=True):
             network = Network(model.network_outputs, None)
             if is_honest and self.blend_parts:
                 network = model.cross_fitted(known.bags, checked if len(checked) else known.bags)
-            model.blend = fit_blend(self.blend_parts, parts, model.schema, known, checked, network)
+            model.blend = fit_blend(
+                self.blend_parts, parts, model.schema, known, checked, network, goal
+            )
 
     # Reading and scoring.
 
@@ -253,6 +276,21 @@ class BagTask(ModelState):
 
     def network_outputs(self, bags: BagSet) -> np.ndarray:
         return self.read_all(bags, blended=False).outputs.numpy()
+
+    @property
+    def alarm(self) -> Alarm:
+        if self.blend.alarm is None:
+            raise InputError("This model has no alerts. Fit one with --alert.label and a class.")
+        return self.blend.alarm
+
+    def text_evidence(self, bags: BagSet) -> np.ndarray:
+        """What each text, read alone, adds to its bag's running score."""
+        opinions = self.blend.text_opinions(bags, lambda texts: self.network_outputs(texts)[0])
+        return self.alarm.evidence(opinions, self.target)
+
+    def watch(self, bags: BagSet) -> Watch:
+        """Read each bag as a stream."""
+        return self.alarm.watch(self.text_evidence(bags), bags)
 
     def fetch(self, bags: BagSet, chosen: np.ndarray) -> Batch:
         return Batch(bags, chosen).to(self.device)
@@ -281,6 +319,9 @@ class BagTask(ModelState):
         if split == "val":
             outputs = self.blend.for_validation(bags, reading.of_language.numpy())
         metrics = self.target.score(outputs, bags.targets)
+        if split == "test" and self.blend.alarm:
+            truth = bags.targets == self.alarm.label
+            metrics |= alert_scores(self.watch(bags).delays, truth, bags.sizes)
         if split == "test" and bags.reader:
             tokens = bags.reader.n_tokens(bags.rows)
             metrics["tokens_read"] = float(

@@ -100,7 +100,7 @@ class FineTunedMIL(ReinforcedMIL):
         names = inspect.signature(ReinforcedMIL).parameters.keys() & self.hparams.keys()
         settings = {name: self.hparams[name] for name in names} | self.classifier_settings()
         settings |= {"epochs": self.pretrain_epochs, "learning_rate": self.learning_rate}
-        settings |= {"members": self.members, "blend": []}
+        settings |= {"members": self.members, "blend": [], "alert": None}
         return ReinforcedMIL(**settings)
 
     @property

@@ -19,6 +19,7 @@ from lightning_mil.nn.members import Classifiers, Policies
 from lightning_mil.schema import Demand
 from lightning_mil.tasks.mil import MILTask
 from lightning_mil.tasks.phases import Phase
+from lightning_mil.tasks.verdicts import Verdicts
 
 WIDTH_BEFORE_POOLING = 64
 
@@ -65,6 +66,7 @@ class ReinforcedMIL(MILTask):
             pooling and 64 for the others: the maximum of raw features, for one, says little.
         members: How many members; by default 5. A single one trains on all the training bags, and
             the blend must then learn from the validation bags.
+        alert: Also learn to alert early on a stream. A dict of the ``--alert`` options.
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = (
@@ -93,6 +95,7 @@ class ReinforcedMIL(MILTask):
         epochs: int = 20,
         patience: int = 5,
         members: int | None = None,
+        alert: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -110,7 +113,7 @@ class ReinforcedMIL(MILTask):
             raise InputError("n_samples must be at least 2: the others are each one's baseline.")
         if bottleneck is None and not isinstance(self._pooling[0], Additive):
             self.bottleneck = WIDTH_BEFORE_POOLING
-        self.automatic_optimization = False
+        self.automatic_optimization, self.alert = False, alert
         self.n_samples, self.warmup_epochs = n_samples, warmup_epochs
         self.policy_sizes, self.policy_learning_rate = policy_sizes or [], policy_learning_rate
         self.feature_dropout, self.members = feature_dropout, members or self.default_members
@@ -198,10 +201,11 @@ class ReinforcedMIL(MILTask):
         self.on_train_epoch_start()  # which a fit that resumes within an epoch skips
 
     def on_train_epoch_start(self) -> None:
-        self.teams = self.teams_for(self.source.served("train"))
+        self.teams = self.teams_for(train := self.source.served("train"))
+        self.verdicts = Verdicts.of(train, self.per_target[0].scaler, self.device)
 
     def on_train_end(self) -> None:
-        self.teams = []
+        self.teams, self.verdicts = [], None
 
     @property
     def is_cross_fitted(self) -> bool:
@@ -263,7 +267,8 @@ class ReinforcedMIL(MILTask):
             selections = [sampling.top(noise, batch.mask, self.bag_size) for noise in noises]
         else:
             drawn = [self.policy_loss(team, batch, features) for team in teams]
-            self.update(policy_optimizer, self._total([loss for loss, _ in drawn], teams))
+            loss = self._total([loss for loss, _ in drawn], teams)
+            self.update(policy_optimizer, loss + self._verdict_loss(of_policy=True))
             selections = [selection for _, selection in drawn]
         losses = []
         for team, selection in zip(teams, selections, strict=True):
@@ -271,7 +276,7 @@ class ReinforcedMIL(MILTask):
             outputs = team.classifiers.read_each(selected, selection.mask)
             losses.append(-(team.weights_of(batch) * team.log_likelihood(outputs, batch)).mean())
             self.track(loss=losses[-1])
-        self.update(classifier_optimizer, self._total(losses, teams))
+        self.update(classifier_optimizer, self._total(losses, teams) + self._verdict_loss(False))
 
     def policy_loss(self, team: Team, batch: Batch, features: Tensor) -> tuple[Tensor, Selection]:
         """REINFORCE's loss, and one of the selections that each member drew for it."""
@@ -298,6 +303,19 @@ class ReinforcedMIL(MILTask):
             )
             outputs = classifiers.combine_each(*by_member)
         return team.log_likelihood(outputs.transpose(0, 1), batch).flatten(1)
+
+    def _verdict_loss(self, of_policy: bool) -> Tensor | float:
+        if self.verdicts is None:
+            return 0.0
+        (team,), sample = self.teams, self.verdicts.sample()
+        features = sample.features.to(self.dtype)[None]
+        if of_policy:
+            return sample.ranking_loss(team.policies.each(features)[:, 0], team.weights)
+        if not team.classifiers.is_additive:
+            return 0.0
+        return sample.ranking_loss(
+            team.classifiers.leanings(self._dropped(features), sample.label)[:, 0], team.weights
+        )
 
     def _total(self, losses: list[Tensor], teams: list[Team]) -> Tensor:
         """The sum over targets, so that each has the gradient of a run of its own."""

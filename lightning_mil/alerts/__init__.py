@@ -1,0 +1,1 @@
+"""Alerts on a stream of texts: a running score, and when to stop reading."""

@@ -1,0 +1,56 @@
+"""Learning from reviewers' verdicts on single texts."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mil.bags import BagSet
+
+TEXTS_IN_A_STEP = 256  # of each verdict
+WEIGHT = 1.0
+
+
+class Verdicts(NamedTuple):
+    """The judged texts of the training bags."""
+
+    features: Tensor
+    is_sought: Tensor
+    owners: Tensor  # their bags
+    label: int  # the class in whose bags the sought texts lie
+
+    @classmethod
+    def of(
+        cls, train: BagSet, standardise: Callable[[Tensor], Tensor], device: torch.device
+    ) -> "Verdicts | None":
+        if train.verdicts is None or not ((own := train.verdicts[train.rows]) == 1).any():
+            return None
+        label = int(np.bincount(train.targets[train.owners[own == 1]]).argmax())
+        # Texts of the other classes' bags make up for any lack of verdicts against.
+        others = np.flatnonzero((own < 0) & (train.targets[train.owners] != label))
+        spread = others[:: len(others) // (8 * TEXTS_IN_A_STEP) + 1]
+        judged = np.append(np.flatnonzero(own >= 0), spread)
+        parts = (own[judged] == 1, train.owners[judged])
+        is_sought, owners = (torch.from_numpy(part).to(device) for part in parts)
+        return cls(
+            standardise(train.instance_features(judged).to(device)), is_sought, owners, label
+        )
+
+    def sample(self) -> "Verdicts":
+        order = torch.randperm(len(self.owners)).to(self.owners.device)
+        sides = (self.is_sought[order], ~self.is_sought[order])
+        kept = torch.cat([order[side][:TEXTS_IN_A_STEP] for side in sides])
+        return Verdicts(self.features[kept], self.is_sought[kept], self.owners[kept], self.label)
+
+    def ranking_loss(self, scores: Tensor, weights: Tensor) -> Tensor:
+        """Each sought text should outscore the others. A member skips the bags of its own fold.
+
+        ``scores`` is ``(members, texts)``, and ``weights`` is ``(members, bags)``.
+        """
+        known, sought = weights[:, self.owners] > 0, self.is_sought
+        pairs = known[:, sought, None] & known[:, None, ~sought]
+        losses = F.softplus(scores[:, None, ~sought] - scores[:, sought, None]) * pairs
+        return WEIGHT * (losses.sum((1, 2)) / pairs.sum((1, 2)).clamp(min=1)).mean()

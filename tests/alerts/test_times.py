@@ -1,0 +1,96 @@
+"""Times as people save them, and the split by time."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lightning_mil import InputError
+from lightning_mil.data import TableDataModule
+
+MOMENTS = pd.Timestamp("2023-12-20 09:05", tz="UTC") + pd.to_timedelta(np.arange(40) * 31, "h")
+SECONDS = (MOMENTS - pd.Timestamp(0, tz="UTC")).total_seconds().astype(int)
+BERLIN, NEW_YORK = MOMENTS.tz_convert("Europe/Berlin"), MOMENTS.tz_convert("America/New_York")
+SPELLINGS = {
+    "seconds": SECONDS,
+    "milliseconds": SECONDS * 1000,
+    "both": np.where(np.arange(40) % 2, SECONDS, SECONDS * 1000),
+    "iso": MOMENTS.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    "two zones": np.where(np.arange(40) % 2, BERLIN.astype(str), NEW_YORK.astype(str)),
+    "day first": MOMENTS.strftime("%d/%m/%Y %H:%M"),
+    "dots": MOMENTS.strftime("%d.%m.%y %H:%M"),
+    "month first": MOMENTS.strftime("%m/%d/%Y %I:%M %p"),
+    "year first": MOMENTS.strftime("%Y/%m/%d %H:%M"),
+    "words": MOMENTS.strftime("%B %d, %Y at %I:%M%p"),
+    "twitter": MOMENTS.strftime("%a %b %d %H:%M:%S +0000 %Y"),
+    "mail": NEW_YORK.strftime("%a, %d %b %Y %H:%M:%S %Z"),
+    "javascript": BERLIN.strftime("%a %b %d %Y %H:%M:%S GMT%z (Central European Time)"),
+    "bigquery": MOMENTS.strftime("%Y-%m-%d %H:%M:%S UTC"),
+    "named zone": NEW_YORK.strftime("%Y-%m-%d %H:%M:%S %Z"),
+}
+
+
+def read(times, **options):
+    texts = [f"t{n}" for n in range(len(times))]
+    table = pd.DataFrame({"bag": "a", "text": texts, "at": times}).sample(frac=1, random_state=0)
+    return TableDataModule(table, label=None, time="at", **options).corpus
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_gives_the_same_times(spelling):
+    corpus = read(SPELLINGS[spelling])
+    assert corpus.instances["time"].tolist() == SECONDS.tolist()
+    assert corpus.texts.to_pylist() == [f"t{n}" for n in range(40)]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "csv"])
+def test_a_files_own_type_for_dates(suffix, tmp_path):
+    table = pd.DataFrame({"bag": "a", "text": "t", "at": MOMENTS.tz_localize(None)[::-1]})
+    getattr(table, "to_" + suffix.replace("xlsx", "excel"))(file := tmp_path / f"t.{suffix}")
+    times = TableDataModule(file, label=None, time="at").corpus.instances["time"]
+    np.testing.assert_allclose(times, SECONDS, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("times", "day_first"),
+    [(["2", "10", "100"], None), (["9:05", "10:00"], None), (["02/01/2024", "01/02/2024"], True)],
+)
+def test_times_are_not_sorted_as_text(times, day_first):
+    assert read(times, day_first=day_first).instances["when"].tolist() == times
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        (["02/01/2024", "01/02/2024"], "--data.day_first"),
+        (["13/01/2024", "01/14/2024"], "has the day first"),
+        (["2024-01-01 10:00", "2024-01-01 11:00+02:00"], "no time zone"),
+        (["2024-01-01 10:00 IST"], "zone IST"),
+        (["3", "2024-01-01"], "number among dates"),
+        (["Jan 5", "Dec 30"], "no year"),
+        (["1", None], "is empty"),
+        (["yesterday"], "no number or date"),
+        (["2024-13-01"], "no number or date"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_row(times, cause):
+    with pytest.raises(InputError, match=rf"row \d.*{cause}"):
+        read(times)
+
+
+def test_the_files_order_decides_no_tie_and_a_repeat_counts_once():
+    table = pd.DataFrame({"bag": "a", "text": [*"abcdef"], "at": [1, 1, 1, 2, 2, 2]})
+    one, other = (
+        TableDataModule(rows, label=None, time="at").corpus.texts.to_pylist()
+        for rows in (table, pd.concat([table[::-1], table[2:4]]))
+    )
+    assert one == other
+    assert sorted(one[:3]) == [*"abc"]
+
+
+def test_a_split_by_time_tests_those_who_began_last():
+    began = np.random.default_rng(0).permutation(60)
+    table = pd.DataFrame({"bag": np.arange(60), "label": began % 2, "text": "a", "at": began})
+    table = pd.concat([table.assign(at=200 - began), table])
+    splits = TableDataModule(table, time="at", split_by_time=True).split.table()
+    by_start = splits["split"].to_numpy()[began[splits["bag"].astype(int)].argsort()]
+    assert by_start.tolist() == ["train"] * 48 + ["val"] * 6 + ["test"] * 6
