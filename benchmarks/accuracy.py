@@ -46,6 +46,10 @@ def our_comparisons(data, work):
             1,
         ),
     }
+    table["skim-toxic5"] = (toxic(data), ["static", "skim", "default"], 1, 3)
+    table["skim-toxic5-folds"] = (toxic(data), ["static", "skim", "default"], 5, 1)
+    for label in TARGETS[:2]:
+        table[f"skim-{label}"] = (congress(data, label), ["static", "skim", "default"], 5, 1)
     alone = variant(work, "one-member", "default", members=1)
     for sample in range(2):
         methods = ["tfidf", "rl", "default", alone]

@@ -8,17 +8,28 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import options, record, toxic
+from common import RESULTS, options, record, toxic
 from sklearn.metrics import f1_score
 
+from lightning_mil.blend.linear import describe, fit_part
+from lightning_mil.evidence.figures import MARKERS, drawing, save
+from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.runs.console import without_epochs
+from lightning_mil.runs.scoring import evaluate
+from lightning_mil.runs.training import Training
+from lightning_mil.targets import Known
+
 METHODS = {"default": [], "skim": ["--config=methods/skim"]}
+BASE = "sentence-transformers/all-mpnet-base-v2"
 WITNESSES, LONG_BAG, WINDOW = 5, 500, 15
 # The clean environment has neither torch nor this package.
 EXPORT_NEEDS = ("numpy", "onnxruntime", "tokenizers")
@@ -159,7 +170,52 @@ def export(data, work):
     return figures
 
 
-PARTS = {part.__name__.replace("_", "-"): part for part in (speed, long_bags, scale, export)}
+def scores_of(arguments, at_random=False):
+    """Macro-F1 and tokens read, as means over three folds of one draw of bags."""
+    scores = []
+    for fold in range(3):
+        recipe = RecipeParser([*arguments, "--data.folds=3", f"--data.fold={fold}"]).recipe()
+        if at_random:  # the reader's ridge alone, on as many random texts
+            data = recipe.data
+            train, test = (data.served(split).cut(10, seed=0) for split in ("train", "test"))
+            known = Known(np.arange(len(train)), train)
+            part = fit_part(describe("reader", train), known, data.split.target).part
+            read, whole = (test.reader.n_tokens(b.rows).sum() for b in (test, data.served("test")))
+            score = data.split.target.measure("macro_f1", part.outputs(test)[None], test.targets)
+            scores.append((read / whole, score))
+            continue
+        with tempfile.TemporaryDirectory() as folder, without_epochs():
+            model = Training(recipe, Path(folder), resumable=False).run()
+        own = evaluate(model, "test", recipe.data.split.corpus, recipe.data.served("test"))
+        scores.append((own.get("tokens_read", 1.0), own["macro_f1"]))
+    tokens, macro_f1 = np.transpose(scores)
+    return {"tokens": tokens.mean(), "macro_f1": macro_f1.mean(), "deviation": macro_f1.std(ddof=1)}
+
+
+def tokens(data, work):
+    """Score against tokens read, on Toxic-5."""
+    skim, sizes = [*toxic(data), *METHODS["skim"]], (3, 5, 10)
+    points = {f"skim, {n}": scores_of([*skim, f"--model.bag_size={n}"]) for n in sizes}
+    points["static"] = scores_of([*toxic(data), "--config=methods/static"])
+    points["a random 10"] = scores_of(skim, at_random=True)
+    points["default"] = scores_of(toxic(data))
+    points["skim, 5, mpnet-base"] = scores_of(
+        [*skim, "--model.bag_size=5", f"--data.encoder={BASE}"]
+    )
+    with drawing("Tokens through the transformer (%)", "Test macro-F1", (6.5, 3.6)) as axes:
+        for (name, own), marker in zip(points.items(), MARKERS, strict=False):
+            place = (100 * own["tokens"], own["macro_f1"], own["deviation"])
+            axes.errorbar(*place, marker=marker, linestyle="", label=name)
+        axes.set_xscale("symlog", linthresh=20, linscale=2)
+        axes.set_xticks(ticks := [0, 5, 10, 15, 20, 50, 100], map(str, ticks))
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    save(axes, RESULTS / "skim-tokens.png")
+    return points
+
+
+PARTS = {
+    part.__name__.replace("_", "-"): part for part in (speed, long_bags, scale, export, tokens)
+}
 
 if __name__ == "__main__":
     given = options(__doc__, PARTS)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 INSTANCES_PER_BATCH = 16384
+ROWS_BEFORE_RELEASE = 2048
 TEXTS_TO_SAMPLE = 4096
 SHARED_TEXTS = 0.25  # unrelated corpora have fewer in common
 
@@ -27,10 +28,9 @@ class Batch:
         places = np.arange(source.sizes[chosen].max())
         mask = places < source.sizes[chosen, None]
         rows = source.rows[source.offsets[chosen, None] + places * mask]
-        wanted = torch.from_numpy(source.feature_rows[rows].ravel()).to(source.features.device)
         targets = torch.from_numpy(source.targets[chosen])
         self.source, self.chosen = source, chosen
-        self.features: Tensor = source.features.index_select(0, wanted).unflatten(0, rows.shape)
+        self.features: Tensor = source.gather(rows.ravel()).unflatten(0, rows.shape)
         self.mask = torch.from_numpy(mask)  # (bags, instances): True where an instance is real
         self.rows = torch.from_numpy(rows)  # positions in ``source.texts``
         self.keys = torch.from_numpy(source.keys[rows])  # for randomness that follows an instance
@@ -89,6 +89,7 @@ class BagSet:
     people: np.ndarray | None = None  # the user's own groups, if there are any
     covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
     reader: FeatureSource | None = None  # where ``features`` are static: the transformer's
+    release: Callable[[], None] | None = None  # gives a large map's pages back to the system
     verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
 
     def __len__(self) -> int:
@@ -155,8 +156,17 @@ class BagSet:
 
     def instance_features(self, instances: np.ndarray | slice) -> Tensor:
         """``(instances, features)`` in fp32, on the CPU."""
-        rows = torch.from_numpy(self.feature_rows[self.rows[instances]])
-        return self.features.index_select(0, rows.to(self.features.device)).float().cpu()
+        return self.gather(self.rows[instances]).float().cpu()
+
+    def gather(self, rows: np.ndarray) -> Tensor:
+        """The features of these rows of the corpus."""
+        wanted, parts = torch.from_numpy(self.feature_rows[rows]).to(self.features.device), []
+        if self.release is None:
+            return self.features.index_select(0, wanted)
+        for some in wanted.split(ROWS_BEFORE_RELEASE):
+            parts.append(self.features.index_select(0, some))
+            self.release()
+        return torch.cat(parts)
 
     def sample_features(self, most: int) -> Tensor:
         """The features of at most ``most`` evenly spaced instances."""

@@ -1,7 +1,10 @@
-"""Ridge regression from the inner products of a few thousand bags."""
+"""Ridge regression, from the inner products of a few thousand bags or the terms of more."""
+
+from typing import Any
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 
 def kernel_ridge(
@@ -20,3 +23,33 @@ def kernel_ridge(
     dual = np.zeros((len(products), wanted.shape[1]))
     dual[bags] = solved[:, :-1] - solved[:, -1:] * intercept
     return dual, intercept
+
+
+def sparse_ridge(
+    inputs: sparse.csr_array,
+    bags: np.ndarray,
+    wanted: np.ndarray,
+    weights: np.ndarray,
+    penalty: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs' weights and the intercept. scikit-learn's ``Ridge`` would copy the inputs."""
+    roots, truth = (
+        np.zeros(inputs.shape[0], np.float32),
+        np.zeros((inputs.shape[0], wanted.shape[1])),
+    )
+    roots[bags], truth[bags] = np.sqrt(weights), wanted
+    shares = roots**2 / (roots @ roots)
+    centre, usual = shares @ inputs, shares @ truth
+    centred = LinearOperator(
+        inputs.shape,
+        lambda own: roots * (inputs @ own.astype(np.float32) - centre @ own),
+        lambda errors: (roots * errors).astype(np.float32) @ inputs - centre * (roots @ errors),
+        dtype=np.float32,
+    )
+    solved = [lsqr(centred, roots * own, penalty**0.5, 1e-4, 1e-4)[0] for own in (truth - usual).T]
+    return np.column_stack(solved).astype(np.float32), usual - np.array(solved) @ centre
+
+
+def rows_of(inputs: Any, places: np.ndarray) -> Any:
+    """All of them, in order, need no copy."""
+    return inputs if len(places) == inputs.shape[0] else inputs[places]

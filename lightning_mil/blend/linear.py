@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from lightning_mil.bags import BagSet
-from lightning_mil.ridge import kernel_ridge
+from lightning_mil.ridge import kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import Known, Target
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.tfidf import Compressed
@@ -150,6 +150,8 @@ class Described(NamedTuple):
         self, bags: np.ndarray, wanted: np.ndarray, weights: np.ndarray, penalty: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The inputs' weights and the intercept."""
+        if self.products is None and sparse.issparse(self.inputs):
+            return sparse_ridge(self.inputs, bags, wanted, weights, penalty)
         if self.products is None:
             ridge = Ridge(penalty, tol=3e-3).fit(self.inputs[bags], wanted, sample_weight=weights)
             return np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
@@ -160,11 +162,17 @@ class Described(NamedTuple):
 def fit_part(described: Described, known: Known, target: Target) -> Fitted:
     """Ridge on centred class indicators or values."""
     (places, train), view, restore = known, described.view, described.restore
-    inputs, truth, n_groups = described.inputs[places], train.targets, len(set(train.groups))
+    inputs, truth, n_groups = (
+        rows_of(described.inputs, places),
+        train.targets,
+        len(set(train.groups)),
+    )
     n_folds = min(n_groups, FOLDS if n_groups > FEW_GROUPS else FOLDS_OF_FEW)
     folds = train.folds(target.strata(truth), n_folds, seed=0)
     wanted = target.indicators(truth)
-    variance = float((inputs * inputs).sum() / len(truth) - (inputs.mean(0) ** 2).sum())
+    values = inputs.data if sparse.issparse(inputs) else inputs.ravel()
+    means = np.ones(len(truth), inputs.dtype) @ inputs / len(truth)
+    variance = float(np.einsum("i,i", values, values, dtype=float) / len(truth) - means @ means)
 
     def fit(penalty: float, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Each fold is balanced alone, or its intercept would speak against the bags left out.
@@ -174,7 +182,9 @@ def fit_part(described: Described, known: Known, target: Target) -> Fitted:
     def cross_fit(penalty: float) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         models = [fit(penalty, (folds != fold) | (n_folds == 1)) for fold in range(n_folds)]
         weights, intercepts = (np.hstack(parts) for parts in zip(*models, strict=True))
-        outputs = (inputs @ weights + intercepts).reshape(len(truth), n_folds, -1)
+        outputs = (inputs @ weights.astype(inputs.dtype) + intercepts).reshape(
+            len(truth), n_folds, -1
+        )
         return penalty, outputs[np.arange(len(truth)), folds] * (n_folds > 1), weights, intercepts
 
     def agreement(tried: tuple[Any, ...]) -> float:

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.notices import notice
 from lightning_mil.schema import Schema
-from lightning_mil.text.cache import TEXTS_PER_WRITE, FeatureCache
+from lightning_mil.text.cache import TEXTS_PER_WRITE, FeatureCache, release_pages
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.on_demand import OnDemand
 from lightning_mil.text.static import StaticEncoder
@@ -24,6 +25,7 @@ from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
 log = logging.getLogger(__name__)
 SHARE_OF_GPU_MEMORY = 0.25
+LARGE_CORPUS = 400_000  # texts
 LONG_JOB, LONG_BAG = 30_000, 30  # texts
 SKIM_HINT = "A model that is fitted with --config methods/skim embeds only those that it selects."
 
@@ -76,8 +78,11 @@ def embed(
     if cut.any():
         what = f"texts cut at {encoder.max_length} tokens ({cut.mean():.1%})"
         corpus.notes[what] = int(cut.sum())
+    features = cache.features()
+    if len(rows) > LARGE_CORPUS:
+        bags = replace(bags, release=partial(release_pages, features))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is only read
-        return replace(bags, features=torch.from_numpy(cache.features()), feature_rows=rows)
+        return replace(bags, features=torch.from_numpy(features), feature_rows=rows)
 
 
 def _with_reader(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None) -> BagSet:

@@ -11,10 +11,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
 
 from lightning_mil.bags import BagSet
-from lightning_mil.ridge import kernel_ridge
+from lightning_mil.ridge import kernel_ridge, rows_of
 from lightning_mil.targets import Known, Target, Targets
 from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import Compressed, Vocabulary
+from lightning_mil.text.tfidf import Compressed, Vocabulary, in_blocks, stacked
 from lightning_mil.text.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
@@ -83,20 +83,21 @@ def tfidf(targets: Targets, train: BagSet, val: BagSet, characters: bool = True)
                     place
                 ]:
                     best[place], scores[place] = Baseline(choice, weights, intercept), score
+        del compressed  # before the next is made
     return best
 
 
 def _inputs(vocabularies: dict[str, Vocabulary], bags: BagSet) -> Any:
-    parts = [vocabulary.transform(bags) for vocabulary in vocabularies.values()]
-    if len(parts) < 2:
-        return parts[0] if parts else np.zeros((len(bags), 0))
-    return normalize(sparse.hstack(parts, format="csr"), copy=False)
+    if len(own := list(vocabularies.values())) < 2:
+        return own[0].transform(bags) if own else np.zeros((len(bags), 0))
+    blocks = ([vocabulary.transform(block) for vocabulary in own] for block in in_blocks(bags))
+    return stacked(normalize(sparse.hstack(parts, format="csr"), copy=False) for parts in blocks)
 
 
 def _by_penalty(
     compressed: Compressed, known: Known, target: Target
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    inputs = compressed.inputs[known.places]
+    inputs = rows_of(compressed.inputs, known.places)
     logistic = LogisticRegression(class_weight="balanced", solver="newton-cg", warm_start=True)
     for c in INVERSE_PENALTIES:
         if compressed.products is not None and not target.labels:

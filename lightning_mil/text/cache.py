@@ -7,9 +7,11 @@ the records past its end count for nothing.
 """
 
 import hashlib
+import mmap
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -91,7 +93,7 @@ class FeatureCache:
         distinct, positions = np.unique(keys, return_index=True)
         # Sharding by key gives every job the same shares, however late it starts.
         mine = distinct.view(np.uint64)[::2] % shard[1] == shard[0]
-        missing = positions[mine & (self.find(distinct) < 0)]
+        missing = np.sort(positions[mine & (self.find(distinct) < 0)])  # a bag's rows lie together
         hidden = not progress or not len(missing)
         with tqdm(total=len(missing), desc="Embedding", unit="text", disable=hidden) as bar:
             for start in range(0, len(missing), TEXTS_PER_WRITE):
@@ -115,6 +117,13 @@ class FeatureCache:
             os.truncate(self._index_file, n_rows * RECORD.itemsize)  # or stale records would return
             _write_at(self._feature_file, n_rows * features[0].nbytes, features[new].tobytes())
             _write_at(self._index_file, n_rows * RECORD.itemsize, records.tobytes())
+
+
+def release_pages(features: np.ndarray) -> None:
+    """Mapped pages that were read count as a job's memory, until it gives them back."""
+    mapped: Any = getattr(features.base, "base", None)
+    if hasattr(mapped, "madvise"):
+        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _write_at(path: Path, offset: int, data: bytes) -> None:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from lightning_mil.text.tfidf import Chunks, Vocabulary, count, counted
+from lightning_mil.text.tfidf import Chunks, Vocabulary, by_text, count, counted
 
 SHORTEST, LONGEST = 3, 5
 # Stored models name their terms by this hash, so it may never change.
@@ -18,7 +18,6 @@ class GramCounts:
     def __init__(self, texts: pa.Array) -> None:
         chunks = counted(Chunks, texts)
         n_chunks = len(chunks.distinct)
-        owners = np.repeat(np.arange(len(texts), dtype=np.int32), np.diff(chunks.offsets))
         padded = f" {'  '.join(chunks.distinct.to_pylist())} "
         letters = np.frombuffer(padded.encode("utf-32-le"), np.uint32)
         widths = pc.utf8_length(chunks.distinct).to_numpy() + 2
@@ -35,7 +34,7 @@ class GramCounts:
         grams = pc.dictionary_encode(np.concatenate(runs))
         self.hashes = grams.dictionary
         shape = (n_chunks, len(self.hashes))
-        self.chunks_of_texts = count(chunks.ids, owners, (len(texts), n_chunks))
+        self.chunks_of_texts = by_text(chunks.ids, chunks.offsets, n_chunks)
         self.grams_of_chunks = count(grams.indices.to_numpy(), np.concatenate(holders), shape)
 
 

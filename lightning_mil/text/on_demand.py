@@ -43,9 +43,8 @@ class OnDemand:
     def features(self, rows: np.ndarray) -> Tensor:
         self.fill(rows)
         if self._cache:
-            return torch.from_numpy(
-                self._cache.features()[self._cache.find(self.keys[rows])]
-            ).float()
+            places = self._cache.find(self.keys[rows])
+            return torch.from_numpy(self._cache.features()[places]).float()
         return torch.from_numpy(np.stack([self._held[row] for row in rows.tolist()])).float()
 
     def n_tokens(self, rows: np.ndarray) -> np.ndarray:

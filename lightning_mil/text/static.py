@@ -10,12 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.numpy import load_file, save_file
-from scipy import sparse
 from torch import Tensor
 
 from lightning_mil.bags import offsets_of
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.spelling import Spellings, marks_of
+from lightning_mil.text.tfidf import by_text
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
 
 TABLE_FILE = "static.safetensors"
@@ -57,9 +57,7 @@ class StaticEncoder(Encoder):
     def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         tokens, cut = self.tokenize(texts)
         ids = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
-        layout = (np.ones(len(ids), np.float32), ids, offsets_of(np.array([*map(len, tokens)])))
-        counts = sparse.csr_array(layout, (len(texts), len(self.table)))
-        counts.sum_duplicates()
+        counts = by_text(ids, offsets_of(np.array([*map(len, tokens)])), len(self.table))
         self.make(counts.indices)
         return (counts.sqrt() @ self.table).astype(np.float16), np.array(cut, dtype=bool)
 

@@ -5,7 +5,7 @@ import operator
 import unicodedata
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -15,11 +15,12 @@ import pyarrow.compute as pc
 from scipy import linalg, sparse
 from sklearn.preprocessing import normalize
 
-from lightning_mil.bags import BagSet
+from lightning_mil.bags import BagSet, offsets_of
 from lightning_mil.errors import InputError
 
 T = TypeVar("T")
 INSTANCES_AT_ONCE = 2048
+INSTANCES_IN_A_BLOCK = 100_000
 RECENT = 4
 _counted: dict[tuple[Any, int], Any] = {}
 
@@ -30,6 +31,7 @@ def counted(counter: Callable[[pa.Array], T], texts: pa.Array | None) -> T:
         raise InputError("Counting words needs texts, and this table has only features.")
     if (key := (counter, id(texts))) not in _counted:
         _counted[key] = counter(texts)
+        pa.default_memory_pool().release_unused()
         weakref.finalize(texts, _counted.pop, key)
     return _counted[key]  # type: ignore[no-any-return]
 
@@ -38,15 +40,45 @@ def count(ids: np.ndarray, owners: np.ndarray, shape: tuple[int, int]) -> sparse
     return sparse.csr_array((np.ones(len(ids), dtype=np.float32), (owners, ids)), shape)
 
 
+def stacked(blocks: Iterable[sparse.csr_array]) -> sparse.csr_array:
+    """As ``sparse.vstack``, without holding the blocks beside the result."""
+    values, columns, lengths, width = np.empty(0, np.float32), np.empty(0, np.int32), [], 0
+    for block in blocks:
+        for whole, part in ((values, block.data), (columns, block.indices)):
+            whole.resize(len(whole) + len(part), refcheck=False)
+            whole[len(whole) - len(part) :] = part
+        lengths.append(np.diff(block.indptr))
+        width = block.shape[1]
+    starts = offsets_of(np.concatenate(lengths))
+    starts = starts.astype(np.int32) if starts[-1] < 2**31 else starts
+    return sparse.csr_array((values, columns, starts), (len(starts) - 1, width))
+
+
+def in_blocks(bags: BagSet) -> Iterator[BagSet]:
+    """Runs of bags that are small enough to work on at once."""
+    ends = np.flatnonzero(np.diff(bags.offsets[:-1] // INSTANCES_IN_A_BLOCK)) + 1
+    return map(bags.subset, np.split(np.arange(len(bags)), ends))
+
+
+def by_text(ids: np.ndarray, offsets: np.ndarray, width: int) -> sparse.csr_array:
+    """How often each id occurs in each of the consecutive ranges."""
+    layout = (np.ones(len(ids), np.float32), ids.astype(np.int32), offsets.astype(np.int32))
+    counts = sparse.csr_array(layout, (len(offsets) - 1, width))
+    counts.sum_duplicates()
+    return counts
+
+
 class Chunks:
     """Texts, cut at their spaces. Slow work is then done once for each distinct chunk."""
 
     def __init__(self, texts: pa.Array) -> None:
         chunks = pc.utf8_split_whitespace(texts)
         encoded = pc.dictionary_encode(chunks.flatten())
+        self.ids, self.offsets = encoded.indices.to_numpy(), chunks.offsets.to_numpy()
+        del chunks
+        pa.default_memory_pool().release_unused()
         composed = [unicodedata.normalize("NFC", chunk) for chunk in encoded.dictionary.to_pylist()]
         self.distinct = pc.utf8_lower(pa.array(composed, texts.type))
-        self.ids, self.offsets = encoded.indices.to_numpy(), chunks.offsets.to_numpy()
 
 
 class Vocabulary(ABC):
@@ -79,20 +111,24 @@ class Vocabulary(ABC):
     @classmethod
     def fit(cls, bags: BagSet) -> Self:
         """Keep the commonest terms, of those that occur in at least two bags."""
-        *first, last = counts = cls.all_counts(bags.texts)
-        frequencies = np.bincount(_by_bag(bags, counts).indices)
+        last = (counts := cls.all_counts(bags.texts))[-1]
+        frequencies = np.zeros(last.shape[1], np.int64)
+        for block in in_blocks(bags):
+            frequencies += np.bincount(_by_bag(block, counts).indices, minlength=last.shape[1])
         # A threshold, not a rank: ties would be broken by the order of texts, test texts too.
         most = cls.most_terms
         cutoff = np.sort(frequencies)[-most - 1] if len(frequencies) > most else 0
         columns = np.flatnonzero(frequencies > max(cutoff, 1))
         idf = np.log((1 + len(bags)) / (1 + frequencies[columns])) + 1
         vocabulary = cls(cls.terms_at(bags.texts, columns), idf.astype(np.float32))
-        vocabulary._last = (bags.texts, [*first, last[:, columns]])  # quicker than looking them up
+        vocabulary._last = (bags.texts, only(counts, columns))  # quicker than looking them up
         return vocabulary
 
     def transform(self, bags: BagSet) -> sparse.csr_array:
         """``(bags, terms)``."""
         counts = self._counts(bags)
+        if len(bags.rows) > 2 * INSTANCES_IN_A_BLOCK:
+            return stacked(self._weigh(_by_bag(block, counts)) for block in in_blocks(bags))
         key = hashlib.blake2b(bags.rows.tobytes() + bags.offsets.tobytes()).digest()
         if key not in self._recent:
             self._recent = dict([*self._recent.items()][1 - RECENT :])
@@ -137,6 +173,15 @@ class Vocabulary(ABC):
         weights = totals.copy()
         weights.data = (1 + np.log(weights.data)) * self.idf[weights.indices]
         return normalize(weights, copy=False)
+
+
+def only(counts: list[sparse.csr_array], columns: np.ndarray) -> list[sparse.csr_array]:
+    """The counts of these terms. Those of a large corpus are not copied."""
+    *first, last = counts
+    if first or last.shape[0] <= 2 * INSTANCES_IN_A_BLOCK:
+        return [*first, last[:, columns]]
+    renaming = (np.arange(len(columns), dtype=np.int32), columns.astype(np.int32))
+    return [last, count(*renaming, (last.shape[1], len(columns)))]
 
 
 def _by_bag(bags: BagSet, counts: list[sparse.csr_array]) -> sparse.csr_array:

@@ -7,7 +7,15 @@ from scipy import sparse
 
 from lightning_mil.bags import offsets_of
 from lightning_mil.storable import as_bytes, from_bytes
-from lightning_mil.text.tfidf import Chunks, Vocabulary, count, counted
+from lightning_mil.text.tfidf import (
+    INSTANCES_IN_A_BLOCK,
+    Chunks,
+    Vocabulary,
+    count,
+    counted,
+    only,
+    stacked,
+)
 
 NOT_A_WORD = r"[^\pL\pM\pN_]+"
 # These scripts put no spaces between words, so each letter counts as one, and pairs do the rest.
@@ -24,12 +32,17 @@ class TermCounts:
         self.words, word_ids, owners = _tokenize(texts)
         adjacent = owners[1:] == owners[:-1]
         pairs = pc.dictionary_encode(self._pair_keys(word_ids[:-1], word_ids[1:])[adjacent])
-        self.pair_keys = pairs.dictionary
-        words = count(word_ids, owners, (len(texts), len(self.words)))
-        shape = (len(texts), len(self.pair_keys))
-        self.matrix = sparse.hstack(
-            [words, count(pairs.indices.to_numpy(), owners[1:][adjacent], shape)], format="csr"
-        )
+        self.pair_keys, pair_ids = pairs.dictionary, pairs.indices.to_numpy()
+        holders, n_words = owners[1:][adjacent], len(self.words)
+
+        def block(start: int) -> sparse.csr_array:
+            ends = np.array([start, min(start + INSTANCES_IN_A_BLOCK, len(texts))], np.int32)
+            single, double = (slice(*each.searchsorted(ends)) for each in (owners, holders))
+            ids = np.append(word_ids[single], n_words + pair_ids[double])
+            rows = np.append(owners[single], holders[double]) - start
+            return count(ids, rows, (ends[1] - start, n_words + len(self.pair_keys)))
+
+        self.matrix = stacked(map(block, range(0, len(texts) or 1, INSTANCES_IN_A_BLOCK)))
 
     def terms(self, columns: np.ndarray) -> list[str]:
         """The names of columns, which must be in ascending order."""
@@ -104,7 +117,7 @@ class Words(Vocabulary):
     def without_pairs(self) -> "Words":
         single = np.flatnonzero([" " not in term for term in self.terms])
         words = Words([self.terms[place] for place in single], self.idf[single])
-        words._last = self._last and (self._last[0], [self._last[1][0][:, single]])
+        words._last = self._last and (self._last[0], only(self._last[1], single))
         return words
 
     def arrays(self) -> dict[str, np.ndarray]:

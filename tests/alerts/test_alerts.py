@@ -145,9 +145,10 @@ def test_ten_pieces_and_a_kill_give_the_alerts_of_the_whole(alerting, model, cli
 
 
 def test_a_late_row_takes_its_place_and_moves_no_alert(model):
-    rude, rows = "w1 awful awful awful awful", streams(1).drop(columns="label")
+    table, rude = streams(10), "w1 awful awful awful awful"
+    rows = table[table["bag"] == (calmest := model.monitor(table)["bag"].iloc[-1])]
     assert not model.monitor(rows, "state")["alert"].item()
-    late = pd.DataFrame({"bag": "u0", "text": [rude, rude + " w2"], "at": [2.5, 2.6]})
+    late = pd.DataFrame({"bag": calmest, "text": [rude, rude + " w2"], "at": [2.5, 2.6]})
     queue = model.monitor(late, "state")
     assert queue["alert"].item()
     pd.testing.assert_frame_equal(queue, model.monitor(pd.concat([late, rows])), atol=1e-4)
@@ -190,11 +191,11 @@ def test_a_precision_is_kept_on_new_streams_or_said_to_be_out_of_reach():
 
 
 def test_the_learned_stop_beats_any_threshold_where_early_scores_mislead():
-    random, bags = np.random.default_rng(0), random_bags([12] * 1000)
+    random, bags = np.random.default_rng(0), random_bags([40] * 300)
     truth, n_read = bags.targets == 1, bags.places + 1
-    logits = random.normal(size=12000) * np.where(n_read < 3, 6, 0.5) + 2 * truth[bags.owners]
+    logits = random.normal(size=12000) * np.where(n_read < 3, 3, 0.3) + 2 * truth[bags.owners]
     seen = stopping.observations(logits, 0 * logits, n_read)
-    learned = stopping.learn_to_stop(seen, bags, truth, 12)
+    learned = stopping.learn_to_stop(seen, bags, truth, 40)
     plain, better = (
         stopping.best_threshold(seen @ w, bags, truth)[1] for w in (stopping.PLAIN, learned)
     )
@@ -235,7 +236,7 @@ def judged(spelling=("0", "1")):
 
 def test_verdicts_help_and_only_those_of_training_bags_are_used():
     def policy(table, **options):
-        task = ReinforcedMIL(bag_size=3, epochs=4, blend=[])
+        task = ReinforcedMIL(bag_size=3, epochs=8, warmup_epochs=0, blend=[])
         return trained(task, point_data(table, **options)).policy[0].score.weight[0].detach()
 
     table, splits = judged(), point_data(judged()).split.table()

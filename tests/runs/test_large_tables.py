@@ -5,11 +5,16 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
+from sklearn.linear_model import Ridge
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.io import pieces
+from lightning_mil.ridge import sparse_ridge
 from lightning_mil.tasks import BagTask
 from lightning_mil.text import sentences
+from lightning_mil.text.characters import Characters
+from lightning_mil.text.words import Words
 from tests.corpora import posts, reviews
 from tests.processes import COMMAND
 
@@ -148,3 +153,28 @@ def test_tune_reads_its_table_once(points_arguments, cli, tmp_path, monkeypatch)
     monkeypatch.setattr(TableDataModule, "read", lambda self: calls.append(1) or read(self))
     cli("tune", *points_arguments, "--model.epochs=1", "--trials=2", "--out", tmp_path)
     assert len(calls) == 1
+
+
+def test_counting_in_blocks_gives_the_same_tfidf(monkeypatch):
+    def matrices():
+        bags = TableDataModule(posts(40)).bags("train")
+        words = Words.fit(bags)
+        kinds = (words, words.without_pairs(), Characters.fit(bags))
+        shares = words.shares(bags, np.ones((len(words.terms), 1)))
+        return [shares, *(vocabulary.transform(bags).toarray() for vocabulary in kinds)]
+
+    whole = matrices()
+    for module in ("tfidf", "words"):
+        monkeypatch.setattr(f"lightning_mil.text.{module}.INSTANCES_IN_A_BLOCK", 20)
+    for expected, found in zip(whole, matrices(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_sparse_ridge_is_scikit_learns():
+    random, bags = np.random.default_rng(0), np.arange(5, 60)
+    inputs = sparse.random_array((60, 200), density=0.1, format="csr", dtype=np.float32, rng=random)
+    wanted, weights = random.normal(size=(55, 3)), random.uniform(0.5, 2, 55)
+    theirs = Ridge(0.7).fit(inputs[bags].toarray(), wanted, weights)
+    ours, intercept = sparse_ridge(inputs, bags, wanted, weights, 0.7)
+    np.testing.assert_allclose(ours, theirs.coef_.T, atol=2e-3)
+    np.testing.assert_allclose(intercept, theirs.intercept_, atol=2e-3)
