@@ -1,7 +1,7 @@
 """Every comparison in docs/results.md. Several copies may run at once, and a rerun resumes."""
 
 import json
-from itertools import product
+from itertools import islice, product
 
 import pandas as pd
 from common import RESULTS, casino, congress, options, persona, toxic
@@ -100,6 +100,33 @@ def papers_grid(data, work):
     return table
 
 
+def two_kinds(data, work, n_bags=1000, size=12):
+    """A bag is positive if it has both a toxic comment and a turn of a negotiation.
+
+    A negative one has two of either kind, so that no count of such texts tells the label.
+    """
+    comments = pd.read_parquet(data / "toxic/comments.parquet")
+    others, rude = (own["comment_text"] for _, own in comments.groupby("toxic"))
+    turns = pd.read_parquet(data / "casino/turns.parquet")["text"].drop_duplicates()
+    others, *kinds = (iter(pool.sample(frac=1, random_state=0)) for pool in (others, rude, turns))
+    rows = []
+    for bag in range(n_bags):
+        pair = [(0, 1), (0, 0), (1, 0), (1, 1)][bag % 4]
+        texts = [*(next(kinds[kind]) for kind in pair), *islice(others, size - 2)]
+        rows += [(bag, text, len(set(pair)) - 1) for text in texts]
+    write_table(
+        file := work / "two-kinds.parquet", pd.DataFrame(rows, columns=["bag", "text", "label"])
+    )
+    poolings = ("Additive", "Attention", "SetTransformer", "DSMIL")
+    methods = [
+        variant(work, name, "rl", pooling={"class_path": name}, members=1, patience=10)
+        for name in poolings
+    ]
+    return {
+        "two-kinds": ([f"--data.path={file}", "--data.max_length=96"], ["tfidf", *methods], 5, 1)
+    }
+
+
 def keep(name, folder):
     """Copy the results into the repository, with methods named without their paths."""
     cells = [json.loads(file.read_bytes()) for file in sorted(folder.glob("cells/*.json"))]
@@ -114,6 +141,7 @@ def keep(name, folder):
 if __name__ == "__main__":
     given = options(__doc__, parts=["missing"])
     table = our_comparisons(given.data, given.work) | papers_grid(given.data, given.work)
+    table |= two_kinds(given.data, given.work)
     missing = [name for name in table if not (RESULTS / f"{name}.csv").exists()]
     for name in missing if given.parts == ["missing"] else given.parts:
         arguments, methods, folds, seeds = table[name]

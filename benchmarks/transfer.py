@@ -1,14 +1,11 @@
-"""Multi-instance transfer on IMDb: reviews, labelled sentences and contexts."""
+"""Multi-instance transfer on IMDb: reviews and labelled sentences."""
 
-import numpy as np
 import pandas as pd
 from common import options, record
-from scipy import stats
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.embedding import bags_for, bare_bags
 from lightning_mil.evaluation.baselines import tfidf
-from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import at_band, band_for_coverage, precision_by_coverage
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
@@ -17,7 +14,6 @@ from lightning_mil.tasks import InstanceTransfer
 
 COVERAGE = 0.762
 SEEDS = 3
-PHRASES = ["acting", "story", "music", "ending"]
 
 
 def accuracy(outputs, bags):
@@ -60,47 +56,6 @@ def baselines(recipe, sentences):
     return figures
 
 
-def contexts(model, data, ratings):
-    """Fit each film's classifier on half of its reviews, and check it against the other half.
-
-    Only test films are used, so the global classifier has seen none of their reviews.
-    """
-    corpus = data.split.corpus.subset(data.split.members("test"))
-    bags, reviews = data.bags("test"), corpus.bags.assign(positive=data.bags("test").targets)
-    reviews["rating"] = ratings[reviews["bag"].astype(int) - 1]
-    films = reviews.groupby("context")["positive"]
-    mixed = (films.transform("size") >= 20) & films.transform("mean").between(0.2, 0.8)
-    fitted = (
-        reviews.sample(frac=1, random_state=0).groupby("context").cumcount().sort_index() % 2 == 0
-    )
-    chosen = np.flatnonzero(mixed & fitted)
-    table = score_contexts(
-        model,
-        data.encoder,
-        bags.subset(chosen),
-        reviews["context"].to_numpy(object)[chosen],
-        PHRASES,
-    )
-    mean_rating = reviews[fitted].groupby("context")["rating"].mean()
-    figures = {"films": table["context"].nunique()}
-    for phrase, scores in table.groupby("phrase"):
-        mentions = pd.Series(corpus.texts.to_pylist()).str.contains(rf"(?i)\b{phrase}\b")
-        held_out = reviews[mixed & ~fitted & (bags.sums(mentions.to_numpy(int)) > 0)]
-        truth = held_out.groupby("context")["rating"].mean()
-        ours = stats.spearmanr(scores.set_index("context")["score"][truth.index], truth)
-        figures[phrase] = {
-            "films": len(truth),
-            "spearman": ours.statistic,
-            "p": ours.pvalue,
-            "spearman of the mean rating": stats.spearmanr(
-                mean_rating[truth.index], truth
-            ).statistic,
-        }
-    acting = table[table["phrase"] == "acting"]
-    figures["ranking"] = pd.concat([acting.head(3), acting.tail(3)]).to_dict("records")
-    return figures
-
-
 if __name__ == "__main__":
     given = options(__doc__, parts=["imdb", "imdb-convnet"])
     path = given.data / "reviews/imdb.parquet"
@@ -127,6 +82,4 @@ if __name__ == "__main__":
         }
         figures |= baselines(recipe, sentences)
         figures["reviews"] = {split: len(data.bags(split)) for split in ("train", "val", "test")}
-        if recipe.convnet:  # the only recipe that reads all reviews of each film
-            figures["contexts"] = contexts(first, data, pd.read_parquet(path)["rating"].to_numpy())
         record(name, figures)

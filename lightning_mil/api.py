@@ -155,7 +155,8 @@ class Predictor:
             self._model.schema,
             ("label", "classes", "group", "covariates", "max_texts"),
         )
-        data = TableDataModule(table, **schema.table | dict.fromkeys(unused) | columns)
+        settings: dict[str, Any] = schema.table | dict.fromkeys(unused) | columns
+        data = TableDataModule(table, **settings)
         embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
         folder = None if state is None else Path(state).expanduser()
         return review_queue(self._model, data.pieces(), embed, folder)

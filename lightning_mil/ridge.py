@@ -46,7 +46,7 @@ def sparse_ridge(
         lambda errors: (roots * errors).astype(np.float32) @ inputs - centre * (roots @ errors),
         dtype=np.float32,
     )
-    solved = [lsqr(centred, roots * own, penalty**0.5, 1e-4, 1e-4)[0] for own in (truth - usual).T]
+    solved = [lsqr(centred, roots * own, penalty**0.5, 1e-3, 1e-3)[0] for own in (truth - usual).T]
     return np.column_stack(solved).astype(np.float32), usual - np.array(solved) @ centre
 
 

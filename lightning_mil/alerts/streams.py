@@ -36,7 +36,8 @@ class Stream:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Stream":
         posts = {name: [Post(*post) for post in stored[name]] for name in ("strongest", "recent")}
-        return cls(**stored | posts)
+        arguments: dict[str, Any] = stored | posts
+        return cls(**arguments)
 
     def unread(self, places: Iterable[tuple[float, int]], notes: Counter[str]) -> list[bool]:
         """Which of these times and ties are new."""

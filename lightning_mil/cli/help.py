@@ -10,7 +10,14 @@ from lightning_mil.errors import InputError, suggest
 
 PACKAGE = Path(__file__).parents[1]
 TABLE = "--data.path posts.csv --data.bag user --data.text post"
-TRAINING = ("data.path", "data.bag", "data.text", "data.label", "data.group", "data.target")
+TRAINING: tuple[str, ...] = (
+    "data.path",
+    "data.bag",
+    "data.text",
+    "data.label",
+    "data.group",
+    "data.target",
+)
 TRAINING += ("data.covariates", "data.encoder", "config")
 NEW_TABLE = ("data.path", "data.bag", "data.text")
 RUN = ("run", "allow")

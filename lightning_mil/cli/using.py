@@ -96,6 +96,9 @@ def contexts(arguments: list[str]) -> None:
         table = using.write_contexts(inputs, cli.config.phrase, out)
     top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
     print(top.to_string(index=False, float_format="%.3f"))
+    for phrase, ranks in table.groupby("phrase")["rank"]:
+        if unranked := ranks.isna().sum():
+            print(f"For {phrase!r}, {unranked} of {len(ranks)} contexts cannot be told apart.")
     print(f"Wrote {out / 'contexts.csv'}")
 
 

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor
 
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
+from lightning_mil.evidence.ranking import ranked
 from lightning_mil.tasks import BagTask, InstanceTransfer
 from lightning_mil.text.encoder import Encoder
 
@@ -19,14 +18,11 @@ PULL = 0.005  # towards the global classifier, for each feature
 NEWTON_STEPS = 8
 FEW_REVIEWS = 10
 SMALLEST_SIDE = 0.1
+COLUMNS = ("phrase", "rank", "context", "score", "low", "high", "reviews", "mentions")
+LATER_COLUMNS = ("global_score", "flag", "sentences", "best_rank", "worst_rank", "phrase_score")
 
 
-class ContextFit(NamedTuple):
-    weights: Tensor  # (features + 1,)
-    influence: Tensor  # (reviews, features + 1): how the weights move when a review is left out
-
-
-def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor) -> ContextFit:
+def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor) -> Tensor:
     """Minimise the group-average cost plus ``|weights - start|^2``, by damped Gauss-Newton steps.
 
     A few dozen reviews cannot train hundreds of weights, so the global classifier is the prior.
@@ -45,8 +41,7 @@ def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor)
         left, singular, right = torch.linalg.svd(jacobian, full_matrices=False)
         solver = (left * singular / (singular**2 + penalty)) @ right
         shift = (shift + (residuals + jacobian @ shift) @ solver) / 2
-    leverage = (solver * jacobian).sum(1)
-    return ContextFit(start + shift, solver * (residuals / (1 - leverage))[:, None])
+    return start + shift
 
 
 def score_contexts(
@@ -56,7 +51,10 @@ def score_contexts(
     contexts: np.ndarray,
     phrases: Sequence[str],
 ) -> pd.DataFrame:
-    """Each phrase's score, from 0 to 1, in each context, best context first."""
+    """Each phrase's score, from 0 to 1, in each context, best context first.
+
+    It is the mean, over the reviews, of the context's classifier on the sentences with the phrase.
+    """
     if not isinstance(task, InstanceTransfer) or encoder is None or bags.texts is None:
         raise InputError("Contexts need an InstanceTransfer model that was trained on texts.")
     for phrase in phrases or [""]:
@@ -79,29 +77,30 @@ def score_contexts(
         reviews = bags.subset(members)
         scores = task.group_scores(torch.from_numpy(reviews.targets).float().to(task.device)).cpu()
         features = inputs(reviews.instance_features(slice(None)))
-        fit = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
-        texts = bags.texts.take(reviews.rows).to_pylist()
+        weights = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
+        texts, sentiment = bags.texts.take(reviews.rows).to_pylist(), (features @ weights).sigmoid()
         for phrase, pattern, query in zip(phrases, patterns, queries, strict=True):
-            mentions = {
-                o for o, text in zip(reviews.owners, texts, strict=True) if pattern.search(text)
-            }
-            counts = {"reviews": len(reviews), "mentions": len(mentions)}
+            found = np.array([bool(pattern.search(text)) for text in texts])
+            values = pd.Series(sentiment.numpy()[found]).groupby(reviews.owners[found]).mean()
             rows.append(
-                {"phrase": phrase, "context": context, **_estimate(fit, query), **counts}
+                {"phrase": phrase, "context": context, "values": values.to_numpy(float)}
+                | {"reviews": len(reviews), "mentions": len(values), "sentences": found.sum()}
+                | {"phrase_score": float((query @ weights).sigmoid())}
                 | {"global_score": float((query @ start).sigmoid())}
-                | {"flag": _flag(scores, len(mentions))}
+                | {"flag": _flag(scores, len(values))}
             )
-    table = pd.DataFrame(rows).sort_values(["phrase", "score"], ascending=[True, False])
-    table.insert(1, "rank", table.groupby("phrase").cumcount() + 1)
-    return table.reset_index(drop=True)
+    tables = [_in_order(own) for _, own in pd.DataFrame(rows).groupby("phrase")]
+    return pd.concat(tables, ignore_index=True)[[*COLUMNS, *LATER_COLUMNS]]
 
 
-def _estimate(fit: ContextFit, query: Tensor) -> dict[str, float]:
-    """The score, with a 95% jackknife interval over the context's reviews."""
-    logit, n = query @ fit.weights, len(fit.influence)
-    margin = (fit.influence @ query).norm() * stats.t.ppf(0.975, n - 1) if n > 1 else torch.inf
-    ends = {"score": logit, "low": logit - margin, "high": logit + margin}
-    return {name: float(value.sigmoid()) for name, value in ends.items()}
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
+    """Of one phrase. A context that cannot be told from any other gets no rank."""
+    table = table.reset_index(drop=True).join(ranked(table["values"].tolist()))
+    table["score"] = table["score"].fillna(table["phrase_score"])  # if no context mentions it
+    table = table.sort_values("score", ascending=False, ignore_index=True)
+    alike = ~table["is_apart"] & (len(table) > 1)
+    table["flag"] = (table["flag"] + np.where(alike, "; cannot be told apart", "")).str.lstrip("; ")
+    return table.assign(rank=pd.Series(table.index + 1, dtype="Int64").mask(alike))
 
 
 def _flag(scores: Tensor, n_mentions: int) -> str:

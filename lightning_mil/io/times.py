@@ -48,7 +48,8 @@ class _Unreadable(Exception):
 
 def _day_comes_first(cells: Sequence[str], otherwise: bool | None) -> bool | None:
     dates = [(int(m[1]), int(m[3]), cell) for cell in cells if (m := DAY_AND_MONTH.search(cell))]
-    by_day, by_month = ([date[2] for date in dates if date[side] > 12] for side in (0, 1))
+    by_day = [cell for first, _, cell in dates if first > 12]
+    by_month = [cell for _, second, cell in dates if second > 12]
     if by_day and by_month:
         raise _Unreadable(by_day[0], f"has the day first, and {by_month[0][:40]!r} the month.")
     if by_day or by_month:

@@ -1,5 +1,25 @@
 """Plain torch parts. The poolings are public."""
 
-from lightning_mil.nn.pooling import Additive, Attention, GatedAttention, Max, Mean, Pooling, RepSet
+from lightning_mil.nn.pooling import (
+    DSMIL,
+    Additive,
+    Attention,
+    GatedAttention,
+    Max,
+    Mean,
+    Pooling,
+    RepSet,
+    SetTransformer,
+)
 
-__all__ = ["Additive", "Attention", "GatedAttention", "Max", "Mean", "Pooling", "RepSet"]
+__all__ = [
+    "DSMIL",
+    "Additive",
+    "Attention",
+    "GatedAttention",
+    "Max",
+    "Mean",
+    "Pooling",
+    "RepSet",
+    "SetTransformer",
+]

@@ -118,6 +118,84 @@ class RepSet(Pooling):
         return self.output(flows)  # type: ignore[no-any-return]
 
 
+class _Block(nn.Module):
+    """``MAB`` of Lee et al. (2019): each query attends to the real members of a set."""
+
+    def __init__(self, width: int, n_heads: int) -> None:
+        super().__init__()
+        self.n_heads, self.first, self.second = n_heads, nn.LayerNorm(width), nn.LayerNorm(width)
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, queries: Tensor, members: Tensor, mask: Tensor | None = None) -> Tensor:
+        parts = (self.query(queries), self.key(members), self.value(members))
+        query, key, value = (x.unflatten(-1, (self.n_heads, -1)).transpose(-2, -3) for x in parts)
+        scores = (query @ key.mT).float() / key.shape[-1] ** 0.5
+        if mask is not None:
+            scores = scores.masked_fill(~mask[..., None, None, :], -torch.inf)
+        attended = (scores.softmax(-1).to(value.dtype) @ value).transpose(-2, -3).flatten(-2)
+        hidden = self.first(queries + attended)
+        return self.second(hidden + self.mix(hidden).relu())  # type: ignore[no-any-return]
+
+
+class SetTransformer(Pooling):
+    """``PMA(ISAB(h))`` (Lee et al., 2019): instances see each other, and then are pooled.
+
+    They meet through a few inducing points, so the cost is linear in the bag's size.
+
+    Args:
+        head_size: Width of each attention head.
+        n_heads: Number of heads.
+        n_inducing: Number of inducing points.
+    """
+
+    def __init__(self, head_size: int = 16, n_heads: int = 4, n_inducing: int = 4) -> None:
+        super().__init__()
+        self.head_size, self.n_heads, self.n_inducing = head_size, n_heads, n_inducing
+
+    def build(self, n_features: int) -> int:
+        width = self.head_size * self.n_heads
+        self.input = nn.Linear(n_features, width)
+        self.points = nn.Parameter(torch.randn(self.n_inducing, width))
+        self.seed = nn.Parameter(torch.randn(1, width))
+        self.gather, self.spread, self.pool = (_Block(width, self.n_heads) for _ in range(3))
+        return width
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        hidden = self.input(instances.masked_fill(~mask[..., None], 0))
+        hidden = self.spread(hidden, self.gather(self.points, hidden, mask))
+        return self.pool(self.seed, hidden, mask).squeeze(-2)  # type: ignore[no-any-return]
+
+
+class DSMIL(Pooling):
+    """``sum_j softmax(q_j . q_m) h_j``, where ``m`` has the highest score (Li et al., 2021).
+
+    The paper averages the logits of its two streams. Here the head weighs them: the output is each
+    critical instance's score, beside the mean of the instances that are like it.
+
+    Args:
+        n_critical: Number of critical instances. The paper has one for each class.
+        query_size: Width of a query.
+    """
+
+    def __init__(self, n_critical: int = 2, query_size: int = 64) -> None:
+        super().__init__()
+        self.n_critical, self.query_size = n_critical, query_size
+
+    def build(self, n_features: int) -> int:
+        self.score = nn.Linear(n_features, self.n_critical)
+        self.query = nn.Sequential(nn.Linear(n_features, self.query_size), nn.Tanh())
+        return self.n_critical * (n_features + 1)
+
+    def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
+        instances, padding = instances.masked_fill(~mask[..., None], 0), ~mask[..., None, :]
+        highest, critical = self.score(instances).mT.masked_fill(padding, -torch.inf).max(-1)
+        queries = self.query(instances)
+        likeness = queries.take_along_dim(critical[..., None], -2) @ queries.mT
+        weights = (likeness.float() / self.query_size**0.5).masked_fill(padding, -torch.inf)
+        pooled = weights.softmax(-1).to(instances.dtype) @ instances
+        return torch.cat([highest, pooled.flatten(-2)], -1)
+
+
 class Additive(Mean):
     """The head scores each instance, and the bag's logits are the mean.
 

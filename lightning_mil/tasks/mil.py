@@ -27,7 +27,8 @@ class MILTask(BagTask):
 
     Args:
         bag_size: How many instances of a super-bag the classifier reads.
-        pooling: Mean, Max, Attention, GatedAttention, RepSet, Additive, or your own class.
+        pooling: Mean, Max, Attention, GatedAttention, RepSet, Additive, SetTransformer, DSMIL, or
+            your own class.
         bottleneck: Width of the autoencoder's first layer; 0 for no autoencoder.
         decoder: Whether a second layer returns to the features' width, as in the paper.
         hidden_size: Width of the head's hidden layer; 0 for none.

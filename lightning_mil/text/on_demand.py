@@ -29,7 +29,7 @@ class OnDemand:
 
     @cached_property
     def _cache(self) -> FeatureCache | None:
-        return self.cache_dir and FeatureCache(self.cache_dir, self.encoder)
+        return FeatureCache(self.cache_dir, self.encoder) if self.cache_dir else None
 
     def fill(self, rows: np.ndarray) -> None:
         self.encoder.to(self.device)

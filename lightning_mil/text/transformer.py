@@ -50,7 +50,7 @@ class TransformerEncoder(Encoder):
     ) -> None:
         super().__init__()
         self.token_pooling: TokenPooling | None = token_pooling
-        self.dtype = dtype
+        self.dtype: torch.dtype = dtype
         self.tokenizer, self.model = self._load(name)
         self.seen = Seen(**seen_by_encoder(Path(name)))
         self.pad_id = self.tokenizer.pad_token_id or 0

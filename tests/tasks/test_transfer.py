@@ -10,6 +10,7 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.bags import Batch
 from lightning_mil.data import TableDataModule
+from lightning_mil.evidence.ranking import ranked
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import DocumentConvNet, InstanceTransfer, transfer
@@ -160,3 +161,18 @@ def test_contexts_give_one_phrase_opposite_signs(encoder, cli, tmp_path):
         ["acting", "music"], table["text"], table["label"], table["film"]
     )
     np.testing.assert_allclose(in_python["score"], scores["score"], atol=2e-3)
+
+
+def test_contexts_that_are_alike_get_no_rank_and_thin_ones_are_shrunk():
+    random, told_apart, covered = np.random.default_rng(0), [], []
+    for _ in range(40):
+        table = ranked([random.beta(0.5, 0.5, size) for size in (0, 2, 5, 8, 8, 30)])
+        told_apart.append(table["is_apart"].any())
+        covered += [*(table["low"] < 0.5) & (table["high"] > 0.5)]
+    assert np.mean(told_apart) <= 0.1
+    assert np.mean(covered) > 0.9
+    table = ranked([random.beta(4, 4, 200), random.beta(6, 2, 200), np.ones(1), np.zeros(0)])
+    assert table["is_apart"].tolist()[:2] == [True, True]
+    assert table.loc[0, "best_rank"] > table.loc[1, "best_rank"] == 1
+    assert 0.6 < table.loc[2, "score"] < 0.9
+    assert table.loc[3, ["low", "high", "is_apart"]].tolist() == [0, 1, False]
