@@ -25,7 +25,7 @@ from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
-from lightning_mil.runs.monitor import review_queue
+from lightning_mil.runs.monitor import review_queue, settings_of_streams
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.text.encoder import Encoder
@@ -153,9 +153,9 @@ class Predictor:
         """
         schema, unused = (
             self._model.schema,
-            ("label", "classes", "group", "covariates", "max_texts"),
+            dict.fromkeys(("label", "classes", "group", "covariates")),
         )
-        settings: dict[str, Any] = schema.table | dict.fromkeys(unused) | columns
+        settings = schema.table | unused | settings_of_streams(schema) | columns
         data = TableDataModule(table, **settings)
         embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
         folder = None if state is None else Path(state).expanduser()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil.recipes.yamls import CONF
-from tests.corpora import people, reviews
+from tests.corpora import people, posts, reviews
 
 ROOT = Path(__file__).parents[1]
 SMALL_DATA = {
@@ -88,3 +89,22 @@ def test_the_commands_of_a_study(encoder, cli, tmp_path, monkeypatch):
     for command in others:
         cli(*command)
     assert "test/mood/gain_over_controls" in Path("scores.json").read_text()
+
+
+@pytest.mark.parametrize("page", ["alerts", "large-corpora"])
+def test_the_commands_of_a_page(page, encoder, cli):
+    for name, seed in (("posts", 0), ("new", 1)):
+        table = posts(40, size=12, seed=seed).replace({"dog": "toxic"})
+        table.assign(posted_at=table.index).to_csv(f"{name}.csv", index=False)
+    text = (ROOT / f"docs/{page}.md").read_text()
+    first, *others = map(shlex.split, re.findall(r"^lightning-mil (.*)", text, re.MULTILINE))
+    cli(*first, "--data.encoder", encoder, "--model.epochs=2")
+    for command in others:
+        cli(*command)
+        assert Path(command[-1]).exists()
+
+
+def test_the_manuals_tables_are_those_of_the_results():
+    filled = runpy.run_path(ROOT / "benchmarks/tables.py")["filled"]
+    for file in ROOT.glob("docs/*.md"):
+        assert filled(file.read_text()) == file.read_text(), "run benchmarks/tables.py"

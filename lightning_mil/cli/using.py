@@ -19,7 +19,7 @@ from lightning_mil.io.folders import files_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs import using
-from lightning_mil.runs.monitor import STATE_FILE, review_queue
+from lightning_mil.runs.monitor import STATE_FILE, review_queue, settings_of_streams
 from lightning_mil.runs.outputs import (
     STUDY_CONFIG,
     WRITES,
@@ -191,7 +191,7 @@ def _open(
     table = folder.schema.table | {"cache_dir": _usable_cache(stored)}
     table |= dict.fromkeys(using.OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
     if command == "monitor":
-        table |= {"time": folder.schema.table.get("time"), "max_texts": None}
+        table |= settings_of_streams(folder.schema)
     table |= {} if labelled else {"label": None, "classes": None}
     if len(folder.schema.targets) > 1 and labelled:
         table["label"] = folder.schema.targets.names

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from lightning_mil.errors import InputError, require_known_format
 from lightning_mil.evidence.browser import shorten
 from lightning_mil.io.notices import notice
 from lightning_mil.runs.console import log_notes
+from lightning_mil.schema import Schema
 from lightning_mil.tasks import BagTask
 
 FORMAT_VERSION = 1
@@ -26,6 +28,12 @@ STATE_FILE = "state.sqlite"
 COLUMNS = ["bag", "alert", "score", "time", "n_read", "n_texts", "evidence"]
 LONGEST_SHOWN = 280  # characters
 SECONDS_TO_WAIT = 600  # for another monitor of the same state
+
+
+def settings_of_streams(schema: Schema) -> dict[str, Any]:
+    """Every text is read, and the ids are needed: row numbers would join different people."""
+    stored = schema.table
+    return {"bag": stored.get("bag") or "bag", "time": stored.get("time"), "max_texts": None}
 
 
 def review_queue(

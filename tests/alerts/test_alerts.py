@@ -168,6 +168,8 @@ def test_what_is_refused(alerting, arguments, run, model, refusal, tmp_path):
     assert main(["predict", f"--run={alerting}", "--data.path=timeless.csv"]) == 0
     with pytest.raises(lightning_mil.InputError, match="needs each text's time"):
         model.monitor(table, "state", time=None)
+    with pytest.raises(lightning_mil.InputError, match="no column 'bag'"):
+        model.monitor(table.drop(columns="bag"), "state")
     model.monitor(table, "state")
     with sqlite3.connect("state/state.sqlite") as database:
         database.execute("UPDATE about SET model = 'other'")
