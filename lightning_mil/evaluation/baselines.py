@@ -18,6 +18,7 @@ from lightning_mil.text.tfidf import Compressed, Vocabulary, in_blocks, stacked
 from lightning_mil.text.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
+MOST_TO_COPY = 30_000_000  # values
 VOCABULARIES: dict[str, Any] = {"characters": Characters, "words": Words.of}
 
 
@@ -99,6 +100,8 @@ def _by_penalty(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     inputs = rows_of(compressed.inputs, known.places)
     logistic = LogisticRegression(class_weight="balanced", solver="newton-cg", warm_start=True)
+    if inputs.size > MOST_TO_COPY:  # Newton's method copies its inputs twice
+        logistic.set_params(solver="lbfgs", tol=1e-5, max_iter=300)
     for c in INVERSE_PENALTIES:
         if compressed.products is not None and not target.labels:
             truth, penalties = known.bags.targets[:, None], np.full(len(known.bags), 1 / c)
