@@ -12,6 +12,7 @@ from lightning_mil.runs.compare import compare
 from lightning_mil.runs.summary import summarise
 
 HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=-2"]  # as in toxic10-finetune
+BF16 = "--trainer.precision=bf16-mixed"
 TARGETS = ("party", "gender", "age")
 FOUNDATIONS = ("Care", "Fairness", "Loyalty", "Authority", "Purity")
 ENSEMBLE_EPOCHS = 20  # by then its learning rate has fallen to 12%
@@ -34,15 +35,16 @@ def variant(work, name, base, **settings):
 def our_comparisons(data, work):
     """Name: (arguments, methods, folds, seeds)."""
     at_random = variant(work, "finetune-random", "rl-finetune", selection="random")
+    tuned = ["tfidf", "default", "rl-finetune"]
     table = {
         "toxic5": (toxic(data), ["tfidf", "rl", "default"], 1, 10),
-        "toxic5-finetune": (toxic(data, "toxic5-finetune"), ["tfidf", "rl", "rl-finetune"], 1, 5),
+        "toxic5-finetune": ([*toxic(data, "toxic5-finetune"), BF16], tuned, 1, 3),
         "toxic10-finetune": (toxic(data, "toxic10-finetune"), ["tfidf", "rl", "rl-finetune"], 1, 3),
         "toxic10-finetune-random": (toxic(data, "toxic10-finetune"), ["tfidf", at_random], 1, 1),
         "congress-gender-finetune": (
-            [*congress(data, "gender"), "--config=methods/rl-finetune", *HALF_THE_WORK],
-            ["tfidf", "rl", "rl-finetune"],
-            1,
+            [*congress(data, "gender"), "--config=methods/rl-finetune", *HALF_THE_WORK, BF16],
+            tuned,
+            5,
             1,
         ),
     }

@@ -97,10 +97,10 @@ def few_labels():
 
 
 def fine_tuning():
-    yield "Task", "Seeds", "`tfidf`", "`rl`", "`rl-finetune`"
-    for name in ("toxic5", "toxic10", "congress-gender"):
+    yield "Task", "Runs", "`tfidf`", "`default`", "`rl-finetune`"
+    for name in ("toxic5", "congress-gender"):
         table = summary(f"{name}-finetune")
-        yield title(name), table["runs"].max(), *scores(table, "tfidf", "rl", "rl-finetune")
+        yield title(name), table["runs"].max(), *scores(table, "tfidf", "default", "rl-finetune")
 
 
 def papers_grid():

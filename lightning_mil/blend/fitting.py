@@ -1,7 +1,7 @@
 """Fitting the blend. It learns only from outputs that did not use their own bag's label."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,7 @@ CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
 MOST_TO_CUT_AND_READ = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
+TUNED_AND_FROZEN = (Belief(0.3, 0.5), Belief(0.7, 0.5))
 # With few labels, terms are the surest guide. With many, the data outweighs this.
 VOTES = {
     "network": 1.0,
@@ -42,6 +43,7 @@ class Network(NamedTuple):
     # If it has members: reads bags cut from these training bags, each by one that never saw it.
     read_unseen: UnseenReader | None
     select_unseen: UnseenReader | None = None  # in the same way, which instances it selects
+    read_tuned: Callable[[BagSet], np.ndarray] | None = None  # a rival that saw every training bag
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def fit_blend(
                 blend.alarm = Alarm.fit(alert, target, opinions, train)
         else:
             unseen, outputs = val, fitting.on_validation_bags(train, val, network.read)
+        if network.read_tuned:
+            unseen, outputs = val, fitting.with_tuned(val, network.read, network.read_tuned)
     else:
         unseen, outputs = val, network.read(val)[0]
     held_out = {"language": outputs}
@@ -156,13 +160,42 @@ class _Fitting:
             known = [whole.of(bags), *([trained] if self.fitted else [])]
             return weigher.calibrated(mix, known, [cut.of(bags) for cut in short])
 
+        return self._validated(val, draws, mix_from, of_parts)
+
+    def with_tuned(
+        self,
+        val: BagSet,
+        read: Callable[[BagSet], np.ndarray],
+        read_tuned: Callable[[BagSet], np.ndarray],
+    ) -> np.ndarray:
+        """Weigh a fine-tuned network against the whole frozen model."""
+        blend, weigher, n = self.blend, self.weigher, self.weigher.target.n_outputs
+        assert blend.mix is not None
+        frozen = replace(blend.mix, matrix=np.vstack([np.zeros((n, n)), blend.mix.matrix]))
+        draws = np.concatenate([read_tuned(val), blend.opinions(val, read(val))], -1)
+        whole = Opinions(draws[0], blend.amounts(val), val.targets, np.arange(len(val)))
+
+        def mix_from(bags: np.ndarray) -> Mix:
+            mix = weigher.with_network(frozen, whole.of(bags), TUNED_AND_FROZEN)
+            return replace(frozen, matrix=mix.matrix, bias=mix.bias)
+
+        held_out = self._validated(val, draws, mix_from, frozen)
+        tuned, members, parts = np.split(blend.mix.matrix, [n, 2 * n])
+        blend.networks = {"tuned": tuned, "frozen": members}
+        blend.mix = replace(blend.mix, matrix=np.vstack([np.eye(n), parts]))
+        return held_out
+
+    def _validated(
+        self, val: BagSet, draws: np.ndarray, mix_from: Callable[[np.ndarray], Mix], without: Mix
+    ) -> np.ndarray:
+        """So that val/* is honest, each validation bag is also read by a mix that left it out."""
+        blend, amounts = self.blend, self.blend.amounts(val)
         blend.mix = mix_from(np.ones(len(val), dtype=bool))
-        # So that val/* is honest, each validation bag is also read by a mix that left it out.
-        folds = val.folds(weigher.target.strata(val.targets), VALIDATION_FOLDS, seed=0)
-        held_out = np.zeros_like(network)
+        folds = val.folds(self.weigher.target.strata(val.targets), VALIDATION_FOLDS, seed=0)
+        held_out = np.zeros_like(without(draws, amounts))
         for fold in np.unique(folds):
-            mix = mix_from(folds != fold) if (folds != fold).any() else of_parts
-            held_out[:, folds == fold] = mix(draws, whole.amounts)[:, folds == fold]
+            mix = mix_from(folds != fold) if (folds != fold).any() else without
+            held_out[:, folds == fold] = mix(draws, amounts)[:, folds == fold]
         order = val.bag_keys.argsort()
         blend.held_out = {"keys": val.bag_keys[order], "outputs": held_out[:, order]}
         return np.asarray(held_out[0])
@@ -202,7 +235,7 @@ class _Weigher(Likelihood):
         matrix[-len(own) :] = own = centring @ own
         return Mix(matrix, bias - centre @ own, self.resting)
 
-    def with_network(self, of_parts: Mix, val: Opinions) -> Mix:
+    def with_network(self, of_parts: Mix, val: Opinions, beliefs: Sequence[Belief] = ()) -> Mix:
         """Add the network to the linear parts, as far as these validation bags bear it out."""
         n_outputs = len(self.resting)
         outputs = val.outputs[:, :n_outputs]
@@ -212,7 +245,8 @@ class _Weigher(Likelihood):
         if of_parts.matrix.any():
             evidence = [scale * centred + offset, val.outputs @ of_parts.matrix + of_parts.bias]
             # These bags also chose the epoch, and the fewer they are, the more they flatter it.
-            beliefs = [Belief(0.0, 0.8 * len(outputs) / (len(outputs) + 60)), Belief(1.0, 0.3)]
+            doubt = Belief(0.0, 0.8 * len(outputs) / (len(outputs) + 60))
+            beliefs = beliefs or [doubt, Belief(1.0, 0.3)]
             (trust, linear_trust), bias = self.stack(evidence, beliefs, val.truth, 0.2)
         matrix = linear_trust * of_parts.matrix
         matrix[:n_outputs] = own = trust * scale * self.target.centred(np.eye(n_outputs))

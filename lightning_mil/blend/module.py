@@ -57,6 +57,8 @@ class Blend(nn.Module):
         self.held_out: dict[str, np.ndarray] = {}
         self.controls: Controls | None = None
         self.alarm: Alarm | None = None
+        # Of a fine-tuned model: the matrices that make one output of its two networks'.
+        self.networks: dict[str, np.ndarray] = {}
         # For a number: ``ranked_errors`` of the language alone and, with controls, of both.
         self.errors: dict[str, np.ndarray] = {}
 
@@ -128,7 +130,7 @@ class Blend(nn.Module):
         return np.where((keys[places] == bags.bag_keys)[:, None], held_out[:, places], outputs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        groups: dict[str, dict[str, Any]] = {"errors": self.errors}
+        groups: dict[str, dict[str, Any]] = {"errors": self.errors, "networks": self.networks}
         if self.mix:
             groups["mix"] = asdict(self.mix) | {"reads_texts": self.reads_texts}
         if self.controls:
@@ -151,7 +153,7 @@ class Blend(nn.Module):
                 group, name = key.removeprefix(prefix).split(".")
                 groups.setdefault(group, {})[name] = tensor.cpu().numpy()
         self.clear()
-        self.errors = groups.get("errors", {})
+        self.errors, self.networks = groups.get("errors", {}), groups.get("networks", {})
         if "controls" in groups:
             self.controls = Controls.of(groups["controls"])
         if "alarm" in groups:

@@ -9,7 +9,7 @@ from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.store.migrations import BLEND_OF_VERSION_1
-from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
+from lightning_mil.tasks import BagTask, DocumentConvNet, FineTunedMIL, ReinforcedMIL
 from lightning_mil.tasks.base import NO_READER
 
 
@@ -60,7 +60,8 @@ class Recipe:
                 f"The blend is given twice: as {self.blend}, and the model's as {own}."
             )
         if self.blend is None and own is None and self.version == 1:
-            return [part for part in self.model.default_blend if part in BLEND_OF_VERSION_1]
+            known = ["calibration"] if isinstance(self.model, FineTunedMIL) else BLEND_OF_VERSION_1
+            return [part for part in self.model.default_blend if part in known]
         return self.model.checked_blend(
             self.model.blend_parts if self.blend is None else self.blend
         )

@@ -1,21 +1,23 @@
 """Fine-tuning a transformer through the selection."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_mil.bags import BagSet, Batch, Selection
-from lightning_mil.blend.fitting import BlendPart
+from lightning_mil.blend.fitting import BlendPart, Network
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.nn import sampling
 from lightning_mil.nn.classifier import Classifier, evaluating
 from lightning_mil.nn.members import Classifiers
 from lightning_mil.nn.scaling import Scaler
-from lightning_mil.schema import Demand, TokenPooling
+from lightning_mil.schema import BagSource, Demand, TokenPooling
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.phases import Phase
 from lightning_mil.tasks.reading import Reading
@@ -31,8 +33,8 @@ TEXTS_TO_REMEMBER = 100_000
 class FineTunedMIL(ReinforcedMIL):
     """The policy selects by cached features, and a trainable transformer reads only those texts.
 
-    A first phase trains the policy and its cheap classifier as a ``ReinforcedMIL`` would. There is
-    one transformer, so by default there is one member.
+    A first phase trains the policy and its cheap classifier as a ``ReinforcedMIL`` would. With
+    several members, that frozen model stays, and the validation bags weigh it against the new one.
 
     Args:
         encoder: The transformer to train. By default, the one that made the cached features.
@@ -52,8 +54,6 @@ class FineTunedMIL(ReinforcedMIL):
         pretrain_epochs: The most epochs of the first phase.
     """
 
-    default_blend: ClassVar[tuple[BlendPart, ...]] = ("calibration",)
-    default_members = 1
     takes_several = False
 
     def __init__(
@@ -142,7 +142,34 @@ class FineTunedMIL(ReinforcedMIL):
 
     @property
     def is_cross_fitted(self) -> bool:
-        return False  # the transformer has learned from every training bag
+        """The transformer has learned from every training bag."""
+        return self.phase_name == "pretrain" and super().is_cross_fitted
+
+    @contextmanager
+    def _in_phase(self, name: str) -> Iterator[None]:
+        before, self.phase_name = self.phase_name, name
+        try:
+            yield
+        finally:
+            self.phase_name = before
+
+    def fit_blend(self, source: BagSource) -> None:
+        self._has_tuned = self.phase_name == "main"
+        has_rival = self.members > 1 and self.blend_parts and self.selection != "random"
+        is_fair = not (source.seen_by_encoder | self.inherited).among(source.served("train"))
+        with self._in_phase("pretrain" if has_rival and is_fair else self.phase_name):
+            super().fit_blend(source)
+
+    def cross_fitted(self, train: BagSet, val: BagSet) -> Network:
+        def read_tuned(bags: BagSet) -> np.ndarray:
+            with self._in_phase("main"):
+                return self.network_outputs(bags)
+
+        return (
+            super()
+            .cross_fitted(train, val)
+            ._replace(read_tuned=read_tuned if self._has_tuned else None)
+        )
 
     # Training.
 
@@ -224,7 +251,25 @@ class FineTunedMIL(ReinforcedMIL):
             return super().read(batch)
         selection = self.select(batch, self.standardise(batch))
         projected = self.reader_head.project(self._read(batch, selection))
-        return self.conclude(batch, selection, projected)
+        tuned = self.conclude(batch, selection, projected)
+        if not self.blend.networks:
+            return tuned
+        with self._in_phase("pretrain"):
+            frozen = super().read(batch)
+        scores = None if tuned.scores is None else self._weighed(tuned.scores, frozen.scores)
+        return tuned._replace(outputs=self._weighed(tuned.outputs, frozen.outputs), scores=scores)
+
+    def resting_output(self) -> np.ndarray:
+        tuned = super().resting_output()
+        if not self.blend.networks:
+            return tuned
+        with self._in_phase("pretrain"):
+            frozen = super().resting_output()
+        return self._weighed(torch.from_numpy(tuned), torch.from_numpy(frozen)).numpy()
+
+    def _weighed(self, tuned: Tensor, frozen: Any) -> Tensor:
+        weights = {name: torch.from_numpy(own) for name, own in self.blend.networks.items()}
+        return tuned @ weights["tuned"] + frozen @ weights["frozen"]  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         reader = self.reader.state_dict(prefix="reader.") if self._remembered else {}

@@ -8,6 +8,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from lightning_mil import nn
 from lightning_mil.bags import Batch
 from lightning_mil.data import TableDataModule
+from lightning_mil.evidence.scores import explain
 from lightning_mil.nn.losses import paper_policy_loss
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL, SupervisedMIL
 from tests.corpora import (
@@ -204,3 +205,20 @@ def test_fine_tuning_reads_only_the_selection_and_trains_only_the_upper_layers(e
     task.reader.register_forward_pre_hook(lambda module, inputs: read.append(len(inputs[0])))
     task.read_all(data.bags("test"))
     assert sum(read) == 3 * len(data.bags("test"))
+
+
+def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
+    def fitted(**settings):
+        data = TableDataModule(posts(200), encoder=encoder, seed=0)
+        task = FineTunedMIL(
+            bag_size=3, pretrain_epochs=4, encoder_learning_rate=30.0, frozen_layers=0, **settings
+        )
+        return trained(task, data), data
+
+    assert scores_of(*fitted(members=1, blend=["calibration"]))["macro_f1"] < 0.8
+    task, data = fitted()
+    assert scores_of(task, data)["macro_f1"] > 0.9
+    evidence = explain(task, test := data.served("test"))
+    np.testing.assert_allclose(
+        test.sums(evidence.scores), task.target.centred(evidence.outputs[0]), atol=1e-6
+    )
