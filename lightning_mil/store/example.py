@@ -24,7 +24,9 @@ from tokenizers import Tokenizer
 class Model:
     def __init__(self, folder: Path) -> None:
         self.settings = settings = json.loads((folder / "settings.json").read_bytes())
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # From version 1 of tokenizers on, only a compiled one encodes.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
         self.places = {
             name: {t: n for n, t in enumerate(own)} for name, own in settings["terms"].items()
@@ -39,10 +41,12 @@ class Model:
         settings = self.settings
         texts = texts[: settings["max_texts"]]
         cut = [(settings["prompt"] + text)[: settings["max_characters"]] for text in texts]
-        encoded = self.tokenizer.encode_batch(cut)
+        encoded = [list(self.tokenizer.encode(text).ids) for text in cut]
+        lengths = np.array([len(ids) for ids in encoded])
+        width = lengths.max()
         inputs = {
-            "token_ids": np.array([each.ids for each in encoded], np.int64),
-            "mask": np.array([each.attention_mask for each in encoded], np.int64),
+            "token_ids": np.array([ids + [0] * (width - len(ids)) for ids in encoded], np.int64),
+            "mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
             "n_characters": np.array([sum(map(len, texts))], np.float32),
         }
         for name, places in self.places.items():

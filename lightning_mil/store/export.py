@@ -42,7 +42,7 @@ def export_model(task: BagTask, encoder: Encoder | None, out: Path) -> None:
     program = _traced(_Graph(task, encoder).eval(), list(terms), len(task.targets))
     tokenizer = reader.tokenizer.backend_tokenizer
     tokenizer.enable_truncation(reader.max_length, direction=reader.tokenizer.truncation_side)
-    tokenizer.enable_padding(pad_id=reader.pad_id)
+    tokenizer.no_padding()
     settings = {
         "format_version": FORMAT_VERSION,
         "targets": {target.name: target.labels for target in task.targets},
