@@ -155,7 +155,7 @@ def test_other_loggers_work_by_config(points_arguments, cli, tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        main([command, "--help-all"])
     assert f"lightning-mil {command}" in capsys.readouterr().out
 
 
