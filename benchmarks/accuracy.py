@@ -131,7 +131,8 @@ def two_kinds(data, work, n_bags=1000, size=12):
 
 def keep(name, folder):
     """Copy the results into the repository, with methods named without their paths."""
-    cells = [json.loads(file.read_bytes()) for file in sorted(folder.glob("cells/*.json"))]
+    stored = [json.loads(file.read_bytes()) for file in sorted(folder.glob("cells/*.json"))]
+    cells = [test for cell in stored for test in cell["tests"]]
     for cell in cells:
         cell["row"]["method"] = cell["row"]["method"].rpartition("/")[2].removesuffix(".yaml")
     summary = summarise(cells)

@@ -78,7 +78,9 @@ def test_a_method_keeps_its_own_defaults_and_takes_the_users_settings(method):
     assert recipe.data.path == "x.csv"
     assert recipe.model.epochs == (20 if method == "default" else 7)
     assert recipe.model.learning_rate == type(recipe.model)().learning_rate
-    assert ("words" in recipe.blend_parts) == (method == "default")
+    assert ("words" in recipe.blend_parts) == (
+        method in ("default", "rl-finetune", "skim", "static")
+    )
 
 
 def test_the_summary_chooses_on_validation_and_resamples_groups():
