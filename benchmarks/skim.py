@@ -103,24 +103,26 @@ def speed(data, work):
 
 
 def long_bags(data, work):
-    """Training and test have no comment in common. The timed bags repeat none."""
+    """Training and test have no comment in common."""
     train, test = zip(*(np.array_split(pool, 2) for pool in comments(data)), strict=True)
     known = write_bags(work / "long-train.parquet", train, 600, LONG_BAG)
-    scored = write_bags(work / "long-test.parquet", test, 600, LONG_BAG)
-    timed, figures = write_bags(work / "long-timed.parquet", test, 140, LONG_BAG), {}
+    scored, figures = write_bags(work / "long-test.parquet", test, 600, LONG_BAG), {}
     for name, method in METHODS.items():
-        out, cache = work / f"long-{name}", work / f"cache-long-{name}"
-        fit([f"--data.path={known}", "--data.max_length=96", *method], out)
-        figures[name] = {"predict": predict(out, timed, empty_cache=cache).seconds}
-        run(
-            "predict",
-            f"--run={out}",
-            f"--data.path={scored}",
-            f"--output={out}.csv",
-            f"--data.cache_dir={cache}",
-        )
-        figures[name]["macro_f1"] = macro_f1(out, scored)
-    return figures | {"ratio": figures["default"]["predict"] / figures["skim"]["predict"]}
+        fit([f"--data.path={known}", "--data.max_length=96", *method], out := work / f"long-{name}")
+        predict(out, scored)
+        figures[name] = macro_f1(out, scored)
+    return figures
+
+
+def long_speed(data, work):
+    """The models of ``long_bags``, on bags that repeat no comment."""
+    test = [np.array_split(pool, 2)[1] for pool in comments(data)]
+    table = write_bags(work / "long-timed.parquet", test, 140, LONG_BAG)
+    costs = {
+        m: predict(work / f"long-{m}", table, empty_cache=work / "cache-long") for m in METHODS
+    }
+    figures = {name: {"predict": cost.seconds} for name, cost in costs.items()}
+    return figures | {"ratio": costs["default"].seconds / costs["skim"].seconds}
 
 
 def windows(texts):
@@ -214,7 +216,8 @@ def tokens(data, work):
 
 
 PARTS = {
-    part.__name__.replace("_", "-"): part for part in (speed, long_bags, scale, export, tokens)
+    part.__name__.replace("_", "-"): part
+    for part in (speed, long_bags, long_speed, scale, export, tokens)
 }
 
 if __name__ == "__main__":

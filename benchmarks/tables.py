@@ -164,7 +164,7 @@ def skim_scores():
 
 
 def skim_speed():
-    usual, long = stored("skim-speed"), stored("skim-long-bags")
+    usual, long = stored("skim-speed"), stored("skim-long-speed")
     yield "Command", "`default`", "`skim`", "Ratio"
     for name, own, key, ratio in (
         ("`fit` on Toxic-5", usual, "fit", usual["ratio"]["fit"]),
@@ -174,7 +174,7 @@ def skim_speed():
         yield name, *(f"{own[m][key]:.0f} s" for m in ("default", "skim")), f"{ratio:.1f}"
     yield (
         "Macro-F1 on bags of 500",
-        *(f"{long[m]['macro_f1']:.3f}" for m in ("default", "skim")),
+        *(f"{score:.3f}" for score in stored("skim-long-bags").values()),
         "",
     )
 

@@ -22,6 +22,9 @@ from lightning_mil.tasks.phases import Phase
 from lightning_mil.tasks.verdicts import Verdicts
 
 WIDTH_BEFORE_POOLING = 64
+# From a bag that is NEEDLE times its size, a random selection seldom holds a telling text, and
+# nothing is learned. Training then starts with larger ones, which shrink each epoch.
+NEEDLE, FIRST_SHARE, SHRINKING, MOST_DRAWN = 25, 0.4, 0.7, 400
 
 
 class Team(NamedTuple):
@@ -115,6 +118,7 @@ class ReinforcedMIL(MILTask):
             self.bottleneck = WIDTH_BEFORE_POOLING
         self.automatic_optimization, self.alert = False, alert
         self.n_samples, self.warmup_epochs = n_samples, warmup_epochs
+        self.drawn_size = self.bag_size  # of a selection in training
         self.policy_sizes, self.policy_learning_rate = policy_sizes or [], policy_learning_rate
         self.feature_dropout, self.members = feature_dropout, members or self.default_members
 
@@ -202,6 +206,12 @@ class ReinforcedMIL(MILTask):
 
     def on_train_epoch_start(self) -> None:
         self.teams = self.teams_for(train := self.source.served("train"))
+        self.drawn_size, usual = self.bag_size, np.median(train.sizes)
+        if usual > NEEDLE * self.bag_size:
+            shrunk = (
+                FIRST_SHARE * usual * SHRINKING ** max(self.phase_epoch - self.warmup_epochs, 0)
+            )
+            self.drawn_size = int(max(min(shrunk, MOST_DRAWN), self.bag_size))
         self.verdicts = Verdicts.of(train, self.per_target[0].scaler, self.device)
 
     def on_train_end(self) -> None:
@@ -264,7 +274,7 @@ class ReinforcedMIL(MILTask):
         features, teams = self.standardise(batch), self.teams
         if warming_up:
             noises = (self.uniform(batch, len(team.weights), keyed=False) for team in teams)
-            selections = [sampling.top(noise, batch.mask, self.bag_size) for noise in noises]
+            selections = [sampling.top(noise, batch.mask, self.drawn_size) for noise in noises]
         else:
             drawn = [self.policy_loss(team, batch, features) for team in teams]
             loss = self._total([loss for loss, _ in drawn], teams)
@@ -285,7 +295,7 @@ class ReinforcedMIL(MILTask):
         mask = batch.mask.repeat(len(team.weights), 1)
         with torch.no_grad():
             noise = self.uniform(batch.changed(mask=mask), self.n_samples, keyed=False)
-            drawn = sampling.without_replacement(scores, mask, self.bag_size, noise)
+            drawn = sampling.without_replacement(scores, mask, self.drawn_size, noise)
             rewards = self.rewards(team, batch, features, drawn)
             self.track(reward=rewards, entropy=sampling.entropy(scores, mask))
         log_probabilities = sampling.log_probability(scores, mask, drawn)
