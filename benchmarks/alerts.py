@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 from sklearn.metrics import average_precision_score
 
 from lightning_mil.alerts.alarm import Alarm, AlertGoal
-from lightning_mil.alerts.stopping import best_threshold
+from lightning_mil.alerts.stopping import best_threshold, threshold_for
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import write_table
@@ -57,12 +57,16 @@ def delays_of(recipe):
         alarm = Alarm.fit(AlertGoal(label, **goal), *given)
         yield name, alarm.watch(evidence, test).delays, {"bound": alarm.least_precision or None}
     (baseline,) = fit_baseline("tfidf", data, recipe.version)
-    threshold = best_threshold(running_tfidf(baseline, val), val, val.targets == 1)[0]
-    yield (
-        "running tfidf",
-        first_crossings(running_tfidf(baseline, test), test.offsets, threshold),
-        {},
-    )
+    checked, tested = running_tfidf(baseline, val), running_tfidf(baseline, test)
+    thresholds = {
+        "running tfidf": best_threshold(checked, val, val.targets == 1)[0],
+        "running tfidf, precision 0.9": threshold_for(0.9, checked, val, val.targets == 1)[0],
+    }
+    for name, threshold in thresholds.items():
+        yield name, first_crossings(tested, test.offsets, threshold), {}
+    witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
+    yield "everyone at once", np.ones(len(test), int), {}
+    yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1), {}
     yield "whole bag", model.read_all(test).outputs[0].argmax(1).numpy() * test.sizes, {}
 
 
@@ -87,16 +91,18 @@ def alerts(arguments, splits):
 
 
 def verdicts(data, seeds=range(5)):
-    """The verdicts are the true labels of random texts. 500 other bags are tested."""
+    """The verdicts are the true labels of some texts. 500 other bags are tested."""
     for seed in seeds:
         arguments = [*toxic(data), "--data.bags_seed=0", f"--seed_everything={seed}"]
-        for method in ("without", "with"):
+        for method in ("none", "on random texts", "half of them on witnesses"):
             recipe, random = RecipeParser(arguments).recipe(), np.random.default_rng(seed)
             corpus = recipe.data.corpus.subset(random.permutation(1508)[: LABELLED_BAGS + 500])
             corpus.bags["split"] = np.where(np.arange(len(corpus)) < LABELLED_BAGS, "train", "test")
             witness = corpus.instances["witness"]
-            if method == "with":
-                is_judged = random.random(len(witness)) < JUDGED_SHARE
+            if method != "none":
+                odds = np.where(witness, witness.mean(), 1 - witness.mean())
+                chance = JUDGED_SHARE / (1 if method == "on random texts" else 2 * odds)
+                is_judged = random.random(len(witness)) < chance
                 corpus.instances["verdict"] = witness.astype(str).where(is_judged, "")
             recipe.data.corpus = replace(corpus)
             model, test = trained(recipe), recipe.data.served("test")

@@ -196,7 +196,7 @@ def scores_of(arguments, at_random=False):
 
 def tokens(data, work):
     """Score against tokens read, on Toxic-5."""
-    skim, sizes = [*toxic(data), *METHODS["skim"]], (3, 5, 10)
+    skim, sizes = [*toxic(data), *METHODS["skim"]], (5, 10)
     points = {f"skim, {n}": scores_of([*skim, f"--model.bag_size={n}"]) for n in sizes}
     points["static"] = scores_of([*toxic(data), "--config=methods/static"])
     points["a random 10"] = scores_of(skim, at_random=True)

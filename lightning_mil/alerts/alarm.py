@@ -24,7 +24,7 @@ class AlertGoal:
 
     label: str | int | None = None
     precision: float | None = None
-    stop: Stop = "threshold"
+    stop: Stop | None = None
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "AlertGoal":
@@ -33,7 +33,7 @@ class AlertGoal:
         goal = cls(**settings)
         if goal.precision is not None and not 0 < goal.precision < 1:
             raise InputError(f"--alert.precision must be between 0 and 1, not {goal.precision}.")
-        if goal.stop not in ("threshold", "learned"):
+        if goal.stop not in (None, "threshold", "learned"):
             raise InputError(f"--alert.stop must be threshold or learned, not {goal.stop!r}.")
         return goal
 
@@ -78,7 +78,8 @@ class Alarm:
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0)
         evidence, logits, _ = alarm.watch(alarm.evidence(opinions, target), train)
         seen, policy = alarm.observations(logits, evidence, train.places + 1), stopping.PLAIN
-        if goal.stop == "learned":
+        # The policy learns for the best latency-F1. Held to a precision, it gains nothing.
+        if goal.stop == "learned" or (goal.stop is None and goal.precision is None):
             policy = stopping.learn_to_stop(seen, train, truth, running.horizon)
         if goal.precision is None:
             return cls(

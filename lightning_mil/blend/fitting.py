@@ -96,7 +96,7 @@ def fit_blend(
         if network.read_unseen:
             unseen, outputs = train, fitting.on_training_bags(train, network.read_unseen)
             if alert:
-                opinions = fitting.text_opinions(train, network.read_unseen)
+                opinions = fitting.text_opinions(train, val, network.read_unseen)
                 blend.alarm = Alarm.fit(alert, target, opinions, train)
         else:
             unseen, outputs = val, fitting.on_validation_bags(train, val, network.read)
@@ -137,12 +137,26 @@ class _Fitting:
         self.blend.mix = self.weigher.calibrated(mix, [whole], short)
         return self.blend.mix(whole.outputs, whole.amounts)
 
-    def text_opinions(self, train: BagSet, read_unseen: UnseenReader) -> np.ndarray:
-        """As ``Blend.text_opinions``, each by what left the text's bag out."""
-        parts = [each.read_unseen for name, each in self.fitted.items() if name != "reader"]
-        return train.text_by_text(
-            lambda *texts: np.hstack([read(*texts) for read in (read_unseen, *parts)])
-        )
+    def text_opinions(self, train: BagSet, val: BagSet, read_unseen: UnseenReader) -> np.ndarray:
+        """As ``Blend.text_opinions``, each by what left the text's bag out.
+
+        A ridge on all training bags is bolder than one on some. Validation shows by how much,
+        without its labels. Otherwise a threshold would let more false alarms through than planned.
+        """
+
+        def as_if_whole(fitted: Fitted) -> np.ndarray:
+            held_out = train.text_by_text(fitted.read_unseen)
+            if len(val.rows) < 2:
+                return held_out
+            whole = val.text_by_text(lambda texts, _: fitted.part.outputs(texts))
+            some = val.text_by_text(
+                lambda texts, bags: fitted.read_unseen(texts, bags % len(train))
+            )
+            boldness = np.sqrt(whole.var(0).sum() / (some.var(0).sum() + 1e-24))
+            return np.asarray(whole.mean(0) + boldness * (held_out - some.mean(0)))
+
+        parts = (as_if_whole(each) for name, each in self.fitted.items() if name != "reader")
+        return np.hstack([train.text_by_text(read_unseen), *parts])
 
     def on_validation_bags(
         self, train: BagSet, val: BagSet, read: Callable[[BagSet], np.ndarray]

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_mil.bags import BagSet
 
 TEXTS_IN_A_STEP = 256  # of each verdict
-WEIGHT = 1.0
+WORTH = 0.6  # of a sought text, in bags. A few that counted for more would be learned by heart
 
 
 class Verdicts(NamedTuple):
@@ -53,4 +53,5 @@ class Verdicts(NamedTuple):
         known, sought = weights[:, self.owners] > 0, self.is_sought
         pairs = known[:, sought, None] & known[:, None, ~sought]
         losses = F.softplus(scores[:, None, ~sought] - scores[:, sought, None]) * pairs
-        return WEIGHT * (losses.sum((1, 2)) / pairs.sum((1, 2)).clamp(min=1)).mean()
+        weight = min(WORTH * float(sought.sum()) / weights.shape[1], 1.0)
+        return weight * (losses.sum((1, 2)) / pairs.sum((1, 2)).clamp(min=1)).mean()

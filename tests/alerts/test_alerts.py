@@ -229,7 +229,7 @@ def judged(spelling=("0", "1")):
     table["f0"] -= 3 * table["witness"]
     for column in range(8, 60):
         table[f"f{column}"] = np.random.default_rng(column).normal(size=len(table))
-    is_judged = np.random.default_rng(0).random(len(table)) < 0.02 + 0.3 * table["witness"]
+    is_judged = np.random.default_rng(0).random(len(table)) < 0.02 + 0.8 * table["witness"]
     label = table["label"].map({0: "calm", 1: "rude"})
     return table.assign(
         label=label, mark=table["witness"].map(dict(enumerate(spelling))).where(is_judged)
