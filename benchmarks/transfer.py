@@ -25,6 +25,7 @@ def of_sentences(logits, targets):
     band = band_for_coverage(logits, COVERAGE)
     return {
         "sentences": at_band(curve, 0)["precision"],
+        "band": band,
         "precision at coverage": at_band(curve, band)["precision"],
     }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mil.bags import Batch
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, require_positive
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.convnet import ConvLevel
 from lightning_mil.schema import BagSource, Demand
@@ -29,6 +29,9 @@ class DocumentConvNet(BagTask):
         sentence_window: Sentences that one convolution sees.
         k: Values that k-max pooling keeps of each map.
         dropout: Share of the words, and of the document embedding, dropped in training.
+        epsilon: AdamW's. A small one moves a rare word as fast as a common one, which over-fits
+            a large corpus.
+        decay: What the learning rate is multiplied by after each epoch.
     """
 
     demand = Demand(features=False)
@@ -45,12 +48,15 @@ class DocumentConvNet(BagTask):
         learning_rate: float = 2e-3,
         epochs: int = 6,
         patience: int = 2,
+        epsilon: float = 1e-8,
+        decay: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
         self.vocabulary_size, self.word_size, self.n_maps = vocabulary_size, word_size, n_maps
         self.word_window, self.sentence_window = word_window, sentence_window
-        self.k, self.dropout = k, dropout
+        require_positive(epsilon=epsilon, decay=decay)
+        self.k, self.dropout, self.epsilon, self.decay = k, dropout, epsilon, decay
         self.words: list[str] = []
 
     def start(self, source: BagSource) -> None:
@@ -84,7 +90,8 @@ class DocumentConvNet(BagTask):
         self.encoder.seen = self.seen
 
     def configure_optimizers(self) -> Any:
-        return self.adamw(self, self.learning_rate)
+        optimizer = self.adamw(self, self.learning_rate, eps=self.epsilon)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss: Tensor = self.objective(self.head(self._documents(batch)).float(), batch.targets)

@@ -60,7 +60,8 @@ class ConvNetEncoder(Encoder):
         return [row[: self.max_length] for row in ids], [len(row) > self.max_length for row in ids]
 
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
-        kept = self.word_dropout(torch.ones_like(token_ids, dtype=torch.float32))
+        # Not scaled up, as dropout's are: the maxima would then be larger than at test time.
+        kept = self.word_dropout(torch.ones_like(token_ids, dtype=torch.float32)) > 0
         words = self.word_embeddings(token_ids) * kept[..., None]
         return self.sentence_level(words, mask)  # type: ignore[no-any-return]
 
