@@ -11,11 +11,10 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-import pandas as pd
 import pytest
 
 from lightning_mil.recipes.yamls import CONF
-from tests.corpora import people, posts, reviews
+from tests.corpora import reviews
 
 ROOT = Path(__file__).parents[1]
 SMALL_DATA = {
@@ -75,33 +74,6 @@ def test_the_wheel_has_its_recipes_templates_and_types(points_arguments, tmp_pat
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert printed.decode().startswith(str(site))
     assert (tmp_path / "run/report.html").exists()
-
-
-def test_the_commands_of_a_study(encoder, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name, seed in (("posts", 0), ("new", 1), ("second-sample", 2)):
-        table = people(40, seed=seed).rename(columns={"pet": "party"})
-        table.to_csv(f"{name}.csv", index=False)
-    pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
-    page = (ROOT / "docs/studies.md").read_text().replace("\\\n", "")
-    first, *others = map(shlex.split, re.findall(r"^lightning-mil (.*)", page, re.MULTILINE))
-    cli(*first, "--data.encoder", encoder, "--folds=2", "--model.epochs=2")
-    for command in others:
-        cli(*command)
-    assert "test/mood/gain_over_controls" in Path("scores.json").read_text()
-
-
-@pytest.mark.parametrize("page", ["alerts", "large-corpora"])
-def test_the_commands_of_a_page(page, encoder, cli):
-    for name, seed in (("posts", 0), ("new", 1)):
-        table = posts(40, size=12, seed=seed).replace({"dog": "toxic"})
-        table.assign(posted_at=table.index).to_csv(f"{name}.csv", index=False)
-    text = (ROOT / f"docs/{page}.md").read_text()
-    first, *others = map(shlex.split, re.findall(r"^lightning-mil (.*)", text, re.MULTILINE))
-    cli(*first, "--data.encoder", encoder, "--model.epochs=2")
-    for command in others:
-        cli(*command)
-        assert Path(command[-1]).exists()
 
 
 def test_the_manuals_tables_are_those_of_the_results():

@@ -14,6 +14,7 @@ from lightning_mil.evidence.ranking import ranked
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import DocumentConvNet, InstanceTransfer, transfer
+from lightning_mil.text.convnet import ConvNetEncoder
 from tests.corpora import built, filler, random_bags, reviews
 
 SIZES = [2, 5, 3, 1, 6, 4, 3, 2]
@@ -87,6 +88,15 @@ def test_the_convnet_embeds_words_sentences_and_documents(convnet_run):
     )
     torch.testing.assert_close(short[0], padded[0])
     assert convnet.embed_document(["great .", "awful ."]).shape == (48,)
+
+
+def test_dropping_words_does_not_enlarge_the_others():
+    encoder = ConvNetEncoder(["great"], word_size=4, n_maps=3, width=1, k=1)
+    ids = torch.ones(1, 60, dtype=torch.long)
+    encoder.word_dropout.p = 0.5
+    encoder.word_embeddings.weight.data[1] = 1
+    torch.nn.init.constant_(encoder.sentence_level.convolution.weight, 0.1)
+    torch.testing.assert_close(encoder.train()(ids, ids > 0), encoder.eval()(ids, ids > 0))
 
 
 def test_a_convnet_serves_other_models_but_not_other_splits(convnet_run):

@@ -1,0 +1,111 @@
+"""Each page's commands and code run, on small data. ``test_slurm`` submits the job scripts."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from lightning_mil import data
+from tests.corpora import comments, people, points, posts, reviews
+from tests.processes import COMMAND
+
+ROOT = Path(__file__).parents[1]
+
+
+def commands_of(page, arguments):
+    text = (ROOT / f"docs/{page}.md").read_text().replace("\\\n", "")
+    lines = re.findall(r"^(?:lightning-mil|torchrun) .*", text, re.MULTILINE)
+    return [shlex.split(line.replace("FIT-ARGUMENTS", shlex.join(arguments))) for line in lines]
+
+
+def write_study():
+    for name, seed in (("posts", 0), ("new", 1), ("second-sample", 2)):
+        people(40, seed=seed).rename(columns={"pet": "party"}).to_csv(f"{name}.csv", index=False)
+    pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+
+
+def write_streams():
+    for name, seed in (("posts", 0), ("new", 1)):
+        table = posts(40, size=12, seed=seed).replace({"dog": "toxic"})
+        table.assign(posted_at=table.index).to_csv(f"{name}.csv", index=False)
+
+
+def write_reviews():
+    for number, row in enumerate(reviews(80).itertuples()):
+        folder = Path("aclImdb", row.split, ["neg", "pos"][row.label])
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}_{row.rating}.txt").write_text(row.text)
+        urls = "\n".join(f"tt{review // 8}" for review in range(80))
+        (folder.parent / f"urls_{folder.name}.txt").write_text(urls)
+    table = pd.DataFrame({"text": ["was awful", "was great"], "label": ["negative", "positive"]})
+    table.to_csv("labelled.csv", index=False)
+    table[["text"]].to_csv("sentences.csv", index=False)
+
+
+FILES = {
+    "alerts": write_streams,
+    "data": lambda: shutil.copy(ROOT / "examples/messages.csv", "."),
+    "large-corpora": write_streams,
+    "methods": write_reviews,
+    "studies": write_study,
+    "tuning": lambda: comments(2500).to_csv("train.csv", index=False),
+}
+LESS_WORK = {
+    "fit": [],
+    "analyze": ["--folds=2"],
+    "compare": ["--folds=2", "--seeds=1"],
+    "tune": ["--trials=2", "--trainer.max_epochs=2"],
+}
+
+
+def test_no_page_with_commands_is_left_out():
+    pages = {file.stem for file in ROOT.glob("docs/*.md") if commands_of(file.stem, [])}
+    assert pages == {*FILES, "clusters"}
+
+
+@pytest.mark.parametrize("page", FILES)
+def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
+    FILES[page]()
+    for _, command, *arguments in commands_of(page, posts_arguments):
+        made = Path(arguments[-1])
+        if arguments[-2] == "--out":
+            shutil.rmtree(made, ignore_errors=True)  # a page may use one name twice
+        if command in LESS_WORK:
+            arguments += [f"--data.encoder={encoder}", "--data.max_length=32"]
+            arguments += ["--model.epochs=2", *LESS_WORK[command]]
+        cli(command, *arguments)
+        assert made.exists()
+
+
+def test_the_commands_for_several_devices():
+    points(160).query("label == 0 or bag < 140").to_parquet("t.parquet")
+    table = ["--data.path=t.parquet", "--data.features=f*", "--model.bag_size=3"]
+    small = ["--config=cluster/ddp", *table, "--model.epochs=6", "--trainer.accelerator=cpu"]
+    test = ["lightning-mil", "test", "--run=RUN", small[-1], "--trainer.devices=2"]
+    for command in (*commands_of("clusters", small), [*test, "--output=two.json"]):
+        program, *arguments = ("2" if word == "4" else word for word in command)
+        if "fit" in arguments:
+            shutil.rmtree("RUN", ignore_errors=True)
+        command = [Path(COMMAND).parent / program, *arguments]
+        assert subprocess.check_output(command, text=True, timeout=400).count("macro_f1") == 1
+    one, both = (json.loads(Path(name).read_text()) for name in ("RUN/metrics.json", "two.json"))
+    assert Path("RUN/splits.csv").read_text().count("test") == 15
+    assert both == pytest.approx({name: one[name] for name in both}, abs=1e-6)
+    assert one["test/macro_f1"] > 0.8
+
+
+def test_the_code_of_the_api(real_encoder):
+    frame = posts(30, size=3).set_axis(["user", "post", "party", "witness", "site"], axis=1)
+    each = frame.groupby("user").agg({"post": list, "party": "first"})
+    names = {"frame": frame, "new_frame": frame[:7].drop(columns="party")}
+    names |= {"bags": each["post"].tolist(), "labels": each["party"], "people": [*each.index]}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    for block in blocks:
+        exec(block.replace("KFold(5)", "KFold(2)"), names)
+    assert isinstance(names["data"], data.TableDataModule)
+    assert names["model"].status == "finished"
