@@ -52,6 +52,7 @@ def our_comparisons(data, work):
     table["skim-toxic5-folds"] = (toxic(data), ["static", "skim", "default"], 5, 1)
     for label in TARGETS[:2]:
         table[f"skim-{label}"] = (congress(data, label), ["static", "skim", "default"], 5, 1)
+    table["skim-gender"][1].append(variant(work, "skim-20", "skim", bag_size=20))
     alone = variant(work, "one-member", "default", members=1)
     for sample in range(2):
         methods = ["tfidf", "rl", "default", alone]
