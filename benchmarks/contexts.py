@@ -98,6 +98,7 @@ def similarity(train, sentences):
             axes.errorbar(own.index * 1.06**shift, own["mean"], own["std"], marker="o", label=name)
         axes.set_xscale("log")
         axes.set_xticks(own.index, map(str, own.index))
+        axes.minorticks_off()
         axes.legend()
     save(axes, RESULTS / "similarity.png")
 

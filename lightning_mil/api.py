@@ -151,11 +151,9 @@ class Predictor:
 
         ``columns`` are arguments of ``TableDataModule``, where the training table's differ.
         """
-        schema, unused = (
-            self._model.schema,
-            dict.fromkeys(("label", "classes", "group", "covariates")),
-        )
-        settings = schema.table | unused | settings_of_streams(schema) | columns
+        schema = self._model.schema
+        unused = dict.fromkeys(("label", "classes", "group", "covariates"))
+        settings: dict[str, Any] = schema.table | unused | settings_of_streams(schema) | columns
         data = TableDataModule(table, **settings)
         embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
         folder = None if state is None else Path(state).expanduser()
