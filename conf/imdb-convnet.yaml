@@ -17,4 +17,5 @@ convnet:
     learning_rate: 0.004
     epsilon: 1.0e-4
     decay: 0.7
+    rescale_words: false
     patience: 3

@@ -52,7 +52,9 @@ def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
     stored = {"model.members": 1} | stored if "model.members" in identity else stored
     stored = {"model.alert": None} | stored if "model.alert" in identity else stored
     if stored.get("convnet") and identity.get("convnet"):
-        settings = {"epsilon": 1e-8, "decay": 1.0} | stored["convnet"]["init_args"]
+        settings = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True} | stored["convnet"][
+            "init_args"
+        ]
         stored = stored | {"convnet": stored["convnet"] | {"init_args": settings}}
     keys = [key for key in identity if key in stored or key.startswith("trainer.")]
     keys += [key for key in stored if key.startswith("trainer.")]

@@ -32,6 +32,8 @@ class DocumentConvNet(BagTask):
         epsilon: AdamW's. A small one moves a rare word as fast as a common one, which over-fits
             a large corpus.
         decay: What the learning rate is multiplied by after each epoch.
+        rescale_words: Whether the words that dropout keeps are scaled up. The pooled maxima are
+            then larger in training than at test time, which hurts at a high dropout.
     """
 
     demand = Demand(features=False)
@@ -50,6 +52,7 @@ class DocumentConvNet(BagTask):
         patience: int = 2,
         epsilon: float = 1e-8,
         decay: float = 1.0,
+        rescale_words: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
@@ -57,6 +60,7 @@ class DocumentConvNet(BagTask):
         self.word_window, self.sentence_window = word_window, sentence_window
         require_positive(epsilon=epsilon, decay=decay)
         self.k, self.dropout, self.epsilon, self.decay = k, dropout, epsilon, decay
+        self.rescale_words = rescale_words
         self.words: list[str] = []
 
     def start(self, source: BagSource) -> None:
@@ -70,7 +74,7 @@ class DocumentConvNet(BagTask):
     def build_layers(self) -> None:
         shape = (self.word_size, self.n_maps, self.word_window, self.k)
         self.encoder = ConvNetEncoder(self.words, *shape)
-        self.encoder.word_dropout.p = self.dropout
+        self.encoder.word_dropout.p, self.encoder.rescales = self.dropout, self.rescale_words
         width = self.encoder.n_features
         self.document_level = ConvLevel(width, self.n_maps, self.sentence_window, self.k)
         self.head = nn.Sequential(

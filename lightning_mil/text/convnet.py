@@ -38,6 +38,7 @@ class ConvNetEncoder(Encoder):
     pad_id = UNKNOWN
     max_length = 128
     cpu_token_budget = 16384
+    rescales = True
 
     def __init__(self, words: list[str], word_size: int, n_maps: int, width: int, k: int) -> None:
         super().__init__()
@@ -60,9 +61,8 @@ class ConvNetEncoder(Encoder):
         return [row[: self.max_length] for row in ids], [len(row) > self.max_length for row in ids]
 
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
-        # Not scaled up, as dropout's are: the maxima would then be larger than at test time.
-        kept = self.word_dropout(torch.ones_like(token_ids, dtype=torch.float32)) > 0
-        words = self.word_embeddings(token_ids) * kept[..., None]
+        kept = self.word_dropout(torch.ones_like(token_ids, dtype=torch.float32))
+        words = self.word_embeddings(token_ids) * (kept if self.rescales else kept > 0)[..., None]
         return self.sentence_level(words, mask)  # type: ignore[no-any-return]
 
     def knows(self, text: str) -> bool:

@@ -90,10 +90,10 @@ def test_the_convnet_embeds_words_sentences_and_documents(convnet_run):
     assert convnet.embed_document(["great .", "awful ."]).shape == (48,)
 
 
-def test_dropping_words_does_not_enlarge_the_others():
+def test_dropping_words_need_not_enlarge_the_others():
     encoder = ConvNetEncoder(["great"], word_size=4, n_maps=3, width=1, k=1)
     ids = torch.ones(1, 60, dtype=torch.long)
-    encoder.word_dropout.p = 0.5
+    encoder.word_dropout.p, encoder.rescales = 0.5, False
     encoder.word_embeddings.weight.data[1] = 1
     torch.nn.init.constant_(encoder.sentence_level.convolution.weight, 0.1)
     torch.testing.assert_close(encoder.train()(ids, ids > 0), encoder.eval()(ids, ids > 0))
