@@ -48,7 +48,7 @@ def our_comparisons(data, work):
             1,
         ),
     }
-    table["skim-toxic5"] = (toxic(data), ["static", "skim", "default"], 1, 3)
+    table["skim-toxic5"] = (toxic(data), ["static", "skim", "default"], 1, 10)
     table["skim-toxic5-folds"] = (toxic(data), ["static", "skim", "default"], 5, 1)
     for label in TARGETS[:2]:
         table[f"skim-{label}"] = (congress(data, label), ["static", "skim", "default"], 5, 1)
