@@ -86,6 +86,8 @@ def papers_grid(data, work):
     for name in ("toxic5", "toxic10"):
         table[f"paper-{name}"] = (toxic(data, name), every_pooling, 1, 10)
         table[f"paper-{name}-rl-paper"] = (toxic(data, name), ["tfidf", "rl-paper"], 1, 5)
+    searched = [*toxic(data), "--config=paper/parts/searched"]
+    table["paper-toxic5-searched"] = (searched, ["rl-paper"], 1, 5)
     for label in TARGETS:
         table[f"paper-congress-{label}"] = (congress(data, label), every_method, 5, 1)
     for label in FOUNDATIONS:

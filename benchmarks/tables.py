@@ -152,7 +152,7 @@ def intervals():
 
 def skim_scores():
     yield "Task", "`static`", "`skim`", "`default`", "Tokens that `skim` reads"
-    names = {"toxic5": "Toxic-5, 3 seeds", "toxic5-folds": "Toxic-5, 5 folds"}
+    names = {"toxic5": "Toxic-5, 10 seeds", "toxic5-folds": "Toxic-5, 5 folds"}
     names |= {label: f"Congress {label}, 5 folds" for label in ("party", "gender")}
     for name, task in names.items():
         table = summary(f"skim-{name}")
