@@ -174,7 +174,7 @@ def skim_speed():
         yield name, *(f"{own[m][key]:.0f} s" for m in ("default", "skim")), f"{ratio:.1f}"
     yield (
         "Macro-F1 on bags of 500",
-        *(f"{score:.3f}" for score in stored("skim-long-bags").values()),
+        *(f"{stored('skim-long-bags')[m]:.3f}" for m in ("default", "skim")),
         "",
     )
 

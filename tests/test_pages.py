@@ -80,6 +80,8 @@ def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
             arguments += ["--model.epochs=2", *LESS_WORK[command]]
         cli(command, *arguments)
         assert made.exists()
+    if page == "studies":
+        assert "test/mood/gain_over_controls" in Path("scores.json").read_text()
 
 
 def test_the_commands_for_several_devices():
@@ -87,7 +89,8 @@ def test_the_commands_for_several_devices():
     table = ["--data.path=t.parquet", "--data.features=f*", "--model.bag_size=3"]
     small = ["--config=cluster/ddp", *table, "--model.epochs=6", "--trainer.accelerator=cpu"]
     test = ["lightning-mil", "test", "--run=RUN", small[-1], "--trainer.devices=2"]
-    for command in (*commands_of("clusters", small), [*test, "--output=two.json"]):
+    by_lightning, by_torchrun = commands_of("clusters", small)
+    for command in (by_torchrun, by_lightning, [*test, "--output=two.json"]):
         program, *arguments = ("2" if word == "4" else word for word in command)
         if "fit" in arguments:
             shutil.rmtree("RUN", ignore_errors=True)

@@ -11,6 +11,9 @@ from lightning_mil.store.folder import task_config
 
 HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
 NO_EFFECT_ON_RESULTS = (*HARDWARE, "logger", "callbacks", "enable_progress_bar", "max_time")
+# What work was done with before these were settings.
+MODEL_UNLESS_STORED: dict[str, Any] = {"model.members": 1, "model.alert": None}
+CONVNET_UNLESS_STORED = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True}
 
 
 def identity_of(recipe: Recipe) -> dict[str, Any]:
@@ -49,13 +52,9 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
 
 def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
     """The first setting that differs. One that a later version adds does not count."""
-    stored = {"model.members": 1} | stored if "model.members" in identity else stored
-    stored = {"model.alert": None} | stored if "model.alert" in identity else stored
-    if stored.get("convnet") and identity.get("convnet"):
-        settings = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True} | stored["convnet"][
-            "init_args"
-        ]
-        stored = stored | {"convnet": stored["convnet"] | {"init_args": settings}}
+    stored = MODEL_UNLESS_STORED | stored
+    if convnet := stored.get("convnet"):
+        stored["convnet"] = convnet | {"init_args": CONVNET_UNLESS_STORED | convnet["init_args"]}
     keys = [key for key in identity if key in stored or key.startswith("trainer.")]
     keys += [key for key in stored if key.startswith("trainer.")]
     return next((key for key in keys if stored.get(key) != identity.get(key)), None)
