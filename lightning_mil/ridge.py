@@ -1,10 +1,24 @@
-"""Ridge regression, from the inner products of a few thousand bags or the terms of more."""
+"""Ridge regression: on dense inputs, on the inner products of bags, or on sparse terms."""
 
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, lsqr
+
+
+def dense_ridge(
+    inputs: np.ndarray, wanted: np.ndarray, weights: np.ndarray, penalty: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs' weights and the intercept. ``Ridge`` spends longer on checks than on this."""
+    centre, usual = (weights @ side / weights.sum() for side in (inputs, wanted))
+    x, y = (np.sqrt(weights)[:, None] * side for side in (inputs - centre, wanted - usual))
+    is_wide = x.shape[1] > len(x)
+    system = x @ x.T if is_wide else x.T @ x
+    system[np.diag_indices(len(system))] += penalty
+    factor = linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
+    solved = x.T @ linalg.cho_solve(factor, y) if is_wide else linalg.cho_solve(factor, x.T @ y)
+    return solved, usual - centre @ solved
 
 
 def kernel_ridge(

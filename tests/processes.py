@@ -1,6 +1,8 @@
 """Real processes for the commands."""
 
 import multiprocessing
+import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -9,32 +11,53 @@ from lightning_mil.cli.main import main
 
 COMMAND = str(Path(sys.executable).with_name("lightning-mil"))
 # Each process is forked from a server that has done the slow imports once.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+FORKING = multiprocessing.get_context("forkserver")
+FORKING.set_forkserver_preload(
     [
         "lightning_mil.cli.training",
+        "lightning_mil.cli.using",
         "lightning_mil.runs.tune",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.auto.modeling_auto",
         "transformers.models.bert.modeling_bert",
+        "pytest",
     ]
 )
 
 
-def _run(arguments, prepare):
+def spawn(function, *arguments):
+    process = FORKING.Process(target=function, args=arguments)
+    process.start()
+    return process
+
+
+def run_command(arguments, prepare=None):
     if prepare:
         prepare()
-    sys.exit(main(arguments))
+    sys.exit(main([*map(str, arguments)]))
 
 
 def start(*arguments, prepare=None):
-    process = _context.Process(target=_run, args=([*map(str, arguments)], prepare))
-    process.start()
-    return process
+    return spawn(run_command, arguments, prepare)
 
 
 def finish(process, seconds=240):
     process.join(seconds)
     process.kill()
     return process.exitcode
+
+
+def _as_rank(rank, port, function, arguments):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    function(*arguments)
+
+
+def on_two_ranks(function, *arguments):
+    """Call it in two processes that Lightning takes for those of its launcher."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    ranks = [spawn(_as_rank, rank, port, function, arguments) for rank in range(2)]
+    assert [finish(rank) for rank in ranks] == [0, 0]
 
 
 def wait_for(condition, seconds=240):

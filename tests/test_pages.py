@@ -77,7 +77,11 @@ def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
             shutil.rmtree(made, ignore_errors=True)  # a page may use one name twice
         if command in LESS_WORK:
             arguments += [f"--data.encoder={encoder}", "--data.max_length=32"]
-            arguments += ["--model.epochs=2", *LESS_WORK[command]]
+            arguments += [
+                "--model.epochs=2",
+                "--trainer.limit_train_batches=8",
+                *LESS_WORK[command],
+            ]
         cli(command, *arguments)
         assert made.exists()
     if page == "studies":

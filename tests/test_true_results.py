@@ -24,6 +24,8 @@ from lightning_mil.tasks import (
 )
 from tests.corpora import filler, point_data, points, posts
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 def noise(n_bags, n_features=40, seed=0):
     random = np.random.default_rng(seed)
@@ -35,13 +37,6 @@ def noise_texts(n_bags):
     random = np.random.default_rng(0)
     texts = [[filler(random, 6) for _ in range(2)] for _ in range(n_bags)]
     return pd.DataFrame({"text": texts, "label": np.arange(n_bags) % 2})
-
-
-@pytest.fixture(autouse=True)
-def _without_reports(monkeypatch):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("lightning_mil") and hasattr(module, "fit_run"):
-            monkeypatch.setitem(module.fit_run.__globals__, "write_report", lambda *_: None)
 
 
 def test_a_reused_model_starts_afresh(tmp_path):

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import sparse
-from sklearn.linear_model import Ridge
 
 from lightning_mil.bags import BagSet
-from lightning_mil.ridge import kernel_ridge, rows_of, sparse_ridge
+from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import Known, Target
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.tfidf import Compressed
@@ -153,8 +152,7 @@ class Described(NamedTuple):
         if self.products is None and sparse.issparse(self.inputs):
             return sparse_ridge(self.inputs, bags, wanted, weights, penalty)
         if self.products is None:
-            ridge = Ridge(penalty, tol=3e-3).fit(self.inputs[bags], wanted, sample_weight=weights)
-            return np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
+            return dense_ridge(self.inputs[bags], wanted, weights, penalty)
         dual, intercept = kernel_ridge(self.products, bags, wanted, penalty / weights)
         return self.inputs.T @ dual, intercept
 

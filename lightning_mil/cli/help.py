@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -207,7 +208,7 @@ def check_arguments(name: str, arguments: Sequence[str]) -> None:
         )
         if section in DEFAULTS and is_default:
             owner, *files = DEFAULTS[section]
-            if (option := option.partition(".")[0]) not in (names := _arguments_in(files)):
+            if (option := option.partition(".")[0]) not in (names := _arguments_in(*files)):
                 raise InputError(f"{owner} has no option {option!r}. {suggest(option, names)}")
     for option in [
         each for each in ("run", "out") if each in own and name != "demo" and not has_config
@@ -216,7 +217,8 @@ def check_arguments(name: str, arguments: Sequence[str]) -> None:
             raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
 
 
-def _arguments_in(files: Sequence[str]) -> list[str]:
+@cache
+def _arguments_in(*files: str) -> list[str]:
     nodes = (node for file in files for node in ast.walk(ast.parse((PACKAGE / file).read_bytes())))
     inits = (
         node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "__init__"

@@ -1,17 +1,15 @@
 """Each metric, once. Each takes ``(resamples, bags)`` weights, and gives one value a resample."""
 
 import numpy as np
-from scipy import sparse
 
 CALIBRATION_BINS = 10
 
 
 def _totals(weights: np.ndarray, kinds: np.ndarray, n_kinds: int) -> np.ndarray:
     """The weight of each kind of bag."""
-    places = (np.arange(len(kinds)), kinds)
-    return np.asarray(
-        weights @ sparse.csr_array((np.ones(len(kinds)), places), (len(kinds), n_kinds))
-    )
+    cells = n_kinds * np.arange(len(weights))[:, None] + kinds
+    totals = np.bincount(cells.ravel(), weights.ravel(), len(weights) * n_kinds)
+    return totals.reshape(len(weights), n_kinds)
 
 
 def class_f1(weights: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:

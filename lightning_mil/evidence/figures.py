@@ -14,6 +14,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
@@ -49,21 +50,26 @@ def _style() -> Iterator[None]:
 def drawing(x: str = "", y: str = "", size: tuple[float, float] = (4.4, 3.0)) -> Iterator[Axes]:
     """Labelled axes in our style."""
     with _style():
-        axes = Figure(size, layout="constrained").subplots()
+        axes = Figure(size).subplots()
         axes.set(xlabel=x, ylabel=y)
         yield axes
 
 
 def svg(axes: Axes) -> bytes:
-    drawn = io.BytesIO()
-    with _style():
-        axes.get_figure(root=True).savefig(drawn, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    _write(axes, drawn := io.BytesIO(), format="svg", metadata={"Date": None})
     return drawn.getvalue()
 
 
 def save(axes: Axes, path: Path) -> None:
-    with _style(), replacing(path) as partial:
-        axes.get_figure(root=True).savefig(partial, dpi=150)  # type: ignore[union-attr]
+    with replacing(path) as partial:
+        _write(axes, partial, dpi=150)
+
+
+def _write(axes: Axes, file: Any, **options: Any) -> None:
+    figure: Any = axes.get_figure(root=True)
+    with _style():
+        TightLayoutEngine(pad=0.4).execute(figure)  # a figure that owns one is drawn twice
+        figure.savefig(file, **options)
 
 
 def inline(figure: Axes | bytes) -> str:

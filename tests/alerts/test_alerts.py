@@ -1,10 +1,9 @@
 """The running score, the stop, the monitor and reviewers' verdicts."""
 
 import json
+import os
 import signal
 import sqlite3
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -15,11 +14,13 @@ from hypothesis import strategies as st
 
 import lightning_mil
 from lightning_mil.alerts import stopping
+from lightning_mil.alerts.streams import Stream
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import filler, point_data, points, random_bags, trained
+from tests.processes import finish, spawn
 
 pytestmark = pytest.mark.xdist_group("alerts")
 TEXTS = st.lists(st.sampled_from(["w1 w2", "w3", "awful awful w4", "w5 great", "new"]), min_size=1)
@@ -111,13 +112,10 @@ def test_the_running_score_is_calibrated_for_short_bags():
             assert scores[side, after].mean() == pytest.approx(new.targets[side].mean(), abs=0.1)
 
 
-KILLED = """
-import os, sys, lightning_mil
-from lightning_mil.alerts.streams import Stream
-read, calls = Stream.read, iter(range(99))
-Stream.read = lambda *given: read(*given) if next(calls) < 3 else os.kill(os.getpid(), 9)
-lightning_mil.load(sys.argv[1]).monitor(sys.argv[2], sys.argv[3])
-"""
+def monitor_until_killed(run, table, state):
+    read, calls = Stream.read, iter(range(99))
+    Stream.read = lambda *given: read(*given) if next(calls) < 3 else os.kill(os.getpid(), 9)
+    lightning_mil.load(run).monitor(table, state)
 
 
 def test_ten_pieces_and_a_kill_give_the_alerts_of_the_whole(alerting, model, cli, tmp_path):
@@ -131,8 +129,8 @@ def test_ten_pieces_and_a_kill_give_the_alerts_of_the_whole(alerting, model, cli
     for number in range(10):
         table[max(ends[number] - 5, 0) : ends[number + 1]].to_csv("piece.csv", index=False)
         if number == 3:
-            killed = subprocess.run([sys.executable, "-c", KILLED, alerting, "piece.csv", "state"])
-            assert killed.returncode == -signal.SIGKILL
+            killed = spawn(monitor_until_killed, alerting, "piece.csv", "state")
+            assert finish(killed) == -signal.SIGKILL
         model.monitor("piece.csv", "state")
     printed = cli("monitor", "--run", alerting, "--data.path=whole.csv", "--state=state")
     assert "taken as read already" in printed.err

@@ -1,15 +1,19 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
 
 import lightning_mil
 from lightning_mil import ModelWarning
 from lightning_mil.blend.linear import describe, fit_part
 from lightning_mil.blend.stacking import shift_for_macro_f1
 from lightning_mil.data import TableDataModule
+from lightning_mil.ridge import dense_ridge
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.text.tfidf import Compressed
 from tests.corpora import point_data, points, posts, scores_of, trained
+
+pytestmark = pytest.mark.usefixtures("without_reports")
 
 
 def test_words_that_the_encoder_cannot_see_still_count(encoder, tmp_path):
@@ -33,7 +37,7 @@ def test_one_short_text_is_not_certain(run):
 
 def test_a_rare_class_is_found(tmp_path):
     table = points(1000).query("label == 0 or bag < 80")
-    metrics = lightning_mil.fit(point_data(table), tmp_path, ReinforcedMIL(bag_size=3))
+    metrics = lightning_mil.fit(point_data(table), tmp_path, ReinforcedMIL(bag_size=3, epochs=8))
     assert metrics["test/f1_1"] > 0.8
     assert metrics["test/calibration_error"] < 0.1
 
@@ -117,3 +121,14 @@ def test_on_a_weak_signal_each_class_is_named_as_often_as_it_occurs(shares):
 def test_sure_answers_are_not_shifted():
     logits = np.random.default_rng(0).normal(0, 8, (500, 3))
     assert not shift_for_macro_f1(logits).any()
+
+
+@pytest.mark.parametrize("shape", [(30, 5), (8, 40), (1, 3)])
+def test_the_dense_ridge_is_scikit_learns(shape):
+    random = np.random.default_rng(0)
+    inputs, wanted = random.normal(3, 1, shape), random.normal(size=(shape[0], 2))
+    weights = random.uniform(0.2, 3, shape[0])
+    theirs = Ridge(0.7).fit(inputs, wanted, sample_weight=weights)
+    solved, intercept = dense_ridge(inputs, wanted, weights, 0.7)
+    np.testing.assert_allclose(solved.T, theirs.coef_, atol=1e-9)
+    np.testing.assert_allclose(intercept, theirs.intercept_, atol=1e-9)

@@ -111,9 +111,7 @@ def test_a_misspelt_encoder_gets_the_nearest_names(posts_csv, refusal, tmp_path,
 
 def test_fewer_bags_than_one_batch_train(encoder, cli, tmp_path):
     posts(6).to_csv(tmp_path / "t.csv", index=False)
-    cli(
-        "fit", "--data.path", tmp_path / "t.csv", "--data.encoder", encoder, "--out", tmp_path / "r"
-    )
+    cli("fit", "--data.path=t.csv", "--data.encoder", encoder, "--model.epochs=3", "--out=r")
     assert 0 <= metrics_of(tmp_path / "r")["test/macro_f1"] <= 1
 
 

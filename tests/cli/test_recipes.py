@@ -28,9 +28,9 @@ def sources(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_mil.runs.fit.write_report", lambda *arguments: None)
+def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_path):
     config = ["--config", str(CONF / recipe)]
     kind = RecipeParser(config).config.data.class_path.rpartition(".")[2].removesuffix("DataModule")
     data = ["--data.path", next(sources.glob(f"{kind}*")), "--data.cache_dir", sources / "cache"]
@@ -69,6 +69,7 @@ def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_pat
     assert predicted.filter(like="p_").sum(axis=1).tolist() == pytest.approx([n_of_classes] * 2)
 
 
+@pytest.mark.usefixtures("short_addresses")
 def test_the_demo_with_the_real_encoder(real_encoder, cli, tmp_path):
     printed = cli("demo", "--data.n_bags=40", "--out", tmp_path).out
     assert "random selection" in printed

@@ -32,7 +32,7 @@ def _release(request, tmp_path, monkeypatch):
     monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda device: False)
 
 
-pytestmark = pytest.mark.usefixtures("_release")
+pytestmark = [pytest.mark.usefixtures("_release"), pytest.mark.usefixtures("without_reports")]
 
 
 def assert_same_table(found, expected, tolerance=1e-4):

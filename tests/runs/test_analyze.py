@@ -12,6 +12,7 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import people, point_data, points
+from tests.processes import FORKING
 
 pytestmark = pytest.mark.xdist_group("study")
 
@@ -155,7 +156,10 @@ def test_from_python_without_texts_or_members(tmp_path):
     assert lightning_mil.load(tmp_path).predict([np.zeros((12, 8))]) == ["0"]
 
 
-def test_the_number_of_texts_is_offered_and_serves_as_a_control(encoder, cli, tmp_path):
+def test_the_number_of_texts_is_offered_and_serves_as_a_control(
+    encoder, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("multiprocessing.get_context", lambda method: FORKING)
     table = people(100).assign(text=lambda t: t["text"].str[:7])
     table[(table["pet"] == "dog") | (table.index % 7 < 3)].to_csv(tmp_path / "t.csv", index=False)
     data = ["--data.path", tmp_path / "t.csv", "--data.encoder", encoder, "--data.label=pet"]

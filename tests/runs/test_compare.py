@@ -17,7 +17,7 @@ def test_a_comparison_shares_splits_and_reruns_only_what_is_missing(
     )
     methods = f"--methods=majority,tfidf,rl,{tmp_path}/mine.yaml"
     arguments = ["compare", *posts_arguments, "--model.epochs=2", methods, "--folds=2", "--seeds=2"]
-    arguments += ["--out", tmp_path]
+    arguments += ["--trainer.limit_train_batches=3", "--out", tmp_path]
     assert "gain_low" in cli(*arguments).out
     results = pd.read_csv(tmp_path / "results.csv")
     assert list(results)[:5] == ["method", "seed", "fold", "macro_f1", "seconds"]

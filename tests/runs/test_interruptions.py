@@ -14,6 +14,8 @@ from lightning_mil.text import cache
 from tests.corpora import posts
 from tests.processes import finish, start, wait_for
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 def progress(folder, pattern):
     """Changes whenever one of the files is written."""
@@ -36,15 +38,15 @@ def kill_ten_times(arguments, folder, pattern, longest_delay, prepare=None):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--model.epochs=40", "--model.patience=40"],
-        ["--config=methods/rl-paper", "--model.pretrain_epochs=12", "--model.epochs=60"],
+        ["--model.epochs=36", "--model.patience=36", "--trainer.limit_train_batches=8"],
+        ["--config=methods/rl-paper", "--model.pretrain_epochs=12", "--model.epochs=40"],
     ],
     ids=["rl", "rl-paper"],
 )
 def test_a_killed_fit_ends_with_the_same_weights(flags, points_arguments, cli, tmp_path):
     arguments = ["fit", *points_arguments, "--model.bag_size=3", *flags, "--out"]
     cli(*arguments, tmp_path / "whole")
-    kill_ten_times([*arguments, tmp_path / "killed"], tmp_path / "killed", "*-last.ckpt", 0.15)
+    kill_ten_times([*arguments, tmp_path / "killed"], tmp_path / "killed", "*-last.ckpt", 0.07)
     cli(*arguments, tmp_path / "killed")
     for name in ("model/manifest.json", "model/weights.safetensors", "metrics.json"):
         assert (tmp_path / "killed" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
@@ -56,6 +58,7 @@ def test_a_terminated_fit_says_so_and_goes_on(points_arguments, cli, tmp_path):
         *points_arguments,
         "--model.epochs=15",
         "--model.patience=15",
+        "--trainer.limit_train_batches=6",
         "--out",
         tmp_path,
     ]
@@ -117,8 +120,9 @@ def test_no_room_spoils_no_checkpoint(points_arguments, cli, tmp_path):
     arguments = [
         "fit",
         *points_arguments,
-        "--model.epochs=30",
-        "--model.patience=30",
+        "--model.epochs=12",
+        "--model.patience=12",
+        "--trainer.limit_train_batches=6",
         "--out",
         tmp_path,
     ]

@@ -1,7 +1,5 @@
 """``predict`` reads a large table in pieces, and shares it out between processes."""
 
-import subprocess
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +14,7 @@ from lightning_mil.text import sentences
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.words import Words
 from tests.corpora import posts, reviews
-from tests.processes import COMMAND
+from tests.processes import on_two_ranks, run_command
 
 SAVERS = {
     "t.csv": lambda table, path: table.to_csv(path, index=False),
@@ -120,8 +118,8 @@ def test_two_processes_skim_and_predict_as_one_does(posts_arguments, cli, tmp_pa
     two = ["--trainer.accelerator=cpu", "--trainer.devices=2"]
     model = ["--config=methods/skim", "--model.bag_size=3", "--model.epochs=2"]
     predict = ["predict", f"--run={tmp_path}/run", f"--data.path={tmp_path}/t.csv"]
-    for command in (["fit", *posts_arguments, *model, "--out=run"], [*predict, "--output=two.csv"]):
-        subprocess.run([COMMAND, *command, *two], cwd=tmp_path, check=True, timeout=400)
+    on_two_ranks(run_command, ["fit", *posts_arguments, *model, "--out=run", *two])
+    on_two_ranks(run_command, [*predict, "--output=two.csv", *two])
     cli(*predict, "--output", tmp_path / "one.csv")
     pd.testing.assert_frame_equal(
         *(pd.read_csv(tmp_path / f"{n}.csv") for n in ("one", "two")), atol=1e-4

@@ -1,8 +1,8 @@
 """Lightning's own strategies, plugins and callbacks, through ``fit``."""
 
+import datetime
 import json
-import subprocess
-import sys
+import os
 
 import nbclient
 import nbformat
@@ -11,12 +11,15 @@ import pytest
 from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.plugins.io import AsyncCheckpointIO
-from pytorch_lightning.strategies import SingleDeviceStrategy
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 import lightning_mil
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import DocumentConvNet, PaperRLMIL
 from tests.corpora import posts
+from tests.processes import on_two_ranks
+
+pytestmark = pytest.mark.usefixtures("without_reports")
 
 
 def fit(out, **trainer):
@@ -65,29 +68,20 @@ def test_objects_and_precisions_by_flags(precision, points_arguments, cli, tmp_p
     assert again == pytest.approx({name: fitted[name] for name in again}, abs=1e-6)
 
 
-TWO_NODES = """
-import datetime, os, sys
-from pytorch_lightning.strategies import DDPStrategy
-import lightning_mil
-from lightning_mil.data import TableDataModule
-from lightning_mil.tasks import DocumentConvNet, PaperRLMIL
-
-own = "rank" + os.environ.get("LOCAL_RANK", "0")  # no process sees a file of the other's
-strategy = DDPStrategy(timeout=datetime.timedelta(seconds=200))
-lightning_mil.fit(
-    TableDataModule("posts.csv"),
-    own,
-    PaperRLMIL(epochs=2, pretrain_epochs=2, blend=["words"]),
-    convnet=DocumentConvNet(epochs=1),
-    trainer={"accelerator": "cpu", "devices": 2, "strategy": strategy},
-)
-"""
+def fit_in_a_folder_of_its_own():
+    strategy = DDPStrategy(timeout=datetime.timedelta(seconds=200))
+    lightning_mil.fit(
+        TableDataModule("posts.csv"),
+        "rank" + os.environ["LOCAL_RANK"],
+        PaperRLMIL(epochs=2, pretrain_epochs=2, blend=["words"]),
+        convnet=DocumentConvNet(epochs=1),
+        trainer={"accelerator": "cpu", "devices": 2, "strategy": strategy},
+    )
 
 
 def test_a_ddp_object_serves_processes_that_share_no_files(tmp_path):
     posts(60).to_csv(tmp_path / "posts.csv", index=False)
-    (tmp_path / "train.py").write_text(TWO_NODES)
-    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True, timeout=400)
+    on_two_ranks(fit_in_a_folder_of_its_own)
     assert json.loads((tmp_path / "rank0/metrics.json").read_text())["test/macro_f1"] == 1
     assert not list(tmp_path.glob("rank1/**/*.ckpt"))
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.processes import finish, start, wait_for
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 @pytest.fixture(autouse=True)
 def _at_home(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """One model of several targets, with covariates and groups, in every way in."""
 
 import json
-import subprocess
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from lightning_mil import InputError, ModelWarning, tasks
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from tests.corpora import people, plain_trainer, point_data, points, scores_of, trained
-from tests.processes import COMMAND
+from tests.processes import on_two_ranks, run_command
 
 pytestmark = pytest.mark.xdist_group("several")
 COLUMNS = ["bag", "pet", "pet_p_cat", "pet_p_dog", "mood", "n_texts"]
@@ -134,7 +133,7 @@ def test_unlike_texts_and_bags_that_leave_no_choice_are_named(several, cli, tmp_
 
 
 def test_compare_and_tune_take_several(people_arguments, cli, tmp_path):
-    quick = [*people_arguments, "--model.epochs=2"]
+    quick = [*people_arguments, "--model.epochs=2", "--trainer.limit_train_batches=3"]
     cli("compare", *quick, "--methods=tfidf,full,rl", "--folds=2", "--out", tmp_path / "c")
     summary, predicted = (
         pd.read_csv(tmp_path / f"c/{name}.csv") for name in ("summary", "predictions")
@@ -159,12 +158,12 @@ def test_a_method_of_one_target_says_so_before_any_work(
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("kind", [tasks.ReinforcedMIL, tasks.SupervisedMIL])
-def test_a_target_scores_as_it_does_alone(kind):
+@pytest.mark.parametrize(("kind", "epochs"), [(tasks.ReinforcedMIL, 8), (tasks.SupervisedMIL, 15)])
+def test_a_target_scores_as_it_does_alone(kind, epochs):
     def scores(**options):
         data = two_label_data(**options)
         selection = {"selection": "all"} if kind is tasks.SupervisedMIL else {}
-        return scores_of(trained(kind(bag_size=3, epochs=15, **selection), data), data)
+        return scores_of(trained(kind(bag_size=3, epochs=epochs, **selection), data), data)
 
     together, alone = scores(), scores(label="size", target="regression")
     assert together["label/macro_f1"] > 0.85
@@ -176,8 +175,13 @@ def test_a_plain_trainer_resumes_exactly_and_its_checkpoint_predicts(tmp_path):
         return tasks.ReinforcedMIL(bag_size=3, patience=2, epochs=8, interval=0.9)
 
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-    whole = trained(model(), two_label_data(), callbacks=[saver], enable_checkpointing=True)
-    plain_trainer().fit(resumed := model(), two_label_data(), ckpt_path=tmp_path / "epoch=3.ckpt")
+    short = {"limit_train_batches": 6}
+    whole = trained(
+        model(), two_label_data(), callbacks=[saver], enable_checkpointing=True, **short
+    )
+    plain_trainer(**short).fit(
+        resumed := model(), two_label_data(), ckpt_path=tmp_path / "epoch=3.ckpt"
+    )
     loaded = tasks.ReinforcedMIL.load_from_checkpoint(saver.best_model_path)
     new = TableDataModule(points(9, seed=1).drop(columns="label"), features="f*")
     expected, *others = (
@@ -198,11 +202,14 @@ def test_a_model_can_be_fitted_on_one_target_after_several():
 def test_on_two_processes(tmp_path):
     two_labels().to_parquet(tmp_path / "t.parquet")
     data = ["--data.path=t.parquet", "--data.features=f*", "--data.label=[label,size]"]
-    data += ["--data.target={size: regression}", "--model.bag_size=3", "--model.patience=2"]
+    data += [
+        "--data.target={size: regression}",
+        "--model.bag_size=3",
+        "--model.patience=2",
+        "--model.epochs=8",
+    ]
     two = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.strategy=ddp"]
-    subprocess.run(
-        [COMMAND, "fit", *data, *two, "--out=run"], cwd=tmp_path, check=True, timeout=400
-    )
+    on_two_ranks(run_command, ["fit", *data, *two, "--out=run"])
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert metrics["test/label/macro_f1"] > 0.85
     assert metrics["test/size/r2"] > 0.5

@@ -16,7 +16,7 @@ from lightning_mil.text.loading import load_encoder
 from lightning_mil.text.transformer import DEFAULT_ENCODER, TransformerEncoder
 from tests.corpora import posts, trained
 
-pytestmark = pytest.mark.xdist_group("skim")
+pytestmark = [pytest.mark.xdist_group("skim"), pytest.mark.usefixtures("without_reports")]
 
 
 @pytest.fixture

@@ -114,6 +114,7 @@ def wait_until_done(slurm, job, folder):
 
 def test_a_two_node_fit_is_requeued_and_finishes(slurm, points_arguments, tmp_path):
     flags = ["--trainer.accelerator=cpu", "--model.epochs=25", "--model.patience=25"]
+    flags += ["--model.members=2"]
     arguments = [*points_arguments, *flags, "--model.bag_size=3", f"--out={tmp_path}/run"]
     job = submit(slurm, tmp_path, "fit.sbatch", ["--ntasks-per-node=1"], arguments)
     wait_for((tmp_path / "run/checkpoints/main-last.ckpt").exists)
@@ -128,7 +129,13 @@ def test_a_two_node_fit_is_requeued_and_finishes(slurm, points_arguments, tmp_pa
 
 
 def test_a_tune_array_shares_one_study(slurm, points_arguments, tmp_path):
-    arguments = [*points_arguments, "--model.epochs=2", "--trials=5", f"--out={tmp_path}"]
+    arguments = [
+        *points_arguments,
+        "--trainer.limit_train_batches=3",
+        "--model.epochs=2",
+        "--trials=5",
+        f"--out={tmp_path}",
+    ]
     wait_until_done(
         slurm, submit(slurm, tmp_path, "tune.sbatch", ["--array=0-1"], arguments), tmp_path
     )

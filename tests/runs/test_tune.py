@@ -15,6 +15,8 @@ from lightning_mil.data import BagDataModule
 from tests.conftest import require
 from tests.processes import finish, start, wait_for
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 
 def test_a_study_resumes_survives_failures_and_never_sees_test_bags(
     points_arguments, cli, tmp_path, monkeypatch
@@ -25,7 +27,7 @@ def test_a_study_resumes_survives_failures_and_never_sees_test_bags(
     }
     (tmp_path / "space.yaml").write_text(yaml.safe_dump(space))
     arguments = ["tune", *points_arguments, "--model.epochs=2", "--seeds=2", "--out", tmp_path]
-    arguments += ["--space", tmp_path / "space.yaml"]
+    arguments += ["--space", tmp_path / "space.yaml", "--trainer.limit_train_batches=3"]
     asked, bags = set(), BagDataModule.bags
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -127,7 +129,7 @@ def postgres():
 def test_three_workers_share_a_study_and_one_is_killed(kind, points_arguments, tmp_path, request):
     url = request.getfixturevalue(kind) if kind == "postgres" else str(tmp_path / "study.journal")
     arguments = ["tune", *points_arguments, "--model.epochs=4", "--trials=5", "--grace=10"]
-    arguments += ["--storage", url, "--out", tmp_path]
+    arguments += ["--trainer.limit_train_batches=6", "--storage", url, "--out", tmp_path]
     victim = start(*arguments)
 
     def trials():

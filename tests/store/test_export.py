@@ -18,6 +18,8 @@ from lightning_mil.text import characters
 from lightning_mil.text.words import TermCounts
 from tests.corpora import people
 
+pytestmark = pytest.mark.usefixtures("without_reports")
+
 WITHOUT_TORCH = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["torch", "lightning_mil", "transformers", "pyarrow", "scipy"]))

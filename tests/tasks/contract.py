@@ -1,8 +1,6 @@
-"""The models of the contract test. Under torchrun, it trains each of them on two processes."""
+"""The models of the contract test, and their training on two processes."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 from pytorch_lightning.plugins import MixedPrecision
@@ -38,7 +36,7 @@ def scaled_fp16():
     return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0))
 
 
-def on_two_processes(encoder, folder):
+def train_as_one_rank(encoder, folder):
     tasks.paper.INSTANCES_PER_BACKWARD = 20  # so that ranks make unlike numbers of backward passes
     accelerator = "gpu" if torch.cuda.device_count() > 1 else "cpu"
     two = partial(plain_trainer, accelerator=accelerator, devices=2, strategy="ddp")
@@ -57,7 +55,3 @@ def on_two_processes(encoder, folder):
                 "predicted": trainer.predict(task, new)[0].outputs,
             }
     torch.save(results, folder / f"rank{trainer.global_rank}.pt")
-
-
-if __name__ == "__main__":
-    on_two_processes(sys.argv[1], Path(sys.argv[2]))

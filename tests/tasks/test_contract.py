@@ -1,8 +1,5 @@
 """Every LightningModule is the whole model, in a stock Trainer."""
 
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +12,24 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 import lightning_mil
 from lightning_mil import InputError, ModelWarning, tasks
 from lightning_mil.data import TableDataModule
+from lightning_mil.schema import Demand
 from tests.corpora import plain_trainer, point_data, points, posts, trained, write_encoder
-from tests.tasks.contract import MODELS, TABLE, UNLABELLED, scaled_fp16
+from tests.processes import on_two_ranks
+from tests.tasks.contract import MODELS, TABLE, UNLABELLED, scaled_fp16, train_as_one_rank
+
+pytestmark = pytest.mark.usefixtures("without_reports")
 
 each_model = pytest.mark.parametrize("name", MODELS)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
-def data(encoder):
+def short_epochs(monkeypatch):
+    monkeypatch.setattr(tasks.ReinforcedMIL, "demand", Demand(min_batches=4))
+
+
+@pytest.fixture
+def data(encoder, short_epochs):
     return TableDataModule(TABLE, encoder=encoder)
 
 
@@ -103,12 +109,7 @@ def test_bf16_weights_round_neither_targets_nor_features():
 
 
 def test_two_processes_end_alike_and_read_as_one_does(encoder, data, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = ["-m", "tests.tasks.contract", encoder, tmp_path]
-    subprocess.run([*torchrun, *script], cwd=Path(__file__).parents[2], check=True, timeout=400)
+    on_two_ranks(train_as_one_rank, encoder, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert len(first) == 2 * len(MODELS)
     assert len(data.bags("test")) % 2 == 1
