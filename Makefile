@@ -25,6 +25,6 @@ lint: $(INSTALLED)
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# DATA is the folder of public data sets that docs/results.md describes.
+# DATA is the folder of public data sets that benchmarks/README.md describes.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed.py --data $(DATA)

@@ -12,7 +12,7 @@ import pytest
 
 from lightning_mil import data
 from tests.corpora import comments, people, points, posts, reviews
-from tests.processes import COMMAND
+from tests.processes import COMMAND, on_two_ranks, run_command
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,7 +51,8 @@ FILES = {
     "alerts": write_streams,
     "data": lambda: shutil.copy(ROOT / "examples/messages.csv", "."),
     "large-corpora": write_streams,
-    "methods": write_reviews,
+    "methods": lambda: None,
+    "papers": write_reviews,
     "studies": write_study,
     "tuning": lambda: comments(2500).to_csv("train.csv", index=False),
 }
@@ -68,6 +69,7 @@ def test_no_page_with_commands_is_left_out():
     assert pages == {*FILES, "clusters"}
 
 
+@pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("page", FILES)
 def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
     FILES[page]()
@@ -92,20 +94,22 @@ def test_the_commands_for_several_devices():
     points(160).query("label == 0 or bag < 140").to_parquet("t.parquet")
     table = ["--data.path=t.parquet", "--data.features=f*", "--model.bag_size=3"]
     small = ["--config=cluster/ddp", *table, "--model.epochs=6", "--trainer.accelerator=cpu"]
-    test = ["lightning-mil", "test", "--run=RUN", small[-1], "--trainer.devices=2"]
-    by_lightning, by_torchrun = commands_of("clusters", small)
-    for command in (by_torchrun, by_lightning, [*test, "--output=two.json"]):
+    by_lightning = commands_of("clusters", [*small, "--model.members=2"])[0]
+    by_torchrun = commands_of("clusters", [*small, "--trainer.limit_train_batches=1"])[1]
+    for command in (by_torchrun, by_lightning):
         program, *arguments = ("2" if word == "4" else word for word in command)
-        if "fit" in arguments:
-            shutil.rmtree("RUN", ignore_errors=True)
+        shutil.rmtree("RUN", ignore_errors=True)
         command = [Path(COMMAND).parent / program, *arguments]
         assert subprocess.check_output(command, text=True, timeout=400).count("macro_f1") == 1
+    test = ["test", "--run=RUN", small[-1], "--trainer.devices=2", "--output=two.json"]
+    on_two_ranks(run_command, test)
     one, both = (json.loads(Path(name).read_text()) for name in ("RUN/metrics.json", "two.json"))
     assert Path("RUN/splits.csv").read_text().count("test") == 15
     assert both == pytest.approx({name: one[name] for name in both}, abs=1e-6)
     assert one["test/macro_f1"] > 0.8
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_the_code_of_the_api(real_encoder):
     frame = posts(30, size=3).set_axis(["user", "post", "party", "witness", "site"], axis=1)
     each = frame.groupby("user").agg({"post": list, "party": "first"})
@@ -116,3 +120,25 @@ def test_the_code_of_the_api(real_encoder):
         exec(block.replace("KFold(5)", "KFold(2)"), names)
     assert isinstance(names["data"], data.TableDataModule)
     assert names["model"].status == "finished"
+
+
+def test_the_example_of_a_pooling(points_arguments, cli, tmp_path, monkeypatch, without_reports):
+    page = (ROOT / "docs/architecture.md").read_text()
+    Path("my_module.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    using, allowing = (shlex.split(flag) for flag in re.findall(r"`(--\S+ my_module.Sum)`", page))
+    cli("fit", *points_arguments, "--config=methods/full", *using, "--model.epochs=1", "--out=run")
+    cli("predict", "--run=run", *allowing, "--output=p.csv")
+    pd.testing.assert_frame_equal(*map(pd.read_csv, ("p.csv", "run/predictions.csv")), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *sorted(ROOT.glob("[bd]*/*.md"))], ids=lambda p: p.stem
+)
+def test_the_links_of_a_page(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / file if file else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
