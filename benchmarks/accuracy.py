@@ -1,4 +1,4 @@
-"""Every comparison in docs/results.md. Several copies may run at once, and a rerun resumes."""
+"""Every comparison in the manual. Several copies may run at once, and a rerun resumes."""
 
 import json
 from itertools import islice, product
@@ -54,6 +54,9 @@ def our_comparisons(data, work):
         table[f"skim-{label}"] = (congress(data, label), ["static", "skim", "default"], 5, 1)
     table["skim-gender"][1].append(variant(work, "skim-20", "skim", bag_size=20))
     alone = variant(work, "one-member", "default", members=1)
+    roberta = ["--config=paper/parts/roberta", "--data.max_length=32", "--data.bags_seed=0"]
+    lone = variant(work, "rl-one-member", "rl", members=1)
+    table["toxic5-roberta"] = ([*toxic(data), *roberta], ["tfidf", lone, "rl"], 1, 10)
     for sample in range(2):
         methods = ["tfidf", "rl", "default", alone]
         table[f"casino-{sample}"] = (casino(data, work, 400, sample), methods, 5, 2)

@@ -57,6 +57,7 @@ def test_a_reused_convnet_and_its_data_start_afresh(tmp_path):
     assert fit(data, reused, "reused") == fit(data, DocumentConvNet(epochs=2), "new")
 
 
+@pytest.mark.usefixtures("short_epochs")
 @pytest.mark.parametrize("subclasses", [False, True])
 def test_a_stock_cli_tests_a_checkpoint_on_its_own_test_bags(subclasses, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -183,6 +184,7 @@ def test_a_rare_class_of_large_bags_is_drawn_half_of_the_time(tmp_path):
     assert np.mean(drawn) == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.usefixtures("short_epochs")
 @pytest.mark.parametrize("method", ["rl", "rl-paper"])
 def test_a_run_that_is_out_of_time_is_not_finished(method, points_arguments, capsys, tmp_path):
     arguments = ["fit", *points_arguments, f"--config=methods/{method}", "--model.epochs=3"]

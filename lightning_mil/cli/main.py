@@ -1,9 +1,11 @@
 """The ``lightning-mil`` command."""
 
 import errno
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from lightning_mil import __version__
@@ -47,10 +49,26 @@ def _run(command: str, arguments: list[str]) -> None:
         return print(help_for(command))
     arguments = ["--help" if each == "--help-all" else each for each in arguments]
     check_arguments(command, arguments)
-    from lightning_mil.runs.console import quieten
+    with _first_imports():
+        from lightning_mil.runs.console import quieten
 
-    quieten()
-    getattr(import_module(f"lightning_mil.cli.{COMMANDS[command].module}"), command)(arguments)
+        quieten()
+        module = import_module(f"lightning_mil.cli.{COMMANDS[command].module}")
+    getattr(module, command)(arguments)
+
+
+@contextmanager
+def _first_imports() -> Iterator[None]:
+    """The collector would spend seconds on torch's objects, while they load and again at exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _describe(error: Exception) -> str:

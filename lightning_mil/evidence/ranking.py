@@ -1,6 +1,7 @@
 """Ranking contexts by the mean of a few noisy values each, as far as those allow."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,7 @@ def ranked(samples: Sequence[np.ndarray]) -> pd.DataFrame:
     noise = (squares + BORROWED_VALUES * usual) / (freedom + BORROWED_VALUES) / sizes.clip(1e-9)
     margins = stats.t.ppf(0.975, freedom + BORROWED_VALUES) * np.sqrt(noise)
     scores = _shrunk(means, noise, known)
-    bar = stats.studentized_range.ppf(0.95, max(known.sum(), 2), freedom.sum() + BORROWED_VALUES)
+    bar = _tukeys_bar(max(known.sum(), 2), freedom.sum() + BORROWED_VALUES)
     gaps = (
         (mean - means) / np.sqrt((own + noise) / 2) for mean, own in zip(means, noise, strict=True)
     )
@@ -40,6 +41,11 @@ def ranked(samples: Sequence[np.ndarray]) -> pd.DataFrame:
             "is_apart": above + below > 0,
         }
     )
+
+
+@lru_cache
+def _tukeys_bar(n_means: int, freedom: int) -> float:
+    return float(stats.studentized_range.ppf(0.95, n_means, freedom))  # a slow integral
 
 
 def _shrunk(means: np.ndarray, noise: np.ndarray, known: np.ndarray) -> np.ndarray:

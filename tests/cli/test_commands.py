@@ -144,6 +144,7 @@ def test_shards_of_embed_make_up_the_whole(posts_arguments, posts_csv, cli, tmp_
     assert (sum(counts), counts[2]) == (pd.read_csv(posts_csv)["text"].nunique(), 0)
 
 
+@pytest.mark.usefixtures("without_reports", "short_epochs")
 def test_other_loggers_work_by_config(points_arguments, cli, tmp_path):
     logger = ["--trainer.logger=TensorBoardLogger", f"--trainer.logger.save_dir={tmp_path}/board"]
     cli("fit", *points_arguments, *logger, "--trainer.max_epochs=1", "--out", tmp_path / "run")

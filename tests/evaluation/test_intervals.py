@@ -81,10 +81,10 @@ def _fewer_resamples(monkeypatch):
 
 
 @pytest.mark.usefixtures("_fewer_resamples")
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("n_bags", [10, 20, 50, 150])
+@pytest.mark.parametrize(("n_bags", "grouped"), [(10, False), (10, True), (50, True), (150, False)])
 @pytest.mark.parametrize(("world", "metric"), CASES)
 def test_coverage(world, metric, n_bags, grouped):
+    """``benchmarks/intervals.py`` has the sizes between."""
     covered, width = coverage(world, metric, n_bags, grouped)
     assert covered >= (0.9 if metric in ("pearson_r", "mae") else 0.92)
     if n_bags == 150 and not grouped and metric != "mae":

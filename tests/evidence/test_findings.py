@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,8 +27,11 @@ def writers(n, bags_each, random):
 
 def words_of(table, **options):
     split = TableDataModule(table, group="person", **options).split
-    bags = bare_bags(split.corpus, split.targets)
-    return findings(split.to_predict, bags, np.arange(len(table)) % 6, [*"abcdef"])
+    return findings_in(split, bare_bags(split.corpus, split.targets))
+
+
+def findings_in(split, bags):
+    return findings(split.to_predict, bags, np.arange(len(bags)) % 6, [*"abcdef"])
 
 
 def test_effects_intervals_and_p_values_are_those_of_statsmodels():
@@ -73,9 +78,13 @@ def test_shuffled_labels_seldom_give_a_finding(bags_each):
         "three": np.arange(200) % 7 % 3,
         "skewed": random.lognormal(size=200),
     }
+    table = table.assign(**{name: own[table["person"]] for name, own in labels.items()})
+    options = {"group": "person", "label": [*labels], "target": {"skewed": "regression"}}
+    split = TableDataModule(table, **options).split
+    bags = bare_bags(split.corpus, split.targets)
     for _ in range(40):
-        shuffled = {name: random.permutation(own)[table["person"]] for name, own in labels.items()}
-        tests = words_of(table.assign(**shuffled), label=[*labels], target={"skewed": "regression"})
+        shuffled = random.permuted(split.targets[::bags_each], axis=0).repeat(bags_each, 0)
+        tests = findings_in(split, replace(bags, targets=shuffled))
         alarms += (pd.concat(tests)["q"] < 0.05).any()
     assert len(tests[0]) > 1000
     assert alarms <= 4

@@ -192,6 +192,7 @@ def test_a_plain_trainer_resumes_exactly_and_its_checkpoint_predicts(tmp_path):
         pd.testing.assert_frame_equal(other, expected)
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_a_model_can_be_fitted_on_one_target_after_several():
     model = trained(tasks.ReinforcedMIL(epochs=1), two_label_data())
     trained(model, point_data())

@@ -114,7 +114,7 @@ def wait_until_done(slurm, job, folder):
 
 def test_a_two_node_fit_is_requeued_and_finishes(slurm, points_arguments, tmp_path):
     flags = ["--trainer.accelerator=cpu", "--model.epochs=25", "--model.patience=25"]
-    flags += ["--model.members=2"]
+    flags += ["--model.members=2", "--trainer.limit_train_batches=8"]
     arguments = [*points_arguments, *flags, "--model.bag_size=3", f"--out={tmp_path}/run"]
     job = submit(slurm, tmp_path, "fit.sbatch", ["--ntasks-per-node=1"], arguments)
     wait_for((tmp_path / "run/checkpoints/main-last.ckpt").exists)

@@ -12,7 +12,6 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 import lightning_mil
 from lightning_mil import InputError, ModelWarning, tasks
 from lightning_mil.data import TableDataModule
-from lightning_mil.schema import Demand
 from tests.corpora import plain_trainer, point_data, points, posts, trained, write_encoder
 from tests.processes import on_two_ranks
 from tests.tasks.contract import MODELS, TABLE, UNLABELLED, scaled_fp16, train_as_one_rank
@@ -21,11 +20,6 @@ pytestmark = pytest.mark.usefixtures("without_reports")
 
 each_model = pytest.mark.parametrize("name", MODELS)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture
-def short_epochs(monkeypatch):
-    monkeypatch.setattr(tasks.ReinforcedMIL, "demand", Demand(min_batches=4))
 
 
 @pytest.fixture

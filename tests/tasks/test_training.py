@@ -222,3 +222,20 @@ def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
     np.testing.assert_allclose(
         test.sums(evidence.scores), task.target.centred(evidence.outputs[0]), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("length", "sizes"), [(50, [2, 2, 2, 2]), (100, [40, 40, 28, 19]), (2000, [400, 400, 400, 391])]
+)
+def test_training_on_very_long_bags_starts_with_larger_selections(length, sizes):
+    drawn = []
+
+    class Watched(ReinforcedMIL):
+        def _dropped(self, features):
+            drawn.append(features.shape[-2])
+            return features
+
+    task = Watched(bag_size=2, warmup_epochs=1, members=1, blend=[])
+    trained(task, data := point_data(points(12, length)), max_epochs=4, limit_train_batches=1)
+    assert drawn == sizes
+    assert task.read_all(data.bags("test")).selected.sum() == 2 * len(data.bags("test"))
