@@ -1,32 +1,29 @@
 """Real processes for the commands."""
 
+import contextlib
 import multiprocessing
 import os
 import socket
 import sys
 import time
+from multiprocessing import forkserver
 from pathlib import Path
 
 from lightning_mil.cli.main import main
 
 COMMAND = str(Path(sys.executable).with_name("lightning-mil"))
-# Each process is forked from a server that has done the slow imports once.
-FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload(
-    [
-        "lightning_mil.cli.training",
-        "lightning_mil.cli.using",
-        "lightning_mil.runs.tune",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.bert.modeling_bert",
-        "pytest",
-    ]
-)
+
+
+def forking():
+    """A context whose processes are forked from a server that has done the slow start once."""
+    multiprocessing.set_forkserver_preload(["tests.preloaded"])
+    with contextlib.chdir(Path(__file__).parents[1]):  # where the server finds that module
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def spawn(function, *arguments):
-    process = FORKING.Process(target=function, args=arguments)
+    process = forking().Process(target=function, args=arguments)
     process.start()
     return process
 

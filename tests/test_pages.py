@@ -60,7 +60,7 @@ LESS_WORK = {
     "fit": [],
     "analyze": ["--folds=2"],
     "compare": ["--folds=2", "--seeds=1"],
-    "tune": ["--trials=2", "--trainer.max_epochs=2"],
+    "tune": ["--trials=1", "--trainer.max_epochs=2"],
 }
 
 

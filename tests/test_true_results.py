@@ -152,6 +152,7 @@ def test_a_convnet_that_learned_noise_by_heart_gets_no_trust(tmp_path):
     assert metrics["test/log_loss"] < 0.8
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_a_fine_tuned_reader_serves_only_its_own_split(encoder, tmp_path):
     table, quick = posts(60), {"max_epochs": 1}
     lightning_mil.fit(

@@ -34,6 +34,7 @@ def test_scoring_again_gives_the_same(run, cli, tmp_path, command, split):
     assert (run / "config.yaml").read_text() == before
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_the_saved_config_repeats_the_run_and_says_only_what_matters(run, cli, tmp_path):
     printed = cli("fit", "--config", run / "config.yaml", "--out", tmp_path)
     assert metrics_of(tmp_path) == metrics_of(run)

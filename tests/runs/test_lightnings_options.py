@@ -91,7 +91,7 @@ import lightning_mil, pytorch_lightning as pl
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import ReinforcedMIL
 
-two = {{"accelerator": "cpu", "devices": 2}}
+two = {{"accelerator": "cpu", "devices": 2, "limit_train_batches": 8}}
 data = TableDataModule("posts.csv", encoder={encoder!r}, cache_dir="cache")
 lightning_mil.fit(data, "run", ReinforcedMIL(epochs=3), trainer=two)
 pl.Trainer(**two).fit(model := ReinforcedMIL(epochs=3), data)

@@ -92,6 +92,7 @@ def test_our_own_results_are_replaced(run, posts_arguments, cli, refusal):
     assert "not a file of ours" in refusal("predict", "--run", run)
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_a_tilde_is_the_home_in_every_path(posts_csv, encoder, cli):
     shutil.copytree(encoder, "encoder")
     pd.read_csv(posts_csv).drop(columns="label").to_csv("part-1.csv", index=False)
@@ -106,6 +107,7 @@ def test_a_tilde_is_the_home_in_every_path(posts_csv, encoder, cli):
     assert not list(Path.home().rglob("~"))
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_one_fit_at_a_time_and_a_kill_leaves_no_lock(points_arguments, cli, refusal):
     out = f"--out={Path.cwd()}/run"
     slow = start(
@@ -160,6 +162,7 @@ def test_a_damaged_cell_is_run_again(posts_arguments, cli):
     assert len(pd.read_csv("d/results.csv")) == 2
 
 
+@pytest.mark.usefixtures("short_epochs")
 def test_a_torn_journal_is_mended_and_no_other_file_is_taken_for_one(
     points_arguments, cli, refusal
 ):

@@ -18,7 +18,10 @@ from lightning_mil.text import characters
 from lightning_mil.text.words import TermCounts
 from tests.corpora import people
 
-pytestmark = pytest.mark.usefixtures("without_reports", "short_epochs")
+pytestmark = [
+    pytest.mark.xdist_group("export"),
+    pytest.mark.usefixtures("without_reports", "short_epochs"),
+]
 
 WITHOUT_TORCH = """
 import runpy, sys

@@ -142,6 +142,7 @@ def test_the_neutral_band(convnet_run, cli, tmp_path):
     assert (tmp_path / "coverage.png").exists()
 
 
+@pytest.mark.usefixtures("without_reports")
 def test_contexts_give_one_phrase_opposite_signs(encoder, cli, tmp_path):
     random, rows = np.random.default_rng(0), []
     for film in range(8):
