@@ -57,8 +57,8 @@ def on_two_ranks(function, *arguments):
     assert [finish(rank) for rank in ranks] == [0, 0]
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        time.sleep(pause)

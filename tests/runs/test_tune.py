@@ -141,7 +141,7 @@ def test_three_workers_share_a_study_and_one_is_killed(kind, points_arguments, t
     wait_for((tmp_path / "study.lock").exists)
     with FileLock(tmp_path / "study.lock"):
         pass
-    wait_for(lambda: any(len(trial.params) == 4 for trial in trials()))
+    wait_for(lambda: any(len(trial.params) == 4 for trial in trials()), pause=0.1)
     others = [start(*arguments) for _ in range(2)]
     victim.kill()
     assert [finish(worker) for worker in others] == [0, 0]
