@@ -57,6 +57,10 @@ def our_comparisons(data, work):
     roberta = ["--config=paper/parts/roberta", "--data.max_length=32", "--data.bags_seed=0"]
     lone = variant(work, "rl-one-member", "rl", members=1)
     table["toxic5-roberta"] = ([*toxic(data), *roberta], ["tfidf", lone, "rl"], 1, 10)
+    attention = {"pooling": {"class_path": "Attention"}}
+    attending = [variant(work, f"attention-{n}", "rl", members=n, **attention) for n in (1, 5)]
+    attending.append(variant(work, "attention-patient", "rl", members=1, patience=20, **attention))
+    table["toxic5-roberta-attention"] = ([*toxic(data), *roberta], attending, 1, 10)
     for sample in range(2):
         methods = ["tfidf", "rl", "default", alone]
         table[f"casino-{sample}"] = (casino(data, work, 400, sample), methods, 5, 2)

@@ -103,6 +103,21 @@ def fine_tuning():
         yield title(name), table["runs"].max(), *scores(table, "tfidf", "default", "rl-finetune")
 
 
+def seeds():
+    yield "Encoder", "`rl` with", "Mean", "Median", "Worst of 10", "Under the median"
+    for encoder, name, method, settings in (
+        ("MiniLM", "", "rl", "Its defaults"),
+        ("RoBERTa", "-roberta", "rl", "Its defaults"),
+        ("RoBERTa", "-roberta", "rl-one-member", "One member"),
+        ("RoBERTa", "-roberta-attention", "attention-5", "Attention"),
+        ("RoBERTa", "-roberta-attention", "attention-1", "Attention, one member"),
+        ("RoBERTa", "-roberta-attention", "attention-patient", "The same, `patience` 20"),
+    ):
+        own = csv(f"toxic5{name}").set_index("method").loc[method, "macro_f1"]
+        figures = (own.median(), own.min(), own.median() - own.min())
+        yield encoder, settings, spread(own.mean(), own.std()), *(f"{f:.3f}" for f in figures)
+
+
 def papers_grid():
     methods = ("tfidf", "mean-mlp", "mil", "ensemble", "rl-paper", "full", "rl")
     yield "Task", "The paper's RL-MIL", *(f"`{method}`" for method in methods)
