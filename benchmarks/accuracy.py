@@ -54,6 +54,7 @@ def our_comparisons(data, work):
         table[f"skim-{label}"] = (congress(data, label), ["static", "skim", "default"], 5, 1)
     table["skim-gender"][1].append(variant(work, "skim-20", "skim", bag_size=20))
     alone = variant(work, "one-member", "default", members=1)
+    table["toxic5-minilm"] = ([*toxic(data), "--data.bags_seed=0"], ["rl"], 1, 10)
     roberta = ["--config=paper/parts/roberta", "--data.max_length=32", "--data.bags_seed=0"]
     lone = variant(work, "rl-one-member", "rl", members=1)
     table["toxic5-roberta"] = ([*toxic(data), *roberta], ["tfidf", lone, "rl"], 1, 10)

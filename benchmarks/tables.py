@@ -106,7 +106,7 @@ def fine_tuning():
 def seeds():
     yield "Encoder", "`rl` with", "Mean", "Median", "Worst of 10", "Under the median"
     for encoder, name, method, settings in (
-        ("MiniLM", "", "rl", "Its defaults"),
+        ("MiniLM", "-minilm", "rl", "Its defaults"),
         ("RoBERTa", "-roberta", "rl", "Its defaults"),
         ("RoBERTa", "-roberta", "rl-one-member", "One member"),
         ("RoBERTa", "-roberta-attention", "attention-5", "Attention"),
