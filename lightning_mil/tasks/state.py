@@ -21,7 +21,7 @@ from lightning_mil.tasks.phases import Progress
 
 
 class ModelState(LightningModule):
-    """The layers and the blend, and what they were trained on. ``BagTask`` adds the rest.
+    """The layers and the blend, and what they were trained on.
 
     A model of several targets holds a whole model of its own class for each, and trains them all.
     """
