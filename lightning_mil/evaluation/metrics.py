@@ -35,7 +35,7 @@ def auroc(weights: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndar
             _totals(weights * side, level, len(levels)) for side in (truth == label, truth != label)
         )
         areas.append((own * (other.cumsum(1) - other / 2)).sum(1) / (own.sum(1) * other.sum(1)))
-    return np.asarray(np.mean(areas, 0))
+    return np.asarray(np.mean(areas, 0).clip(0, 1))  # rounding can pass 1
 
 
 def r2(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -56,7 +56,7 @@ def pearson_r(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.
     xy, xx, yy = (
         shares @ (a * b) - (shares @ a) * (shares @ b) for a, b in ((x, y), (x, x), (y, y))
     )
-    return np.asarray(xy / np.sqrt((xx * yy).clip(1e-300)))
+    return np.asarray((xy / np.sqrt((xx * yy).clip(1e-300))).clip(-1, 1))
 
 
 def mae(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def mae(weights: np.ndarray, values: np.ndarray, truth: np.ndarray) -> np.ndarra
 
 
 def accuracy(weights: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    return np.asarray(weights @ (logits.argmax(-1) == truth) / weights.sum(1))
+    return np.asarray((weights @ (logits.argmax(-1) == truth) / weights.sum(1)).clip(0, 1))
 
 
 def calibration_bins(confidence: np.ndarray) -> np.ndarray:

@@ -150,3 +150,14 @@ def test_pearsons_r_is_scipys():
     tested = WORLDS["skewed number"][1](np.random.default_rng(0), 50, False)
     expected = stats.pearsonr(tested.outputs.ravel(), tested.truth).statistic
     assert Number().score(*tested[:2])["pearson_r"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rounding_takes_no_perfect_score_past_one(seed):
+    random = np.random.default_rng(seed)
+    truth, values, groups = np.arange(24) % 2, random.normal(size=24), np.arange(24)
+    sure = intervals.Tested((9 * np.eye(2)[truth] + values[:, None] * [0, 1])[None], truth, groups)
+    exact = intervals.Tested(3 * values[None, :, None], values, groups)
+    for metric in ("auroc", "macro_f1", "accuracy"):
+        assert 0.999 < max(intervals.scored(Classes(("a", "b")), metric, sure)) <= 1
+    assert 0.999 < max(intervals.scored(Number(), "pearson_r", exact)) <= 1
