@@ -50,6 +50,16 @@ def posts(n_bags=60, size=8, classes=("cat", "dog"), seed=0):
     return pd.DataFrame(rows, columns=["bag", "text", "label", "witness", "site"])
 
 
+def streams(n_bags, size=12, seed=0):
+    """Every other person is sometimes rude. Two posts share each time."""
+    random, rows = np.random.default_rng(seed), []
+    for bag in range(n_bags):
+        for place, rude in enumerate((random.permutation(size) < 3) & bool(bag % 2)):
+            text = filler(random) + " awful" * 4 * int(rude)
+            rows.append((f"u{bag}", text, ("calm", "rude")[bag % 2], place // 2))
+    return pd.DataFrame(rows, columns=["bag", "text", "label", "at"])
+
+
 def points(n_bags=200, size=12, seed=0):
     """Numeric instances. Every other bag hides two that lie far out along ``f0``."""
     random = np.random.default_rng(seed)

@@ -19,21 +19,11 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
-from tests.corpora import filler, point_data, points, random_bags, trained
+from tests.corpora import point_data, points, random_bags, streams, trained
 from tests.processes import finish, spawn
 
 pytestmark = pytest.mark.xdist_group("alerts")
 TEXTS = st.lists(st.sampled_from(["w1 w2", "w3", "awful awful w4", "w5 great", "new"]), min_size=1)
-
-
-def streams(n_bags, size=12, seed=0):
-    """Every other person is sometimes rude. Two posts share each time."""
-    random, rows = np.random.default_rng(seed), []
-    for bag in range(n_bags):
-        for place, rude in enumerate((random.permutation(size) < 3) & bool(bag % 2)):
-            text = filler(random) + " awful" * 4 * int(rude)
-            rows.append((f"u{bag}", text, ("calm", "rude")[bag % 2], place // 2))
-    return pd.DataFrame(rows, columns=["bag", "text", "label", "at"])
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +16,60 @@ from pytorch_lightning import Trainer
 import lightning_mil
 from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
-from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, POSTS, RUNS, STUDY
+from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.store.migrations import DESCRIPTION
+from tests.released import write
+from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, LATER_RUNS, POSTS, RUNS, STUDY
+
+FIRST = "6992402"
+RELEASES = sorted(file.name.partition(".")[0] for file in Path(__file__).parent.glob("*.tar.xz"))
+LATER = [name for name in RELEASES if name != FIRST]
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda file: file.name)
-def _release(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(request.param, tmp_path, filter="data")
-    for file in tmp_path.rglob("*"):
+def written_by(releases):
+    return pytest.mark.parametrize("release", releases, indirect=True)
+
+
+@cache
+def unpacked(release, home):
+    """A folder of its files, as if they had been written in ``home``."""
+
+    def moved(text):
+        return text.replace(str(HOME), str(home))
+
+    folder = home.with_name(f"release-{release}")
+    shutil.unpack_archive(Path(__file__).with_name(f"{release}.tar.xz"), folder, filter="data")
+    for file in folder.rglob("*"):
         if file.suffix in (".yaml", ".journal") or file.match("run.json") or file.match("cells/*"):
-            file.write_text(file.read_text().replace(str(HOME), str(tmp_path)))
-    for file in tmp_path.rglob("*.ckpt"):
+            file.write_text(moved(file.read_text()))
+    for file in folder.rglob("*.ckpt"):
         checkpoint = torch.load(file)
-        if checkpoint["lightning_mil"].get("encoder"):
-            checkpoint["lightning_mil"]["encoder"] = str(tmp_path / "encoder")
-            torch.save(checkpoint, file)
-    monkeypatch.chdir(tmp_path)
+        own, weights = checkpoint["lightning_mil"], checkpoint["state_dict"]
+        if own.get("encoder"):
+            own["encoder"] = str(home / "encoder")
+        if DESCRIPTION in weights:
+            description = moved(json.dumps(from_bytes(weights[DESCRIPTION].numpy())))
+            weights[DESCRIPTION] = torch.from_numpy(as_bytes(json.loads(description)))
+        torch.save(checkpoint, file)
+    return folder
+
+
+@pytest.fixture
+def release(request, tmp_path_factory, monkeypatch):
+    """Work in a fresh copy of its files."""
+    home = tmp_path_factory.getbasetemp() / "released"
+    shutil.rmtree(home, ignore_errors=True)
+    monkeypatch.chdir(shutil.copytree(unpacked(request.param, home), home))
     monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda device: False)
+    return request.param
 
 
-pytestmark = [pytest.mark.usefixtures("_release"), pytest.mark.usefixtures("without_reports")]
+pytestmark = pytest.mark.usefixtures("release", "without_reports")
+
+
+def leeway(release):
+    """Of probabilities after training. The first release fitted its blend in another way."""
+    return 0.05 if release == FIRST else 1e-3
 
 
 def assert_same_table(found, expected, tolerance=1e-4):
@@ -44,15 +81,19 @@ def history_of(run):
     return pd.concat(map(pd.DataFrame, record["history"].values()))
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [*product(RELEASES, RUNS), *product(LATER, LATER_RUNS)],
+    indirect=["release"],
+)
 def test_a_finished_run_predicts_explains_and_stays_finished(name, cli):
-    run = f"finished/{name}"
+    run, arguments = f"finished/{name}", (RUNS | LATER_RUNS)[name]
     cli("explain", "--run", run, "--out=again")
     for file in ("predictions.csv", "evidence.csv"):
         assert_same_table(f"again/{file}", f"{run}/{file}")
-    assert "already finished" in cli("fit", *RUNS[name], "--out", run).err
+    assert "already finished" in cli("fit", *arguments, "--out", run).err
 
-    source = RUNS[name][0].partition("=")[2]
+    source = arguments[0].partition("=")[2]
     expected = pd.read_csv(f"{run}/predictions.csv")
     table = pd.read_csv(source)
     table[table["bag"].isin(expected["bag"])].drop(columns="label").to_csv("new.csv", index=False)
@@ -60,26 +101,30 @@ def test_a_finished_run_predicts_explains_and_stays_finished(name, cli):
     assert_same_table("predictions.csv", f"{run}/predictions.csv")
 
 
-@pytest.mark.parametrize(("name", "checkpoint"), [stop[:2] for stop in INTERRUPTIONS])
-def test_an_interrupted_run_ends_as_it_would_have(name, checkpoint, cli):
-    run = f"interrupted/{name}.{checkpoint}"
+@written_by(RELEASES)
+@pytest.mark.parametrize("stop", INTERRUPTIONS)
+def test_an_interrupted_run_ends_as_it_would_have(release, stop, cli):
+    run, name = f"interrupted/{stop}", stop.partition(".")[0]
     assert "epoch 0 " not in cli("fit", *RUNS[name], "--out", run).err.split("\n")[2]
     pd.testing.assert_frame_equal(history_of(run), history_of(f"finished/{name}"), atol=1e-4)
-    assert_same_table(f"{run}/predictions.csv", f"finished/{name}/predictions.csv", 0.05)
+    assert_same_table(f"{run}/predictions.csv", f"finished/{name}/predictions.csv", leeway(release))
     assert "already finished" in cli("fit", *RUNS[name], "--out", run).err
 
 
-def test_the_config_of_a_run_repeats_it(cli):
+@written_by(RELEASES)
+def test_the_config_of_a_run_repeats_it(release, cli):
     cli("fit", "--config=finished/default/config.yaml", "--out=again")
-    assert_same_table("again/predictions.csv", "finished/default/predictions.csv", 0.05)
+    assert_same_table("again/predictions.csv", "finished/default/predictions.csv", leeway(release))
 
 
+@written_by([FIRST])
 def test_a_run_is_not_resumed_as_another_model(refusal):
     again = ["fit", *RUNS["default"], "--out=interrupted/default.main-last"]
     assert "another model.members" in refusal(*again, "--model.members=5")
     assert "another blend" in refusal(*again, "--blend=[words, characters, features, calibration]")
 
 
+@written_by(RELEASES)
 def test_a_checkpoint_is_tested_on_its_own_split():
     model = tasks.InstanceTransfer.load_from_checkpoint(
         "finished/transfer/checkpoints/main-best.ckpt"
@@ -90,15 +135,22 @@ def test_a_checkpoint_is_tested_on_its_own_split():
     assert metrics["test/log_loss"] == pytest.approx(stored["test/log_loss"], abs=1e-4)
 
 
-def test_features_and_text_are_both_asked_for():
+@written_by(RELEASES)
+def test_features_and_text_are_asked_for_as_before(release):
     model, table = lightning_mil.load("finished/numbers-and-text"), pd.read_csv("points.csv")
     expected = pd.read_csv("finished/numbers-and-text/predictions.csv")
     bags = [table[table["bag"] == bag] for bag in expected["bag"]]
     np.testing.assert_allclose(model.predict_proba(bags), expected[["p_0", "p_1"]], atol=1e-4)
-    with pytest.raises(InputError, match="texts as well"):
-        model.predict([bag.filter(like="f").to_numpy() for bag in bags])
+    vectors = [bag.filter(like="f").to_numpy() for bag in bags]
+    if release == FIRST:  # its calibration counts characters, even where no part reads them
+        with pytest.raises(InputError, match="texts as well"):
+            model.predict(vectors)
+    else:
+        found = model.predict_proba(vectors)
+        np.testing.assert_allclose(found, expected[["p_0", "p_1"]], atol=1e-4)
 
 
+@written_by(RELEASES)
 @pytest.mark.parametrize("trained", ["rl-finetune/model/reader", "convnet/model/encoder"])
 def test_a_trained_encoder_serves_only_its_own_split(trained):
     TableDataModule("posts.csv", encoder=f"finished/{trained}").embed()
@@ -106,10 +158,12 @@ def test_a_trained_encoder_serves_only_its_own_split(trained):
         TableDataModule("posts.csv", encoder=f"finished/{trained}", seed=1).embed()
 
 
+@written_by(RELEASES)
 def test_the_cache_is_used(cli):
     assert "Embedded 0 new texts" in cli("embed", *POSTS).err
 
 
+@written_by(RELEASES)
 def test_a_comparison_goes_on_with_the_same_methods(cli):
     before = pd.read_csv("comparison/results.csv").drop(columns="seconds")
     for method in ("rl", "tfidf"):
@@ -121,14 +175,44 @@ def test_a_comparison_goes_on_with_the_same_methods(cli):
     assert cli(*COMPARISON, "--seeds=3").err.count(", seed ") == 2
 
 
-def test_a_study_goes_on_with_the_same_model(cli):
+@written_by(RELEASES)
+def test_a_study_goes_on_with_the_same_model(release, cli):
     assert cli(*STUDY, "--trials=3").err.count("Trial") == 1
     assert pd.read_csv("study/trials.csv")["state"].tolist() == ["COMPLETE"] * 3
     best = yaml.safe_load(Path("study/best.yaml").read_text())
-    assert best["model"]["init_args"]["members"] == 1
-    assert best["blend"] == ["words", "features", "calibration"]
+    expected = (1, ["words", "features", "calibration"]) if release == FIRST else (None, None)
+    assert (best["model"]["init_args"]["members"], best["blend"]) == expected
 
 
+@written_by(LATER)
+def test_an_analysis_predicts_and_tests_a_second_sample(cli):
+    cli("predict", *write.SECOND_SAMPLE, "--output=again.csv")
+    assert_same_table("again.csv", "other-predictions.csv")
+    cli("test", *write.SECOND_SAMPLE, "--output=again.json")
+    found, stored = (json.loads(Path(f).read_text()) for f in ("again.json", "other-scores.json"))
+    assert {name: found[name] for name in stored} == pytest.approx(stored, abs=1e-3)
+
+
+@written_by(LATER)
+def test_an_analysis_goes_on_with_the_folds_that_it_has(cli):
+    def predictions():
+        table = pd.read_csv("analysis/predictions.csv")  # one column has classes and numbers
+        return table.assign(prediction=pd.to_numeric(table["prediction"], errors="coerce"))
+
+    before = predictions()
+    Path("analysis/cells/default-seed0-fold1.json").unlink()
+    assert cli(*write.ANALYSIS).err.count(", seed ") == 1
+    pd.testing.assert_frame_equal(predictions(), before, atol=1e-3)
+
+
+@written_by(LATER)
+def test_a_monitor_goes_on_from_its_state(cli):
+    cli(*write.MONITOR, "--data.path=late.csv", "--state=state", "--output=again.csv")
+    found, stored = (pd.read_csv(f, index_col="bag") for f in ("again.csv", "whole-alerts.csv"))
+    pd.testing.assert_frame_equal(found.sort_index(), stored.sort_index(), atol=1e-3)
+
+
+@written_by([FIRST])
 @pytest.mark.parametrize("module", ["congress", "imdb", "mfq", "sotu", "table", "toxic"])
 def test_the_class_paths_in_configs_still_import(module):
     names = vars(__import__(f"lightning_mil.data.{module}", fromlist=["*"]))

@@ -16,7 +16,8 @@ from lightning_mil.cli.main import main
 from tests import corpora
 
 HOME = Path("/released")
-POSTS = ["--data.path=posts.csv", "--data.encoder=encoder", "--data.cache_dir=cache"]
+ENCODER = ["--data.encoder=encoder", "--data.cache_dir=cache"]
+POSTS = ["--data.path=posts.csv", *ENCODER]
 POINTS = ["--data.path=points.csv", "--data.features=f*"]
 SMALL = ["--model.bag_size=3", "--model.bottleneck=4", "--model.hidden_size=4"]
 CONVNET = ["--convnet=DocumentConvNet", "--convnet.epochs=3", "--convnet.word_size=4"]
@@ -38,16 +39,31 @@ RUNS = {
     "transfer": [*POSTS, "--config=methods/transfer", "--model.epochs=3"],
     "convnet": [*POSTS, "--config=methods/transfer", "--model.epochs=3", *CONVNET],
 }
-# A run, the checkpoint after which it is stopped, and how often that was written.
-INTERRUPTIONS = [
-    ("default", "main-last", 3),
-    ("default", "main-best", 1),
-    ("ensemble", "main-last", 2),
-    ("rl-paper", "pretrain-last", 2),
-    ("rl-paper", "main-last", 2),
-    ("rl-finetune", "main-last", 1),
-    ("convnet", "convnet-last", 2),
+# The first release could not make these, nor an analysis or a monitor's state.
+LATER_RUNS = {
+    "skim": [*POSTS, "--config=methods/skim", "--model.bag_size=3", "--model.epochs=3"],
+    "alerts": [
+        *("--data.path=streams.csv", *ENCODER, "--data.time=at", "--alert.label=rude"),
+        *("--model.bag_size=3", "--model.epochs=3"),
+    ],
+}
+ANALYSIS = [
+    *("analyze", "--data.path=people.csv", *ENCODER, "--data.group=person", "--folds=2"),
+    *("--data.label=[pet,mood]", "--data.target={mood: regression}", "--data.covariates=[age]"),
+    *("--model.bag_size=2", "--model.epochs=2", "--out=analysis"),
 ]
+SECOND_SAMPLE = ["--run=analysis", "--data.path=other-people.csv"]
+MONITOR = ["monitor", "--run=finished/alerts"]
+# RUN.STAGE: the checkpoint after which the run is stopped, and how often that was written.
+INTERRUPTIONS = {
+    "default.main-last": ("main-last", 3),
+    "default.main-best": ("main-best", 1),
+    "ensemble.main-last": ("main-last", 2),
+    "rl-paper.pretrain-last": ("main-last", 2),
+    "rl-paper.main-last": ("main-last", 5),
+    "rl-finetune.main-last": ("main-last", 5),
+    "convnet.convnet-last": ("convnet-last", 2),
+}
 COMPARISON = ["compare", *POSTS, "--methods=tfidf,rl", "--model.epochs=3", "--out=comparison"]
 STUDY = ["tune", *POSTS, "--model.epochs=2", "--out=study"]
 
@@ -56,8 +72,8 @@ def run(*arguments):
     assert main([*arguments, "--traceback"]) == 0
 
 
-def interrupt(name, checkpoint, times):
-    written, replace = [], Path.replace
+def interrupt(stop, checkpoint, times):
+    name, written, replace = stop.partition(".")[0], [], Path.replace
 
     def counting(partial, path):
         replace(partial, path)
@@ -66,7 +82,27 @@ def interrupt(name, checkpoint, times):
             raise InterruptedError
 
     with mock.patch.object(Path, "replace", counting):
-        assert main(["fit", *RUNS[name], f"--out=interrupted/{name}.{checkpoint}"]) == 1
+        assert main(["fit", *RUNS[name], f"--out=interrupted/{stop}"]) == 1
+
+
+def write_analysis():
+    corpora.people(60).to_csv("people.csv", index=False)
+    others = corpora.people(24, seed=1)
+    others[["bag", "person"]] = "other-" + others[["bag", "person"]]
+    others.to_csv("other-people.csv", index=False)
+    run(*ANALYSIS)
+    run("predict", *SECOND_SAMPLE, "--output=other-predictions.csv")
+    run("test", *SECOND_SAMPLE, "--output=other-scores.json")
+
+
+def write_monitor():
+    """A state that has read the first half of each stream, and the alerts of the whole."""
+    table = corpora.streams(12, seed=1).drop(columns="label")
+    table[table["at"] < 3].to_csv("early.csv", index=False)
+    table[table["at"] >= 3].to_csv("late.csv", index=False)
+    table.to_csv("whole.csv", index=False)
+    run(*MONITOR, "--data.path=early.csv", "--state=state", "--output=early-alerts.csv")
+    run(*MONITOR, "--data.path=whole.csv", "--output=whole-alerts.csv")
 
 
 def write_all():
@@ -75,19 +111,22 @@ def write_all():
     posts.assign(score=(posts["label"] == "dog") * 3 + 1.5).to_csv("posts.csv", index=False)
     points = corpora.points(60, size=6).round(2)
     points.assign(note="a remark of some length").to_csv("points.csv", index=False)
-    for name, arguments in RUNS.items():
+    corpora.streams(80).to_csv("streams.csv", index=False)
+    for name, arguments in (RUNS | LATER_RUNS).items():
         run("fit", *arguments, f"--out=finished/{name}")
         run("explain", f"--run=finished/{name}", "--out=explained")
         shutil.move("explained/evidence.csv", f"finished/{name}")
         shutil.rmtree("explained")
-    for interruption in INTERRUPTIONS:
-        interrupt(*interruption)
+    for stop, when in INTERRUPTIONS.items():
+        interrupt(stop, *when)
     run(*COMPARISON, "--seeds=2")
     run(*STUDY, "--trials=2")
+    write_analysis()
+    write_monitor()
 
 
 def anonymous(entry):
-    if entry.name.endswith((".html", ".png", ".lock")) or entry.name.endswith("/logs"):
+    if entry.name.endswith((".html", ".png", ".svg", ".lock")) or entry.name.endswith("/logs"):
         return None
     entry.mtime, entry.uname, entry.gname = 0, "", ""
     return entry
