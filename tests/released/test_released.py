@@ -197,7 +197,8 @@ def test_an_analysis_predicts_and_tests_a_second_sample(cli):
 def test_an_analysis_goes_on_with_the_folds_that_it_has(cli):
     def predictions():
         table = pd.read_csv("analysis/predictions.csv")  # one column has classes and numbers
-        return table.assign(prediction=pd.to_numeric(table["prediction"], errors="coerce"))
+        numbers = pd.to_numeric(table["prediction"], errors="coerce")
+        return table.assign(prediction=table["prediction"].where(numbers.isna()), number=numbers)
 
     before = predictions()
     Path("analysis/cells/default-seed0-fold1.json").unlink()
