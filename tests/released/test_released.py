@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -17,13 +19,15 @@ import lightning_mil
 from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
 from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.store import example
 from lightning_mil.store.migrations import DESCRIPTION
 from tests.released import write
 from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, LATER_RUNS, POSTS, RUNS, STUDY
 
 FIRST = "6992402"
-RELEASES = sorted(file.name.partition(".")[0] for file in Path(__file__).parent.glob("*.tar.xz"))
-LATER = [name for name in RELEASES if name != FIRST]
+LATER = ["691b280"]
+RELEASES = [FIRST, *LATER]
+EXPORTING = ["a7aead5"]  # the package of 691b280, with the parts that its archive lacks
 
 
 def written_by(releases):
@@ -211,6 +215,31 @@ def test_a_monitor_goes_on_from_its_state(cli):
     cli(*write.MONITOR, "--data.path=late.csv", "--state=state", "--output=again.csv")
     found, stored = (pd.read_csv(f, index_col="bag") for f in ("again.csv", "whole-alerts.csv"))
     pd.testing.assert_frame_equal(found.sort_index(), stored.sort_index(), atol=1e-3)
+
+
+@written_by(EXPORTING)
+def test_an_export_predicts_with_its_own_script_and_with_todays(cli):
+    expected, bags = (json.loads(Path(f).read_text()) for f in ("exported.json", "bags.json"))
+    printed = subprocess.check_output([sys.executable, "export/example.py", "bags.json"])
+    np.testing.assert_allclose(json.loads(printed), expected, atol=1e-5)
+    cli("export", "--run=to-export", "--out=again")
+    for folder in ("export", "again"):
+        model = example.Model(Path(folder))
+        np.testing.assert_allclose([*map(model.predict, bags)], expected, atol=1e-4)
+
+
+@written_by(EXPORTING)
+def test_cached_sentences_are_not_split_again(cli, monkeypatch):
+    monkeypatch.delattr("lightning_mil.text.sentences.sentence_spans")
+    assert "Embedded 0 new texts" in cli(*write.SENTENCES).err
+
+
+@written_by(EXPORTING)
+def test_a_stock_trainers_checkpoint_of_two_targets_predicts():
+    model = tasks.ReinforcedMIL.load_from_checkpoint("two-targets.ckpt")
+    data = TableDataModule("few-people.csv", cache_dir="cache", **write.TWO_TARGETS)
+    found = model.predictions(Trainer(logger=False).predict(model, data))
+    pd.testing.assert_frame_equal(found, pd.read_csv("two-targets.csv"), atol=1e-4)
 
 
 @written_by([FIRST])

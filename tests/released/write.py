@@ -1,18 +1,23 @@
-"""Write the artefacts of one release:  PYTHONPATH=CHECKOUT python write.py COMMIT
+"""Write the artefacts of one release:  PYTHONPATH=CHECKOUT python write.py COMMIT [PART ...]
 
 They hold absolute paths, so they are made in ``HOME``, which the tests replace.
 """
 
+import json
 import os
 import shutil
+import subprocess
 import sys
 import tarfile
 from pathlib import Path
 from unittest import mock
 
+import onnx
 import torch
 
 from lightning_mil.cli.main import main
+from lightning_mil.data import TableDataModule
+from lightning_mil.tasks import ReinforcedMIL
 from tests import corpora
 
 HOME = Path("/released")
@@ -65,6 +70,8 @@ INTERRUPTIONS = {
     "convnet.convnet-last": ("convnet-last", 2),
 }
 COMPARISON = ["compare", *POSTS, "--methods=tfidf,rl", "--model.epochs=3", "--out=comparison"]
+SENTENCES = ["embed", "--data.path=documents.csv", "--data.sentences=true", *ENCODER]
+TWO_TARGETS = {"label": ["pet", "mood"], "target": {"mood": "regression"}, "covariates": ["age"]}
 STUDY = ["tune", *POSTS, "--model.epochs=2", "--out=study"]
 
 
@@ -105,10 +112,44 @@ def write_monitor():
     run(*MONITOR, "--data.path=whole.csv", "--output=whole-alerts.csv")
 
 
-def write_all():
+def write_export():
+    """With what its own script printed."""
+    run("fit", *RUNS["default"], "--out=to-export")
+    run("export", "--run=to-export", "--out=export")
+    graph = onnx.load("export/model.onnx")
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # tracebacks, with the paths of the machine
+    onnx.save(graph, "export/model.onnx")
+    bags = corpora.posts(6, seed=1).groupby("bag")["text"].agg(list).tolist()
+    Path("bags.json").write_text(json.dumps(bags))
+    printed = subprocess.check_output([sys.executable, "export/example.py", "bags.json"])
+    Path("exported.json").write_bytes(printed)
+
+
+def write_sentences():
+    """Only a corpus of over 100,000 characters has its sentences cached."""
+    table = corpora.reviews(20)[["text", "label"]]
+    table.loc[table.index.repeat(40)].to_csv("documents.csv", index=False)
+    run(*SENTENCES)
+
+
+def write_checkpoint():
+    """Of two targets, from a stock Trainer."""
+    corpora.people(40).to_csv("few-people.csv", index=False)
+    data = TableDataModule("few-people.csv", encoder="encoder", cache_dir="cache", **TWO_TARGETS)
+    trainer, model = corpora.plain_trainer(), ReinforcedMIL(bag_size=2, epochs=3, members=2)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("two-targets.ckpt")
+    model.predictions(trainer.predict(model, data)).to_csv("two-targets.csv", index=False)
+
+
+def write_inputs():
     corpora.write_encoder("encoder", width=8)
     posts = corpora.posts(60)
     posts.assign(score=(posts["label"] == "dog") * 3 + 1.5).to_csv("posts.csv", index=False)
+
+
+def write_runs():
     points = corpora.points(60, size=6).round(2)
     points.assign(note="a remark of some length").to_csv("points.csv", index=False)
     corpora.streams(80).to_csv("streams.csv", index=False)
@@ -125,6 +166,14 @@ def write_all():
     write_monitor()
 
 
+PARTS = {
+    "runs": write_runs,
+    "export": write_export,
+    "sentences": write_sentences,
+    "checkpoint": write_checkpoint,
+}
+
+
 def anonymous(entry):
     if entry.name.endswith((".html", ".png", ".svg", ".lock")) or entry.name.endswith("/logs"):
         return None
@@ -139,7 +188,9 @@ if __name__ == "__main__":
     os.chdir(HOME)
     # In fp32, so that any processor gives the same features.
     with mock.patch("lightning_mil.text.loading.has_fast_bf16", return_value=False):
-        write_all()
+        write_inputs()
+        for part in sys.argv[2:] or PARTS:
+            PARTS[part]()
     with tarfile.open(archive, "w:xz") as packed:
         packed.add(HOME, ".", filter=anonymous)
     shutil.rmtree(HOME)
