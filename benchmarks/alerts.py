@@ -47,11 +47,11 @@ def running_tfidf(baseline, bags):
 def delays_of(recipe):
     """Each method's delays on the test bags. One fit serves all goals, with the same opinions."""
     fit, given, data = Alarm.fit, [], recipe.data
-    label = data.split.target.labels[1]
+    label = data.split.targets.only.labels[1]
     Alarm.fit = lambda goal, *rest: given.extend(rest) or fit(goal, *rest)
     recipe.model.alert = {"label": label}
     model, Alarm.fit = trained(recipe), fit
-    val, test = data.served("val"), data.served("test")
+    val, test = data.view().bags("val"), data.view().bags("test")
     evidence = model.text_evidence(test)
     for name, goal in GOALS.items():
         alarm = Alarm.fit(AlertGoal(label, **goal), *given)
@@ -67,14 +67,14 @@ def delays_of(recipe):
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
     yield "everyone at once", np.ones(len(test), int), {}
     yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1), {}
-    yield "whole bag", model.read_all(test).outputs[0].argmax(1).numpy() * test.sizes, {}
+    yield "whole bag", model.model.read(test).outputs[0].argmax(1).numpy() * test.sizes, {}
 
 
 def alerts(arguments, splits):
     for split in splits:
         recipe = RecipeParser([*arguments, *split]).recipe()
         for method, delays, more in delays_of(recipe):
-            test, corpus = recipe.data.served("test"), recipe.data.split.corpus
+            test, corpus = recipe.data.view().bags("test"), recipe.data.split.corpus
             seen = corpus.instances["witness"].to_numpy()[test.rows] & (
                 test.places < delays[test.owners]
             )
@@ -105,7 +105,7 @@ def verdicts(data, seeds=range(5)):
                 is_judged = random.random(len(witness)) < chance
                 corpus.instances["verdict"] = witness.astype(str).where(is_judged, "")
             recipe.data.corpus = replace(corpus)
-            model, test = trained(recipe), recipe.data.served("test")
+            model, test = trained(recipe), recipe.data.view().bags("test")
             evidence = explain(model, test)
             yield {"method": method, "seed": seed} | {
                 "average_precision": average_precision_score(

@@ -12,9 +12,9 @@ from scipy import stats
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.evidence.contexts import score_contexts
-from lightning_mil.evidence.figures import drawing, save
 from lightning_mil.io.files import write_table
 from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.reports.figures import drawing, save
 from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import InstanceTransfer
@@ -88,7 +88,7 @@ def similarity(train, sentences):
                 bags = bags_for(
                     model.schema, data.encoder, sentences, data.cache_dir, sentences.labels
                 )
-                right = model.read_all(bags).outputs[0].argmax(1).numpy() == bags.targets
+                right = model.model.read(bags).outputs[0].argmax(1).numpy() == bags.targets
                 rows.append({"reviews": size, "term": name, "sentences": right.mean()})
     table = pd.DataFrame(rows).groupby(["term", "reviews"])["sentences"].agg(["mean", "std"])
     write_table(RESULTS / "similarity.csv", table.reset_index().round(4))

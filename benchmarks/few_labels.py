@@ -14,7 +14,7 @@ import pandas as pd
 from common import RESULTS, casino, congress, forum, options, toxic
 
 from lightning_mil.data.splits import split_groups
-from lightning_mil.evaluation.intervals import Tested, gain_interval
+from lightning_mil.evaluation.intervals import ScoredBags, gain_interval
 from lightning_mil.io.files import write_table
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
@@ -52,7 +52,7 @@ def sample(data, n_bags, seed):
     reached = groups.map(groups.value_counts()[people].cumsum()).to_numpy()
     splits = np.where(reached <= n_bags + MOST_TESTED, "test", "unused").astype(object)
     labelled = reached <= n_bags
-    inner = split_groups(groups.to_numpy(object)[labelled], split.targets[labelled], seed)
+    inner = split_groups(groups.to_numpy(object)[labelled], split.truth[labelled], seed)
     splits[labelled] = np.where(inner == "val", "val", "train")
     sampled = copy.copy(data)
     sampled.split, sampled.training_seed = replace(split, splits=splits), seed
@@ -61,21 +61,21 @@ def sample(data, n_bags, seed):
 
 def outputs_of(method, data):
     if method == "tfidf":
-        return fit_baseline("tfidf", data, version=2)[0].outputs(data.bags("test"))
+        return fit_baseline("tfidf", data, version=2)[0].outputs(data.view().bags("test"))
     recipe = Recipe(data, ReinforcedMIL(members=method), trainer={"devices": 1, "logger": False})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
         task = Training(recipe, Path(folder), resumable=False).run()
-    return task.read_all(data.bags("test")).outputs.numpy()
+    return task.model.read(data.view().bags("test")).outputs.numpy()
 
 
 def measure(data, n_bags, members, seeds):
     """One row a method, with the gain of 5 members over it."""
-    target, tests, seconds = data.split.target, {}, {}
+    target, tests, seconds = data.split.targets.only, {}, {}
     for seed in seeds:
         test = (sampled := sample(data, n_bags, seed)).bags("test")
         for method in ("tfidf", *members):
             start = time.process_time()
-            tested = Tested(outputs_of(method, sampled), test.targets, test.groups)
+            tested = ScoredBags(outputs_of(method, sampled), test.targets, test.groups)
             seconds[method] = seconds.get(method, 0) + (time.process_time() - start) / len(seeds)
             tests.setdefault(method, []).append(tested)
     for method, own in tests.items():

@@ -55,7 +55,7 @@ def algorithm_1(task, data, epochs):
         with torch.no_grad():
             val_bags = select(val_features)[0]
         rewards, log_probabilities, regulariser = [], [], 0
-        for members in torch.randperm(len(features)).split(task.demand.batch_size):
+        for members in torch.randperm(len(features)).split(task.batch_spec.batch_size):
             bags, probabilities, chosen = select(features[members])
             classifier_optimizer.zero_grad()
             F.cross_entropy(classify(bags), targets[members]).backward()
@@ -75,7 +75,7 @@ def algorithm_1(task, data, epochs):
 
 def reinforce(data, epochs, device):
     """The default model's own arithmetic."""
-    task, train, val = ReinforcedMIL(), data.bags("train"), data.bags("val")
+    task, train, val = ReinforcedMIL(), data.view().bags("train"), data.view().bags("val")
     task.start(data)
     optimizers = task.to(device).configure_optimizers()
     task.teams, task.optimizers = task.teams_for(train), lambda: optimizers
@@ -90,4 +90,4 @@ def reinforce(data, epochs, device):
         task.train()
         for members in TrainingLoader(train, lambda: (0, 1), lambda e=epoch: e, 0, 32).plan():
             task.alternate(task.fetch(train, members), warming_up=epoch < task.warmup_epochs)
-        task.metrics("val", val, task.read_all(val))
+        task.metrics("val", val, task.model.read(val))

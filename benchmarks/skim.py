@@ -21,12 +21,12 @@ from common import RESULTS, options, record, toxic
 from sklearn.metrics import f1_score
 
 from lightning_mil.blend.linear import describe, fit_part
-from lightning_mil.evidence.figures import MARKERS, drawing, save
 from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.reports.figures import MARKERS, drawing, save
 from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.scoring import evaluate
 from lightning_mil.runs.training import Training
-from lightning_mil.targets import Known
+from lightning_mil.targets import LabelledBags
 
 METHODS = {"default": [], "skim": ["--config=methods/skim"]}
 BASE = "sentence-transformers/all-mpnet-base-v2"
@@ -180,15 +180,19 @@ def scores_of(arguments, at_random=False):
         if at_random:  # the reader's ridge alone, on as many random texts
             data = recipe.data
             train, test = (data.served(split).cut(10, seed=0) for split in ("train", "test"))
-            known = Known(np.arange(len(train)), train)
-            part = fit_part(describe("reader", train), known, data.split.target).part
-            read, whole = (test.reader.n_tokens(b.rows).sum() for b in (test, data.served("test")))
-            score = data.split.target.measure("macro_f1", part.outputs(test)[None], test.targets)
+            known = LabelledBags(np.arange(len(train)), train)
+            part = fit_part(describe("reader", train), known, data.split.targets.only).part
+            read, whole = (
+                test.reader.n_tokens(b.rows).sum() for b in (test, data.view().bags("test"))
+            )
+            score = data.split.targets.only.measure(
+                "macro_f1", part.outputs(test)[None], test.targets
+            )
             scores.append((read / whole, score))
             continue
         with tempfile.TemporaryDirectory() as folder, without_epochs():
             model = Training(recipe, Path(folder), resumable=False).run()
-        own = evaluate(model, "test", recipe.data.split.corpus, recipe.data.served("test"))
+        own = evaluate(model, "test", recipe.data.split.corpus, recipe.data.view().bags("test"))
         scores.append((own.get("tokens_read", 1.0), own["macro_f1"]))
     tokens, macro_f1 = np.transpose(scores)
     return {"tokens": tokens.mean(), "macro_f1": macro_f1.mean(), "deviation": macro_f1.std(ddof=1)}

@@ -136,7 +136,7 @@ def _cost_of(sizes):
     data = Noise(sizes)
     fit(ReinforcedMIL(blend=[]), Noise([2] * 20), max_steps=1)
     task = ReinforcedMIL(blend=[])
-    seconds = timed(lambda: (fit(task, data, max_epochs=4), task.read_all(data.embed())))[0]
+    seconds = timed(lambda: (fit(task, data, max_epochs=4), task.model.read(data.embed())))[0]
     return np.array([seconds, peak_megabytes() - data.corpus.features.nbytes / 2**20])
 
 
@@ -189,7 +189,7 @@ def gpu(given):
         step = _fine_tuning_steps(given.data, 10, precision, n_steps=100)["seconds a step"]
         figures[precision] = {
             "texts embedded a second": len(texts) / timed(lambda e=encoder: e.embed(texts))[0],
-            "rl bags a second": 10 * len(data.bags("train")) / epochs,
+            "rl bags a second": 10 * len(data.view().bags("train")) / epochs,
             "rl-finetune bags a second": 8 / step,
         }
     return figures

@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas as pd
 from common import RESULTS, congress, forum, options, record
 
-from lightning_mil.evidence.findings import FOUND
 from lightning_mil.io.files import write_table
+from lightning_mil.study.findings import FOUND
 from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
 FOUNDATIONS = ("Care", "Fairness", "Loyalty", "Authority", "Purity")

@@ -31,7 +31,7 @@ def of_sentences(logits, targets):
 
 
 def outputs_of(model, bags):
-    return model.read_all(bags).outputs.numpy()
+    return model.model.read(bags).outputs.numpy()
 
 
 def measure(model, data, sentences):
@@ -48,7 +48,7 @@ def baselines(recipe, sentences):
     data = recipe.data
     labelled = bare_bags(sentences, sentences.bags["label"].astype(int).to_numpy())
     train_bags, val, test = (data.bags(split) for split in ("train", "val", "test"))
-    (baseline,) = tfidf(data.split.to_predict, train_bags, val)
+    (baseline,) = tfidf(data.split.targets, train_bags, val)
     on_reviews, on_sentences = baseline.outputs(test), baseline.outputs(labelled)
     figures = {"tfidf": {"test reviews": accuracy(on_reviews, test)}}
     figures["tfidf"] |= of_sentences(on_sentences[0], labelled.targets)

@@ -18,11 +18,12 @@ from lightning_mil.data import BagDataModule, TableDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.given import corpus_of, covariates_of
-from lightning_mil.errors import InputError, suggest
+from lightning_mil.errors import InputError
 from lightning_mil.evidence.cautions import cautions_about
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.scores import evidence_table, explain
-from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.monitor import review_queue, settings_of_streams
@@ -48,8 +49,13 @@ def fit(
     ``trainer`` holds arguments of Lightning's ``Trainer``. Under DDP, only the first process gets
     the metrics.
     """
-    recipe = Recipe(data, model or ReinforcedMIL(), blend, convnet, trainer or {})
-    return fit_run(recipe, Path(out).expanduser(), hide_text=hide_text) or {}
+    task = with_blend_and_alert(model := model or ReinforcedMIL(), blend)
+    metrics = fit_run(
+        Recipe(data, task, convnet, trainer or {}), Path(out).expanduser(), hide_text=hide_text
+    )
+    if task is not model and task.is_built:  # the caller's model ends up trained
+        model.take_trained(task.state_dict())
+    return metrics or {}
 
 
 def analyze(
@@ -69,7 +75,8 @@ def analyze(
 
 def load(run: str | os.PathLike[str], allow: Iterable[type] = ()) -> "Predictor":
     """Open a run, or a copy of its model folder. ``allow`` names classes of yours that it uses."""
-    return Predictor(*ModelFolder(Path(run).expanduser(), allow).load())
+    task, encoder = ModelFolder(Path(run).expanduser(), allow).load()
+    return Predictor(task.model, encoder)
 
 
 class Predictor:
@@ -83,7 +90,7 @@ class Predictor:
     ``covariates`` is a DataFrame, or a dict of lists, with one row for each bag.
     """
 
-    def __init__(self, model: BagTask, encoder: Encoder | None) -> None:
+    def __init__(self, model: BagModel, encoder: Encoder | None) -> None:
         self._model, self._encoder = model, encoder
 
     @property
@@ -92,18 +99,14 @@ class Predictor:
 
     def of(self, target: str) -> "Predictor":
         """The model of one of its targets."""
-        if target not in self.targets:
-            raise InputError(f"The model has no target {target!r}. {suggest(target, self.targets)}")
-        model = self._model.per_target[self.targets.index(target)]
-        model.interval = self._model.interval
-        return Predictor(model, self._encoder)
+        return Predictor(self._model.of(target), self._encoder)
 
     @property
     def labels(self) -> list[str]:
         """The class names, in the order of ``predict_proba``'s columns. Empty for regression."""
         if len(self.targets) > 1:
             raise InputError(f"Choose one of the targets {self.targets} with `.of(name)`.")
-        return list(self._model.target.labels)
+        return list(self._model.only.target.labels)
 
     def predict(self, bags: Bags, neutral_band: float = 0.0, covariates: Any = None) -> list[Any]:
         """A label or a number for each bag or, of several targets, a dict of those by name.
@@ -121,8 +124,8 @@ class Predictor:
         self, bags: Bags, neutral_band: float = 0.0, covariates: Any = None
     ) -> pd.DataFrame:
         """The predictions file as a table. ``bag`` counts from 0."""
-        reading = self._model.read_all(self._checked(list(bags), covariates))
-        return self._model.predictions([reading], neutral_band).astype({"bag": int})
+        output = self._model.read(self._checked(list(bags), covariates))
+        return self._model.predictions([output], neutral_band).astype({"bag": int})
 
     def predict_proba(self, bags: Bags, covariates: Any = None) -> np.ndarray:
         """``(bags, labels)``."""
@@ -130,19 +133,21 @@ class Predictor:
             raise InputError("This model predicts a number, so it has no probabilities.")
         if not (listed := list(bags)):
             return np.zeros((0, len(self.labels)))
-        reading = self._model.read_all(self._checked(listed, covariates))
-        return reading.outputs[0].softmax(-1).numpy()
+        output = self._model.read(self._checked(listed, covariates))
+        return output.outputs[0].softmax(-1).numpy()
 
     def explain(self, bags: Bags) -> pd.DataFrame:
         """``evidence.csv`` as a table. ``bag`` and ``row`` count from 0 in what was given."""
         corpus, embedded = self._read(list(bags))
-        evidence = [explain(model, embedded) for model in self._model.per_target]
+        evidence = [explain(model, embedded) for model in self._model]
         return evidence_table(self._model.targets, corpus, evidence).astype({"bag": int})
 
     def running_scores(self, bags: Bags) -> list[np.ndarray]:
         """For each bag, the probability of the alerts' class after each text, in their order."""
         embedded = self._read(list(bags), max_texts=False)[1]
-        return np.split(expit(self._model.watch(embedded).logits), embedded.offsets[1:-1])
+        return np.split(
+            expit(self._model.only.score_streams(embedded).logits), embedded.offsets[1:-1]
+        )
 
     def monitor(
         self, table: Any, state: str | os.PathLike[str] | None = None, **columns: Any
@@ -157,7 +162,7 @@ class Predictor:
         data = TableDataModule(table, **settings)
         embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
         folder = None if state is None else Path(state).expanduser()
-        return review_queue(self._model, data.pieces(), embed, folder)
+        return review_queue(self._model.only, data.pieces(), embed, folder)
 
     def score_contexts(
         self, phrases: Sequence[str], bags: Bags, labels: Iterable[Any], contexts: Iterable[Any]

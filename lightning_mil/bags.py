@@ -88,7 +88,7 @@ class BagSet:
     groups: np.ndarray  # what no split may part
     people: np.ndarray | None = None  # the user's own groups, if there are any
     covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
-    reader: FeatureSource | None = None  # where ``features`` are static: the transformer's
+    transformer_features: FeatureSource | None = None  # where ``features`` are static
     release: Callable[[], None] | None = None  # gives a large map's pages back to the system
     verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
 
@@ -109,7 +109,7 @@ class BagSet:
         """Each instance's place in its bag."""
         return np.asarray(np.arange(len(self.rows)) - self.offsets[self.owners])
 
-    def text_by_text(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
+    def each_instance_alone(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
         """Read each instance as a bag of its own. ``read`` also gets the bags they are from."""
         parts = []
         for start in range(0, len(self.rows), INSTANCES_PER_BATCH):
@@ -154,6 +154,10 @@ class BagSet:
         """Add values of instances up by bag."""
         return np.add.reduceat(values, self.offsets[:-1], axis=0) if len(self) else values
 
+    def equal_shares(self, among: np.ndarray) -> np.ndarray:
+        """``(instances, 1)``: each bag's 1, shared between its instances that are marked True."""
+        return np.asarray((among / self.sums(among.astype(int))[self.owners])[:, None])
+
     def instance_features(self, instances: np.ndarray | slice) -> Tensor:
         """``(instances, features)`` in fp32, on the CPU."""
         return self.gather(self.rows[instances]).float().cpu()
@@ -190,22 +194,22 @@ class BagSet:
 
 
 @dataclass(frozen=True)
-class Seen:
+class TrainingHashes:
     """Hashes of the bags whose labels some weights have learned from, and of some texts."""
 
     bags: Sequence[int] = ()
     texts: Sequence[int] = ()  # the lowest, so that any other corpus can be sampled alike
 
     @classmethod
-    def of(cls, learned: BagSet, tested: BagSet) -> "Seen":
+    def of(cls, learned: BagSet, tested: BagSet) -> "TrainingHashes":
         """What is also in the test split is left out, or it would bar that very split."""
         texts = np.setdiff1d(learned.keys[learned.rows], tested.keys[tested.rows])
         bags = np.setdiff1d(learned.bag_keys, tested.bag_keys)
         return cls(bags.tolist(), texts[:TEXTS_TO_SAMPLE].tolist())
 
-    def __or__(self, other: "Seen") -> "Seen":
+    def __or__(self, other: "TrainingHashes") -> "TrainingHashes":
         texts = sorted({*self.texts, *other.texts})[:TEXTS_TO_SAMPLE]
-        return Seen(sorted({*self.bags, *other.bags}), texts)
+        return TrainingHashes(sorted({*self.bags, *other.bags}), texts)
 
     def among(self, bags: BagSet) -> int:
         """How many of these bags were learned from, as they are or regrouped."""

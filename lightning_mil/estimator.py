@@ -1,4 +1,4 @@
-"""A scikit-learn estimator over lists of texts."""
+"""A scikit-learn estimator over lists of texts, or of feature vectors."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from lightning_mil.api import Bags, Predictor
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.given import corpus_of
+from lightning_mil.data.given import corpus_of, holds_vectors
 from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
 from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.tasks import ReinforcedMIL
@@ -22,7 +22,10 @@ class _Lists(BagDataModule):
 
     def __init__(self, corpus: Corpus, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.corpus = corpus
+        self.given = corpus
+
+    def read(self) -> Corpus:
+        return self.given
 
 
 class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -54,7 +57,7 @@ class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.classes_, numbers = np.unique(labels, return_inverse=True)
         roles = {"label": numbers.tolist()} | ({} if groups is None else {"group": list(groups)})
         data = _Lists(
-            corpus_of(list(bags), None, False, **roles),
+            corpus_of(bags := list(bags), None, holds_vectors(bags), **roles),
             encoder=self.encoder,
             max_length=self.max_length,
             cache_dir=self.cache_dir,
@@ -63,8 +66,7 @@ class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         task = ReinforcedMIL(bag_size=self.bag_size, epochs=self.epochs)
         with muted(LIGHTNINGS_TIPS):
             make_trainer(ONE_DEVICE | {"max_epochs": self.epochs}).fit(task, data)
-        task.trainer = None
-        self.predictor_ = Predictor(task, data.encoder)
+        self.predictor_ = Predictor(task.model.eval(), data.embedding.loaded)
         return self
 
     def predict_proba(self, bags: Bags) -> np.ndarray:

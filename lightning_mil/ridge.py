@@ -6,6 +6,8 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, lsqr
 
+TOLERANCE = 1e-4
+
 
 def dense_ridge(
     inputs: np.ndarray, wanted: np.ndarray, weights: np.ndarray, penalty: float
@@ -60,7 +62,10 @@ def sparse_ridge(
         lambda errors: (roots * errors).astype(np.float32) @ inputs - centre * (roots @ errors),
         dtype=np.float32,
     )
-    solved = [lsqr(centred, roots * own, penalty**0.5, 1e-3, 1e-3)[0] for own in (truth - usual).T]
+    solved = [
+        lsqr(centred, roots * own, penalty**0.5, TOLERANCE, TOLERANCE)[0]
+        for own in (truth - usual).T
+    ]
     return np.column_stack(solved).astype(np.float32), usual - np.array(solved) @ centre
 
 

@@ -1,9 +1,9 @@
-"""What a model and its data tell each other. Neither reads anything else of the other."""
+"""What a model and its data tell each other."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from lightning_mil.bags import BagSet, Seen
+from lightning_mil.bags import TrainingHashes
 from lightning_mil.errors import InputError
 from lightning_mil.targets import Target, Targets
 
@@ -30,21 +30,18 @@ class Schema:
     n_features: int
     encoder: EncoderChoice | None = None  # None for a table's own features
     table: dict[str, Any] = field(default_factory=dict)  # ``TableDataModule``'s arguments
+    vocabulary: list[str] = field(default_factory=list)  # of a network that embeds words itself
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Schema":
-        """The inverse of ``stored``. Versions 1 and 2 had one target."""
+        """The inverse of ``stored``."""
         encoder = stored["encoder"] and EncoderChoice(**stored["encoder"])
-        targets = Targets(Target.of(**each) for each in stored.get("targets") or [stored["target"]])
-        return cls(targets, stored["n_features"], encoder, stored["table"])
+        targets = Targets(Target.of(**each) for each in stored["targets"])
+        return cls(targets, stored["n_features"], encoder, stored["table"], stored["vocabulary"])
 
     def stored(self) -> dict[str, Any]:
         encoder = self.encoder and asdict(self.encoder)
         return vars(self) | {"targets": [*map(asdict, self.targets)], "encoder": encoder}
-
-    @property
-    def target(self) -> Target:
-        return self.targets.only
 
     def require_features(self, found: int) -> None:
         if found != self.n_features:
@@ -57,37 +54,31 @@ class Schema:
 
 
 @dataclass(frozen=True)
-class Demand:
+class BatchSpec:
     """How a model wants its training bags served."""
 
-    features: bool = True
     batch_size: int | None = None  # by default, the DataModule's
     balanced: bool = False
     min_batches: int = 1
-    first_epoch: int = 0  # the Trainer's epoch at which the present phase began
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a model's weights were trained on."""
+
+    split: dict[str, Any] = field(default_factory=dict)  # the seed, the folds, and hashes
+    trained_on: TrainingHashes = field(default_factory=TrainingHashes)
+    inherited: TrainingHashes = field(default_factory=TrainingHashes)  # before this split
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Provenance":
+        hashes = (TrainingHashes(**stored[name]) for name in ("trained_on", "inherited"))
+        return cls(stored["split"], *hashes)
+
+    def stored(self) -> dict[str, Any]:
+        return vars(self) | {"trained_on": vars(self.trained_on), "inherited": vars(self.inherited)}
 
 
 def epochs_ended(trainer: Any) -> int:
     """Not ``current_epoch``, which lags by one just after a resume."""
     return int(trainer.fit_loop.epoch_progress.current.processed)
-
-
-class BagSource(Protocol):
-    """A DataModule, as a model sees it."""
-
-    demand: Demand
-    training_seed: int
-
-    @property
-    def schema(self) -> Schema: ...
-
-    @property
-    def seen_by_encoder(self) -> Seen: ...
-
-    def follow(self, schema: Schema | None, split: dict[str, Any]) -> None: ...
-
-    def served(self, split: str) -> BagSet: ...
-
-    def seen(self) -> Seen: ...
-
-    def state_dict(self) -> dict[str, Any]: ...

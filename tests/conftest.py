@@ -48,10 +48,10 @@ def without_reports(monkeypatch):
 @pytest.fixture
 def short_epochs(monkeypatch):
     """For tests in which little has to be learned. A small corpus would get 24 batches."""
-    from lightning_mil.schema import Demand
+    from lightning_mil.schema import BatchSpec
 
     for name in ("ReinforcedMIL", "InstanceTransfer"):
-        monkeypatch.setattr(f"lightning_mil.tasks.{name}.demand", Demand(min_batches=4))
+        monkeypatch.setattr(f"lightning_mil.tasks.{name}.batch_spec", BatchSpec(min_batches=4))
 
 
 @pytest.fixture

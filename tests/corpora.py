@@ -12,6 +12,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.runs.scoring import evaluate
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Target, Targets
+from lightning_mil.tasks.reinforce import Reinforce
 
 FILLER = [f"w{number}" for number in range(60)]
 SIGNALS = {"cat": "purr", "dog": "bark", "owl": "hoot"}
@@ -146,14 +147,23 @@ def trained(task, data, **options):
     return task
 
 
+def network_of(task):
+    return task.model.only.network
+
+
 def scores_of(task, data):
-    return evaluate(task, "test", data.split.corpus, data.served("test"))
+    return evaluate(task.model, "test", data.split.corpus, data.view().bags("test"))
 
 
 def built(task, bags, n_classes=2):
     task.build(Schema(Targets([Target.of("abcd"[:n_classes])]), bags.features.shape[1]))
-    task.measure(bags)
+    task.model.fit_statistics(bags)
     return task.eval()
+
+
+def reinforce_step(task, bags):
+    """Of a task that is built, without a Trainer."""
+    return Reinforce(task, task.networks, bags, policy_epochs=0)
 
 
 def people(n=150, bags_each=1, seed=0):

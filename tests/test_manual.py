@@ -26,7 +26,7 @@ from lightning_mil import schema, tasks
 platformdirs.user_cache_path = pathlib.Path
 short = sotu.load().assign(text=lambda table: table["text"].str[:2000])
 sotu.load = short.copy
-tasks.ReinforcedMIL.demand = tasks.InstanceTransfer.demand = schema.Demand(min_batches=3)
+tasks.ReinforcedMIL.batch_spec = tasks.InstanceTransfer.batch_spec = schema.BatchSpec(min_batches=3)
 %cd {}
 %reset -f
 """

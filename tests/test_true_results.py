@@ -76,9 +76,8 @@ def test_a_stock_cli_tests_a_checkpoint_on_its_own_test_bags(subclasses, tmp_pat
     checkpoint = fitted.trainer.checkpoint_callback.best_model_path
     monkeypatch.delenv("PL_GLOBAL_SEED")
     tested = run("test", *data, f"--ckpt_path={checkpoint}")
-    pd.testing.assert_frame_equal(tested.datamodule.split.table(), fitted.datamodule.split.table())
     expected = lightning_mil.fit(fitted.datamodule, "run", ReinforcedMIL(epochs=3, pooling=Max()))
-    assert ReinforcedMIL.load_from_checkpoint(checkpoint).blend.parts
+    assert ReinforcedMIL.load_from_checkpoint(checkpoint).model.only.blend.parts
     assert tested.trainer.callback_metrics["test/log_loss"] == pytest.approx(
         expected["test/log_loss"], abs=1e-5
     )

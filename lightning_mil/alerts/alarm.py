@@ -1,4 +1,4 @@
-"""The part of a model that watches a stream."""
+"""The part of a model that raises alerts on a stream."""
 
 import warnings
 from dataclasses import asdict, dataclass
@@ -13,6 +13,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError, ModelWarning, suggest
 from lightning_mil.evaluation.alerts import first_crossings
 from lightning_mil.io.labels import YES_OR_NO, label_key
+from lightning_mil.options import check_options
 from lightning_mil.targets import Target
 
 Stop = Literal["threshold", "learned"]
@@ -31,10 +32,9 @@ class AlertGoal:
         for name in settings.keys() - (names := vars(cls()).keys()):
             raise InputError(f"alert has no option {name!r}. {suggest(name, names)}")
         goal = cls(**settings)
+        check_options(cls, settings)
         if goal.precision is not None and not 0 < goal.precision < 1:
             raise InputError(f"--alert.precision must be between 0 and 1, not {goal.precision}.")
-        if goal.stop not in (None, "threshold", "learned"):
-            raise InputError(f"--alert.stop must be threshold or learned, not {goal.stop!r}.")
         return goal
 
     def class_in(self, target: Target) -> int:
@@ -52,7 +52,7 @@ class AlertGoal:
         raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")
 
 
-class Watch(NamedTuple):
+class StreamScores(NamedTuple):
     """Streams, as an alarm has read them."""
 
     evidence: np.ndarray  # (texts,)
@@ -71,21 +71,25 @@ class Alarm:
     least_precision: float  # a lower bound, if one was asked for
 
     @classmethod
-    def fit(cls, goal: AlertGoal, target: Target, opinions: np.ndarray, train: BagSet) -> "Alarm":
-        """``opinions`` are of single texts, side by side, by sources that never saw their bag."""
+    def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
+        """``outputs`` are of single texts, side by side, by sources that never saw their bag."""
         truth = train.targets == (label := goal.class_in(target))
-        running = RunningScore.fit(_contrasts(opinions, target, label), train, truth)
+        running = RunningScore.fit(_contrasts(outputs, target, label), train, truth)
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0)
-        evidence, logits, _ = alarm.watch(alarm.evidence(opinions, target), train)
-        seen, policy = alarm.observations(logits, evidence, train.places + 1), stopping.PLAIN
+        evidence, logits, _ = alarm.score_streams(alarm.evidence(outputs, target), train)
+        observed, policy = alarm.observations(logits, evidence, train.places + 1), stopping.PLAIN
         # The policy learns for the best latency-F1. Held to a precision, it gains nothing.
         if goal.stop == "learned" or (goal.stop is None and goal.precision is None):
-            policy = stopping.learn_to_stop(seen, train, truth, running.horizon)
+            policy = stopping.learn_to_stop(observed, train, truth, running.horizon)
         if goal.precision is None:
             return cls(
-                label, running, policy, stopping.best_threshold(seen @ policy, train, truth)[0], 0.0
+                label,
+                running,
+                policy,
+                stopping.best_threshold(observed @ policy, train, truth)[0],
+                0.0,
             )
-        threshold, bound = stopping.threshold_for(goal.precision, seen @ policy, train, truth)
+        threshold, bound = stopping.threshold_for(goal.precision, observed @ policy, train, truth)
         alarm = cls(label, running, policy, threshold, bound)
         if shortfall := alarm.shortfall(goal):
             warnings.warn(shortfall, ModelWarning, stacklevel=2)
@@ -100,8 +104,8 @@ class Alarm:
             f"threshold is set for the most that it can, {most:g}."
         )
 
-    def evidence(self, opinions: np.ndarray, target: Target) -> np.ndarray:
-        return self.running.evidence(_contrasts(opinions, target, self.label))
+    def evidence(self, outputs: np.ndarray, target: Target) -> np.ndarray:
+        return self.running.evidence(_contrasts(outputs, target, self.label))
 
     def observations(self, logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -> Any:
         return stopping.observations(logits, evidence, np.minimum(n_read, self.running.horizon))
@@ -109,11 +113,11 @@ class Alarm:
     def values(self, logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -> np.ndarray:
         return np.asarray((self.observations(logits, evidence, n_read) * self.policy).sum(1))
 
-    def watch(self, evidence: np.ndarray, bags: BagSet) -> Watch:
+    def score_streams(self, evidence: np.ndarray, bags: BagSet) -> StreamScores:
         totals = [self.running.totals(evidence[a:b]) for a, b in pairwise(bags.offsets)]
         logits = self.running.logits(np.concatenate(totals), n_read := bags.places + 1)
         values = self.values(logits, evidence, n_read)
-        return Watch(evidence, logits, first_crossings(values, bags.offsets, self.threshold))
+        return StreamScores(evidence, logits, first_crossings(values, bags.offsets, self.threshold))
 
     def arrays(self) -> dict[str, Any]:
         own = asdict(self)
@@ -126,6 +130,6 @@ class Alarm:
         return cls(running=running, **own)
 
 
-def _contrasts(opinions: np.ndarray, target: Target, label: int) -> np.ndarray:
+def _contrasts(outputs: np.ndarray, target: Target, label: int) -> np.ndarray:
     """``(texts, sources)``: how far each source prefers this class to the others."""
-    return target.centred(opinions.reshape(len(opinions), -1, target.n_outputs))[..., label]
+    return target.centred(outputs.reshape(len(outputs), -1, target.n_outputs))[..., label]

@@ -24,22 +24,22 @@ class RunningScore:
     Past ``horizon`` texts, the total forgets old ones, so it stays in the range that it learned.
     """
 
-    centre: np.ndarray  # of the opinions on single texts
+    centre: np.ndarray  # of the outputs on single texts
     spread: np.ndarray
-    weights: np.ndarray  # those of ``PRIOR``, then two for each opinion
+    weights: np.ndarray  # those of ``PRIOR``, then two for each source
     horizon: int
 
     @classmethod
-    def fit(cls, opinions: np.ndarray, bags: BagSet, truth: np.ndarray) -> "RunningScore":
-        """``opinions`` is ``(texts, sources)``, each from a source that never saw that bag."""
-        horizon, n_sources = max(int(np.quantile(bags.sizes, 0.99)), 2), opinions.shape[1]
-        centre, spread = np.median(opinions, 0), opinions.std(0) + 1e-9
+    def fit(cls, outputs: np.ndarray, bags: BagSet, truth: np.ndarray) -> "RunningScore":
+        """``outputs`` is ``(texts, sources)``, each from a source that never saw that bag."""
+        horizon, n_sources = max(int(np.quantile(bags.sizes, 0.99)), 2), outputs.shape[1]
+        centre, spread = np.median(outputs, 0), outputs.std(0) + 1e-9
         counts = bags.places + 1
         share = MOST_TEXTS_TO_FIT / (counts <= horizon).sum()
         used = (counts <= horizon) & (np.random.default_rng(0).random(len(bags)) < share)[
             bags.owners
         ]
-        inputs = torch.from_numpy(_standard(opinions[used], centre, spread))
+        inputs = torch.from_numpy(_standard(outputs[used], centre, spread))
         n_read = torch.from_numpy(counts[used]).double()
         wanted = torch.from_numpy(truth[bags.owners[used]]).double()
         starts = torch.arange(len(n_read)) - n_read.long() + 1
@@ -59,9 +59,9 @@ class RunningScore:
             best = minimize(cost, prior, jac=True, method="L-BFGS-B", options={"maxiter": 200})
         return cls(centre, spread, best.x, horizon)
 
-    def evidence(self, opinions: np.ndarray) -> np.ndarray:
+    def evidence(self, outputs: np.ndarray) -> np.ndarray:
         """What each text adds to its stream's total."""
-        inputs = torch.from_numpy(_standard(opinions, self.centre, self.spread))
+        inputs = torch.from_numpy(_standard(outputs, self.centre, self.spread))
         return _evidence(torch.from_numpy(self.weights), inputs).numpy()
 
     def totals(self, evidence: np.ndarray, n_before: int = 0, total: float = 0.0) -> np.ndarray:
@@ -77,19 +77,19 @@ class RunningScore:
         return _logits(*map(torch.from_numpy, parts)).numpy()
 
 
-def _standard(opinions: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+def _standard(outputs: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Far values are drawn in, so that no single text decides everything."""
-    return np.asarray(2 * np.arcsinh((opinions - centre) / spread / 2))
+    return np.asarray(2 * np.arcsinh((outputs - centre) / spread / 2))
 
 
 def _named(weights: Tensor) -> dict[str, Any]:
     return dict(zip(PRIOR, weights, strict=False))
 
 
-def _evidence(weights: Tensor, opinions: Tensor) -> Tensor:
+def _evidence(weights: Tensor, outputs: Tensor) -> Tensor:
     own, (telling, diffuse) = _named(weights), weights[len(PRIOR) :].chunk(2)
-    passed = F.softplus((opinions * telling).sum(1) - own["threshold"])
-    return own["gain"] * passed + (opinions * diffuse).sum(1) + own["drift"]  # type: ignore[no-any-return]
+    passed = F.softplus((outputs * telling).sum(1) - own["threshold"])
+    return own["gain"] * passed + (outputs * diffuse).sum(1) + own["drift"]  # type: ignore[no-any-return]
 
 
 def _logits(weights: Tensor, totals: Tensor, n_read: Tensor) -> Tensor:

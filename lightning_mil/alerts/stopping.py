@@ -13,7 +13,7 @@ from lightning_mil.nn.losses import reinforce_loss
 PLAIN = np.array([1.0, 0, 0, 0, 0])  # the policy that looks at the running score alone
 STEPS, STREAMS_IN_A_STEP, DRAWS, LEARNING_RATE = 300, 128, 8, 0.03
 FIRST_SHARPNESS = 3.0
-DOUBT = 0.2  # the chance that the true precision is lower than the bound on it
+ERROR_RATE = 0.2  # the chance that the true precision is lower than the bound on it
 THRESHOLDS_TO_TRY = 200
 
 
@@ -23,13 +23,15 @@ def observations(logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -
     return np.column_stack([logits, np.arcsinh(evidence), length, length**2 / 4, length * 0 + 1])
 
 
-def learn_to_stop(seen: np.ndarray, bags: BagSet, truth: np.ndarray, horizon: int) -> np.ndarray:
+def learn_to_stop(
+    observed: np.ndarray, bags: BagSet, truth: np.ndarray, horizon: int
+) -> np.ndarray:
     """The weights of a linear policy, which after each text either alerts or waits.
 
     A true alert earns 1 less its lateness. Every alert costs half of the best latency-F1 so far,
     which makes the best return that of the best latency-F1.
     """
-    threshold, best = best_threshold(seen @ PLAIN, bags, truth)
+    threshold, best = best_threshold(observed @ PLAIN, bags, truth)
     start = FIRST_SHARPNESS * (PLAIN - np.eye(len(PLAIN))[-1] * threshold)
     weights = torch.tensor(start, requires_grad=True)
     optimizer, random = torch.optim.Adam([weights], LEARNING_RATE), np.random.default_rng(0)
@@ -38,9 +40,9 @@ def learn_to_stop(seen: np.ndarray, bags: BagSet, truth: np.ndarray, horizon: in
     for _ in range(STEPS):
         chosen = random.integers(len(bags), size=STREAMS_IN_A_STEP)
         real = places < bags.sizes[chosen, None]
-        logits = torch.from_numpy(seen[bags.offsets[chosen, None] + places * real]) @ weights
+        logits = torch.from_numpy(observed[bags.offsets[chosen, None] + places * real]) @ weights
         noise = torch.from_numpy(random.logistic(size=(DRAWS, *real.shape)))
-        alerts, log_probabilities = _played(logits, torch.from_numpy(real), noise)
+        alerts, log_probabilities = _rollouts(logits, torch.from_numpy(real), noise)
         worth = torch.from_numpy(truth[chosen, None]) * speeds - best / 2
         optimizer.zero_grad()
         reinforce_loss(log_probabilities, (alerts * worth).sum(-1)).backward()
@@ -48,7 +50,7 @@ def learn_to_stop(seen: np.ndarray, bags: BagSet, truth: np.ndarray, horizon: in
     return weights.detach().numpy()
 
 
-def _played(logits: Tensor, real: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def _rollouts(logits: Tensor, real: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Where each draw first alerts, and the log-probability of its choices up to there."""
     wants = (logits > noise) & real
     is_running = (wants.cumsum(-1) == wants.long()) & real
@@ -75,6 +77,6 @@ def threshold_for(
     peaks = np.maximum.reduceat(values, bags.offsets[:-1])
     tried, kinds, counts = np.unique(-peaks, return_inverse=True, return_counts=True)
     right, alerts = np.bincount(kinds, truth).cumsum(), counts.cumsum()
-    bounds = np.nan_to_num(stats.beta.ppf(DOUBT, right, alerts - right + 1))
+    bounds = np.nan_to_num(stats.beta.ppf(ERROR_RATE, right, alerts - right + 1))
     place = np.flatnonzero(bounds >= min(precision, bounds.max()))[-1]
     return float(-tried[place]), float(bounds[place])

@@ -1,5 +1,7 @@
 """Intervals round predicted numbers, from the errors on held-out bags."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -7,6 +9,25 @@ from scipy import stats
 from lightning_mil.bags import BagSet
 
 SLACK = 0.03
+
+
+@dataclass(frozen=True)
+class Conformal:
+    """The ``ranked_errors`` of the language alone and, with controls, of both."""
+
+    language: np.ndarray
+    both: np.ndarray | None = None
+
+    @classmethod
+    def fit(cls, bags: BagSet, language: np.ndarray, both: np.ndarray | None) -> "Conformal":
+        return cls(*(ranked_errors(bags, own) for own in (language, both) if own is not None))
+
+    def margin(self, level: float, is_controlled: bool) -> float:
+        both = self.both if is_controlled else None
+        return margin(self.language if both is None else both, level)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: errors for name, errors in vars(self).items() if errors is not None}
 
 
 def ranked_errors(bags: BagSet, outputs: np.ndarray) -> np.ndarray:

@@ -13,25 +13,19 @@ from lightning_mil.storable import as_bytes, from_bytes
 from lightning_mil.targets import Target
 
 FOLDS = 5
-DEVIATIONS = (
-    0.03,
-    0.1,
-    0.3,
-    1.0,
-    3.0,
-    10.0,
-)  # of the prior on a column's weight, in typical outputs
+# Of the prior on a column's weight, in typical outputs.
+DEVIATIONS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 
 
 class Regression(NamedTuple):
-    """``columns @ weights + trust * language + bias``."""
+    """``columns @ weights + language_weight * language + bias``."""
 
     weights: np.ndarray
-    trust: np.ndarray
+    language_weight: np.ndarray
     bias: np.ndarray
 
     def __call__(self, columns: np.ndarray, language: np.ndarray | float = 0.0) -> np.ndarray:
-        return np.asarray(columns @ self.weights + self.trust * language + self.bias)
+        return np.asarray(columns @ self.weights + self.language_weight * language + self.bias)
 
 
 @dataclass(frozen=True)
@@ -62,26 +56,30 @@ class Controls:
 
 
 def fit_controls(
-    target: Target, train: BagSet, unseen: BagSet, language: np.ndarray
-) -> tuple[Controls, np.ndarray]:
-    """Also returns held-out joint outputs. ``language`` is of bags ``unseen`` by what made it."""
+    target: Target, train: BagSet, held_out: BagSet, language: np.ndarray
+) -> tuple[Controls, np.ndarray] | tuple[None, None]:
+    """Also returns held-out joint outputs. ``language`` has the outputs on the ``held_out``."""
+    if not train.covariates:
+        return None, None
     covariates = [Covariate.of(name, cells) for name, cells in train.covariates.items()]
     columns = design(covariates, train.covariates)
-    silence = np.zeros((len(train), target.n_outputs))
+    no_language = np.zeros((len(train), target.n_outputs))
     tried = [
-        _Problem(target, train, columns, silence, np.zeros((1, 1)), deviation)
+        _Problem(target, train, columns, no_language, np.zeros((1, 1)), deviation)
         for deviation in DEVIATIONS
     ]
-    first = min(tried, key=lambda problem: target.surprise(problem.held_out(), train.targets))
+    first = min(
+        tried, key=lambda problem: target.negative_log_likelihood(problem.held_out(), train.targets)
+    )
     alone = first.calibrated()
     # A few validation bags may move the covariates' weights only a little.
     second = replace(
         first,
-        bags=unseen,
-        columns=design(covariates, unseen.covariates),
+        bags=held_out,
+        columns=design(covariates, held_out.covariates),
         language=language,
         prior=alone.weights,
-        deviation=first.deviation * min(len(unseen) / len(train), 1) ** 0.5,
+        deviation=first.deviation * min(len(held_out) / len(train), 1) ** 0.5,
     )
     return Controls(covariates, alone, second.calibrated()), second.held_out()
 
@@ -101,22 +99,28 @@ class _Problem:
         target, truth = self.target, self.bags.targets[kept]
         means, usual = self.columns[kept].mean(0), self.language[kept].mean(0)
         columns, language = self.columns[kept] - means, self.language[kept] - usual
-        resting, unit, n = target.resting(truth), target.unit(truth), target.n_outputs
+        usual_output, unit, n = target.prior_output(truth), target.unit(truth), target.n_outputs
 
         def regression(standard: np.ndarray) -> Regression:
             weights = self.prior + unit * self.deviation * standard[n + 1 :].reshape(-1, n)
-            return Regression(weights, 1 + standard[0], resting + 3 * unit * standard[1 : n + 1])
+            return Regression(
+                weights, 1 + standard[0], usual_output + 3 * unit * standard[1 : n + 1]
+            )
 
         def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-            slope = target.slope(outputs := regression(standard)(columns, language), truth)
-            of_weights = unit * self.deviation * (columns.T @ slope).ravel()
-            gradient = np.hstack([(slope * language).sum(), 3 * unit * slope.sum(0), of_weights])
-            return target.surprise(outputs, truth) + standard @ standard / 2, gradient + standard
+            of_outputs = target.gradient(outputs := regression(standard)(columns, language), truth)
+            of_weights = unit * self.deviation * (columns.T @ of_outputs).ravel()
+            gradient = np.hstack(
+                [(of_outputs * language).sum(), 3 * unit * of_outputs.sum(0), of_weights]
+            )
+            return target.negative_log_likelihood(
+                outputs, truth
+            ) + standard @ standard / 2, gradient + standard
 
         start = np.zeros(1 + n * (1 + columns.shape[1]))
-        bounds = [(-0.999, None), *[(None, None)] * (len(start) - 1)]  # trust stays above zero
+        bounds = [(-0.999, None), *[(None, None)] * (len(start) - 1)]  # language's is above zero
         best = regression(minimize(cost, start, jac=True, bounds=bounds).x)
-        return best._replace(bias=best.bias - means @ best.weights - best.trust * usual)
+        return best._replace(bias=best.bias - means @ best.weights - best.language_weight * usual)
 
     def held_out(self) -> np.ndarray:
         folds = self.bags.folds(self.target.strata(self.bags.targets), FOLDS, seed=0)

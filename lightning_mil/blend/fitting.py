@@ -1,287 +1,206 @@
 """Fitting the blend. It learns only from outputs that did not use their own bag's label."""
 
-import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lightning_mil.alerts.alarm import Alarm, AlertGoal
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.conformal import ranked_errors
+from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
+from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
-from lightning_mil.blend.linear import VIEWS, Described, Fitted, describe, fit_part
-from lightning_mil.blend.module import Blend, Mix
-from lightning_mil.blend.stacking import Belief, Likelihood, shift_for_macro_f1
-from lightning_mil.schema import Schema
-from lightning_mil.targets import Known, Target
+from lightning_mil.blend.linear import CrossFitted, RidgeInputs, fit_on_selection, fit_part
+from lightning_mil.blend.mix import HeldOut, Mix, add_network, calibrate, fit_mix, lengths_of
+from lightning_mil.blend.part import OfTrainingBags, OutOfFold, Part
+from lightning_mil.blend.stacking import GaussianPrior, Stacking
+from lightning_mil.targets import LabelledBags, Target
 
-log = logging.getLogger(__name__)
 BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
-UnseenReader = Callable[[BagSet, np.ndarray], np.ndarray]
 CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
-MOST_TO_CUT_AND_READ = 100  # their random texts go through the transformer
+MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
-TUNED_AND_FROZEN = (Belief(0.3, 0.5), Belief(0.7, 0.5))
-# With few labels, terms are the surest guide. With many, the data outweighs this.
-VOTES = {
-    "network": 1.0,
-    "words": 3.0,
-    "characters": 3.0,
-    "features": 0.5,
-    "kernel": 1.0,
-    "reader": 1.0,
-}
+TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.5), GaussianPrior(0.7, 0.5))
+NETWORK_PRIOR_COUNT = 1.0
 
 
-class Network(NamedTuple):
-    """The trained network, as far as the blend needs it."""
+class Networks(NamedTuple):
+    """One target's trained networks, as far as the blend needs them."""
 
-    read: Callable[[BagSet], np.ndarray]  # to ``(draws, bags, outputs)``
-    # If it has members: reads bags cut from these training bags, each by one that never saw it.
-    read_unseen: UnseenReader | None
-    select_unseen: UnseenReader | None = None  # in the same way, which instances it selects
-    read_tuned: Callable[[BagSet], np.ndarray] | None = None  # a rival that saw every training bag
+    draws: Callable[[BagSet], np.ndarray]  # the network's outputs, ``(draws, bags, outputs)``
+    out_of_fold: OutOfFold | None = None  # of the network, or of the frozen one if there is one
+    frozen: Part | None = None  # a cross-fitted network from before fine-tuning
 
 
-@dataclass(frozen=True)
-class Opinions:
-    """What the network and the parts say of some bags, side by side."""
+class Mixed(NamedTuple):
+    """A blend with its mix, and its outputs on bags that did not fit that mix."""
 
+    blend: Blend
+    bags: BagSet
     outputs: np.ndarray
-    amounts: np.ndarray
-    truth: np.ndarray
-    origins: np.ndarray  # the bags that these are, or were cut from
-
-    def of(self, bags: np.ndarray) -> "Opinions":
-        """Only those whose origin is marked True."""
-        return Opinions(*(values[bags[self.origins]] for values in vars(self).values()))
-
-
-def describe_parts(
-    wanted: Collection[BlendPart], schema: Schema, train: BagSet, features_saw_labels: bool
-) -> dict[str, Described]:
-    """What the linear parts of all targets learn from."""
-    names = {"kernel" if part == "features" and not schema.encoder else part for part in wanted} - {
-        "reader"
-    }
-    if features_saw_labels and "features" in names:
-        log.info("The encoder was trained on these labels, so its features stay out of the blend")
-        names.remove("features")
-    return {name: found for name in VIEWS if name in names and (found := describe(name, train))}
 
 
 def fit_blend(
     wanted: Collection[BlendPart],
-    parts: dict[str, Described],
-    schema: Schema,
-    known: Known,
+    inputs: Mapping[str, RidgeInputs],
+    target: Target,
+    train: LabelledBags,
     val: BagSet,
-    network: Network,
+    networks: Networks,
+    reads_texts: bool,
     alert: AlertGoal | None = None,
 ) -> Blend:
     """With members, on all training bags. Otherwise validation must say what the network adds."""
-    target, blend, train = schema.target, Blend(), known.bags
-    if wanted:
-        fitted = {name: fit_part(described, known, target) for name, described in parts.items()}
-        if "reader" in wanted and network.select_unseen:
-            fitted["reader"] = _fit_reader(train, target, network.select_unseen)
-        blend.parts = {name: each.part for name, each in fitted.items()}
-        blend.reads_texts = bool(schema.encoder or {"words", "characters"} & fitted.keys())
-        usual = max(float(np.quantile(blend.amounts(train), 0.25)), 1.0)
-        weigher = _Weigher(target, target.resting(train.targets), target.unit(train.targets), usual)
-        fitting = _Fitting(blend, fitted, weigher, CUT_SIZES if "calibration" in wanted else ())
-        if network.read_unseen:
-            unseen, outputs = train, fitting.on_training_bags(train, network.read_unseen)
-            if alert:
-                opinions = fitting.text_opinions(train, val, network.read_unseen)
-                blend.alarm = Alarm.fit(alert, target, opinions, train)
-        else:
-            unseen, outputs = val, fitting.on_validation_bags(train, val, network.read)
-        if network.read_tuned:
-            unseen, outputs = val, fitting.with_tuned(val, network.read, network.read_tuned)
+    out_of_fold, alarm = networks.out_of_fold, None
+    ridges = {name: fit_part(own, train, target) for name, own in inputs.items()}
+    if "reader" in wanted and out_of_fold:
+        ridges["reader"] = fit_on_selection(train.bags, target, out_of_fold.selected)
+    mixing = _Mixing(target, train.bags, val, ridges, reads_texts, "calibration" in wanted)
+    if not wanted:
+        mixed = Mixed(Blend(), val, networks.draws(val)[0])
+    elif out_of_fold is None:
+        mixed = mixing.on_validation_bags(networks.draws)
     else:
-        unseen, outputs = val, network.read(val)[0]
-    held_out = {"language": outputs}
-    if train.covariates:
-        blend.controls, held_out["both"] = fit_controls(target, train, unseen, outputs)
-    if not target.labels:
-        blend.errors = {name: ranked_errors(unseen, each) for name, each in held_out.items()}
-    return blend
-
-
-def _fit_reader(train: BagSet, target: Target, select: UnseenReader) -> Fitted:
-    """From selections by members that never saw their bags, which are no better than new bags'."""
-    selected = train.keep(select(train, places := np.arange(len(train))))
-    described = describe("reader", selected)
-    assert described is not None
-    return fit_part(described, Known(places, selected), target)._replace(select=select)
+        mixed = mixing.on_training_bags(out_of_fold.outputs)
+        if alert:
+            alarm = Alarm.fit(alert, target, mixing.of_single_texts(out_of_fold), train.bags)
+        if networks.frozen:
+            mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws)
+    controls, controlled = fit_controls(target, train.bags, mixed.bags, mixed.outputs)
+    conformal = None if target.labels else Conformal.fit(mixed.bags, mixed.outputs, controlled)
+    return replace(mixed.blend, controls=controls, conformal=conformal, alarm=alarm)
 
 
 @dataclass(frozen=True)
-class _Fitting:
-    """The two ways to give a blend its mix. Each returns the held-out outputs of its bags."""
+class _Mixing:
+    """The ways to gather held-out outputs, and the mix that each gives."""
 
-    blend: Blend
-    fitted: dict[str, Fitted]
-    weigher: "_Weigher"
-    cut_sizes: tuple[int, ...]
+    target: Target
+    train: BagSet
+    val: BagSet
+    ridges: dict[str, CrossFitted]
+    reads_texts: bool
+    calibrates: bool
 
-    def on_training_bags(self, train: BagSet, read_unseen: UnseenReader) -> np.ndarray:
-        readers = [read_unseen, *(each.read_unseen for each in self.fitted.values())]
-        whole = self._held_out(train, read_unseen(train, np.arange(len(train))))
-        short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in readers]))
-        mix = self.weigher.stacked(whole, ["network", *self.fitted])
-        self.blend.mix = self.weigher.calibrated(mix, [whole], short)
-        return self.blend.mix(whole.outputs, whole.amounts)
+    def on_training_bags(self, network: OfTrainingBags) -> Mixed:
+        train, each = self.train, [network, *(r.out_of_fold for r in self.ridges.values())]
+        whole = self._of_training_bags(network(train, np.arange(len(train))))
+        short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in each]))
+        mix = fit_mix(self._stacking, whole, [NETWORK_PRIOR_COUNT, *self._prior_counts])
+        mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
+        blend = Blend(mix, self._parts, self.reads_texts)
+        return Mixed(blend, train, mix(whole.outputs, whole.lengths))
 
-    def text_opinions(self, train: BagSet, val: BagSet, read_unseen: UnseenReader) -> np.ndarray:
-        """As ``Blend.text_opinions``, each by what left the text's bag out.
+    def on_validation_bags(self, network: Callable[[BagSet], np.ndarray]) -> Mixed:
+        stacking, parts = self._stacking, self._parts
+        draws = self._beside(outputs := network(self.val), parts, self.val)
+        whole = self._held_out(self.val, draws[0])
+        short = self._cut_short(self.val, lambda cut, _: self._beside(network(cut)[0], parts, cut))
+        # The network has seen the training bags, so its mean output stands in for it there.
+        trained = self._of_training_bags(np.tile(outputs[0].mean(0), (len(self.train), 1)))
+        of_ridges = fit_mix(stacking, trained, self._prior_counts)
 
-        A ridge on all training bags is bolder than one on some. Validation shows by how much,
-        without its labels. Otherwise a threshold would let more false alarms through than planned.
-        """
+        def fit_on(bags: np.ndarray) -> Mix:
+            mix = add_network(stacking, of_ridges, whole.of(bags))
+            known = [whole.of(bags), *([trained] if parts else [])]
+            cuts = [cut.of(bags) for cut in short]
+            return calibrate(stacking, mix, known, cuts, self._usual_length)
 
-        def as_if_whole(fitted: Fitted) -> np.ndarray:
-            held_out = train.text_by_text(fitted.read_unseen)
-            if len(val.rows) < 2:
-                return held_out
-            whole = val.text_by_text(lambda texts, _: fitted.part.outputs(texts))
-            some = val.text_by_text(
-                lambda texts, bags: fitted.read_unseen(texts, bags % len(train))
-            )
-            boldness = np.sqrt(whole.var(0).sum() / (some.var(0).sum() + 1e-24))
-            return np.asarray(whole.mean(0) + boldness * (held_out - some.mean(0)))
-
-        parts = (as_if_whole(each) for name, each in self.fitted.items() if name != "reader")
-        return np.hstack([train.text_by_text(read_unseen), *parts])
-
-    def on_validation_bags(
-        self, train: BagSet, val: BagSet, read: Callable[[BagSet], np.ndarray]
-    ) -> np.ndarray:
-        blend, weigher = self.blend, self.weigher
-        draws = blend.opinions(val, network := read(val))
-        whole = Opinions(draws[0], blend.amounts(val), val.targets, np.arange(len(val)))
-        short = self._cut_short(val, lambda cut, _: blend.opinions(cut, read(cut)[0]))
-        # Of the training bags, the network can honestly say only what it says on average.
-        trained = self._held_out(train, np.tile(network[0].mean(0), (len(train), 1)))
-        of_parts = weigher.stacked(trained, [*self.fitted])
-
-        def mix_from(bags: np.ndarray) -> Mix:
-            mix = weigher.with_network(of_parts, whole.of(bags))
-            known = [whole.of(bags), *([trained] if self.fitted else [])]
-            return weigher.calibrated(mix, known, [cut.of(bags) for cut in short])
-
-        return self._validated(val, draws, mix_from, of_parts)
+        return self._cross_validated(parts, draws, fit_on, of_ridges)
 
     def with_tuned(
-        self,
-        val: BagSet,
-        read: Callable[[BagSet], np.ndarray],
-        read_tuned: Callable[[BagSet], np.ndarray],
-    ) -> np.ndarray:
-        """Weigh a fine-tuned network against the whole frozen model."""
-        blend, weigher, n = self.blend, self.weigher, self.weigher.target.n_outputs
-        assert blend.mix is not None
-        frozen = replace(blend.mix, matrix=np.vstack([np.zeros((n, n)), blend.mix.matrix]))
-        draws = np.concatenate([read_tuned(val), blend.opinions(val, read(val))], -1)
-        whole = Opinions(draws[0], blend.amounts(val), val.targets, np.arange(len(val)))
+        self, before: Blend, frozen: Part, tuned: Callable[[BagSet], np.ndarray]
+    ) -> Mixed:
+        """Weigh a fine-tuned network against the whole model from before fine-tuning."""
+        assert before.mix is not None
+        n, parts = self.target.n_outputs, {FROZEN: frozen, **before.parts}
+        without = replace(before.mix, matrix=np.vstack([np.zeros((n, n)), before.mix.matrix]))
+        draws = self._beside(tuned(self.val), parts, self.val)
+        whole = self._held_out(self.val, draws[0])
 
-        def mix_from(bags: np.ndarray) -> Mix:
-            mix = weigher.with_network(frozen, whole.of(bags), TUNED_AND_FROZEN)
-            return replace(frozen, matrix=mix.matrix, bias=mix.bias)
+        def fit_on(bags: np.ndarray) -> Mix:
+            mix = add_network(self._stacking, without, whole.of(bags), TUNED_AND_FROZEN)
+            return replace(without, matrix=mix.matrix, bias=mix.bias)
 
-        held_out = self._validated(val, draws, mix_from, frozen)
-        tuned, members, parts = np.split(blend.mix.matrix, [n, 2 * n])
-        blend.networks = {"tuned": tuned, "frozen": members}
-        blend.mix = replace(blend.mix, matrix=np.vstack([np.eye(n), parts]))
-        return held_out
+        return self._cross_validated(parts, draws, fit_on, without)
 
-    def _validated(
-        self, val: BagSet, draws: np.ndarray, mix_from: Callable[[np.ndarray], Mix], without: Mix
-    ) -> np.ndarray:
-        """So that val/* is honest, each validation bag is also read by a mix that left it out."""
-        blend, amounts = self.blend, self.blend.amounts(val)
-        blend.mix = mix_from(np.ones(len(val), dtype=bool))
-        folds = val.folds(self.weigher.target.strata(val.targets), VALIDATION_FOLDS, seed=0)
-        held_out = np.zeros_like(without(draws, amounts))
-        for fold in np.unique(folds):
-            mix = mix_from(folds != fold) if (folds != fold).any() else without
-            held_out[:, folds == fold] = mix(draws, amounts)[:, folds == fold]
-        order = val.bag_keys.argsort()
-        blend.held_out = {"keys": val.bag_keys[order], "outputs": held_out[:, order]}
-        return np.asarray(held_out[0])
+    def of_single_texts(self, network: OutOfFold) -> np.ndarray:
+        """The out-of-fold outputs on each training text alone, of all that need no selection."""
+        ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
+        outputs = self.train.each_instance_alone(network.outputs)
+        return np.hstack([outputs, *map(self._rescaled, ridges)])
 
-    def _held_out(self, train: BagSet, network: np.ndarray) -> Opinions:
-        outputs = np.hstack([network, *(each.held_out for each in self.fitted.values())])
-        return Opinions(outputs, self.blend.amounts(train), train.targets, np.arange(len(train)))
+    def _rescaled(self, ridge: CrossFitted) -> np.ndarray:
+        """Out-of-fold scores vary less than the final ridge's, so rescale them.
 
-    def _cut_short(self, bags: BagSet, read: UnseenReader) -> list[Opinions]:
-        most = MOST_TO_CUT_AND_READ if "reader" in self.fitted else MOST_BAGS_TO_CUT
-        chosen = np.random.default_rng(0).permutation(len(bags))[:most]
-        cuts = [bags.subset(chosen).cut(size, seed=0) for size in self.cut_sizes]
-        return [Opinions(read(c, chosen), self.blend.amounts(c), c.targets, chosen) for c in cuts]
-
-
-@dataclass(frozen=True)
-class _Weigher(Likelihood):
-    usual_amount: float
-
-    def stacked(self, opinions: Opinions, names: list[str]) -> Mix:
-        """Weigh the last of the opinions, which have these names, against each other."""
-        n_outputs, outputs = len(self.resting), opinions.outputs
-        matrix = np.zeros((outputs.shape[1], n_outputs))
-        if not names:
-            return Mix(matrix, np.zeros(n_outputs), self.resting)
-        centre = (used := outputs[:, -len(names) * n_outputs :]).mean(0)
-        evidence = [self.target.centred(part) for part in np.hsplit(used - centre, len(names))]
-        votes = np.array([VOTES[name] for name in names])
-        weights, bias = self.share_out(evidence, votes, opinions.truth)
-        own = np.kron(weights[:, None], np.eye(n_outputs))
-        if n_outputs > 2:
-            mixing, shift = self.mix(
-                np.hstack(evidence), np.hstack(evidence) @ own + bias, opinions.truth
-            )
-            own, bias = own + mixing, bias + shift
-        centring = np.kron(np.eye(len(evidence)), self.target.centred(np.eye(n_outputs)))
-        matrix[-len(own) :] = own = centring @ own
-        return Mix(matrix, bias - centre @ own, self.resting)
-
-    def with_network(self, of_parts: Mix, val: Opinions, beliefs: Sequence[Belief] = ()) -> Mix:
-        """Add the network to the linear parts, as far as these validation bags bear it out."""
-        n_outputs = len(self.resting)
-        outputs = val.outputs[:, :n_outputs]
-        centred = self.target.centred(outputs - (centre := outputs.mean(0)))
-        (scale,), offset = self.stack([centred], [self.vague(centred)], val.truth, 3.0)
-        trust, linear_trust, bias = 1.0, 0.0, np.zeros(n_outputs)
-        if of_parts.matrix.any():
-            evidence = [scale * centred + offset, val.outputs @ of_parts.matrix + of_parts.bias]
-            # These bags also chose the epoch, and the fewer they are, the more they flatter it.
-            doubt = Belief(0.0, 0.8 * len(outputs) / (len(outputs) + 60))
-            beliefs = beliefs or [doubt, Belief(1.0, 0.3)]
-            (trust, linear_trust), bias = self.stack(evidence, beliefs, val.truth, 0.2)
-        matrix = linear_trust * of_parts.matrix
-        matrix[:n_outputs] = own = trust * scale * self.target.centred(np.eye(n_outputs))
-        return Mix(
-            matrix,
-            linear_trust * of_parts.bias + bias + trust * offset - centre @ own,
-            self.resting,
+        Otherwise a threshold would let more false alarms through than planned.
+        """
+        val, outputs = self.val, self.train.each_instance_alone(ridge.out_of_fold)
+        if len(val.rows) < 2:
+            return outputs
+        final = val.each_instance_alone(lambda texts, _: ridge.part.outputs(texts))
+        of_folds = val.each_instance_alone(
+            lambda texts, bags: ridge.out_of_fold(texts, bags % len(self.train))
         )
+        scale = np.sqrt(final.var(0).sum() / (of_folds.var(0).sum() + 1e-24))
+        return np.asarray(final.mean(0) + scale * (outputs - of_folds.mean(0)))
 
-    def calibrated(self, mix: Mix, whole: list[Opinions], short: list[Opinions]) -> Mix:
-        """Add the caution that best explains bags which were cut short, and the thresholds."""
-        if short:
-            # Platt's smoothing: 20 right answers are no proof of being right 999 times in 1,000.
-            noise = 2 / (len(short[0].truth) + 4)
-            cautions = np.arange(self.target.least_caution, 2.01, 0.05).tolist()
-            mix = min(
-                (replace(mix, usual_amount=self.usual_amount, caution=c) for c in cautions),
-                key=lambda tried: sum(
-                    self.target.surprise(tried(cut.outputs, cut.amounts), cut.truth, noise)
-                    for cut in short
-                ),
-            )
-        outputs = np.vstack([mix(bags.outputs, bags.amounts) for bags in whole])
-        return replace(mix, base=mix.base + shift_for_macro_f1(outputs))
+    def _cross_validated(
+        self,
+        parts: Mapping[str, Part],
+        draws: np.ndarray,
+        fit_on: Callable[[np.ndarray], Mix],
+        fallback: Mix,
+    ) -> Mixed:
+        """So that val/* is unbiased, each validation bag is also read by a mix that left it out."""
+        val, lengths = self.val, lengths_of(self.val, self.reads_texts)
+        folds = val.folds(self.target.strata(val.targets), VALIDATION_FOLDS, seed=0)
+        outputs = np.zeros_like(fallback(draws, lengths))
+        for fold in np.unique(folds):
+            mix = fit_on(folds != fold) if (folds != fold).any() else fallback
+            outputs[:, folds == fold] = mix(draws, lengths)[:, folds == fold]
+        order = val.bag_keys.argsort()
+        held_out = {"keys": val.bag_keys[order], "outputs": outputs[:, order]}
+        mix = fit_on(np.ones(len(val), dtype=bool))
+        return Mixed(Blend(mix, parts, self.reads_texts, held_out), val, outputs[0])
+
+    @cached_property
+    def _stacking(self) -> Stacking:
+        target, truth = self.target, self.train.targets
+        return Stacking(target, target.prior_output(truth), target.unit(truth))
+
+    @cached_property
+    def _usual_length(self) -> float:
+        return max(float(np.quantile(lengths_of(self.train, self.reads_texts), 0.25)), 1.0)
+
+    @property
+    def _parts(self) -> dict[str, Part]:
+        return {name: ridge.part for name, ridge in self.ridges.items()}
+
+    @property
+    def _prior_counts(self) -> list[float]:
+        return [ridge.part.view.prior_count for ridge in self.ridges.values()]
+
+    def _beside(self, network: np.ndarray, parts: Mapping[str, Part], bags: BagSet) -> np.ndarray:
+        """The frozen network, which alone reads a selection here, makes that selection itself."""
+        return side_by_side(network, parts, bags, np.ones(len(bags.rows), dtype=bool))
+
+    def _held_out(
+        self, bags: BagSet, outputs: np.ndarray, origins: np.ndarray | None = None
+    ) -> HeldOut:
+        origins = np.arange(len(bags)) if origins is None else origins
+        return HeldOut(outputs, lengths_of(bags, self.reads_texts), bags.targets, origins)
+
+    def _of_training_bags(self, network: np.ndarray) -> HeldOut:
+        outputs = np.hstack([network, *(ridge.held_out for ridge in self.ridges.values())])
+        return self._held_out(self.train, outputs)
+
+    def _cut_short(self, bags: BagSet, read: OfTrainingBags) -> list[HeldOut]:
+        embeds = any(ridge.part.reads_selection for ridge in self.ridges.values())
+        most = MOST_TO_CUT_AND_EMBED if embeds else MOST_BAGS_TO_CUT
+        chosen = np.random.default_rng(0).permutation(len(bags))[:most]
+        cuts = [bags.subset(chosen).cut(size, seed=0) for size in CUT_SIZES if self.calibrates]
+        return [self._held_out(cut, read(cut, chosen), chosen) for cut in cuts]

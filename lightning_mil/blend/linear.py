@@ -2,9 +2,9 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from scipy import sparse
 
 from lightning_mil.bags import BagSet
+from lightning_mil.blend.part import OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
-from lightning_mil.targets import Known, Target
+from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import Compressed
+from lightning_mil.text.tfidf import GramFactor
 from lightning_mil.text.words import Words
 
 FOLDS = 5
@@ -30,6 +31,9 @@ PENALTIES = (0.1, 1.0, 10.0, 100.0)  # times the inputs' total variance
 class View(Protocol):
     """A way to describe a whole bag by one vector."""
 
+    reads_selection: ClassVar[bool]
+    prior_count: ClassVar[float]  # its weight in the mix's Dirichlet prior
+
     def transform(self, bags: BagSet) -> Any: ...
 
     def shares(self, bags: BagSet, weights: np.ndarray) -> np.ndarray:
@@ -40,40 +44,45 @@ class View(Protocol):
 
 
 class MeanFeatures:
+    reads_selection: ClassVar[bool] = False
+    prior_count: ClassVar[float] = 0.5
+
     def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
         return bags.instance_features(instances)
 
-    def describe(self, features: torch.Tensor) -> torch.Tensor:
+    def feature_map(self, features: torch.Tensor) -> torch.Tensor:
         return features
 
     def transform(self, bags: BagSet) -> np.ndarray:
-        width = self.describe(self.features(bags, slice(1))).shape[1]
+        width = self.feature_map(self.features(bags, slice(1))).shape[1]
         sums = torch.zeros(len(bags), width, dtype=torch.float64)
-        for chunk, inputs in self._described(bags):
+        for chunk, inputs in self._mapped(bags):
             sums.index_add_(0, torch.from_numpy(bags.owners[chunk]), inputs.double())
         return np.asarray(sums.numpy() / bags.sizes[:, None])
 
     def shares(self, bags: BagSet, weights: np.ndarray) -> np.ndarray:
-        scores = [inputs.numpy() @ weights for _, inputs in self._described(bags)]
+        scores = [inputs.numpy() @ weights for _, inputs in self._mapped(bags)]
         return np.asarray(np.concatenate(scores) / bags.sizes[bags.owners, None])
 
     def arrays(self) -> dict[str, np.ndarray]:
         return vars(self)
 
-    def _described(self, bags: BagSet) -> Iterator[tuple[slice, torch.Tensor]]:
+    def _mapped(self, bags: BagSet) -> Iterator[tuple[slice, torch.Tensor]]:
         for start in range(0, len(bags.rows), INSTANCES_AT_ONCE):
             chunk = slice(start, start + INSTANCES_AT_ONCE)
-            yield chunk, self.describe(self.features(bags, chunk))
+            yield chunk, self.feature_map(self.features(bags, chunk))
 
 
-class MeanRead(MeanFeatures):
+class MeanOfSelection(MeanFeatures):
     """The mean of the transformer's features, of bags that hold only their selected texts."""
 
+    reads_selection, prior_count = True, 1.0
+
     def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
-        assert bags.reader is not None
+        assert bags.transformer_features is not None
         if instances.start == 0:
-            bags.reader.fill(bags.rows)
-        return F.normalize(bags.reader.features(bags.rows[instances]))
+            bags.transformer_features.fill(bags.rows)
+        return F.normalize(bags.transformer_features.features(bags.rows[instances]))
 
 
 @dataclass(eq=False)
@@ -83,10 +92,11 @@ class MeanSimilarity(MeanFeatures):
     An encoder's features are made to be read linearly. A user's own numbers are not.
     """
 
+    prior_count = 1.0
     points: np.ndarray  # (landmarks, features)
     scale: np.ndarray  # (features,)
 
-    def describe(self, features: torch.Tensor) -> torch.Tensor:
+    def feature_map(self, features: torch.Tensor) -> torch.Tensor:
         points, scale = torch.from_numpy(self.points), torch.from_numpy(self.scale)
         centre = points.mean(0)
         with torch.autocast("cpu", enabled=False):
@@ -100,7 +110,7 @@ VIEWS: dict[str, Any] = {
     "characters": Characters,
     "features": MeanFeatures,
     "kernel": MeanSimilarity,
-    "reader": MeanRead,
+    "reader": MeanOfSelection,
 }
 _loaded: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
@@ -111,8 +121,10 @@ def view_of(name: str, arrays: dict[str, np.ndarray]) -> Any:
     return _loaded.get(key.digest()) or _loaded.setdefault(key.digest(), VIEWS[name](**arrays))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class LinearPart:
+    """A ridge on one view of a bag."""
+
     view: View
     weights: np.ndarray  # (inputs, outputs)
     intercept: np.ndarray
@@ -120,24 +132,39 @@ class LinearPart:
     def outputs(self, bags: BagSet) -> np.ndarray:
         return np.asarray(self.view.transform(bags) @ self.weights + self.intercept)
 
+    def shares(self, bags: BagSet) -> np.ndarray:
+        return self.view.shares(bags, self.weights)
 
-class Fitted(NamedTuple):
+    @property
+    def reads_selection(self) -> bool:
+        return self.view.reads_selection
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()
+
+    @classmethod
+    def of(cls, name: str, arrays: dict[str, np.ndarray]) -> "LinearPart":
+        weights, intercept = arrays.pop("weights"), arrays.pop("intercept")
+        return cls(view_of(name, arrays), weights, intercept)
+
+
+class CrossFitted(NamedTuple):
     """A part, and what lets it read a training bag as if it had not learned from it."""
 
     part: LinearPart
     held_out: np.ndarray  # (training bags, outputs)
     by_fold: LinearPart  # the outputs of each fold's model, side by side
     folds: np.ndarray
-    select: Callable[[BagSet, np.ndarray], np.ndarray] | None = None  # if it reads a selection
+    select: OfTrainingBags | None = None  # if it reads a selection
 
-    def read_unseen(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
+    def out_of_fold(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
         """The outputs of bags that were cut from the training bags ``origins``."""
         bags = bags.keep(self.select(bags, origins)) if self.select else bags
         outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
         return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
 
-class Described(NamedTuple):
+class RidgeInputs(NamedTuple):
     """The training bags under one view. It uses no label, so all targets share it."""
 
     view: View
@@ -157,11 +184,11 @@ class Described(NamedTuple):
         return self.inputs.T @ dual, intercept
 
 
-def fit_part(described: Described, known: Known, target: Target) -> Fitted:
+def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> CrossFitted:
     """Ridge on centred class indicators or values."""
-    (places, train), view, restore = known, described.view, described.restore
+    (places, train), view, restore = labelled, given.view, given.restore
     inputs, truth, n_groups = (
-        rows_of(described.inputs, places),
+        rows_of(given.inputs, places),
         train.targets,
         len(set(train.groups)),
     )
@@ -175,7 +202,7 @@ def fit_part(described: Described, known: Known, target: Target) -> Fitted:
     def fit(penalty: float, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Each fold is balanced alone, or its intercept would speak against the bags left out.
         balance = target.balance(truth[kept])
-        return described.ridge(places[kept], wanted[kept], balance, penalty * max(variance, 1e-6))
+        return given.ridge(places[kept], wanted[kept], balance, penalty * max(variance, 1e-6))
 
     def cross_fit(penalty: float) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         models = [fit(penalty, (folds != fold) | (n_folds == 1)) for fold in range(n_folds)]
@@ -196,10 +223,28 @@ def fit_part(described: Described, known: Known, target: Target) -> Fitted:
     penalty, held_out, fold_weights, fold_intercepts = max(map(cross_fit, penalties), key=agreement)
     weights, intercept = fit(penalty, np.ones(len(truth), dtype=bool))
     part = LinearPart(view, restore(weights), intercept)
-    return Fitted(part, held_out, LinearPart(view, restore(fold_weights), fold_intercepts), folds)
+    return CrossFitted(
+        part, held_out, LinearPart(view, restore(fold_weights), fold_intercepts), folds
+    )
 
 
-def describe(name: str, train: BagSet) -> Described | None:
+def fit_on_selection(train: BagSet, target: Target, select: OfTrainingBags) -> CrossFitted:
+    """Out-of-fold selections are no better than those from new bags will be."""
+    selected = train.keep(select(train, places := np.arange(len(train))))
+    inputs = inputs_of("reader", selected)
+    assert inputs is not None
+    return fit_part(inputs, LabelledBags(places, selected), target)._replace(select=select)
+
+
+def inputs_for(wanted: Collection[str], train: BagSet, has_encoder: bool) -> dict[str, RidgeInputs]:
+    """What the ridges on whole bags learn from. A table's own features get the kernel."""
+    of_features = "features" if has_encoder else "kernel"
+    views = {"words": "words", "characters": "characters", "features": of_features}
+    inputs = {view: inputs_of(view, train) for name, view in views.items() if name in wanted}
+    return {view: own for view, own in inputs.items() if own}
+
+
+def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
     """None if no two bags share a term."""
     if name in ("words", "characters"):
         if train.texts is None:
@@ -211,8 +256,8 @@ def describe(name: str, train: BagSet) -> Described | None:
         )
         if not len(vocabulary.terms):
             return None
-        compressed = Compressed(vocabulary.transform(train))
-        return Described(vocabulary, compressed.inputs, compressed.restore, compressed.products)
+        factor = GramFactor(vocabulary.transform(train))
+        return RidgeInputs(vocabulary, factor.inputs, factor.restore, factor.products)
     if name in ("features", "reader"):
         means = (view := VIEWS[name]()).transform(train)
         basis = sparse.diags_array(1 / np.where(means.std(0) > 1e-6, means.std(0), np.inf))
@@ -220,7 +265,7 @@ def describe(name: str, train: BagSet) -> Described | None:
         points = train.sample_features(MOST_LANDMARKS)
         deviation = points.std(0, correction=0)
         view = MeanSimilarity(points.numpy(), torch.where(deviation > 0, deviation, 1).numpy())
-        values, vectors = np.linalg.eigh(view.describe(points).double().numpy())
+        values, vectors = np.linalg.eigh(view.feature_map(points).double().numpy())
         kept = values > 1e-5 * values.max()
         means, basis = view.transform(train), vectors[:, kept] / np.sqrt(values[kept])
-    return Described(view, means @ basis, basis.__matmul__)
+    return RidgeInputs(view, means @ basis, basis.__matmul__)

@@ -15,7 +15,7 @@ BAGS_FOR_HALF_MIXING = 500  # with few bags, its many weights only blur the rank
 WORTH_A_SHIFT = 0.002  # expected macro-F1, since shifting a threshold costs calibration
 
 
-class Belief(NamedTuple):
+class GaussianPrior(NamedTuple):
     """A Gaussian prior on a weight. It keeps a small validation set from deciding too much."""
 
     mean: float
@@ -23,77 +23,80 @@ class Belief(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Likelihood:
-    """How well evidence, added to the resting output, explains the truth."""
+class Stacking:
+    """How well evidence, added to the prior output, explains the truth."""
 
     target: Target
-    resting: np.ndarray
+    prior_output: np.ndarray
     unit: float
 
-    def vague(self, evidence: np.ndarray) -> Belief:
-        """No opinion, in the units of this evidence."""
+    def flat_prior(self, evidence: np.ndarray) -> GaussianPrior:
+        """A wide prior, in the units of this evidence."""
         size = np.abs(evidence).mean() + 1e-4 * self.unit
-        return Belief(0.0, float(3 * self.unit / size))
+        return GaussianPrior(0.0, float(3 * self.unit / size))
 
-    def stack(
+    def weights(
         self,
         evidence: Sequence[np.ndarray],
-        beliefs: Sequence[Belief],
+        of_weights: Sequence[GaussianPrior],
         truth: np.ndarray,
         bias_deviation: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """A weight for each piece of evidence, none below zero, and a bias."""
         n = len(evidence)
-        priors = [*beliefs, *[Belief(0.0, bias_deviation * self.unit)] * len(self.resting)]
+        priors = [
+            *of_weights,
+            *[GaussianPrior(0.0, bias_deviation * self.unit)] * len(self.prior_output),
+        ]
         means, deviations = np.array(priors).T
 
         def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-            surprise, slope = self._surprise(evidence, means + deviations * standard, truth)
-            return surprise + standard @ standard / 2, slope * deviations + standard
+            loss, gradient = self._loss(evidence, means + deviations * standard, truth)
+            return loss + standard @ standard / 2, gradient * deviations + standard
 
         # A weight never quite reaches zero, so a model's own ranking of instances survives.
-        lowest = [(1e-4 - belief.mean / belief.deviation, None) for belief in beliefs]
-        bounds = [*lowest, *[(None, None)] * len(self.resting)]
+        lowest = [(1e-4 - prior.mean / prior.deviation, None) for prior in of_weights]
+        bounds = [*lowest, *[(None, None)] * len(self.prior_output)]
         values = (
             means + deviations * minimize(cost, np.zeros(len(means)), jac=True, bounds=bounds).x
         )
         return values[:n], values[n:]
 
-    def share_out(
-        self, evidence: Sequence[np.ndarray], votes: np.ndarray, truth: np.ndarray
+    def dirichlet_weights(
+        self, evidence: Sequence[np.ndarray], counts: np.ndarray, truth: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The same, under a Dirichlet prior on each piece's share of the whole weight.
 
-        A few unlucky bags then silence no piece, and a few lucky ones let none take over.
+        With few bags, no piece's share then falls to zero or rises to one by chance.
         """
         n, sizes = len(evidence), np.sqrt(np.mean(np.square(evidence), (1, 2))) / self.unit + 1e-4
 
         def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
             weights, bias = np.exp(values[:n]), values[n:]
             scales = np.append(weights / sizes, np.full(len(bias), self.unit))
-            surprise, slope = self._surprise(evidence, scales * np.append(np.ones(n), bias), truth)
+            loss, gradient = self._loss(evidence, scales * np.append(np.ones(n), bias), truth)
             # The last term keeps the whole weight above zero, so a weak signal still ranks bags.
-            prior = votes @ log_softmax(values[:n]) + np.log(weights.sum())
-            vagueness = (weights @ weights / 3**2 + bias @ bias / 2**2) / 2
-            pull = weights**2 / 3**2 - votes + (votes.sum() - 1) * weights / weights.sum()
-            return surprise - prior + vagueness, slope * scales + np.append(pull, bias / 2**2)
+            prior = counts @ log_softmax(values[:n]) + np.log(weights.sum())
+            penalty = (weights @ weights / 3**2 + bias @ bias / 2**2) / 2
+            of_prior = weights**2 / 3**2 - counts + (counts.sum() - 1) * weights / weights.sum()
+            return loss - prior + penalty, gradient * scales + np.append(of_prior, bias / 2**2)
 
-        start = np.append(np.full(n, -2.0), np.zeros(len(self.resting)))
+        start = np.append(np.full(n, -2.0), np.zeros(len(self.prior_output)))
         best = minimize(cost, start, jac=True, bounds=[(-20, 20)] * len(start)).x
         return np.exp(best[:n]) / sizes, self.unit * best[n:]
 
-    def _surprise(
+    def _loss(
         self, evidence: Sequence[np.ndarray], values: np.ndarray, truth: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """With its gradient. ``values`` are a weight for each piece of evidence, and a bias."""
         n = len(evidence)
-        outputs = self.resting + np.tensordot(values[:n], evidence, 1) + values[n:]
-        slope = self.target.slope(outputs, truth)
-        return self.target.surprise(outputs, truth), np.append(
-            np.tensordot(evidence, slope), slope.sum(0)
+        outputs = self.prior_output + np.tensordot(values[:n], evidence, 1) + values[n:]
+        gradient = self.target.gradient(outputs, truth)
+        return self.target.negative_log_likelihood(outputs, truth), np.append(
+            np.tensordot(evidence, gradient), gradient.sum(0)
         )
 
-    def mix(
+    def class_mixing(
         self, evidence: np.ndarray, total: np.ndarray, truth: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """A matrix for ``evidence``, and a bias, that improve on ``total``.
@@ -103,15 +106,15 @@ class Likelihood:
         inputs = np.column_stack([evidence, np.ones(len(evidence))])
         mixing = MIXING * len(truth) / (len(truth) + BAGS_FOR_HALF_MIXING)
         deviations = np.append(mixing / (evidence.std(0) + 1e-4), 2.0)[:, None]
-        is_true = np.eye(len(self.resting))[truth]
+        is_true = np.eye(len(self.prior_output))[truth]
 
         def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
             matrix = deviations * standard.reshape(len(deviations), -1)
-            log_p = log_softmax(self.resting + total + inputs @ matrix, -1)
+            log_p = log_softmax(self.prior_output + total + inputs @ matrix, -1)
             gradient = deviations * (inputs.T @ (np.exp(log_p) - is_true))
             return standard @ standard / 2 - (is_true * log_p).sum(), gradient.ravel() + standard
 
-        start = np.zeros(len(deviations) * len(self.resting))
+        start = np.zeros(len(deviations) * len(self.prior_output))
         best = minimize(cost, start, jac=True, method="L-BFGS-B").x
         matrix = deviations * best.reshape(len(deviations), -1)
         return matrix[:-1], matrix[-1]

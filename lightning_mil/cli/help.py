@@ -155,7 +155,7 @@ RECIPE = (
 # The default classes, and the files of those whose arguments they take.
 DEFAULTS = {
     "data": ("TableDataModule", "data/table.py", "data/base.py"),
-    "model": ("ReinforcedMIL", "tasks/reinforced.py", "tasks/mil.py", "tasks/base.py"),
+    "model": ("ReinforcedMIL", "tasks/reinforced.py", "tasks/base.py"),
 }
 
 

@@ -8,7 +8,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
     "state": {"type": str | None, "help": "A folder that remembers the rows of earlier calls."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
-    "hide_text": {"action": "store_true", "help": "Leave all texts and words out of the report."},
+    "hide_text": {
+        "type": bool,
+        "default": False,
+        "help": "Leave all texts and words out of the report.",
+    },
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
     "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
     "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},

@@ -7,8 +7,8 @@ from functools import partial
 from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError, ModelWarning
-from lightning_mil.evidence.verdict import verdict
 from lightning_mil.recipes.parser import recipe_of
+from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.runs.embed import fill_cache, launched_shard
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.workers import in_parallel
@@ -63,8 +63,8 @@ def compare(arguments: list[str]) -> None:
 
 
 def analyze(arguments: list[str]) -> None:
-    from lightning_mil.evidence.findings import FOUND
     from lightning_mil.runs.analyze import analyze as run_study
+    from lightning_mil.study.findings import FOUND
 
     cli = parse("analyze", arguments)
     out, options, config = required_path(cli, "out"), cli.config, cli.as_dict()
@@ -82,7 +82,7 @@ def analyze(arguments: list[str]) -> None:
             for table in (study.tables["words"], study.tables["themes"])
         )
         found = f"Words found: {words:,}; themes: {themes}" if words or themes else "No findings"
-        print(f"{verdict(target, result.scores).headline}. {found} (q < {FOUND}).")
+        print(f"{conclusion(target, result.scores).headline}. {found} (q < {FOUND}).")
         if result.length_matters:
             print("  The number of texts alone goes with it. Add n_texts to --data.covariates.")
     print(f"Report: {out / 'report.html'}")

@@ -12,11 +12,14 @@ import torch
 
 from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
+from lightning_mil.data import TableDataModule
+from lightning_mil.data.adapting import OPTIONAL_COLUMNS
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.errors import InputError
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.io.folders import files_of
-from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.options import defaults_of
+from lightning_mil.recipes.parser import RECIPE_KEYS, RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs import using
 from lightning_mil.runs.monitor import STATE_FILE, review_queue, settings_of_streams
@@ -30,9 +33,15 @@ from lightning_mil.runs.outputs import (
     spare_inputs,
     spare_unless_predictions,
 )
+from lightning_mil.runs.stored_split import stored_split
 from lightning_mil.runs.using import Inputs
 from lightning_mil.store.folder import ModelFolder, task_config
 
+AT_TEST_TIME = ("interval", "bag_size", "average_probabilities", "selection", "sampler")
+OF_TRAINING_DATA = (
+    *("encoder", "token_pooling", "max_length", "static", "target", "bins", "batch_size"),
+    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label"),
+)
 CONTEXTS_TO_PRINT = 10
 USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}
 SCORES_FILE = Path("test-metrics.json")
@@ -55,10 +64,8 @@ def monitor(arguments: list[str]) -> None:
     cli, inputs = _open("monitor", arguments, "test", False)
     model, state = inputs.model, cli.config.state and Path(cli.config.state).expanduser()
     pieces = inputs.data.pieces() if inputs.is_new else [inputs.corpus]
-    embed = partial(
-        bags_for, model.schema, inputs.encoder, cache_dir=inputs.data.cache_dir, labels=None
-    )
-    queue = review_queue(model, pieces, embed, state)
+    embed = partial(bags_for, model.schema, inputs.encoder, cache_dir=inputs.cache_dir, labels=None)
+    queue = review_queue(model.only, pieces, embed, state)
     write_table(output := _output(cli, "monitor"), queue)
     print(f"Wrote {len(queue):,} bags to {output}, {queue['alert'].sum():,} of them with an alert")
 
@@ -67,11 +74,13 @@ def export(arguments: list[str]) -> None:
     from lightning_mil.store.export import check_exportable, export_model
 
     cli = parse("export", arguments)
+    for flag in sorted(flag for flag in cli.flags() if flag.partition(".")[0] in RECIPE_KEYS):
+        raise InputError(f"--{flag} has no effect: a model is exported as it was trained.")
     folder = ModelFolder(required_path(cli, "run"), _allowed(cli.config.allow))
     task, encoder = folder.load(device=torch.device("cpu"), precision="fp32")
-    check_exportable(task, encoder)
+    check_exportable(task.model, encoder)
     with _claimed(cli, "export") as out:
-        export_model(task, encoder, out)
+        export_model(task.model, encoder, out)
     print(f"Try it with: python {out / 'example.py'} bags.json")
 
 
@@ -104,8 +113,8 @@ def contexts(arguments: list[str]) -> None:
 
 def _evaluate(command: str, split: str, arguments: list[str]) -> None:
     cli, inputs = _open(command, arguments, split, True)
-    if reading := inputs.read():
-        metrics, output = inputs.scores(split, reading), cli.config.output and _output(cli)
+    if read := inputs.read():
+        metrics, output = inputs.scores(split, read), cli.config.output and _output(cli)
         _print_metrics(metrics)
         if inputs.is_new and split == "test":
             print_scores(metrics)
@@ -178,8 +187,10 @@ def _open(
         with suppress(*([] if known.path is None else [InputError])):
             cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
             recipe = cli.recipe()
-            corpus = using.own_split(recipe.data, run, split)
+            own = stored_split(recipe.data, run, folder.schema.targets)
+            corpus = own.corpus_of(split) if split else own.corpus
         if corpus:
+            _refuse_training_options(cli, folder, stored, is_new=False)
             _check_outputs(cli, command, run, stored)
             return cli, Inputs(folder, recipe, True, corpus)
     if (run / STUDY_CONFIG).exists() and not stored:
@@ -189,7 +200,7 @@ def _open(
     if known.path is None:
         raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
     table = folder.schema.table | {"cache_dir": _usable_cache(stored)}
-    table |= dict.fromkeys(using.OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
+    table |= dict.fromkeys(OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
     if command == "monitor":
         table |= settings_of_streams(folder.schema)
     table |= {} if labelled else {"label": None, "classes": None}
@@ -197,8 +208,43 @@ def _open(
         table["label"] = folder.schema.targets.names
     table |= {"bag": None, "sentences": False} if command == "sentences" else {}
     cli = parse_with({"data": {"init_args": table}})
+    _refuse_training_options(cli, folder, stored, is_new=True)
     _check_outputs(cli, command, run, stored)
     return cli, Inputs(folder, cli.recipe(), labelled)
+
+
+def _refuse_training_options(
+    cli: RecipeParser, folder: ModelFolder, stored: dict[str, Any], is_new: bool
+) -> None:
+    """A trained model ignores them. One that only repeats the run's own value may stand."""
+    given, encoder = cli.as_dict(), folder.schema.encoder
+    trained, asked = (task_config(each) for each in (folder.task, cli.recipe().model))
+    options = trained["init_args"]
+    free = {*AT_TEST_TIME} - cli.recipe().model.ignored_options().keys()
+    free -= {"interval"} if all(target.labels for target in folder.schema.targets) else set()
+    changed = [
+        "alert.*" if name == "alert" else f"model.{name}"
+        for name, value in asked["init_args"].items()
+        if name not in free and value != options.get(name)
+    ]
+    changed += ["model"] * (asked["class_path"] != trained["class_path"])
+    changed += ["convnet"] * (given["convnet"] not in (None, stored.get("convnet")))
+    of_run = stored.get("data", {}).get("init_args", {})
+    of_encoder = vars(encoder) | {"encoder": encoder.name} if encoder else {}
+    defaults, of_data = defaults_of(TableDataModule), given["data"]["init_args"]
+    for name in [name for name in OF_TRAINING_DATA if f"data.{name}" in cli.flags()]:
+        usual = [of_run.get(name, defaults[name]), of_encoder.get(name, defaults[name])]
+        changed += [f"data.{name}"] * (of_data[name] not in usual)
+    if changed:
+        raise InputError(
+            f"--{changed[0]} has no effect: this model is already trained. Leave it out."
+        )
+    if (
+        is_new
+        and "data.day_first" in cli.flags()
+        and not (of_data.get("time") or folder.schema.table.get("time"))
+    ):
+        raise InputError("--data.day_first has no effect: --data.time names no column of dates.")
 
 
 def _allowed(names: str | None) -> list[type]:

@@ -8,8 +8,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 
-from lightning_mil.bags import offsets_of, take_ranges
+from lightning_mil.bags import BagSet, offsets_of, take_ranges
+from lightning_mil.covariates import N_TEXTS
+from lightning_mil.errors import InputError
 from lightning_mil.text.cache import text_keys
 
 
@@ -72,12 +75,52 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of everything that training depends on."""
+        """A hash of the bags, their labels and their instances. Stored models hold it."""
         names = ["bag", "group", "label", "split", *(name for name in self.bags if ":" in name)]
         described = self.bags.filter(names).to_json().encode()
         if "verdict" in self.instances:
             described += self.instances["verdict"].to_json().encode()
         return hashlib.sha256(described + self.keys.tobytes() + self.offsets.tobytes()).hexdigest()
+
+    @cached_property
+    def further_hashes(self) -> dict[str, str]:
+        """A hash of each column that was read and that ``fingerprint`` leaves out, by its role."""
+        columns = {
+            **dict(self.bags.filter(["subgroup", "context"]).items()),
+            **dict(self.instances.filter(["witness", "time"]).items()),
+        }
+        contents = {role: cells.to_json().encode() for role, cells in columns.items()}
+        if self.features is not None and self.texts is not None:
+            contents["text"] = text_keys(text.as_py() for text in self.texts).tobytes()
+        return {role: hashlib.sha256(content).hexdigest() for role, content in contents.items()}
+
+    def as_bags(self, targets: np.ndarray | None = None) -> BagSet:
+        """All of its bags, with its own features or none."""
+        n, bags = len(self.instances), self.bags
+        features = np.zeros((n, 0), np.float32) if self.features is None else self.features
+        return BagSet(
+            features=torch.from_numpy(features),
+            feature_rows=np.arange(n),
+            keys=self.short_keys,
+            texts=self.texts,
+            rows=np.arange(n),
+            offsets=self.offsets,
+            targets=np.zeros(len(self), np.int64) if targets is None else targets,
+            ids=bags["bag"].to_numpy(object),
+            groups=bags["group"].to_numpy(object),
+            people=bags["person"].to_numpy(object) if "person" in bags else None,
+            covariates=self.columns("covariate"),
+        )
+
+    def with_covariates(self, names: list[str], are_optional: bool) -> "Corpus":
+        """The number of texts is added if it is named. Any other must have been read."""
+        lacking = [name for name in names if name not in self.columns("covariate")]
+        if not are_optional and set(lacking) - {N_TEXTS}:
+            raise InputError(f"Of the covariates {lacking}, this data set has only {N_TEXTS}.")
+        if N_TEXTS not in lacking:
+            return self
+        sizes = {f"covariate:{N_TEXTS}": np.diff(self.offsets).astype(str)}
+        return replace(self, bags=self.bags.assign(**sizes))
 
     def subset(self, bags: np.ndarray) -> "Corpus":
         return self._take(bags, *take_ranges(self.offsets, bags))

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +16,11 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.notices import notice
-from lightning_mil.schema import Schema
+from lightning_mil.schema import EncoderChoice, Schema
 from lightning_mil.text.cache import TEXTS_PER_WRITE, FeatureCache, release_pages
 from lightning_mil.text.encoder import Encoder
-from lightning_mil.text.on_demand import OnDemand
+from lightning_mil.text.lazy_features import LazyFeatures
+from lightning_mil.text.loading import Precision, dtype_for, load_encoder
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
@@ -34,23 +35,33 @@ def cache_folder(given: str | Path | None) -> Path:
     return Path(given).expanduser() if given else platformdirs.user_cache_path("lightning_mil")
 
 
-def bare_bags(corpus: Corpus, targets: np.ndarray | None = None) -> BagSet:
-    """All bags of a corpus, with its own features or none."""
-    n = len(corpus.instances)
-    features = np.zeros((n, 0), np.float32) if corpus.features is None else corpus.features
-    return BagSet(
-        features=torch.from_numpy(features),
-        feature_rows=np.arange(n),
-        keys=corpus.short_keys,
-        texts=corpus.texts,
-        rows=np.arange(n),
-        offsets=corpus.offsets,
-        targets=np.zeros(len(corpus), np.int64) if targets is None else targets,
-        ids=corpus.bags["bag"].to_numpy(object),
-        groups=corpus.bags["group"].to_numpy(object),
-        people=corpus.bags["person"].to_numpy(object) if "person" in corpus.bags else None,
-        covariates=corpus.columns("covariate"),
-    )
+@dataclass(frozen=True)
+class FeatureOptions:
+    """How a DataModule's texts become features. Its copies share the encoder last loaded."""
+
+    encoder: EncoderChoice
+    precision: Precision
+    cache_dir: Path
+    _loaded: dict[EncoderChoice, Encoder] = field(default_factory=dict, compare=False)
+
+    @property
+    def loaded(self) -> Encoder | None:
+        return self._loaded.get(self.encoder)
+
+    def load(self, device: torch.device) -> Encoder:
+        """In the precision that suits ``device``. It is still on the CPU."""
+        encoder = self.loaded
+        if encoder is None or encoder.dtype not in (None, dtype_for(device, self.precision)):
+            self._loaded.clear()
+            encoder = load_encoder(self.encoder, device, self.precision)
+            self._loaded[self.encoder] = encoder
+        return encoder
+
+    @classmethod
+    def of_trained(cls, encoder: Encoder, cache_dir: Path) -> "FeatureOptions":
+        """For an encoder that was trained in this run, and so has no folder yet."""
+        choice = EncoderChoice(type(encoder).__name__)
+        return cls(choice, "fastest", cache_dir, {choice: encoder})
 
 
 def embed(
@@ -65,8 +76,8 @@ def embed(
     assert corpus.texts is not None
     check_script(corpus, encoder)
     cache = FeatureCache(cache_dir, encoder)
-    progress, bags = shard[0] == 0, _with_reader(corpus, bags, encoder, cache_dir)
-    could_skim = bags.reader is None and len(corpus.keys) > LONG_BAG * len(corpus)
+    progress, bags = shard[0] == 0, _with_transformer(corpus, bags, encoder, cache_dir)
+    could_skim = bags.transformer_features is None and len(corpus.keys) > LONG_BAG * len(corpus)
     if progress and could_skim and (n_new := (cache.find(corpus.keys) < 0).sum()) > LONG_JOB:
         log.info("%s texts are to be embedded. %s", f"{n_new:,}", SKIM_HINT)
     cache.fill(corpus.texts, corpus.keys, shard, progress)
@@ -85,12 +96,17 @@ def embed(
         return replace(bags, features=torch.from_numpy(features), feature_rows=rows)
 
 
-def _with_reader(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None) -> BagSet:
+def _with_transformer(
+    corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None
+) -> BagSet:
     if not isinstance(encoder, StaticEncoder):
         return bags
     device = next(encoder.parameters()).device
     return replace(
-        bags, reader=OnDemand(encoder.reader, corpus.texts, corpus.keys, cache_dir, device)
+        bags,
+        transformer_features=LazyFeatures(
+            encoder.transformer, corpus.texts, corpus.keys, cache_dir, device
+        ),
     )
 
 
@@ -135,7 +151,7 @@ def bags_for(
     labels: dict[str, list[str]] | None,
 ) -> BagSet:
     """A corpus's bags, with a trained model's features. With no cache, nothing is written."""
-    bags = bare_bags(corpus, None if labels is None else schema.targets.encode(labels))
+    bags = corpus.as_bags(None if labels is None else schema.targets.encode(labels))
     if encoder is None or corpus.features is not None:
         schema.require_features(bags.features.shape[1])
         return in_models_order(schema, corpus, bags)
@@ -148,7 +164,7 @@ def bags_for(
         chunk = slice(start, start + TEXTS_PER_WRITE)
         features[chunk] = encoder.embed(corpus.texts[chunk].to_pylist())[0]
     return replace(
-        _with_reader(corpus, bags, encoder, cache_dir), features=torch.from_numpy(features)
+        _with_transformer(corpus, bags, encoder, cache_dir), features=torch.from_numpy(features)
     )
 
 
@@ -168,6 +184,6 @@ def with_features_of(
         np.zeros_like(bags.rows),
     )
     rows[bags.subset(own).rows] = part.feature_rows
-    return _with_reader(
+    return _with_transformer(
         corpus, replace(bags, features=part.features, feature_rows=rows), encoder, cache_dir
     )

@@ -1,9 +1,11 @@
 """Bags that are given as Python lists."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from lightning_mil.data.assembly import LISTS, Columns, assemble
 from lightning_mil.data.corpus import Corpus
@@ -24,6 +26,7 @@ def corpus_of(
     sentences = settings.get("sentences", False)
     bags = [[bag] if sentences and isinstance(bag, str) else bag for bag in bags]
     bags = [_instances(bag, settings) if isinstance(bag, pd.DataFrame) else bag for bag in bags]
+    bags = [bag.numpy(force=True) if isinstance(bag, Tensor) else bag for bag in bags]
     if not all(isinstance(bag, (*LISTS, pd.Series)) for bag in bags):
         raise InputError('Each bag must be a list, as in [["a text", "another"], ["a third"]].')
     if any(len(values) != len(bags) for values in of_bags.values()):
@@ -31,6 +34,8 @@ def corpus_of(
     owners = [number for number, bag in enumerate(bags) for _ in range(len(bag))]
     instances = [instance for bag in bags for instance in bag]
     cells: dict[str, Any] = {"bag": owners, "vector" if has_features else "text": instances}
+    if not has_features and (odd := _first_that_is_no_text(instances)):
+        raise InputError(f"This model reads texts, and these bags hold {odd}.")
     if has_features and instances and all(map(_is_pair, instances)):
         cells["text"], cells["vector"] = map(list, zip(*instances, strict=True))
     cells |= {role: [values[owner] for owner in owners] for role, values in of_bags.items()}
@@ -54,6 +59,21 @@ def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict
     names = [name for name in settings.get("covariates") or [] if table.find(name)]
     tidy(table, Columns(covariates=names), settings.get("missing") or [], [])
     return {name: np.array(table.names(name), dtype=object) for name in names}
+
+
+def holds_vectors(bags: list[Any]) -> bool:
+    """Whether the first instance is a vector of numbers, or a pair of a text and one."""
+    first = next((bag[0] for bag in bags if isinstance(bag, (*LISTS, Tensor)) and len(bag)), None)
+    first = first.numpy(force=True) if isinstance(first, Tensor) else first
+    return _is_pair(first) or (isinstance(first, LISTS) and np.asarray(first).dtype.kind in "biuf")
+
+
+def _first_that_is_no_text(instances: list[Any]) -> str | None:
+    """Among texts, a number may be a text that pandas has parsed."""
+    if holds_vectors([instances]):
+        return "vectors"
+    numbers = [each for each in instances if isinstance(each, Real) and not pd.isna(each)]
+    return "numbers" if numbers and not any(isinstance(each, str) for each in instances) else None
 
 
 def _is_pair(instance: Any) -> bool:

@@ -101,6 +101,7 @@ def _keys(name: Any) -> tuple[str, ...]:
 def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> list[Outcome]:
     """Each setting holds for all labels, or is a mapping from their names."""
     folded = [fold_name(name) for name in names]
+    classes = list(classes) if isinstance(classes, tuple) else classes
     if len(set(folded)) < len(names):
         raise InputError(f"--data.label names a column twice: {list(names)}.")
     if len(names) > 1 and (taken := [n for n in names if fold_name(n) in OUR_COLUMNS]):

@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from lightning_mil.bags import shuffled_groups
+from lightning_mil.bags import BagSet, TrainingHashes, shuffled_groups
+from lightning_mil.covariates import Covariate
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.outcomes import Outcome
 from lightning_mil.errors import InputError
@@ -29,8 +30,8 @@ class SplitCorpus:
     """The labelled bags, with each one's target and split."""
 
     corpus: Corpus
-    to_predict: Targets
-    targets: np.ndarray
+    targets: Targets
+    truth: np.ndarray
     splits: np.ndarray
 
     @classmethod
@@ -55,33 +56,54 @@ class SplitCorpus:
         split._check()
         return split
 
-    @property
-    def target(self) -> Target:
-        return self.to_predict.only
-
     def members(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
+
+    @cached_property
+    def all_bags(self) -> BagSet:
+        """Without an encoder's features."""
+        return self.corpus.as_bags(self.truth)
+
+    def bags(self, split: str) -> BagSet:
+        return self.all_bags.subset(self.members(split))
+
+    def corpus_of(self, split: str) -> Corpus:
+        return self.corpus.subset(self.members(split))
+
+    @property
+    def has_joined_groups(self) -> bool:
+        """Whether copies, or further columns of groups, have joined any of the user's groups."""
+        bags = self.corpus.bags
+        return bool((bags["group"] != bags.get("person", bags["bag"])).any())
+
+    def training_hashes(self) -> TrainingHashes:
+        """Of the bags whose labels training sees."""
+        learned = self.all_bags.subset(np.flatnonzero(self.splits != "test"))
+        return TrainingHashes.of(learned, self.bags("test"))
 
     def table(self) -> pd.DataFrame:
         return self.corpus.bags[["bag", "group"]].assign(split=self.splits)
 
     @cached_property
     def fingerprint(self) -> str:
-        parts = (self.corpus.fingerprint, self.splits.tolist(), self.targets.tolist())
+        parts = (self.corpus.fingerprint, self.splits.tolist(), self.truth.tolist())
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def _check(self) -> None:
-        truths = self.to_predict.truths(self.targets)
-        for target, (places, truth) in zip(self.to_predict, truths, strict=True):
-            whose = f" with a label for {target.name}" * (len(self.to_predict) > 1)
+        truths = self.targets.truths(self.truth)
+        for target, (places, truth) in zip(self.targets, truths, strict=True):
+            whose = f" with a label for {target.name}" * (len(self.targets) > 1)
             for name in SPLITS:
                 if not len(found := truth[self.splits[places] == name]):
                     raise InputError(f"Too few groups to split: none{whose} is left for {name}.")
-                for number in sorted(set(range(len(target.labels))) - set(found)):
-                    if name == "train":
-                        label = target.labels[number]
-                        raise InputError(f"Too few groups to split: no training bag is {label!r}.")
-                    self.corpus.notes[f"classes missing from the {name} split"] += 1
+                absent = sorted(set(range(len(target.labels))) - set(found))
+                if absent and name == "train":
+                    label = target.labels[absent[0]]
+                    raise InputError(f"Too few groups to split: no training bag is {label!r}.")
+                if absent:
+                    self.corpus.notes[f"classes{whose} missing from the {name} split"] = len(absent)
+        for name, cells in self.all_bags.covariates.items():
+            Covariate.of(name, cells)  # refuses what it cannot read
 
 
 def _target_of(

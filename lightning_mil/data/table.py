@@ -1,6 +1,5 @@
 """The user's own table."""
 
-import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -29,6 +28,7 @@ from lightning_mil.io.cells import Table
 from lightning_mil.io.notices import notice
 from lightning_mil.io.pieces import in_pieces
 from lightning_mil.io.readers import read_table
+from lightning_mil.options import check_options, refuse_ignored
 
 
 class TableDataModule(BagDataModule):
@@ -83,13 +83,14 @@ class TableDataModule(BagDataModule):
         instance_label: str | None = None,
         **kwargs: Any,
     ) -> None:
+        check_options(TableDataModule, locals())
         self.label = label
         super().__init__(**kwargs)
         self.group = group
         self.path, self.labels_path, self.sentences = path, labels, sentences
         self.header, self.encoding = header, encoding
         self.missing = (
-            list(map(str, missing if isinstance(missing, list) else [missing]))
+            list(map(str, missing if isinstance(missing, list | tuple) else [missing]))
             if missing is not None
             else []
         )
@@ -98,6 +99,16 @@ class TableDataModule(BagDataModule):
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
         self.columns = replace(self.columns, verdict=instance_label)
         self.time, self.day_first, self.split_by_time = time, day_first, split_by_time
+
+    def check(self) -> None:
+        reasons = {} if self.time else {"day_first": "--data.time names no column of dates"}
+        if self.features:
+            reasons["sentences"] = "each row of features is one instance"
+        if self.folds > 1:
+            reasons["split_column"] = "folds split the bags anew, also those that it marks as test"
+        values = vars(self) | {"split_column": self.columns.split}
+        refuse_ignored("data", TableDataModule, values, reasons)
+        super().check()
 
     def read(self) -> Corpus:
         wanted = self._wanted
@@ -109,7 +120,6 @@ class TableDataModule(BagDataModule):
             self.encoding,
             **layout,
             besides=self.labels_path,
-            version=self.version,
         )
         labels = None
         if self.labels_path is not None:
@@ -155,9 +165,7 @@ class TableDataModule(BagDataModule):
         if tables is None:
             yield self.corpus
         for table in tables or ():
-            part = copy.copy(self)
-            part.path = table
-            yield part.corpus
+            yield self.with_options(path=table).corpus
 
     @property
     def _wanted(self) -> list[str]:
@@ -176,7 +184,7 @@ class TableDataModule(BagDataModule):
 
         covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
         columns = replace(columns, group=self.group, covariates=covariates, time=self.time)
-        optional = set(self.taken_over)
+        optional = set(self.optional_columns)
         if not self.needs_labels and self.labels_path is None:
             optional |= {*BAG_ROLES, "verdict"}
         absent = [
@@ -207,7 +215,9 @@ class TableDataModule(BagDataModule):
         )
 
     def _assemble(self, table: Table, columns: Columns, elsewhere: Collection[str] = ()) -> Corpus:
-        corpus = assemble(table, columns, self.features, self.sentences, elsewhere, self.cache_dir)
+        corpus = assemble(
+            table, columns, self.features, self.sentences, elsewhere, self.embedding.cache_dir
+        )
         if corpus.features is not None and len(corpus.feature_names) == corpus.features.shape[1]:
             for name, values in zip(corpus.feature_names, corpus.features.T, strict=True):
                 for code in (
@@ -232,7 +242,7 @@ class TableDataModule(BagDataModule):
         corpus = self._assemble(table, columns, joined)
         bag_ids = corpus.bags["bag"].to_numpy(object)
         ids = labels.names(columns.bag)
-        respelt = matching(list(bag_ids), ids) if self.version > 1 else {}
+        respelt = matching(list(bag_ids), ids)
         corpus.notes["ids of the labels table joined under another spelling"] = len(respelt)
         codes = pd.Index(bag_ids).get_indexer([respelt.get(cell, cell) for cell in ids])
         for role, name in joined.items():

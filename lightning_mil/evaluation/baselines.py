@@ -12,9 +12,9 @@ from sklearn.preprocessing import normalize
 
 from lightning_mil.bags import BagSet
 from lightning_mil.ridge import kernel_ridge, rows_of
-from lightning_mil.targets import Known, Target, Targets
+from lightning_mil.targets import LabelledBags, Target, Targets
 from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import Compressed, Vocabulary, in_blocks, stacked
+from lightning_mil.text.tfidf import GramFactor, Vocabulary, in_blocks, stacked
 from lightning_mil.text.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
@@ -54,15 +54,13 @@ class Baseline:
         return cls({}, np.zeros((0, len(outputs))), outputs)
 
 
-def majority(
-    targets: Targets, train: BagSet, val: BagSet, characters: bool = True
-) -> list[Baseline]:
+def majority(targets: Targets, train: BagSet, val: BagSet) -> list[Baseline]:
     """The commonest class, or the mean."""
     truths = zip(targets, targets.truths(train.targets), strict=True)
-    return [Baseline.constant(target.resting(truth)) for target, (_, truth) in truths]
+    return [Baseline.constant(target.prior_output(truth)) for target, (_, truth) in truths]
 
 
-def tfidf(targets: Targets, train: BagSet, val: BagSet, characters: bool = True) -> list[Baseline]:
+def tfidf(targets: Targets, train: BagSet, val: BagSet) -> list[Baseline]:
     """Balanced logistic regression, or ridge, on TF-IDF.
 
     Validation chooses the penalty and the terms: words, with pairs, or with character n-grams.
@@ -70,21 +68,21 @@ def tfidf(targets: Targets, train: BagSet, val: BagSet, characters: bool = True)
     words, choices = Words.fit(train), list[dict[str, Vocabulary]]()
     if words.terms:
         choices += [{"words": words.without_pairs()}, {"words": words}]
-    if characters and len((grams := Characters.fit(train)).terms):
+    if len((grams := Characters.fit(train)).terms):
         choices.append({"characters": grams} | (choices[0] if choices else {}))
     best, scores = majority(targets, train, val), [-np.inf] * len(targets)
-    sides = list(zip(targets, targets.known(train), targets.known(val), strict=True))
+    sides = list(zip(targets, targets.labelled(train), targets.labelled(val), strict=True))
     for choice in choices:
-        compressed, inputs = Compressed(_inputs(choice, train)), _inputs(choice, val)
+        factor, inputs = GramFactor(_inputs(choice, train)), _inputs(choice, val)
         for place, (target, trained, (places, checked)) in enumerate(sides):
-            for weights, intercept in _by_penalty(compressed, trained, target):
+            for weights, intercept in _by_penalty(factor, trained, target):
                 outputs = (inputs @ weights + intercept)[None, places]
                 # A tie goes to more terms and the weaker penalty, which are usually better on text.
                 if (score := target.measure(target.headline, outputs, checked.targets)) >= scores[
                     place
                 ]:
                     best[place], scores[place] = Baseline(choice, weights, intercept), score
-        del compressed  # before the next is made
+        del factor  # before the next is made
     return best
 
 
@@ -96,22 +94,22 @@ def _inputs(vocabularies: dict[str, Vocabulary], bags: BagSet) -> Any:
 
 
 def _by_penalty(
-    compressed: Compressed, known: Known, target: Target
+    factor: GramFactor, known: LabelledBags, target: Target
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    inputs = rows_of(compressed.inputs, known.places)
+    inputs = rows_of(factor.inputs, known.places)
     logistic = LogisticRegression(class_weight="balanced", solver="newton-cg", warm_start=True)
     if inputs.size > MOST_TO_COPY:  # Newton's method copies its inputs twice
         logistic.set_params(solver="lbfgs", tol=1e-5, max_iter=300)
     for c in INVERSE_PENALTIES:
-        if compressed.products is not None and not target.labels:
+        if factor.products is not None and not target.labels:
             truth, penalties = known.bags.targets[:, None], np.full(len(known.bags), 1 / c)
-            dual, intercept = kernel_ridge(compressed.products, known.places, truth, penalties)
-            yield compressed.tfidf.T @ dual, intercept
+            dual, intercept = kernel_ridge(factor.products, known.places, truth, penalties)
+            yield factor.tfidf.T @ dual, intercept
             continue
         model = logistic.set_params(C=c) if target.labels else Ridge(1 / c)
         with warnings.catch_warnings(action="ignore"):  # of slow convergence
             model.fit(inputs, known.bags.targets)
-        weights = compressed.restore(np.atleast_2d(model.coef_).T)
+        weights = factor.restore(np.atleast_2d(model.coef_).T)
         padding = (target.n_outputs - weights.shape[1], 0)  # two classes have one logit
         intercept = np.pad(np.atleast_1d(model.intercept_), padding).astype(float)
         yield np.pad(weights, ((0, 0), padding)), intercept

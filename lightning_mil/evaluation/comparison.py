@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from lightning_mil.evaluation.intervals import Score, Tested, gained, scored
+from lightning_mil.evaluation.intervals import Score, ScoredBags, gained, scored
 from lightning_mil.evaluation.people import by_person
 from lightning_mil.io.labels import label_key
 from lightning_mil.targets import Target
@@ -15,7 +15,7 @@ MOST_SUBGROUPS = 100
 
 
 def compared(
-    target: Target, tests: Mapping[str, Tested], people: np.ndarray | None
+    target: Target, tests: Mapping[str, ScoredBags], people: np.ndarray | None
 ) -> dict[str, float]:
     """``tests`` has the ``model``, any ``language`` and ``controls``, and the baselines."""
     model, metric = tests["model"], target.headline
@@ -45,7 +45,7 @@ def is_above_chance(target: Target, scores: Mapping[str, float], prefix: str = "
 
 
 def breakdown(
-    target: Target, tested: Tested, people: np.ndarray, columns: Mapping[str, np.ndarray]
+    target: Target, tested: ScoredBags, people: np.ndarray, columns: Mapping[str, np.ndarray]
 ) -> pd.DataFrame:
     """The score and the error in each subgroup of each column, the largest first."""
     rows = []

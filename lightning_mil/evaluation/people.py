@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from lightning_mil.evaluation.intervals import Tested
+from lightning_mil.evaluation.intervals import ScoredBags
 
 MOST_CHANGING = 0.1  # of those with several bags; with more, the label is no trait of a person
 
@@ -13,7 +13,7 @@ def mean_by_person(values: np.ndarray, people: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(values).groupby(people, sort=False).mean()
 
 
-def by_person(tested: Tested, people: np.ndarray | None) -> Tested | None:
+def by_person(tested: ScoredBags, people: np.ndarray | None) -> ScoredBags | None:
     """A person's output is the mean of their bags'. Those whose label changes are left out.
 
     None if nobody has several bags, or if the label belongs to the bag and not to the person.
@@ -26,4 +26,6 @@ def by_person(tested: Tested, people: np.ndarray | None) -> Tested | None:
         return None
     outputs = np.stack([mean_by_person(draw, people).to_numpy() for draw in tested.outputs])
     first = bags.first()
-    return Tested(outputs, first["truth"].to_numpy(), first["group"].to_numpy(object)).of(steady)
+    return ScoredBags(outputs, first["truth"].to_numpy(), first["group"].to_numpy(object)).of(
+        steady
+    )

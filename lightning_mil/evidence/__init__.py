@@ -1,1 +1,1 @@
-"""Which texts drove a prediction, tests of that, and the report."""
+"""Which texts drove a prediction, and tests of that."""

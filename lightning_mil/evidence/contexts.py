@@ -11,10 +11,11 @@ from torch import Tensor
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
 from lightning_mil.evidence.ranking import ranked
-from lightning_mil.tasks import BagTask, InstanceTransfer
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.transfer import InstanceNetwork
 from lightning_mil.text.encoder import Encoder
 
-PULL = 0.005  # towards the global classifier, for each feature
+PENALTY = 0.005  # towards the global classifier, for each feature
 NEWTON_STEPS = 8
 FEW_REVIEWS = 10
 SMALLEST_SIDE = 0.1
@@ -28,7 +29,7 @@ def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor)
     A few dozen reviews cannot train hundreds of weights, so the global classifier is the prior.
     """
     sizes = owners.bincount()[:, None]
-    penalty = PULL * features.shape[1]
+    penalty = PENALTY * features.shape[1]
 
     def mean_by_review(values: Tensor) -> Tensor:
         return values.new_zeros(len(scores), values.shape[1]).index_add_(0, owners, values) / sizes
@@ -45,7 +46,7 @@ def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor)
 
 
 def score_contexts(
-    task: BagTask,
+    model: BagModel,
     encoder: Encoder | None,
     bags: BagSet,
     contexts: np.ndarray,
@@ -55,7 +56,8 @@ def score_contexts(
 
     It is the mean, over the reviews, of the context's classifier on the sentences with the phrase.
     """
-    if not isinstance(task, InstanceTransfer) or encoder is None or bags.texts is None:
+    network = model.first.network
+    if not isinstance(network, InstanceNetwork) or encoder is None or bags.texts is None:
         raise InputError("Contexts need an InstanceTransfer model that was trained on texts.")
     for phrase in phrases or [""]:
         if not phrase.strip() or not encoder.knows(phrase):
@@ -64,10 +66,10 @@ def score_contexts(
         raise InputError("No bag has a context. Name its column with --data.context.")
 
     def inputs(features: Tensor) -> Tensor:
-        standard = task.scaler(features.to(task.device)).cpu()
+        standard = network.scaler(features.to(network.device)).cpu()
         return torch.nn.functional.pad(standard, (0, 1), value=1.0)
 
-    start = torch.cat([task.classifier.weight[0], task.classifier.bias]).detach().cpu()
+    start = torch.cat([network.classifier.weight[0], network.classifier.bias]).detach().cpu()
     queries = inputs(torch.from_numpy(encoder.embed(phrases)[0]))
     patterns = [re.compile(rf"(?<!\w){re.escape(p.strip())}(?!\w)", re.IGNORECASE) for p in phrases]
     rows = []
@@ -75,7 +77,9 @@ def score_contexts(
         if context == "":
             continue
         reviews = bags.subset(members)
-        scores = task.group_scores(torch.from_numpy(reviews.targets).float().to(task.device)).cpu()
+        scores = network.group_scores(
+            torch.from_numpy(reviews.targets).float().to(network.device)
+        ).cpu()
         features = inputs(reviews.instance_features(slice(None)))
         weights = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
         texts, sentiment = bags.texts.take(reviews.rows).to_pylist(), (features @ weights).sigmoid()

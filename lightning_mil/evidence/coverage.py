@@ -1,12 +1,9 @@
 """Precision against coverage, for predictions with a neutral band."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 
 from lightning_mil.errors import InputError
-from lightning_mil.evidence import figures
 from lightning_mil.targets import margins
 
 
@@ -31,9 +28,3 @@ def at_band(curve: pd.DataFrame, band: float) -> dict[str, float]:
     decided = curve[curve["neutral_band"] >= band]
     point = decided.iloc[-1].to_dict() if len(decided) else {"coverage": 0.0}
     return point | {"neutral_band": band}
-
-
-def plot_coverage(curve: pd.DataFrame, path: Path) -> None:
-    with figures.drawing("Coverage: share that is not neutral", "Precision") as axes:
-        axes.plot(curve["coverage"], curve["precision"])
-    figures.save(axes, path)

@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 from lightning_mil.bags import BagSet, take_ranges
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.tasks import BagTask
+from lightning_mil.model.target_model import TargetModel
 
 SIZES = (1, 2, 5, 10)
 MOST_BAGS = 500
@@ -17,7 +17,7 @@ MOST_SKIMMED = 40  # each deletion sends more texts through the transformer
 
 
 def faithfulness(
-    model: BagTask, corpus: Corpus, evidence: Evidence, labelled: bool
+    model: TargetModel, corpus: Corpus, evidence: Evidence, labelled: bool
 ) -> dict[str, Any]:
     """Delete, or keep only, each bag's top texts and as many random ones. One text always stays."""
     random = np.random.default_rng(0)
@@ -31,7 +31,7 @@ def faithfulness(
 
     def effect(kept: np.ndarray) -> dict[str, Any]:
         return _effect(
-            model, bags, before, model.read_all(bags.keep(kept)).outputs[0].numpy(), labelled
+            model, bags, before, model.read(bags.keep(kept)).outputs[0].numpy(), labelled
         )
 
     results: dict[str, Any] = {"bags": len(bags), "exact_scores": evidence.is_exact}
@@ -47,7 +47,7 @@ def faithfulness(
 
 
 def _effect(
-    model: BagTask, bags: BagSet, before: np.ndarray, after: np.ndarray, labelled: bool
+    model: TargetModel, bags: BagSet, before: np.ndarray, after: np.ndarray, labelled: bool
 ) -> dict[str, Any]:
     if not model.target.labels:
         return {"mean_change": float(np.abs(after - before).mean())}

@@ -64,10 +64,14 @@ def write_in_parts(path: Path, parts: Iterable[pd.DataFrame]) -> None:
                 continue
             safe = table.copy()
             for column in table.select_dtypes(include=["object", "string"]):
-                safe[column] = table[column].astype(object).replace(FORMULA, "'", regex=True)
+                safe[column] = as_spreadsheet_text(table[column])
             # Only with this line ending does the csv module quote a lone carriage return.
             ending = csv.excel.lineterminator
             safe.to_csv(partial, mode="a", header=not number, index=False, lineterminator=ending)
+
+
+def as_spreadsheet_text(cells: pd.Series) -> pd.Series:
+    return cells.astype(object).replace(FORMULA, "'", regex=True)
 
 
 def read_json(path: Path) -> Any:

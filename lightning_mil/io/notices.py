@@ -18,3 +18,7 @@ def notice(notes: Counter[str], message: str, count: int = 1) -> None:
 def listed(values: Iterable[object], most: int = 5) -> str:
     shown = [repr(value[:60]) if isinstance(value, str) else str(value) for value in values]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"

@@ -56,7 +56,6 @@ class Layout:
     bag: str | None = None
     text: str | None = None
     besides: Any = None  # a table of labels, which may lie in the same folder
-    version: int = 2  # 1 left every folder to ``datasets``
 
 
 def read_table(
@@ -77,7 +76,7 @@ def read_table(
     if not isinstance(source, str | int | os.PathLike):
         return _from_dataset("the data set", source)
     path = Path(str(source)).expanduser()
-    if path.is_dir() and (expected.version == 1 or folders.is_data_set(path)):
+    if path.is_dir() and folders.is_data_set(path):
         return _from_hub(str(path))
     if path.is_dir() or (not path.exists() and glob.has_magic(str(path))):
         return _from_folder(path, expected)

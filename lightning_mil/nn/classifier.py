@@ -1,4 +1,4 @@
-"""The MIL classifier and the policy network."""
+"""The MIL classifier."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,12 +30,14 @@ class ReLULayers(nn.Sequential):
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Switch dropout off for a moment. A bare ``eval()`` would last into later epochs."""
-    was_training = module.training
+    if not module.training:
+        yield
+        return
     module.eval()
     try:
         yield
     finally:
-        module.train(was_training)
+        module.train()
 
 
 class SoftThreshold(nn.Module):
@@ -96,7 +98,7 @@ class Classifier(nn.Module):
     def is_additive(self) -> bool:
         return isinstance(self.pooling, Additive)
 
-    def resting_output(self) -> Tensor | None:
+    def prior_output(self) -> Tensor | None:
         """The output of an instance that is far below the threshold, if there is one."""
         last = self.head[-1]
         return last.OFFSET_SPEED * last.offset.float() if isinstance(last, SoftThreshold) else None
@@ -118,19 +120,6 @@ class Classifier(nn.Module):
 
     def forward(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.combine(self.project(features), mask)
-
-
-class Policy(nn.Module):
-    """Gives each instance a logit for being selected."""
-
-    def __init__(self, n_features: int, hidden_sizes: Sequence[int]) -> None:
-        super().__init__()
-        sizes = [n_features, *hidden_sizes]
-        self.hidden = ReLULayers(sizes)
-        self.score = nn.Linear(sizes[-1], 1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return in_fp32(self.score, self.hidden(features)).squeeze(-1)
 
 
 def in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Several small networks that train side by side, and answer as one."""
+"""Small networks that train side by side. One matrix product serves all that are linear."""
 
 from functools import cached_property
 from typing import Any
@@ -7,18 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_mil.errors import InputError
 from lightning_mil.nn.classifier import Classifier, SoftThreshold
-
-
-class Members(nn.ModuleList):
-    """Networks of one shape. Where they are linear, one matrix product serves them all."""
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # The weights of a lone network, as version 1 stored them, are the first member's.
-        for key in [key for key in state_dict if key.startswith(prefix)]:
-            if not (name := key.removeprefix(prefix))[0].isdigit():
-                state_dict[f"{prefix}0.{name}"] = state_dict.pop(key)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+from lightning_mil.nn.policy import MLPPolicy, Policy
 
 
 def _stacked(layers: list[nn.Linear]) -> tuple[Tensor, Tensor]:
@@ -34,22 +25,35 @@ def _together(layers: list[nn.Linear], features: Tensor) -> Tensor:
     return outputs.view(*features.shape[:-1], len(layers), -1).movedim(-2, 0).contiguous()
 
 
-class Policies(Members):
+class Policies(nn.ModuleList):
     """Called, they give the mean of their scores."""
 
-    def each(self, features: Tensor) -> Tensor:
-        """``(members, bags, instances)``."""
+    @classmethod
+    def built(cls, policy: Policy, n_features: int, n_members: int) -> "Policies":
+        members = [policy.unbuilt_copy() for _ in range(n_members)]
+        for member in members:
+            member.build(n_features)
+        return cls(members)
+
+    def each(self, features: Tensor, mask: Tensor) -> Tensor:
+        """``(members, bags, instances)``, in fp32."""
         members: list[Any] = list(self)
-        if len(members[0].hidden):
-            return torch.stack([member(features) for member in members])
-        with torch.autocast(features.device.type, enabled=False):  # as in ``in_fp32``
-            return _together([member.score for member in members], features.float()).squeeze(-1)
+        if type(members[0]) is MLPPolicy and not members[0].hidden_sizes:
+            with torch.autocast(features.device.type, enabled=False):  # as in ``in_fp32``
+                return _together([member.score for member in members], features.float())[..., 0]
+        scores = torch.stack([member(features, mask) for member in members]).float()
+        if scores.shape[1:] != mask.shape:
+            raise InputError(
+                f"{type(members[0]).__name__} must give one score an instance: the shape "
+                f"{tuple(mask.shape)}, not {tuple(scores.shape[1:])}."
+            )
+        return scores.masked_fill(~mask, 0)  # a policy may give padding any score, such as -inf
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.each(features).mean(0)
+    def forward(self, features: Tensor, mask: Tensor) -> Tensor:
+        return self.each(features, mask).mean(0)
 
 
-class Classifiers(Members):
+class Classifiers(nn.ModuleList):
     """They read one selection together as a single ``Classifier`` would."""
 
     @property
@@ -60,8 +64,8 @@ class Classifiers(Members):
     def is_additive(self) -> bool:
         return self.first.is_additive
 
-    def resting_output(self) -> Tensor | None:
-        outputs = [member.resting_output() for member in self]  # type: ignore[operator]
+    def prior_output(self) -> Tensor | None:
+        outputs = [member.prior_output() for member in self]  # type: ignore[operator]
         return None if outputs[0] is None else torch.stack(outputs).mean(0)
 
     @cached_property
@@ -85,7 +89,7 @@ class Classifiers(Members):
             return torch.stack([member.project(features) for member in members])
         return self._thresholded(_together([member.head[1] for member in members], features))
 
-    def leanings(self, features: Tensor, label: int) -> Tensor:
+    def instance_logits(self, features: Tensor, label: int) -> Tensor:
         """``(members, bags, instances)``: one class's additive output, before any threshold."""
         members: list[Any] = list(self)
         end = -1 if isinstance(members[0].head[-1], SoftThreshold) else None

@@ -1,15 +1,12 @@
 """Poolings turn ``(..., instances, features)`` and a mask into ``(..., features)``."""
 
-import inspect
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from lightning_mil.storable import class_path
+from lightning_mil.nn.component import Component
 
 
-class Pooling(nn.Module):
+class Pooling(Component):
     """Base class. A subclass keeps each constructor argument in an attribute of the same name."""
 
     def build(self, n_features: int) -> int:
@@ -18,15 +15,6 @@ class Pooling(nn.Module):
 
     def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
         raise NotImplementedError
-
-    def config(self) -> dict[str, Any]:
-        """This pooling as a config file would name it."""
-        kind = type(self)
-        names = [] if kind.__init__ is nn.Module.__init__ else inspect.signature(kind).parameters
-        return {
-            "class_path": class_path(kind),
-            "init_args": {name: getattr(self, name) for name in names},
-        }
 
 
 def masked_mean(instances: Tensor, mask: Tensor) -> Tensor:

@@ -18,8 +18,13 @@ def keyed_uniform(keys: Tensor, seed: int, n_draws: int) -> Tensor:
     return (((state >> 41) & ((1 << 23) - 1)).float() + 0.5) / (1 << 23)
 
 
-def gumbel(uniform: Tensor) -> Tensor:
-    return -(-uniform.clamp(min=1e-12).log()).log()
+def uniform(mask: Tensor, n_draws: int) -> Tensor:
+    """New uniform numbers, ``(draws, *mask.shape)``."""
+    return torch.rand(n_draws, *mask.shape, device=mask.device, dtype=torch.float32)
+
+
+def gumbel(noise: Tensor) -> Tensor:
+    return -(-noise.clamp(min=1e-12).log()).log()
 
 
 def top(scores: Tensor, mask: Tensor, size: int) -> Selection:
@@ -35,14 +40,14 @@ def first(mask: Tensor, size: int) -> Selection:
     return Selection(torch.arange(taken.shape[-1], device=mask.device).expand_as(taken), taken)
 
 
-def without_replacement(log_weights: Tensor, mask: Tensor, size: int, uniform: Tensor) -> Selection:
-    """One sample for each draw of ``uniform``, by Gumbel top-k."""
-    return top(log_weights + gumbel(uniform), mask, size)
+def without_replacement(log_weights: Tensor, mask: Tensor, size: int, noise: Tensor) -> Selection:
+    """One sample for each draw of uniform ``noise``, by Gumbel top-k."""
+    return top(log_weights + gumbel(noise), mask, size)
 
 
-def with_replacement(log_weights: Tensor, mask: Tensor, size: int, uniform: Tensor) -> Selection:
-    """``size`` independent picks in each sample. ``uniform`` holds ``size`` draws a sample."""
-    picks = top(log_weights + gumbel(uniform), mask, 1).positions
+def with_replacement(log_weights: Tensor, mask: Tensor, size: int, noise: Tensor) -> Selection:
+    """``size`` independent picks in each sample. ``noise`` holds ``size`` draws a sample."""
+    picks = top(log_weights + gumbel(noise), mask, 1).positions
     positions = picks.view(-1, size, len(mask)).transpose(1, 2)
     return Selection(positions, torch.ones_like(positions, dtype=torch.bool))
 

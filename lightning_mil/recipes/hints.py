@@ -1,6 +1,5 @@
 """Finding the misspelt name in arguments that the parser has refused."""
 
-import inspect
 import pkgutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,21 +9,17 @@ import yaml
 
 from lightning_mil import data, nn, tasks
 from lightning_mil.errors import suggest
+from lightning_mil.options import parameters_of
 
 # The options that take a class, and where one that is named without its module is looked for.
-SECTIONS = {"data": data, "model": tasks, "convnet": tasks, "model.pooling": nn}
-
-
-def parameters_of(kind: type) -> set[str]:
-    """The arguments of a class, with those that it hands on to its bases."""
-    names: set[str] = set()
-    for base in kind.__mro__:
-        if "__init__" in vars(base):
-            parameters = inspect.signature(vars(base)["__init__"]).parameters
-            names |= parameters.keys() - {"self", "kwargs"}
-            if "kwargs" not in parameters:
-                break
-    return names
+SECTIONS = {
+    "data": data,
+    "model": tasks,
+    "convnet": tasks,
+    "model.pooling": nn,
+    "model.policy": nn,
+    "model.reward": nn,
+}
 
 
 def misspelling(arguments: Sequence[str], options: set[str]) -> str | None:
@@ -40,7 +35,7 @@ def misspelling(arguments: Sequence[str], options: set[str]) -> str | None:
                 if value != "null" and not Path(value).exists():
                     return f"There is no class {value}. {suggest(value, module.__all__)}"
         elif section in chosen:
-            if name not in (known := parameters_of(chosen[section])) | {"help"}:
+            if name not in (known := parameters_of(chosen[section]).keys()) | {"help"}:
                 owner = chosen[section].__name__
                 return f"{owner} has no option {name!r}. {suggest(name, sorted(known))}"
         elif not any(f"--{key}.".startswith(f"{option}.") for option in options - {"--trainer"}):

@@ -4,20 +4,22 @@ import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import yaml
 from jsonargparse import ArgumentError
+from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_mil import data, tasks
 from lightning_mil.alerts.alarm import Stop
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError, causes
-from lightning_mil.io.files import read_json
 from lightning_mil.io.folders import files_of
+from lightning_mil.options import parameters_of
 from lightning_mil.recipes.hints import misspelling
-from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.recipes.yamls import config_argument, expand_configs
 from lightning_mil.storable import class_path
 
@@ -48,7 +50,7 @@ class RecipeParser(LightningCLI):
         add_options: Callable[[LightningArgumentParser], None] = lambda parser: None,
     ) -> None:
         self._add_options, self._given = add_options, list(args)
-        self._args = [config_argument(DEFAULT_CLASSES), *expand_configs(args)]
+        self._args = [config_argument(DEFAULT_CLASSES), *expand_configs(_with_truth_values(args))]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(
@@ -102,16 +104,9 @@ class RecipeParser(LightningCLI):
             built = self.parser.instantiate_classes(self.config)
         except ValueError as error:
             raise next((e for e in causes(error) if isinstance(e, InputError)), error) from None
-        recipe = Recipe(
-            built.data, built.model, built.blend, built.convnet, built.trainer.as_dict()
-        )
-        recipe.alert = {k: v for k, v in built.alert.items() if v is not None} or None
-        for config in self._args:  # a run's own config repeats it, with the defaults of its day
-            if config.startswith("--config=") and config.endswith("config.yaml"):
-                run = Path(config.partition("=")[2]).with_name("run.json")
-                if isinstance(stored := read_json(run), dict) and "identity" in stored:
-                    recipe = recipe.of_version(stored["format_version"])
-        return recipe
+        alert = {name: value for name, value in built.alert.items() if value is not None}
+        model = with_blend_and_alert(built.model, built.blend, alert)
+        return Recipe(built.data, model, built.convnet, built.trainer.as_dict())
 
     def as_dict(self) -> dict[str, Any]:
         """Everything needed to repeat the run, from any working directory."""
@@ -131,6 +126,11 @@ class RecipeParser(LightningCLI):
         named += [value for option, value in pairwise(self._given) if option in ("--config", "-c")]
         return [Path(name).expanduser() for name in named if "\n" not in name]
 
+    def flags(self) -> set[str]:
+        """The keys that were typed as options, and did not come from a config."""
+        keys = (each[2:].partition("=")[0] for each in self._given if each.startswith("--"))
+        return {key.replace(".init_args", "").removesuffix("+") for key in keys}
+
     def given(self) -> dict[str, Any]:
         """Only what the user set, without any defaults."""
         config = self.parser.parse_args(self._args, defaults=False)
@@ -139,6 +139,27 @@ class RecipeParser(LightningCLI):
 
 def recipe_of(config: dict[str, Any]) -> Recipe:
     return RecipeParser([config_argument(config)]).recipe()
+
+
+def _with_truth_values(args: Sequence[str]) -> list[str]:
+    """A yes-or-no option without a value means true."""
+    owners = [
+        *(getattr(module, name) for module in (data, tasks) for name in module.__all__),
+        Trainer,
+    ]
+    each = (parameter for owner in owners for parameter in parameters_of(owner).values())
+    switches = {
+        p.name for p in each if {*(get_args(p.annotation) or [p.annotation])} - {NoneType} == {bool}
+    }
+    return [
+        f"{argument}=true"
+        if argument.startswith("--")
+        and following.startswith("-")
+        and argument[2:].rpartition(".")[2] in {*switches, "hide_text"}
+        and "=" not in argument
+        else argument
+        for argument, following in pairwise([*args, "--"])
+    ]
 
 
 def _absolute(value: Any) -> Any:

@@ -1,32 +1,32 @@
 """What to train on what."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.store.migrations import BLEND_OF_VERSION_1
-from lightning_mil.tasks import BagTask, DocumentConvNet, FineTunedMIL, ReinforcedMIL
-from lightning_mil.tasks.base import NO_READER
+from lightning_mil.model.fitting import NO_ALERTS
+from lightning_mil.tasks import BagTask, DocumentConvNet
+from lightning_mil.tasks.checks import check_targets, check_task
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
-    """``trainer`` holds the arguments of ``Trainer``, and ``blend`` stands in for the model's."""
+    """``trainer`` holds the arguments of ``Trainer``."""
 
     data: BagDataModule
     model: BagTask
-    blend: Sequence[BlendPart] | None = None
     convnet: DocumentConvNet | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
-    version: int = 2  # of the work that this goes on with, which decides the defaults
-    alert: dict[str, Any] | None = None  # stands in for the model's
+    shares_data: bool = False  # with other methods, which may use an encoder that it does not
 
     def check(self) -> None:
-        """Refuse what would fail later, before anything is embedded or written."""
+        """Refuse what would fail later or be ignored, before anything is embedded or written."""
         if isinstance(self.model, DocumentConvNet):
             raise InputError(
                 "DocumentConvNet trains an encoder: give it as --convnet, not --model."
@@ -39,59 +39,47 @@ class Recipe:
                 "accumulate, when fine-tuning, with --model.accumulate."
             )
         self.check_targets()
-        if "reader" in self.blend_parts and not (self.data.static and self.members > 1):
-            raise InputError(NO_READER)
-        self.data.follow(None, {})
-        with self.applied() as task:
-            task.check_alert(self.data.split.to_predict)
+        self.model.check(self.data)
+        if self.convnet:
+            if self.convnet.blend_parts or self.convnet.interval:
+                raise InputError("A ConvNet that is an encoder takes no blend and no interval.")
+            check_task(self.convnet, self.data.with_options(trains_on_verdicts=False), "convnet")
+            if not self.shares_data:
+                self.data.refuse_encoder_options("--convnet trains the encoder")
 
     def check_targets(self) -> None:
         for model in filter(None, (self.model, self.convnet)):
-            model.check_targets([outcome.name for outcome in self.data.outcomes])
+            check_targets(model, self.data)
 
-    def of_version(self, version: int) -> "Recipe":
-        return replace(self, version=min(version, self.version), data=self.data.of_version(version))
+    def check_encoder(self) -> None:
+        """Fail early on one that cannot be loaded. It touches no GPU, which would bar a fork."""
+        embedding = self.data.embedding
+        if not (self.convnet or embedding.loaded) and self.data.corpus.features is None:
+            embedding.load(torch.device("cpu"))
 
-    @property
-    def blend_parts(self) -> list[BlendPart]:
-        own = self.model.hparams.get("blend")
-        if self.blend is not None and own is not None and list(self.blend) != list(own):
-            raise InputError(
-                f"The blend is given twice: as {self.blend}, and the model's as {own}."
-            )
-        if self.blend is None and own is None and self.version == 1:
-            known = ["calibration"] if isinstance(self.model, FineTunedMIL) else BLEND_OF_VERSION_1
-            return [part for part in self.model.default_blend if part in known]
-        return self.model.checked_blend(
-            self.model.blend_parts if self.blend is None else self.blend
-        )
+    def untrained(self) -> "Recipe":
+        """For one of several fits. A callback, like a model, keeps what a fit has left in it."""
+        convnet = self.convnet and self.convnet.with_options()
+        trainer = self.trainer | {"callbacks": copy.deepcopy(self.trainer.get("callbacks"))}
+        return replace(self, model=self.model.with_options(), convnet=convnet, trainer=trainer)
 
-    @property
-    def members(self) -> int:
-        if isinstance(self.model, ReinforcedMIL):
-            return self.model.hparams["members"] or (
-                1 if self.version == 1 else self.model.default_members
-            )
-        return 1
 
-    @contextmanager
-    def applied(self) -> Iterator[BagTask]:
-        """The model with this recipe's settings. They do not outlast it."""
-        task = self.model
-        own = (task.blend_parts, task.members, task.alert)
-        task.blend_parts, task.members = self.blend_parts, self.members
-        task.alert = (task.alert or {}) | self.alert if self.alert else task.alert
-        try:
-            yield task
-        finally:
-            task.blend_parts, task.members, task.alert = own
-
-    def settled(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The config, with any defaults of an earlier version written out."""
-        if self.version > 1 or not isinstance(self.model, ReinforcedMIL):
-            return config
-        arguments = config["model"]["init_args"] | {"members": self.members}
-        return config | {
-            "blend": self.blend_parts,
-            "model": config["model"] | {"init_args": arguments},
-        }
+def with_blend_and_alert(
+    model: BagTask, blend: Sequence[BlendPart] | None, alert: dict[str, Any] | None = None
+) -> BagTask:
+    """Itself, or a copy that has these options too, and any weights that it has just loaded."""
+    own, changes = model.options["blend"], dict[str, Any]()
+    if blend is not None and own is not None and list(blend) != list(own):
+        raise InputError(f"The blend is given twice: as {blend}, and the model's as {own}.")
+    if blend is not None and own is None:
+        changes["blend"] = blend
+    if alert and "alert" not in model.options:
+        raise InputError(NO_ALERTS)
+    if alert:
+        changes["alert"] = (model.alert or {}) | alert
+    if not changes:
+        return model
+    changed = model.with_options(**changes)
+    if model.has_loaded_weights:
+        changed.load_state_dict(model.state_dict())
+    return changed

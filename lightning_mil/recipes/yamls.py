@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from lightning_mil.errors import InputError, suggest
+from lightning_mil.store.migrations import upgrade_config
 
 PACKAGE = Path(__file__).parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
@@ -34,7 +35,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not YAML: {' '.join(str(error).split())[:200]}") from error
     if not isinstance(content, dict):
         raise InputError(f"{file} must hold keys and values.")
-    return content
+    return upgrade_config(content, file)
 
 
 def layers_of(file: Path, depth: int = 0) -> Iterator[dict[str, Any]]:
@@ -63,8 +64,9 @@ def expand_configs(args: Sequence[str]) -> list[str]:
             expanded.append(argument)
             continue
         file = find_yaml(value if has_value else next(remaining, ""))
-        if "include" in read_yaml(file):
-            expanded += map(config_argument, layers_of(file))
-        else:
+        # The parser finds paths beside a file that it reads itself.
+        if (layers := [*layers_of(file)]) == [yaml.safe_load(file.read_bytes())]:
             expanded.append(f"--config={file}")
+        else:
+            expanded += map(config_argument, layers)
     return expanded

@@ -7,8 +7,9 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,27 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from lightning_mil.bags import BagSet
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.view import DataView, Placement
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import read_json, write_json, write_text
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.identity import difference, identity_of
+from lightning_mil.runs.identity import (
+    Identity,
+    begun_by_earlier_release,
+    data_identity,
+    identity_of,
+    require_same,
+)
 from lightning_mil.runs.scoring import evaluate, fit_baseline, outputs_by_part
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE
+from lightning_mil.store import migrations
 from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 3
 EXTRAS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
 OF_MODELS: tuple[str, ...] = (
     "witness_recall",
@@ -50,57 +58,40 @@ class Cell:
     file: Path
     progress: str  # its place among all cells
 
+    @property
+    def started(self) -> Path:
+        """Holds its identity while it is worked on, in the folder of its checkpoints."""
+        return self.file.with_suffix("") / "started.json"
+
+    def identity(self, recipe: Recipe) -> Identity:
+        if self.method in BASELINES:
+            return data_identity(recipe.data)
+        if not self.file.exists():
+            recipe.check()
+        return identity_of(recipe)
+
     def run(self, recipe: Recipe) -> None:
         """Unless it is done, or another worker has it."""
-        recipe.trainer = (
-            recipe.trainer | ONE_DEVICE | {"logger": recipe.trainer.get("logger") or False}
-        )
-        identity = identity_of(recipe)
-        if self.method in BASELINES:
-            identity = {key: identity[key] for key in ("seed", "data")}
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(self.file.with_suffix(".lock"), blocking=False):
-                self._claimed(recipe, identity)
-        except Timeout:
-            return
+        claim({self: (identity := self.identity(recipe))})
+        with suppress(Timeout), FileLock(self.file.with_suffix(".lock"), blocking=False):
+            if not self.file.exists():
+                result = {"tests": self._timed(recipe, self.started.parent)}
+                write_text(self.file, json.dumps(migrations.record_of("cell", identity) | result))
+            shutil.rmtree(self.started.parent, ignore_errors=True)
 
     def tests(self) -> list[Test]:
-        """None yet, if it is not done. Before version 3, a cell was one test."""
-        stored = read_json(self.file)
-        return list(stored.get("tests", [stored])) if stored else []
-
-    def _claimed(self, recipe: Recipe, identity: dict[str, Any]) -> None:
-        work = self.file.with_suffix("")
-        for record in (self.file, work / "started.json"):
-            if record.exists() and not (stored := read_json(record)):
-                log.warning("%s is damaged, so that cell is run again.", record)
-                record.unlink()
-                shutil.rmtree(work, ignore_errors=True)
-            elif record.exists():
-                require_known_format(record, stored["format_version"], FORMAT_VERSION)
-                if key := difference(stored["identity"], identity):
-                    raise InputError(f"{record} was run with another {key}. Choose another --out.")
-        if self.file.exists():
-            return
-        if self.method not in BASELINES:
-            recipe.check()
-        result = {
-            "format_version": FORMAT_VERSION,
-            "defaults": recipe.version,
-            "identity": identity,
-        }
-        write_json(work / "started.json", result)
-        write_text(self.file, json.dumps(result | {"tests": self._timed(recipe, work)}))
-        shutil.rmtree(work)
+        """None yet, if it is not done."""
+        return migrations.tests_in(stored) if (stored := read_json(self.file)) else []
 
     def _timed(self, recipe: Recipe, work: Path) -> list[Test]:
-        training = None if self.method in BASELINES else Training(recipe, work)
-        if training and not recipe.convnet:
-            recipe.data.run_on(training.trainer.strategy.root_device)
-            recipe.data.embed()  # shared by all methods, so it counts towards none
+        alone = ONE_DEVICE | {"logger": recipe.trainer.get("logger") or False}
+        training = None
+        if self.method not in BASELINES:
+            training = Training(replace(recipe, trainer=recipe.trainer | alone).untrained(), work)
+        if training and not recipe.convnet:  # shared by all methods, so it counts towards none
+            DataView(recipe.data, Placement(training.trainer.strategy.root_device)).bags("train")
         started = time.perf_counter()
-        tests = list(self._of_model(training) if training else self._of_baseline(recipe))
+        tests = list(self._of_model(training) if training else self._of_baseline(recipe.data.split))
         seconds, shown = round(time.perf_counter() - started, 2), []
         for test in tests:
             row, metric = test["row"], target_of(test).headline
@@ -111,10 +102,9 @@ class Cell:
         log.info("%s: %s (%.0f s)", where, ", ".join(shown), seconds)
         return tests
 
-    def _of_baseline(self, recipe: Recipe) -> Iterator[Test]:
-        data, targets = recipe.data, recipe.data.split.to_predict
-        baselines = fit_baseline(self.method, data, recipe.version)
-        sides = (targets.known(data.bags(split)) for split in ("val", "test"))
+    def _of_baseline(self, split: SplitCorpus) -> Iterator[Test]:
+        targets, baselines = split.targets, fit_baseline(self.method, split)
+        sides = (targets.labelled(split.bags(name)) for name in ("val", "test"))
         for target, baseline, (_, val), (_, bags) in zip(targets, baselines, *sides, strict=True):
             checked = target.measure(target.headline, baseline.outputs(val), val.targets)
             yield self._test(
@@ -124,14 +114,14 @@ class Cell:
     def _of_model(self, training: Training) -> Iterator[Test]:
         """With covariates, the method's own name stands for the language alone."""
         with without_epochs():
-            task = training.run()
-        assert task is not None
-        data, targets = training.data, task.targets
-        reading = task.read_all(tested := data.served("test"))
-        metrics = prefixed("val", evaluate(task, "val", data.split.corpus, data.served("val")))
-        metrics |= prefixed("test", evaluate(task, "test", data.split.corpus, tested, reading))
-        for model, bags, own in task.apart(tested, reading):
-            target, parts = model.target, outputs_by_part(model, bags, own)
+            task, data, history = training.run_alone()
+        model, corpus, targets = task.model, data.split.corpus, task.model.targets
+        output = model.read(tested := data.bags("test"))
+        metrics = prefixed("val", evaluate(model, "val", corpus, data.bags("val")))
+        metrics |= prefixed("test", evaluate(model, "test", corpus, tested, output))
+        for own, bags, own_output in model.by_target(tested, output):
+            target, parts = own.target, outputs_by_part(own, bags, own_output)
+            epochs = [targets.own(target, each, "val") for each in history.get("main", [])]
             names = {
                 "language": self.method,
                 "controls": "controls",
@@ -142,8 +132,8 @@ class Cell:
                 name = names[part] if len(parts) > 1 else self.method
                 test = self._test(name, target, bags, parts[part], checked, len(targets))
                 if part != "controls":
-                    test["margin"] = task.margin(model, is_controlled=name != self.method)
-                    test["epochs"] = task.best_epoch(target) + 1
+                    test["margin"] = own.margin(model.interval, is_controlled=name != self.method)
+                    test["epochs"] = _best_epoch(epochs, task.main_phase.warmup_epochs) + 1
                     scores = targets.own(target, metrics, "test")
                     test["row"] |= {key: scores[key] for key in OF_MODELS if key in scores}
                 if name != self.method:  # validation scores the language alone
@@ -175,17 +165,47 @@ class Cell:
         }
 
 
+def claim(identities: Mapping[Cell, Identity]) -> None:
+    """Check that these cells hold no other work, and give each new one its identity.
+
+    So two commands with different options can never fill in each other's cells.
+    """
+    (folder := next(iter(identities)).file.parent).mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "claim.lock"):
+        new = [cell for cell, identity in identities.items() if not _is_claimed(cell, identity)]
+        for cell in new:
+            write_json(cell.started, migrations.record_of("cell", identities[cell]))
+
+
+def _is_claimed(cell: Cell, identity: Identity) -> bool:
+    for file in (cell.started, cell.file):  # in this order, since a worker may be finishing it
+        if stored := read_json(file):
+            require_same("cell", stored, identity, file)
+            return True
+        if file.exists():
+            log.warning("%s is damaged, so that cell is run again.", file)
+            file.unlink()
+            shutil.rmtree(cell.started.parent, ignore_errors=True)
+    return False
+
+
+def refuse_to_mix_releases(out: Path, cells: Iterable[Cell]) -> bool:
+    """An earlier release's work opens if it has all these cells. True if it is such work."""
+    files = [*out.glob("cells/[!.]*.json"), *out.glob("cells/*/started.json")]
+    records = ((read_json(file), file) for file in files)
+    is_earlier = any(own and migrations.is_of_earlier_release("cell", own, f) for own, f in records)
+    if is_earlier and not all(cell.tests() for cell in cells):
+        raise begun_by_earlier_release(out)
+    return is_earlier
+
+
 def target_of(test: Test) -> Target:
-    if "target" in test:
-        return Target.of(**test["target"])
-    return Target.of([str(number) for number in range(test["n_classes"])])
+    return Target.of(**test["target"])
 
 
-def defaults_in(out: Path) -> int:
-    """Work that an earlier release began goes on with that release's defaults."""
-    begun = map(read_json, [*out.glob("cells/[!.]*.json"), *out.glob("cells/*/started.json")])
-    found = (stored.get("defaults", stored["format_version"]) for stored in begun if stored)
-    return int(min([Recipe.version, *found]))
+def _best_epoch(epochs: list[dict[str, float]], warmup_epochs: int) -> int:
+    first = max(min(warmup_epochs, len(epochs) - 1), 0)
+    return first + int(np.argmax([each.get("score", -np.inf) for each in epochs[first:]] or [0]))
 
 
 def distinct(tests: list[Test]) -> list[Test]:

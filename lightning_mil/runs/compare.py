@@ -1,6 +1,7 @@
 """Methods by seeds by folds, on the same splits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any
 import pandas as pd
 
 from lightning_mil.data import BagDataModule
-from lightning_mil.errors import require_positive
+from lightning_mil.errors import InputError, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.cells import Cell, defaults_in, distinct
+from lightning_mil.runs.cells import Cell, distinct, refuse_to_mix_releases
 from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.methods import file_names, method_arguments
+from lightning_mil.runs.methods import file_names, method_arguments, refuse_unused
 from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.summary import out_of_fold, write_summary
 from lightning_mil.runs.workers import in_parallel
@@ -26,11 +27,15 @@ def compare(
 ) -> pd.DataFrame | None:
     """Run what is missing. Return the summary, or None while other workers still hold cells."""
     require_positive(folds=folds, seeds=seeds, methods=len(methods))
-    names, given, data = file_names(methods), cli.given(), cli.recipe().data
+    names, given, data = file_names(methods), cli.given(), (recipe := cli.recipe()).data
     arguments = {method: method_arguments(method, given) for method in methods}
-    for method in [name for name in methods if name not in BASELINES and len(data.outcomes) > 1]:
-        RecipeParser(arguments[method]).recipe().check_targets()
-    first_seed, cells = int(cli.config.seed_everything), {}
+    recipes = [RecipeParser(arguments[name]).recipe() for name in methods if name not in BASELINES]
+    for each in recipes:
+        each.check_targets()
+    refuse_unused(cli.flags(), recipe, recipes)
+    require_no_other_folds(data, folds)
+    any_takes_verdicts = any(each.model.takes_verdicts for each in recipes)
+    first_seed, cells = data.seed if data.has_own_seed else int(cli.config.seed_everything), {}
     places = list(product(range(first_seed, first_seed + seeds), range(folds), methods))
     for number, (seed, fold, method) in enumerate(places, 1):
         file = out / "cells" / f"{names[method]}-seed{seed}-fold{fold}.json"
@@ -39,9 +44,9 @@ def compare(
             *(f"--seed_everything={seed}", f"--data.seed={seed}"),
             *(f"--data.folds={folds}", f"--data.fold={fold}"),
         ]
-    version = defaults_in(out)
+    refuse_to_mix_releases(out, cells)
     with OutFolder(out, "compare", data.sources()).claimed(shared=True):
-        in_parallel(partial(_work, cells, version), jobs)
+        in_parallel(partial(_work, cells, any_takes_verdicts), jobs)
     finished = [tests for cell in cells if (tests := cell.tests())]
     if not finished:
         return None
@@ -52,16 +57,26 @@ def compare(
     return summary if len(finished) == len(cells) else None
 
 
-def _work(cells: dict[Cell, list[str]], version: int, job: int) -> None:
+def _work(cells: dict[Cell, list[str]], any_takes_verdicts: bool, job: int) -> None:
     shared = _SharedData()
     for number, (cell, arguments) in enumerate(cells.items()):
         cli = RecipeParser(arguments)
-        recipe = cli.recipe().of_version(version)
-        recipe.data = shared.like(recipe.data, cli.as_dict()["data"])
+        recipe = cli.recipe()
+        data = shared.like(recipe.data, cli.as_dict()["data"])
+        data.check()
+        notes = data.split.corpus.notes
+        if any_takes_verdicts and not recipe.model.takes_verdicts:
+            data = data.with_options(trains_on_verdicts=False)
         if number == job == 0:
-            log_notes(recipe.data.split.corpus.notes)
-            write_json(cell.file.parents[1] / "data.json", +recipe.data.split.corpus.notes)
-        cell.run(recipe)
+            log_notes(notes)
+        cell.run(replace(recipe, data=data, shares_data=True))
+        if number == job == 0:
+            write_json(cell.file.parents[1] / "data.json", +notes)
+
+
+def require_no_other_folds(data: BagDataModule, folds: int) -> None:
+    if data.folds not in (1, folds) or data.fold:
+        raise InputError("--data.folds and --data.fold have no effect here. Give --folds.")
 
 
 class _SharedData:
@@ -77,6 +92,6 @@ class _SharedData:
                 return previous
             same_fold = config["init_args"] | {"fold": previous.fold}
             if config | {"init_args": same_fold} == previous_config:
-                data = previous.on_fold(data.folds, data.fold)
+                data = previous.with_options(fold=data.fold)
         self.last = (data, config)
         return data

@@ -18,18 +18,19 @@ BAGS_TO_SHOW = 3
 
 def show_selection(recipe: Recipe, run: Path) -> tuple[float, str]:
     """The test score of a classifier that reads as many random texts, and some picks as text."""
-    data, model = recipe.data, ModelFolder(run).load()[0]
-    at_random = SupervisedMIL(selection="random", bag_size=model.hparams["bag_size"])
+    task = ModelFolder(run).load()[0]
+    at_random = SupervisedMIL(selection="random", bag_size=task.options["bag_size"])
     with without_epochs():
-        baseline = Training(Recipe(data, at_random), run / "random-selection").run()
-    assert baseline is not None
-    bags = data.served("test")
-    random_score = evaluate(baseline, "test", data.split.corpus, bags)["macro_f1"]
+        baseline, data, _ = Training(
+            Recipe(recipe.data, at_random), run / "random-selection"
+        ).run_alone()
+    bags, model = data.bags("test"), task.model
+    random_score = evaluate(baseline.model, "test", data.split.corpus, bags)["macro_f1"]
 
-    corpus, evidence = data.split.corpus.subset(data.split.members("test")), explain(model, bags)
+    corpus, evidence = data.split.corpus_of("test"), explain(model.only, bags)
     table = evidence_table(model.targets, corpus, [evidence])
     table["witness"] = corpus.instances["witness"]
-    predictions = model.predictions([evidence.reading])
+    predictions = model.predictions([evidence.output])
     lines = ["Selected in the first test bags that hide modern sentences (* marks those):"]
     for bag in np.flatnonzero(corpus.bags["label"] == "mixed")[:BAGS_TO_SHOW]:
         name, prediction, probability = predictions.loc[bag, ["bag", "prediction", "p_mixed"]]

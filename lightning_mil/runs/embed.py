@@ -36,17 +36,18 @@ def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job
     recipe = recipe_of(config)
     # Whatever launched this process, it works alone.
     alone = ONE_DEVICE | {"plugins": [LightningEnvironment()]}
-    data, device = recipe.data, make_trainer(recipe.trainer | alone).strategy.root_device
+    data = recipe.data.with_options(needs_labels=False)
+    device = make_trainer(recipe.trainer | alone).strategy.root_device
     if device.type == "cuda" and jobs == 1:
         rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
         device = torch.device("cuda", rank % torch.cuda.device_count())
-    data.run_on(device)
-    data.needs_labels = False
-    corpus, encoder = data.corpus, data.encoder
-    if encoder is None or corpus.texts is None:
+    data.check()
+    corpus, embedding = data.corpus, data.embedding
+    if corpus.features is not None or corpus.texts is None:
         raise InputError("This table has its own features, so there is nothing to embed.")
+    encoder = embedding.load(device)
     check_script(corpus, encoder)
-    cache = FeatureCache(data.cache_dir, encoder.to(device))
+    cache = FeatureCache(embedding.cache_dir, encoder.to(device))
     part = (shard + job * n_shards, n_shards * jobs)
     count = cache.fill(corpus.texts, corpus.keys, part, progress=job == 0)
     if job == 0:

@@ -11,31 +11,35 @@ import yaml
 
 from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.errors import InputError, ModelWarning, require_known_format
-from lightning_mil.evaluation.baselines import BASELINES
+from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.cautions import nothing_selected
-from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import read_json, write_json, write_table, write_text
 from lightning_mil.io.folders import written_in
+from lightning_mil.model.output import ModelOutput
 from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.recipes.yamls import read_yaml
+from lightning_mil.reports.run import check_evidence, write_report
 from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.explanation import write_tables
-from lightning_mil.runs.identity import difference, identity_of
+from lightning_mil.runs.identity import (
+    Identity,
+    begun_by_earlier_release,
+    identity_of,
+    require_same,
+)
 from lightning_mil.runs.outputs import OutFolder
-from lightning_mil.runs.scoring import beside_baselines, evaluate, fit_baseline
-from lightning_mil.runs.training import Training
+from lightning_mil.runs.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
+from lightning_mil.runs.training import Trained, Training
+from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.targets import Target
-from lightning_mil.tasks import BagTask
-from lightning_mil.tasks.reading import Reading
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2
 
 
 def fit_run(
@@ -43,23 +47,22 @@ def fit_run(
 ) -> dict[str, float] | None:
     """Train, test once and write the run, or go on with it. Only the first process gets metrics."""
     folder = OutFolder(out, "fit", recipe.data.sources(), without=[] if config else ["config.yaml"])
-    if stored := _begun(out):
-        recipe = recipe.of_version(stored["format_version"])
-    recipe.check()
     training = Training(recipe, out)
-    if not training.trainer.is_global_zero:
-        if not _finished(recipe, out):
-            training.run()
+    is_first = training.trainer.is_global_zero
+    if is_first:
+        folder.check()
+    if metrics := _finished(recipe, out, hide_text):
+        if is_first:
+            log.warning("%s is already finished, and stays as it is.", out)
+        return metrics if is_first else None
+    recipe.check()
+    if not is_first:
+        training.run()
         return None
-    folder.check()
-    if metrics := _finished(recipe, out):
-        log.warning("%s is already finished, and stays as it is.", out)
-        return metrics
-    if not recipe.convnet:
-        recipe.data.check_encoder()
+    recipe.check_encoder()
     with folder.claimed():
         # Another fit may have written here before this one had the lock.
-        return _finished(recipe, out) or _fit(training, config, hide_text)
+        return _finished(recipe, out, hide_text) or _fit(training, config, hide_text)
 
 
 def read_run(run: Path) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def read_run(run: Path) -> dict[str, Any]:
             f"{run / 'run.json'} is missing or damaged, so nothing tells what {run} was trained "
             "on. Restore it, or fit into another --out. Its model folder still predicts."
         )
-    require_known_format(run, stored["format_version"], FORMAT_VERSION)
+    migrations.is_of_earlier_release("run", stored, run)  # refuses a later one
     return stored
 
 
@@ -80,78 +83,91 @@ def _begun(out: Path) -> dict[str, Any] | None:
     return read_run(out) if has_work and is_ours else None
 
 
-def _finished(recipe: Recipe, out: Path) -> dict[str, float] | None:
+def _identity(recipe: Recipe, hide_text: bool) -> Identity:
+    return identity_of(recipe) | {"hide_text": hide_text or None}
+
+
+def _finished(recipe: Recipe, out: Path, hide_text: bool) -> dict[str, float] | None:
     """The metrics, if the run is whole. Work with other settings is never overwritten."""
     if not (stored := _begun(out)):
         return None
-    if key := difference(stored["identity"], identity_of(recipe)):
-        raise InputError(
-            f"{out} holds a run with another {key}. Choose another --out, or delete it."
-        )
+    metrics, manifest = _whole_run(out)
+    is_earlier = migrations.is_of_earlier_release("run", stored, out)
+    if is_earlier and not metrics:
+        raise begun_by_earlier_release(out)
+    config = read_yaml(out / "config.yaml") if is_earlier and is_there(out / "config.yaml") else {}
+    require_same("run", stored, identity := _identity(recipe, hide_text), out, config)
+    if "identity" in manifest.get("record", {}):
+        require_same("run", manifest["record"], identity, out / "model")
+    return metrics
+
+
+def _whole_run(out: Path) -> tuple[dict[str, float] | None, dict[str, Any]]:
+    """Its metrics and its model's manifest, unless one of them is missing or damaged."""
     if not is_there(out / "metrics.json"):
-        return None
+        return None, {}
     try:
-        check_files(out / "model")
+        manifest = check_files(out / "model")
         if metrics := read_json(out / "metrics.json"):
-            return dict(metrics)
+            return dict(metrics), manifest
         log.warning("%s is damaged, and is written again.", out / "metrics.json")
     except InputError as damage:
         log.warning("%s", damage)
-    return None
+    return None, {}
 
 
 def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> dict[str, float]:
-    recipe, out, split = training.recipe, training.folder, training.data.split
-    write_json(
-        out / "run.json", {"format_version": recipe.version, "identity": identity_of(recipe)}
-    )
+    recipe, out, split = training.recipe, training.folder, training.recipe.data.split
+    write_json(out / "run.json", run := migrations.record_of("run", _identity(recipe, hide_text)))
     if config:
-        write_text(out / "config.yaml", yaml.safe_dump(recipe.settled(config), sort_keys=False))
+        write_text(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
     write_table(out / "splits.csv", split.table())
     log_notes(split.corpus.notes)
     known_notes = Counter(split.corpus.notes)
-    task = training.run()
-    assert task is not None
-    training.data.embed()
+    trained = training.run_alone()
+    trained.data.bags("test")  # a resumed run may not have embedded yet
     log_notes(split.corpus.notes - known_notes)
-    with recipe.applied():
-        return _finish(training, task, out, hide_text)
+    return _finish(trained, run, out, hide_text)
 
 
-def _finish(training: Training, task: BagTask, out: Path, hide_text: bool) -> dict[str, float]:
-    data, split = training.data, training.data.split
+def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -> dict[str, float]:
+    task, data, history = trained
+    model, split = task.model, data.split
     log.info("Testing, beside the baselines")
-    corpus, test = split.corpus.subset(split.members("test")), data.bags("test")
-    evidence = [explain(model, test) for model in task.per_target]
-    reading = Reading.beside([own.reading for own in evidence])
-    names = BASELINES if corpus.texts is not None else ["majority"]
-    baselines = {name: fit_baseline(name, data, training.recipe.version) for name in names}
-    metrics = prefixed("val", evaluate(task, "val", split.corpus, data.bags("val")))
-    metrics |= prefixed("test", evaluate(task, "test", split.corpus, test, reading))
-    metrics |= prefixed("test", beside_baselines(task, test, reading, baselines))
-    record: dict[str, Any] = {
-        "history": training.history,
+    corpus, test = split.corpus_of("test"), data.bags("test")
+    evidence = [explain(own, test) for own in model]
+    output = ModelOutput.beside([own.output for own in evidence])
+    baselines = {name: fit_baseline(name, split) for name in baseline_names(corpus)}
+    metrics = prefixed("val", evaluate(model, "val", split.corpus, data.bags("val")))
+    metrics |= prefixed("test", evaluate(model, "test", split.corpus, test, output))
+    metrics |= prefixed("test", beside_baselines(model, test, output, baselines))
+    record: dict[str, Any] = run | {
+        "history": history,
         "metrics": metrics,
         "notes": dict(+split.corpus.notes),
         "splits": dict(Counter(split.splits)),
         "duplicates": _duplicates(split),
         "warnings": [
             f"{target.name}: " * (len(evidence) > 1) + message
-            for target, own in zip(task.targets, evidence, strict=True)
+            for target, own in zip(model.targets, evidence, strict=True)
             for message in _warnings(
-                target, own.outputs[0], task.targets.own(target, metrics, "test")
+                target, own.outputs[0], model.targets.own(target, metrics, "test")
             )
         ],
     }
-    if task.alert is not None and (shortfall := task.alarm.shortfall(AlertGoal.of(task.alert))):
+    if task.alert is not None and (
+        shortfall := model.only.alarm.shortfall(AlertGoal.of(task.alert))
+    ):
         record["shortfall"] = shortfall
     save_model(task, data.encoder, record, out / "model")
     save_baselines(baselines, out)
     write_json(out / "data.json", record["notes"])
-    write_tables(task, reading, examined := examine(task, corpus, evidence, labelled=True), out)
-    write_report(out / "report.html", task, record, examined, metrics, [], False, hide_text)
+    write_tables(
+        model, output, examined := check_evidence(model, corpus, evidence, labelled=True), out
+    )
+    write_report(out / "report.html", model, record, examined, metrics, [], False, hide_text)
     write_json(out / "metrics.json", metrics)  # last, since it marks the run as finished
-    if remark := nothing_selected(task, test):
+    if remark := nothing_selected(model.first.network.selection_size, test):
         log.info("%s", remark)
     for message in record["warnings"]:
         warnings.warn(message, ModelWarning, stacklevel=2)

@@ -1,60 +1,138 @@
-"""Telling whether stored work was done with the same data and settings."""
+"""A run's identity: everything that can change its results. Stored work is checked against it."""
 
+import hashlib
 import inspect
 import json
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ModelSummary, ProgressBar, Timer
+from pytorch_lightning.plugins import Precision
 
+from lightning_mil.data import BagDataModule
+from lightning_mil.errors import InputError
+from lightning_mil.options import parameters_of
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.store.folder import task_config
+from lightning_mil.runs.trainers import as_list
+from lightning_mil.storable import class_path, plain
+from lightning_mil.store import migrations
+from lightning_mil.store.migrations import NO_EFFECT, WorkKind
+from lightning_mil.tasks import BagTask
+from lightning_mil.tasks.checks import ignored_options
 
+# A job may go on with other hardware, and with another time limit.
 HARDWARE = ("accelerator", "devices", "num_nodes", "strategy")
-NO_EFFECT_ON_RESULTS = (*HARDWARE, "logger", "callbacks", "enable_progress_bar", "max_time")
-# What work was done with before these were settings.
-MODEL_UNLESS_STORED: dict[str, Any] = {"model.members": 1, "model.alert": None}
-CONVNET_UNLESS_STORED = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True}
+NO_EFFECT_ON_RESULTS = (*HARDWARE, "logger", "enable_progress_bar", "max_time")
+Identity = dict[str, Any]
 
 
-def identity_of(recipe: Recipe) -> dict[str, Any]:
-    """What must be the same for a run to be the same run."""
-    with recipe.applied() as task:
-        data, model = recipe.data, task_config(task)
-    convnet = recipe.convnet and task_config(recipe.convnet)
-    if convnet:
-        del convnet["init_args"]["blend"], convnet["init_args"]["interval"]
-    defaults = {name: p.default for name, p in inspect.signature(Trainer).parameters.items()}
-    trainer = {
+def data_identity(data: BagDataModule) -> Identity:
+    """All that a baseline depends on."""
+    split = data.split
+    columns = data.table_settings() | {"targets": [*map(asdict, split.targets)]}
+    identity = {"seed": data.seed, "data": split.fingerprint, "data.columns": columns}
+    hashes = {f"data.{role}": digest for role, digest in split.corpus.further_hashes.items()}
+    return dict(json.loads(json.dumps(identity | hashes, default=plain)))
+
+
+def identity_of(recipe: Recipe) -> Identity:
+    """Options are as the user gave them. One that is None counts as absent."""
+    data, task, convnet = recipe.data, recipe.model, recipe.convnet
+    options = task.options | dict.fromkeys(ignored_options(task, data), NO_EFFECT)
+    identity = {
+        **data_identity(data),
+        **_encoder_identity(recipe),
+        "data.batch_size": data.batch_size,
+        "model": class_path(type(task)),
+        "blend": None if options.pop("blend") is None else task.blend_parts,
+        **{f"model.{name}": value for name, value in options.items()},
+        "model weights": _digest(task) if task.has_loaded_weights else None,
+        "convnet": convnet and _convnet_identity(convnet),
+        **_trainer_identity(recipe.trainer),
+    }
+    return dict(json.loads(json.dumps(identity, default=plain)))
+
+
+def require_same(
+    kind: WorkKind,
+    record: Mapping[str, Any],
+    identity: Identity,
+    where: object,
+    config: dict[str, Any] | None = None,
+) -> None:
+    """Refuse stored work of another identity. A key that only one of them has is a difference."""
+    stored, remark = record["identity"], ""
+    if migrations.is_of_earlier_release(kind, record, where):
+        stored = migrations.upgrade_identity(record, identity, config)
+        remark = ", as far as the earlier release that wrote it has recorded"
+    for key in identity | stored:
+        if stored.get(key) != identity.get(key):
+            raise InputError(
+                f"{where} holds work with another {key}{remark}. "
+                "Choose another --out, or delete it."
+            )
+
+
+def begun_by_earlier_release(where: object) -> InputError:
+    return InputError(
+        f"{where} was begun by an earlier release, and is not continued under this one's defaults. "
+        "To start anew, choose another --out or delete it. To finish it, use that release."
+    )
+
+
+def _encoder_identity(recipe: Recipe) -> Identity:
+    embedding = recipe.data.embedding
+    if recipe.convnet or recipe.data.corpus.features is not None:
+        return {"data.encoder": NO_EFFECT}
+    choice, encoder = embedding.encoder, embedding.loaded or embedding.load(torch.device("cpu"))
+    return {
+        "data.encoder": [
+            choice.name,
+            choice.token_pooling,
+            choice.max_length,
+            *["static"] * choice.static,
+        ],
+        "data.encoder weights": encoder.identity,
+        "data.precision": None if embedding.precision == "fastest" else embedding.precision,
+    }
+
+
+def _convnet_identity(convnet: BagTask) -> Identity:
+    options = {k: v for k, v in convnet.options.items() if k not in ("blend", "interval")}
+    return {"class_path": class_path(type(convnet)), "init_args": options}
+
+
+def _trainer_identity(settings: Mapping[str, Any]) -> Identity:
+    defaults = parameters_of(Trainer)
+    simple = {
         f"trainer.{name}": value
-        for name, value in recipe.trainer.items()
+        for name, value in settings.items()
         if name not in NO_EFFECT_ON_RESULTS
         and isinstance(value, str | int | float)
-        and value != defaults.get(name)  # a later Lightning may add arguments
+        and value != getattr(defaults.get(name), "default", None)
     }
-    identity = {
-        "seed": data.seed,
-        "data": data.split.fingerprint,
-        "data.encoder": [
-            data.encoder_name,
-            data.encoder_choice.token_pooling,
-            data.max_length,
-            *["static"] * data.static,
-        ],
-        "data.batch_size": data.batch_size,
-        "model": model["class_path"],
-        "blend": model["init_args"].pop("blend"),
-        **{f"model.{name}": value for name, value in model["init_args"].items()},
-        "convnet": convnet,
-        **trainer,
-    }
-    return dict(json.loads(json.dumps(identity)))
+    callbacks = as_list(settings.get("callbacks"))
+    acting = [
+        each for each in callbacks if not isinstance(each, ProgressBar | ModelSummary | Timer)
+    ]
+    precisions = [each for each in as_list(settings.get("plugins")) if isinstance(each, Precision)]
+    objects = {"trainer.callbacks": acting, "trainer.plugins": precisions}
+    return simple | {name: [*map(_arguments_of, each)] or None for name, each in objects.items()}
 
 
-def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
-    """The first setting that differs. One that a later version adds does not count."""
-    stored = MODEL_UNLESS_STORED | stored
-    if convnet := stored.get("convnet"):
-        stored["convnet"] = convnet | {"init_args": CONVNET_UNLESS_STORED | convnet["init_args"]}
-    keys = [key for key in identity if key in stored or key.startswith("trainer.")]
-    keys += [key for key in stored if key.startswith("trainer.")]
-    return next((key for key in keys if stored.get(key) != identity.get(key)), None)
+def _arguments_of(instance: Any) -> Identity:
+    """Its class, and those of its constructor's arguments that it still shows."""
+    names = parameters_of(type(instance)).keys() - {"dirpath"}  # a Trainer fills that in
+    values = {name: getattr(instance, name, None) for name in sorted(names)}
+    for function in getattr(instance, "_kwargs", {}).values():  # where an average keeps its decay
+        values |= inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    simple = {name: value for name, value in values.items() if isinstance(value, str | int | float)}
+    return {"class_path": class_path(type(instance))} | simple
+
+
+def _digest(task: BagTask) -> str:
+    weights = (weight.detach().cpu().float().numpy().tobytes() for weight in task.parameters())
+    return hashlib.sha256(b"".join(weights)).hexdigest()

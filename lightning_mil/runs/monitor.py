@@ -17,11 +17,10 @@ from lightning_mil.alerts.streams import TOO_OLD, Post, Stream
 from lightning_mil.bags import BagSet
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError, require_known_format
-from lightning_mil.evidence.browser import shorten
-from lightning_mil.io.notices import notice
+from lightning_mil.io.notices import notice, shorten
+from lightning_mil.model.target_model import TargetModel
 from lightning_mil.runs.console import log_notes
 from lightning_mil.schema import Schema
-from lightning_mil.tasks import BagTask
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.sqlite"
@@ -37,7 +36,10 @@ def settings_of_streams(schema: Schema) -> dict[str, Any]:
 
 
 def review_queue(
-    model: BagTask, pieces: Iterable[Corpus], embed: Callable[[Corpus], BagSet], state: Path | None
+    model: TargetModel,
+    pieces: Iterable[Corpus],
+    embed: Callable[[Corpus], BagSet],
+    state: Path | None,
 ) -> pd.DataFrame:
     """One row a bag, riskiest first. The state takes all of the rows or, after an error, none."""
     notes = Counter[str]()
@@ -60,7 +62,7 @@ def review_queue(
 
 
 def _read(
-    model: BagTask,
+    model: TargetModel,
     corpus: Corpus,
     embed: Callable[[Corpus], BagSet],
     database: sqlite3.Connection,
@@ -86,8 +88,8 @@ def _read(
     times, ties, typed = (new.instances[name].tolist() for name in ("time", "tie", "when"))
     texts = new.texts.to_pylist() if new.texts else [f"row {row}" for row in new.instances["row"]]
     shown = (
-        shorten(" ".join(text.split()), LONGEST_SHOWN) if pull > 0 else ""
-        for text, pull in zip(texts, evidence, strict=True)
+        shorten(" ".join(text.split()), LONGEST_SHOWN) if effect > 0 else ""
+        for text, effect in zip(texts, evidence, strict=True)
     )
     posts = list(map(Post, times, ties, evidence, typed, shown))
     for bag, (start, end) in zip(new.bags["bag"], pairwise(new.offsets), strict=True):
@@ -98,7 +100,7 @@ def _read(
 
 
 @contextmanager
-def _opened(state: Path | None, model: BagTask) -> Iterator[sqlite3.Connection]:
+def _opened(state: Path | None, model: TargetModel) -> Iterator[sqlite3.Connection]:
     """One transaction. Without a state, it is of a temporary database."""
     arrays = (np.asarray(array).tobytes() for array in model.alarm.arrays().values())
     digest = hashlib.sha256(b"".join(arrays)).hexdigest()

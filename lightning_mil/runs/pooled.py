@@ -7,13 +7,13 @@ from lightning_mil.bags import BagSet
 from lightning_mil.covariates import N_TEXTS, categorical
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.evaluation.comparison import breakdown, compared
-from lightning_mil.evaluation.intervals import Tested, scored
+from lightning_mil.evaluation.intervals import ScoredBags, scored
 from lightning_mil.evaluation.people import by_person, mean_by_person
-from lightning_mil.evidence.findings import length_matters
-from lightning_mil.evidence.study import Result
+from lightning_mil.reports.study import Result
 from lightning_mil.runs.cells import Test
 from lightning_mil.runs.summary import out_of_fold
-from lightning_mil.targets import Known, Target
+from lightning_mil.study.findings import length_matters
+from lightning_mil.targets import LabelledBags, Target
 
 METHODS = ("default", "tfidf", "controls", "default+controls")
 
@@ -26,7 +26,7 @@ def pooled_results(
     predictions = out_of_fold([test for test in tests if test["row"]["method"] in methods])
     assert predictions is not None
     results, parts = [], dict[str, list[pd.DataFrame]](summary=[], groups=[], subgroups=[])
-    for target, known in zip(split.to_predict, split.to_predict.known(bags), strict=True):
+    for target, known in zip(split.targets, split.targets.labelled(bags), strict=True):
         own = [test for test in tests if test["row"].get("target", target.name) == target.name]
         pooled, people = _pooled(own, known.bags), known.bags.people
         for method in filter(pooled.__contains__, methods):
@@ -44,7 +44,7 @@ def pooled_results(
     return results, tables | {"predictions": predictions.drop(columns="seed")}
 
 
-def _pooled(tests: list[Test], bags: BagSet) -> dict[str, Tested]:
+def _pooled(tests: list[Test], bags: BagSet) -> dict[str, ScoredBags]:
     """By method, in the order of the bags. A median's classes are each fold's own."""
     pooled = {}
     for method in dict.fromkeys(test["row"]["method"] for test in tests):
@@ -53,12 +53,12 @@ def _pooled(tests: list[Test], bags: BagSet) -> dict[str, Tested]:
         outputs, truth = (
             np.concatenate([t[key] for t in folds])[order] for key in ("outputs", "targets")
         )
-        pooled[method] = Tested(outputs[None], truth, bags.groups)
+        pooled[method] = ScoredBags(outputs[None], truth, bags.groups)
     return pooled
 
 
 def _result(
-    target: Target, known: Known, pooled: dict[str, Tested], predictions: pd.DataFrame
+    target: Target, known: LabelledBags, pooled: dict[str, ScoredBags], predictions: pd.DataFrame
 ) -> Result:
     bags, language = known.bags, pooled["default"]
     parts = (
@@ -87,7 +87,7 @@ def _result(
 
 
 def _summary(
-    target: Target, method: str, tested: Tested, people: np.ndarray | None
+    target: Target, method: str, tested: ScoredBags, people: np.ndarray | None
 ) -> pd.DataFrame:
     levels = {"": tested, "group_": by_person(tested, people)}
     return pd.DataFrame(
@@ -100,7 +100,7 @@ def _summary(
     )
 
 
-def _by_group(target: Target, method: str, tested: Tested, people: np.ndarray) -> pd.DataFrame:
+def _by_group(target: Target, method: str, tested: ScoredBags, people: np.ndarray) -> pd.DataFrame:
     """A person whose label changes has no truth."""
     outputs = mean_by_person(tested.outputs[0], people)
     truth = pd.Series(target.decode(tested.truth)).groupby(people, sort=False)

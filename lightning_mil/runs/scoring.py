@@ -5,52 +5,57 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.evaluation.baselines import BASELINES, Baseline
 from lightning_mil.evaluation.comparison import compared
-from lightning_mil.evaluation.intervals import Tested
-from lightning_mil.tasks import BagTask
-from lightning_mil.tasks.reading import Reading
+from lightning_mil.evaluation.intervals import ScoredBags
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.output import ModelOutput
+from lightning_mil.model.target_model import TargetModel
 
 
 def evaluate(
-    task: BagTask, split: str, corpus: Corpus, bags: BagSet, reading: Reading | None = None
+    model: BagModel, split: str, corpus: Corpus, bags: BagSet, output: ModelOutput | None = None
 ) -> dict[str, float]:
     """The metrics of ``bags``, whose rows are rows of ``corpus``."""
     all_metrics: dict[str, float] = {}
-    for model, known, own in task.apart(bags, reading or task.read_all(bags)):
-        metrics = model.metrics(split, known, own)
+    for own, labelled, own_output in model.by_target(bags, output or model.read(bags)):
+        metrics = own.metrics(split, labelled, own_output)
         if "witness" in corpus.instances:
-            witnesses = corpus.instances["witness"].to_numpy()[known.rows]
+            witnesses = corpus.instances["witness"].to_numpy()[labelled.rows]
             if witnesses.any():
-                metrics["witness_recall"] = float(own.selected.numpy()[witnesses].mean())
-        all_metrics |= task.targets.keyed(model.target, metrics)
+                metrics["witness_recall"] = float(own_output.selected.numpy()[witnesses].mean())
+        all_metrics |= model.targets.keyed(own.target, metrics)
     return all_metrics
 
 
-def fit_baseline(name: str, data: BagDataModule, version: int) -> list[Baseline]:
-    """One for each target. Work of version 1 goes on without character n-grams."""
-    return BASELINES[name](data.split.to_predict, data.bags("train"), data.bags("val"), version > 1)
+def baseline_names(corpus: Corpus) -> list[str]:
+    return ["majority", *["tfidf"] * (corpus.texts is not None)]
 
 
-def outputs_by_part(model: BagTask, bags: BagSet, reading: Reading) -> dict[str, np.ndarray]:
+def fit_baseline(name: str, split: SplitCorpus) -> list[Baseline]:
+    """One for each target."""
+    return BASELINES[name](split.targets, split.bags("train"), split.bags("val"))
+
+
+def outputs_by_part(model: TargetModel, bags: BagSet, output: ModelOutput) -> dict[str, np.ndarray]:
     """Of one target's whole ``model`` and, with covariates, of ``language`` and ``controls``."""
-    outputs = {"model": reading.outputs.numpy()}
-    if reading.language is not None and (controls := model.blend.controls):
-        outputs["language"] = reading.language.numpy()
+    outputs = {"model": output.outputs.numpy()}
+    if output.language is not None and (controls := model.blend.controls):
+        outputs["language"] = output.language.numpy()
         outputs["controls"] = controls.alone(controls.columns(bags))[None]
     return outputs
 
 
 def beside_baselines(
-    task: BagTask, bags: BagSet, reading: Reading, baselines: Mapping[str, Sequence[Baseline]]
+    model: BagModel, bags: BagSet, output: ModelOutput, baselines: Mapping[str, Sequence[Baseline]]
 ) -> dict[str, float]:
     """The main scores with their intervals, the baselines', the gains, and those by person."""
     scores: dict[str, float] = {}
-    for model, known, own in task.apart(bags, reading):
-        place, outputs = task.per_target.index(model), outputs_by_part(model, known, own)
-        outputs |= {name: each[place].outputs(known) for name, each in baselines.items()}
-        tests = {name: Tested(each, known.targets, known.groups) for name, each in outputs.items()}
-        scores |= task.targets.keyed(model.target, compared(model.target, tests, known.people))
+    for own, labelled, own_output in model.by_target(bags, output):
+        place, outputs = list(model).index(own), outputs_by_part(own, labelled, own_output)
+        outputs |= {name: each[place].outputs(labelled) for name, each in baselines.items()}
+        tests = {k: ScoredBags(v, labelled.targets, labelled.groups) for k, v in outputs.items()}
+        scores |= model.targets.keyed(own.target, compared(own.target, tests, labelled.people))
     return scores

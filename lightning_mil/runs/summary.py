@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from lightning_mil.evaluation.intervals import Tested, gain_interval, interval
-from lightning_mil.evidence import figures
+from lightning_mil.evaluation.intervals import ScoredBags, gain_interval, interval
 from lightning_mil.io.files import write_table
+from lightning_mil.model.predictions import columns_of
+from lightning_mil.reports import figures
 from lightning_mil.runs.cells import Test, target_of
 from lightning_mil.targets import Target
-from lightning_mil.tasks.predictions import columns_of
 
 HONEST_BASELINES = ("majority", "tfidf", "full")
 
@@ -41,7 +41,7 @@ def summarise(cells: list[Test], against: str | None = None) -> pd.DataFrame:
 
 
 def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
-    """Every test bag's prediction by each method. Cells of versions 1 and 2 kept none."""
+    """Every test bag's prediction by each method. A cell that kept none adds none."""
     tables = []
     for cell in (cell for cell in cells if "outputs" in cell):
         target, row = target_of(cell), cell["row"]
@@ -86,9 +86,9 @@ def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _tested(target: Target, cell: Test) -> Tested:
+def _tested(target: Target, cell: Test) -> ScoredBags:
     outputs = target.as_outputs(np.array(cell["predicted"]))
-    return Tested(outputs, np.array(cell["targets"]), np.array(cell["groups"], dtype=object))
+    return ScoredBags(outputs, np.array(cell["targets"]), np.array(cell["groups"], dtype=object))
 
 
 def _paired_gain(target: Target, cells: list[Test], method: str, other: str) -> dict[str, float]:

@@ -30,10 +30,10 @@ def muted(logger_name: str) -> Iterator[None]:
 @muted(LIGHTNINGS_TIPS)
 def make_trainer(settings: dict[str, Any], more_callbacks: Sequence[Callback] = ()) -> Trainer:
     given = {name: value for name, value in settings.items() if value is not None}
-    callbacks = [*_listed(given.pop("callbacks", None)), *more_callbacks]
+    callbacks = [*as_list(given.pop("callbacks", None)), *more_callbacks]
     if limit := given.pop("max_time", None):  # a rerun can go on only from an epoch's end
         callbacks.append(Timer(limit, interval="epoch"))
-    plugins = _listed(given.pop("plugins", None))
+    plugins = as_list(given.pop("plugins", None))
     chosen = [*plugins, getattr(given.get("strategy"), "cluster_environment", None)]
     is_free = not any(isinstance(plugin, ClusterEnvironment) for plugin in chosen)
     if is_free and SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
@@ -51,5 +51,5 @@ def make_trainer(settings: dict[str, Any], more_callbacks: Sequence[Callback] = 
     return Trainer(**ours | given)
 
 
-def _listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] if value else []

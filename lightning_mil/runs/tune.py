@@ -24,18 +24,19 @@ from pytorch_lightning import Callback, Trainer
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
 from lightning_mil.evaluation.metrics import prefixed, selection_score
-from lightning_mil.evidence import figures
 from lightning_mil.io.files import write_table, write_text
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.recipes.yamls import config_argument, find_yaml, layers_of
+from lightning_mil.reports import figures
 from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import identity_of
 from lightning_mil.runs.outputs import OutFolder, spare_inputs
 from lightning_mil.runs.scoring import evaluate
-from lightning_mil.runs.study import FORMAT_VERSION, SharedStudy
+from lightning_mil.runs.shared_study import SharedStudy
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
+from lightning_mil.store.migrations import with_defaults_of
 
 log = logging.getLogger(__name__)
 SPLITTING_KEYS = {"seed_everything", "data.seed", "data.bags_seed", "data.fold", "data.folds"}
@@ -53,17 +54,15 @@ class Search:
     storage: str
     study: str
     grace: float
-    version: int = FORMAT_VERSION  # the study's
     kept: dict[str, BagDataModule] = field(default_factory=dict)  # the last data, as it was read
 
     def recipe(self, parameters: dict[str, Any]) -> Recipe:
         cli = self.with_parameters(parameters)
         recipe, key = cli.recipe(), json.dumps(cli.as_dict()["data"])
-        recipe.data = self.kept.get(key, recipe.data)
+        data = self.kept.get(key, recipe.data)
         self.kept.clear()
-        recipe = recipe.of_version(self.version)
-        self.kept[key] = recipe.data
-        return recipe
+        self.kept[key] = data
+        return replace(recipe, data=data)
 
     def with_parameters(self, parameters: dict[str, Any], *more: str) -> RecipeParser:
         flags = [
@@ -76,17 +75,9 @@ class Search:
         """The study, and the split that each of its trials must keep."""
         recipe = self.recipe({})
         recipe.check()
-        if not recipe.convnet:
-            recipe.data.check_encoder()
-
-        def identity(version: int) -> dict[str, Any]:
-            return identity_of(recipe.of_version(version)) | {
-                "space": self.space,
-                "seeds": self.seeds,
-            }
-
+        identity = identity_of(recipe) | {"space": self.space, "seeds": self.seeds}
         shared = SharedStudy(self.storage, self.study, self.out, self.trials, self.grace, identity)
-        return shared, recipe.of_version(shared.version).data.split.table()
+        return shared, recipe.data.split.table()
 
 
 def read_space(name: str) -> dict[str, Any]:
@@ -111,12 +102,11 @@ def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
     spare_inputs([Path(search.storage)], inputs := base.data.sources())
     with OutFolder(search.out, "tune", inputs).claimed(shared=True):
         shared, _ = search.open()
-    base = base.of_version(shared.version)
-    trials = replace(search, config=base.settled(search.config), version=shared.version)
     if jobs > 1:  # each worker reads for itself
-        trials.kept.clear()
-    in_parallel(partial(_work, trials, distributions), jobs)
-    return _write_results(trials, shared.study)
+        search.kept.clear()
+    in_parallel(partial(_work, search, distributions), jobs)
+    config = with_defaults_of(shared.record, search.config)
+    return _write_results(replace(search, config=config), shared.study)
 
 
 def _distribution(key: str, spec: Any) -> BaseDistribution:
@@ -155,7 +145,7 @@ class _Pruning(Callback):
         self.trial = trial
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
-        if task.phase_name != "main":
+        if task.phase.name != "main":
             return
         self.trial.report(float(trainer.callback_metrics["val/score"]), task.phase_epoch)
         if self.trial.should_prune():
@@ -188,22 +178,18 @@ def _score(
     trial: optuna.Trial,
     split: pd.DataFrame,
 ) -> float:
-    data = (recipe := search.recipe(parameters)).data
-    recipe.trainer |= ONE_DEVICE | {"logger": False}
-    recipe.check()
+    (recipe := search.recipe(parameters)).check()
     if not recipe.data.split.table().equals(split):
         raise InputError("These settings change the split, which moves test bags into validation.")
     # Only the training seed changes. Another split would validate on this one's test bags.
-    recipe.data.training_seed = recipe.data.seed + repeat
+    data = recipe.data.with_options(training_seed=recipe.data.seed + repeat)
+    recipe = replace(recipe, data=data, trainer=recipe.trainer | ONE_DEVICE | {"logger": False})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
         training = Training(recipe, Path(folder), False, [_Pruning(trial)] if repeat == 0 else [])
-        task = training.run()
-        assert task is not None
-        metrics = prefixed(
-            "val", evaluate(task, "val", data.split.corpus, training.data.served("val"))
-        )
-        each = (task.targets.own(target, metrics, "val") for target in task.targets)
-        return float(np.mean([*map(selection_score, each)]))
+        task, view, _ = training.run_alone()
+        metrics = prefixed("val", evaluate(task.model, "val", view.split.corpus, view.bags("val")))
+    targets = task.model.targets
+    return float(np.mean([selection_score(targets.own(each, metrics, "val")) for each in targets]))
 
 
 def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:

@@ -13,37 +13,34 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data import BagDataModule
+from lightning_mil.data.adapting import OPTIONAL_COLUMNS, with_labels_as, with_table_options
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import bags_for, bare_bags, with_features_of
+from lightning_mil.data.embedding import bags_for, with_features_of
 from lightning_mil.data.loaders import EmbeddingLoader
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
-from lightning_mil.evidence import figures
 from lightning_mil.evidence.cautions import cautions_about, nothing_selected
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import (
     at_band,
     band_for_coverage,
-    plot_coverage,
     precision_by_coverage,
 )
-from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.io.files import write_in_parts, write_json, write_table
+from lightning_mil.model.output import ModelOutput
 from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.reports import figures
+from lightning_mil.reports.run import check_evidence, write_report
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.explanation import write_tables
-from lightning_mil.runs.fit import read_run
 from lightning_mil.runs.outputs import is_free, is_predictions
 from lightning_mil.runs.scoring import beside_baselines, evaluate
 from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.store.baselines import BASELINES_FILE, load_baselines
 from lightning_mil.store.folder import ModelFolder
-from lightning_mil.tasks.reading import Reading
 
 log = logging.getLogger(__name__)
-OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, and a table may lack them
 CONTEXTS_TO_PLOT = 30
 
 
@@ -55,13 +52,13 @@ class Inputs:
     ) -> None:
         self.trainer, self.record = make_trainer(recipe.trainer), folder.record
         self.data, device = recipe.data, self.trainer.strategy.root_device
-        self.model, self.encoder = folder.load(recipe.model, device, self.data.precision)
+        self.task, self.encoder = folder.load(recipe.model, device, self.data.embedding.precision)
+        self.model, self.cache_dir = self.task.model, self.data.embedding.cache_dir
         self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
         self.cautions: list[str] = []
         if corpus is None:
-            schema = self.model.schema
-            self.data.take_over({name: schema.table.get(name) for name in OPTIONAL_COLUMNS})
-            self.data.read_labels_as(schema.targets)
+            data = with_table_options(self.data, self.model.schema, OPTIONAL_COLUMNS)
+            self.data = with_labels_as(data, self.model.targets)
         else:
             self.corpus = corpus
 
@@ -73,43 +70,43 @@ class Inputs:
     def bags(self) -> BagSet:
         """All of them, embedded by this process."""
         labels = self.data.labels_of(self.corpus) if self.labelled else None
-        bags = bags_for(self.model.schema, self.encoder, self.corpus, self.data.cache_dir, labels)
+        bags = bags_for(self.model.schema, self.encoder, self.corpus, self.cache_dir, labels)
         self._remark_on(bags, bags)
         log_notes(self.corpus.notes if self.is_new else Counter())
         return bags
 
-    def read(self) -> Reading | None:
+    def read(self) -> ModelOutput | None:
         """Read the bags on the Trainer's devices. Only the first process gets the result."""
-        reading, self.bags = self._read(self.corpus, is_first=True)
-        log_notes(self.corpus.notes if self.is_new and reading else Counter())
-        return reading
+        output, self.bags = self._read(self.corpus, is_first=True)
+        log_notes(self.corpus.notes if self.is_new and output else Counter())
+        return output
 
-    def read_in_pieces(self) -> Iterator[Reading]:
+    def read_in_pieces(self) -> Iterator[ModelOutput]:
         """The same, of a large table too. The other processes get nothing."""
         notes = Counter[str]()
         for number, corpus in enumerate(
             self.data.pieces() if self.is_new and not self.labelled else [self.corpus]
         ):
-            reading = self._read(corpus, is_first=not number)[0]
+            output = self._read(corpus, is_first=not number)[0]
             notes.update(corpus.notes)
-            if reading:
-                yield reading
+            if output:
+                yield output
         log_notes(notes if self.is_new and self.trainer.is_global_zero else Counter())
 
-    def _read(self, corpus: Corpus, is_first: bool) -> tuple[Reading | None, BagSet]:
+    def _read(self, corpus: Corpus, is_first: bool) -> tuple[ModelOutput | None, BagSet]:
         trainer, schema = self.trainer, self.model.schema
         truth = schema.targets.encode(self.data.labels_of(corpus)) if self.labelled else None
-        bags = bare_bags(corpus, truth)
+        bags = corpus.as_bags(truth)
         embed = partial(
             with_features_of,
             schema=schema,
             encoder=self.encoder,
             corpus=corpus,
             bags=bags,
-            cache_dir=self.data.cache_dir,
+            cache_dir=self.cache_dir,
         )
         loader = EmbeddingLoader(bags, lambda: (trainer.global_rank, trainer.world_size), embed)
-        results: Any = trainer.predict(self.model, dataloaders=loader)
+        results: Any = trainer.predict(self.task, dataloaders=loader)
         if is_first and trainer.is_global_zero:
             self._remark_on(bags, loader.bags.subset(loader.own))
         return results[0] if trainer.is_global_zero else None, loader.bags
@@ -117,36 +114,27 @@ class Inputs:
     def _remark_on(self, bags: BagSet, embedded: BagSet) -> None:
         if not self.is_new:
             return
-        if self.labelled and (seen := self.model.seen.among(bags)):
+        if self.labelled and (seen := self.model.provenance.trained_on.among(bags)):
             self.cautions = [
                 f"The model was trained on {seen} of these bags, which flatters any score."
             ]
             warnings.warn(self.cautions[0], ModelWarning, stacklevel=2)
         self.cautions += cautions_about(self.model, embedded)
-        if remark := nothing_selected(self.model, bags):
+        if remark := nothing_selected(self.model.first.network.selection_size, bags):
             log.info("%s", remark)
 
-    def scores(self, split: str, reading: Reading) -> dict[str, float]:
+    def scores(self, split: str, output: ModelOutput) -> dict[str, float]:
         """A new sample's come with intervals, beside the baselines that were trained in the run."""
         model, bags = self.model, self.bags
-        metrics = evaluate(model, split, self.corpus, bags, reading)
+        metrics = evaluate(model, split, self.corpus, bags, output)
         if self.is_new and split == "test":
             baselines = load_baselines(model, self.run)
             if bags.texts is None:
                 baselines.pop("tfidf", None)
             elif "tfidf" not in baselines:
                 log.info("%s has no %s, so there is no TF-IDF baseline.", self.run, BASELINES_FILE)
-            metrics |= beside_baselines(model, bags, reading, baselines)
+            metrics |= beside_baselines(model, bags, output, baselines)
         return prefixed(split, metrics)
-
-
-def own_split(data: BagDataModule, run: Path, split: str | None) -> Corpus:
-    """One of a run's own splits or, with None, all its bags."""
-    stored = read_run(run)
-    data = data.of_version(stored["format_version"])
-    if data.split.fingerprint != stored["identity"]["data"]:
-        raise InputError(f"The data or its split is not what {run} was trained with.")
-    return data.split.corpus.subset(data.split.members(split)) if split else data.split.corpus
 
 
 def check_band(inputs: Inputs, band: float, coverage: float | None) -> None:
@@ -159,28 +147,28 @@ def check_band(inputs: Inputs, band: float, coverage: float | None) -> None:
         raise InputError("Give either --neutral_band, from 0 to 0.5, or --coverage.")
 
 
-def write_predictions(inputs: Inputs, output: Path, band: float, coverage: float | None) -> None:
+def write_predictions(inputs: Inputs, file: Path, band: float, coverage: float | None) -> None:
     """Each piece is written when it is read, into a file that is renamed at the end."""
     check_band(inputs, band, coverage)
-    readings: Iterator[Reading] = inputs.read_in_pieces()
-    if (first := next(readings, None)) is None:  # another process writes
+    outputs: Iterator[ModelOutput] = inputs.read_in_pieces()
+    if (first := next(outputs, None)) is None:  # another process writes
         return
-    readings, of_groups, n_bags = chain([first], readings), [], 0
+    outputs, of_groups, n_bags = chain([first], outputs), [], 0
     if coverage is not None:  # the band that leaves this share decided depends on every bag
-        readings = iter(parts := list(readings))
+        outputs = iter(parts := list(outputs))
         band = band_for_coverage(np.concatenate([part.outputs[0] for part in parts]), coverage)
 
     def tables() -> Iterator[pd.DataFrame]:
         nonlocal n_bags
-        for reading in readings:
-            if reading.people is not None:
-                of_groups.append(reading._replace(bags=reading.bags + n_bags))
-            n_bags += len(reading.bags)
-            yield inputs.model.predictions([reading], band)
+        for output in outputs:
+            if output.people is not None:
+                of_groups.append(output._replace(bags=output.bags + n_bags))
+            n_bags += len(output.bags)
+            yield inputs.model.predictions([output], band)
 
-    write_in_parts(output, tables())
-    print(f"Wrote {n_bags:,} predictions to {output}")
-    beside = output.with_name(f"{output.stem}-groups{output.suffix}")
+    write_in_parts(file, tables())
+    print(f"Wrote {n_bags:,} predictions to {file}")
+    beside = file.with_name(f"{file.stem}-groups{file.suffix}")
     if of_groups and is_free(beside, is_predictions):
         write_table(beside, table := inputs.model.predictions(of_groups, band, by_group=True))
         print(f"Wrote {len(table):,} groups' predictions to {beside}")
@@ -189,18 +177,21 @@ def write_predictions(inputs: Inputs, output: Path, band: float, coverage: float
 
 
 def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
-    task, corpus, record = inputs.model, inputs.corpus, inputs.record
-    evidence = [explain(model, inputs.bags) for model in task.per_target]
-    reading = Reading.beside([own.reading for own in evidence])
-    examined, metrics = examine(task, corpus, evidence, inputs.labelled), record.get("metrics", {})
+    model, corpus, record = inputs.model, inputs.corpus, inputs.record
+    evidence = [explain(own, inputs.bags) for own in model]
+    output = ModelOutput.beside([own.output for own in evidence])
+    examined, metrics = (
+        check_evidence(model, corpus, evidence, inputs.labelled),
+        record.get("metrics", {}),
+    )
     if inputs.is_new:
-        metrics = inputs.scores("test", reading) if inputs.labelled else {}
-    write_table(out / "evidence.csv", evidence_table(task.targets, corpus, evidence, hide_text))
-    write_tables(task, reading, examined, out)
+        metrics = inputs.scores("test", output) if inputs.labelled else {}
+    write_table(out / "evidence.csv", evidence_table(model.targets, corpus, evidence, hide_text))
+    write_tables(model, output, examined, out)
     write_json(out / "data.json", +corpus.notes)
     write_report(
         out / "report.html",
-        task,
+        model,
         record,
         examined,
         metrics,
@@ -214,15 +205,15 @@ def write_coverage(
     inputs: Inputs, out: Path, band: float, coverage: float | None
 ) -> dict[str, float]:
     """Score against labelled bags, such as single sentences, at every neutral band."""
-    if not inputs.model.target.labels:
+    if not inputs.model.only.target.labels:
         raise InputError("Precision needs classes, and this model predicts a number.")
-    outputs, targets = inputs.model.read_all(inputs.bags).outputs.numpy(), inputs.bags.targets
+    outputs, targets = inputs.model.read(inputs.bags).outputs.numpy(), inputs.bags.targets
     curve = precision_by_coverage(outputs[0], targets)
-    metrics = inputs.model.target.score(outputs, targets)
+    metrics = inputs.model.only.target.score(outputs, targets)
     check_band(inputs, band, coverage)
     metrics |= at_band(curve, band if coverage is None else band_for_coverage(outputs[0], coverage))
     write_table(out / "coverage.csv", curve)
-    plot_coverage(curve, out / "coverage.png")
+    figures.save(figures.coverage(curve), out / "coverage.png")
     write_json(out / "sentences.json", metrics)
     return metrics
 

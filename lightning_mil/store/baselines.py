@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 from lightning_mil.errors import InputError, require_known_format
 from lightning_mil.evaluation.baselines import Baseline
 from lightning_mil.io.files import replacing
-from lightning_mil.tasks import BagTask
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.target_model import TargetModel
 
 FORMAT_VERSION = 1
 BASELINES_FILE = "baselines.safetensors"
@@ -27,10 +28,10 @@ def save_baselines(baselines: Mapping[str, Sequence[Baseline]], run: Path) -> No
         save_file(arrays | {"format_version": np.array([FORMAT_VERSION])}, partial)
 
 
-def load_baselines(task: BagTask, run: Path) -> dict[str, list[Baseline]]:
+def load_baselines(model: BagModel, run: Path) -> dict[str, list[Baseline]]:
     """Without the run's file, there is only the constant guess, which any model knows."""
     if not (file := run / BASELINES_FILE).is_file():
-        return {"majority": [*map(_constant, task.per_target)]}
+        return {"majority": [*map(_constant, model)]}
     try:
         arrays = load_file(file)
     except SafetensorError as error:
@@ -39,11 +40,11 @@ def load_baselines(task: BagTask, run: Path) -> dict[str, list[Baseline]]:
     found: dict[str, list[dict[str, np.ndarray]]] = {}
     for path, array in arrays.items():
         name, place, key = path.split(".")
-        found.setdefault(name, [{} for _ in task.targets])[int(place)][key] = array
+        found.setdefault(name, [{} for _ in model.targets])[int(place)][key] = array
     return {name: [*map(Baseline.of, each)] for name, each in found.items()}
 
 
-def _constant(model: BagTask) -> Baseline:
-    objective = model.objective
+def _constant(model: TargetModel) -> Baseline:
+    objective = model.active.objective
     guess = -objective.class_weights.log() if model.target.labels else objective.centre[None]
     return Baseline.constant(guess.cpu().double().numpy())

@@ -3,7 +3,7 @@
 import html
 from typing import Any
 
-from lightning_mil.tasks import BagTask
+from lightning_mil.model.bag_model import BagModel
 
 LIMITS = """\
 ## Limits
@@ -18,15 +18,15 @@ LIMITS = """\
 """
 
 
-def model_card(task: BagTask, record: dict[str, Any]) -> str:
+def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
     """Markdown that says what the model was trained on, how well it did, and its limits."""
     about = {
-        "Model": type(task).__name__,
-        "Encoder": task.schema.encoder.name if task.schema.encoder else "none",
-        "Linear evidence": ", ".join(task.per_target[0].blend.parts) or "none",
-        **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in task.targets},
-        "Covariates": ", ".join(task.schema.table.get("covariates") or []) or "none",
-        "Seed": task.seed,
+        "Model": task_name,
+        "Encoder": model.schema.encoder.name if model.schema.encoder else "none",
+        "Blended with": ", ".join(model.first.blend.parts) or "none",
+        **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
+        "Covariates": ", ".join(model.schema.table.get("covariates") or []) or "none",
+        "Seed": model.seed,
     }
     sections = {
         "Model": about,

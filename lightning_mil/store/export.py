@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,39 +17,42 @@ from torch import Tensor, nn
 
 from lightning_mil.errors import InputError, first_line
 from lightning_mil.io.files import replacing, write_json, write_text
-from lightning_mil.tasks import BagTask, ReinforcedMIL
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.ensemble import EnsembleNetwork
+from lightning_mil.model.target_model import TargetModel
 from lightning_mil.text import characters
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.static import StaticEncoder
+from lightning_mil.text.tfidf import Vocabulary
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
 from lightning_mil.text.words import UNSPACED
 
 FORMAT_VERSION = 1
-COUNTED = ("words", "characters")
 LARGEST_FILE = 2 << 30  # bytes that ONNX allows
 
 
-def export_model(task: BagTask, encoder: Encoder | None, out: Path) -> None:
+def export_model(model: BagModel, encoder: Encoder | None, out: Path) -> None:
     """``encoder`` must be in fp32. ``model.onnx`` is written last."""
-    reader = check_exportable(task, encoder)
+    transformer = check_exportable(model, encoder)
     if isinstance(encoder, StaticEncoder):
         encoder.make(np.arange(len(encoder.table)))
-    assert isinstance(task, ReinforcedMIL)
     assert encoder is not None
-    parts: dict[str, Any] = task.per_target[0].blend.parts
-    terms = {name: parts[name].view.terms for name in COUNTED if name in parts}
+    parts: Any = model.first.blend.parts
+    terms = {name: p.view.terms for name, p in parts.items() if isinstance(p.view, Vocabulary)}
     if "characters" in terms:
         terms["characters"] = terms["characters"].view(np.uint64).tolist()
-    program = _traced(_Graph(task, encoder).eval(), list(terms), len(task.targets))
-    tokenizer = reader.tokenizer.backend_tokenizer
-    tokenizer.enable_truncation(reader.max_length, direction=reader.tokenizer.truncation_side)
+    program = _traced(_Graph(model, encoder).eval(), list(terms), len(model.targets))
+    tokenizer = transformer.tokenizer.backend_tokenizer
+    tokenizer.enable_truncation(
+        transformer.max_length, direction=transformer.tokenizer.truncation_side
+    )
     tokenizer.no_padding()
     settings = {
         "format_version": FORMAT_VERSION,
-        "targets": {target.name: target.labels for target in task.targets},
-        "max_texts": task.schema.table.get("max_texts"),
-        "max_characters": reader.max_length * CHARACTERS_PER_TOKEN,
-        "prompt": getattr(reader, "prompt", ""),
+        "targets": {target.name: target.labels for target in model.targets},
+        "max_texts": model.schema.table.get("max_texts"),
+        "max_characters": transformer.max_length * CHARACTERS_PER_TOKEN,
+        "prompt": getattr(transformer, "prompt", ""),
         "runs": [characters.SHORTEST, characters.LONGEST, int(characters.MULTIPLIER)],
         "unspaced": _unspaced_ranges(),
         "terms": terms,
@@ -57,33 +61,36 @@ def export_model(task: BagTask, encoder: Encoder | None, out: Path) -> None:
     write_json(out / "settings.json", settings)
     write_text(out / "tokenizer.json", tokenizer.to_str())
     write_text(out / "example.py", Path(__file__).with_name("example.py").read_text())
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # tracebacks, with the paths of this machine
     with replacing(out / "model.onnx") as partial:
         program.save(partial, external_data=False)
 
 
-def check_exportable(task: BagTask, encoder: Encoder | None) -> TransformerEncoder:
+def check_exportable(model: BagModel, encoder: Encoder | None) -> TransformerEncoder:
     """Refuse a model that cannot be exported, or else return its transformer."""
-    reader = encoder.reader if isinstance(encoder, StaticEncoder) else encoder
+    transformer = encoder.transformer if isinstance(encoder, StaticEncoder) else encoder
     obstacles = {
-        "only ReinforcedMIL can, as in default, rl, static and skim": type(task)
-        is not ReinforcedMIL,
-        "its features are not a transformer's": not isinstance(reader, TransformerEncoder),
-        "it splits documents into sentences": task.schema.table.get("sentences"),
-        "it reads covariates": task.per_target[0].blend.controls,
+        "only ReinforcedMIL can, as in default, rl, static and skim": not isinstance(
+            model.first.network, EnsembleNetwork
+        ),
+        "its features are not a transformer's": not isinstance(transformer, TransformerEncoder),
+        "it splits documents into sentences": model.schema.table.get("sentences"),
+        "it reads covariates": model.first.blend.controls,
     }
-    if isinstance(reader, TransformerEncoder):
+    if isinstance(transformer, TransformerEncoder):
         obstacles["its tokenizer is written in Python"] = not hasattr(
-            reader.tokenizer, "backend_tokenizer"
+            transformer.tokenizer, "backend_tokenizer"
         )
         obstacles["its encoder is over 2 GB"] = (
-            sum(p.nbytes for p in reader.parameters()) > LARGEST_FILE
+            sum(p.nbytes for p in transformer.parameters()) > LARGEST_FILE
         )
     for cause in (cause for cause, applies in obstacles.items() if applies):
-        raise InputError(f"This {type(task).__name__} cannot be exported: {cause}.")
+        raise InputError(f"This model cannot be exported: {cause}.")
     if not find_spec("onnxscript"):
         raise InputError("Exporting needs more packages: pip install 'lightning_mil[export]'.")
-    assert isinstance(reader, TransformerEncoder)
-    return reader
+    assert isinstance(transformer, TransformerEncoder)
+    return transformer
 
 
 def _traced(graph: "_Graph", counted: list[str], n_targets: int) -> Any:
@@ -107,9 +114,9 @@ def _traced(graph: "_Graph", counted: list[str], n_targets: int) -> Any:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        parts = (
-            f"{type(graph.encoder).__name__} or {graph.models[0].hparams['pooling']['class_path']}"
-        )
+        network = graph.heads[0].network
+        each = (graph.encoder, network.policy[0], network.architecture.pooling)  # type: ignore[index,union-attr]
+        parts = " or ".join(type(part).__name__ for part in each)
         raise InputError(
             f"{parts} cannot be exported: {first_line(error.__cause__ or error)}"
         ) from error
@@ -128,12 +135,11 @@ def _constant(array: Any) -> Tensor:
 
 
 class _Graph(nn.Module):
-    def __init__(self, task: ReinforcedMIL, encoder: Encoder) -> None:
+    def __init__(self, model: BagModel, encoder: Encoder) -> None:
         super().__init__()
-        self.encoder, self.bag_size = encoder, task.bag_size
-        self.models = task.per_target
-        self.heads = nn.ModuleList(map(_Head, self.models))
-        self.scaler, self.skims = self.models[0].scaler, task.skims
+        first: Any = model.first.network
+        self.encoder, self.heads = encoder, nn.ModuleList(map(_Head, model))
+        self.scaler, self.bag_size, self.skims = first.scaler, first.bag_size, model.first.skims
 
     def forward(
         self, token_ids: Tensor, mask: Tensor, n_characters: Tensor, counts: list[Tensor]
@@ -143,13 +149,13 @@ class _Graph(nn.Module):
         standard, outputs = self.scaler(features), []
         for head in self.heads:
             # Padding lets a short bag give ``bag_size`` places too.
-            scores = head.policy(standard[None])[0]  # type: ignore[operator]
+            scores = head.network.policy(standard[None], mask[None, :, 0] | True)[0]  # type: ignore[operator,union-attr]
             best = F.pad(scores, (0, self.bag_size), value=-torch.inf).topk(self.bag_size)
             real = best.values > -torch.inf
-            places, means = best.indices * real, {"features": features.mean(0)}
+            places, means = best.indices * real, [features.mean(0)]
             if self.skims:
-                read = self.encoder.reader(token_ids[places], mask[places]).half().float()  # type: ignore[operator]
-                means["reader"] = real.float() @ F.normalize(read) / real.sum()
+                read = self.encoder.transformer(token_ids[places], mask[places]).half().float()  # type: ignore[operator]
+                means.append(real.float() @ F.normalize(read) / real.sum())
             outputs.append(head(standard[places], real, means, n_characters, counts))
         return tuple(outputs)
 
@@ -157,51 +163,52 @@ class _Graph(nn.Module):
 class _Head(nn.Module):
     """One target's network and blend, after the selection."""
 
-    def __init__(self, model: ReinforcedMIL) -> None:
+    def __init__(self, model: TargetModel) -> None:
         super().__init__()
-        self.policy, self.classifier, self.objective = (
-            model.policy,
-            model.classifier,
-            model.objective,
-        )
-        self.has_classes, self.parts = bool(model.target.labels), list(model.blend.parts)
-        parts: dict[str, Any] = model.blend.parts
-        self.constants = {}
-        for name, part in parts.items():
-            is_counted = name in COUNTED  # those get one more term, without weight
-            self.constants[f"{name} weights"] = _constant(
-                np.pad(part.weights, ((0, int(is_counted)), (0, 0)))
-            )
-            self.constants[f"{name} intercept"] = _constant(part.intercept)
-            if is_counted:
-                self.constants[f"{name} idf"] = _constant(np.append(part.view.idf, 0))
-        if mix := model.blend.mix:
-            self.constants |= {name: _constant(value) for name, value in vars(mix).items()}
+        self.network: Any = model.network
+        self.has_classes, self.mix = bool(model.target.labels), model.blend.mix
+        self.ridges = [*map(_Ridge, model.blend.parts.values())]
+        self.constants = {k: _constant(v) for k, v in vars(self.mix).items()} if self.mix else {}
 
     def forward(
         self,
         selected: Tensor,
         real: Tensor,
-        means: dict[str, Tensor],
+        means: list[Tensor],
         n_characters: Tensor,
         counts: list[Tensor],
     ) -> Tensor:
-        own, read = (
-            self.constants,
-            self.classifier.combine(self.classifier.project(selected[None]), real[None]),
-        )
-        opinions, remaining = [self.objective.to_target_units(read)[0]], iter(counts)
-        for name in self.parts:
-            inputs, weights = means.get(name), own[f"{name} weights"]
-            if inputs is None:
-                ids, times = next(remaining), next(remaining)
-                inputs, weights = (
-                    F.normalize((1 + times.log()) * own[f"{name} idf"][ids], dim=0),
-                    weights[ids],
-                )
-            opinions.append(inputs @ weights + own[f"{name} intercept"])
-        outputs = opinions[0]
-        if "matrix" in own:
-            confidence = (n_characters / own["usual_amount"]).clamp(max=1) ** own["caution"]
-            outputs = own["base"] + confidence * (own["bias"] + torch.cat(opinions) @ own["matrix"])
+        """``means`` has the mean features of the bag and, if it skims, of the selection."""
+        classifier, own, remaining = self.network.classifier, self.constants, iter(counts)
+        read = classifier.combine(classifier.project(selected[None]), real[None])
+        outputs: Tensor = self.network.objective.to_target_units(read)[0]
+        if self.mix:
+            each = torch.cat([outputs, *(ridge(means, remaining) for ridge in self.ridges)])
+            confidence = (n_characters / own["usual_length"]).clamp(max=1) ** own[
+                "shrinkage_exponent"
+            ]
+            outputs = own["base"] + confidence * (own["bias"] + each @ own["matrix"])
         return outputs.softmax(0) if self.has_classes else outputs
+
+
+class _Ridge:
+    def __init__(self, part: Any) -> None:
+        self.counts_terms, self.reads_selection = (
+            isinstance(part.view, Vocabulary),
+            part.reads_selection,
+        )
+        padding = ((0, int(self.counts_terms)), (0, 0))  # one more term, without weight
+        self.weights, self.intercept = (
+            _constant(np.pad(part.weights, padding)),
+            _constant(part.intercept),
+        )
+        self.idf = _constant(np.append(part.view.idf, 0) if self.counts_terms else [])
+
+    def __call__(self, means: list[Tensor], counts: Iterator[Tensor]) -> Tensor:
+        if not self.counts_terms:
+            return means[self.reads_selection] @ self.weights + self.intercept  # type: ignore[no-any-return]
+        ids, times = next(counts), next(counts)
+        return (
+            F.normalize((1 + times.log()) * self.idf[ids], dim=0) @ self.weights[ids]
+            + self.intercept
+        )

@@ -13,56 +13,58 @@ from safetensors.torch import load_file, save_file
 from lightning_mil import tasks
 from lightning_mil.errors import InputError, first_line, require_known_format
 from lightning_mil.io.files import read_json, replacing
+from lightning_mil.model.tuned import TunedNetwork
 from lightning_mil.schema import Schema
-from lightning_mil.storable import as_bytes, build_allowed, class_path
+from lightning_mil.storable import build_allowed, class_path, from_bytes, plain
+from lightning_mil.store import migrations
 from lightning_mil.store.card import model_card
-from lightning_mil.store.migrations import DESCRIPTION, upgrade_blend, upgrade_manifest
-from lightning_mil.tasks.mil import POOLINGS
+from lightning_mil.tasks.components import COMPONENT_OPTIONS, OUR_COMPONENTS
 from lightning_mil.text.encoder import Encoder, best_device
 from lightning_mil.text.loading import Precision, load_encoder
 
-FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, BLEND, VOCABULARY = (
     "manifest.json",
     "weights.safetensors",
     "blend.safetensors",
     "vocabulary.json",
 )
+TUNED = "reader"  # the folder of a fine-tuned transformer
+FIRST_BLEND, TUNED_WEIGHTS = (
+    "model.target_models.0.blend.",
+    "model.target_models.0.network.transformer.",
+)
 TASKS = tuple(getattr(tasks, name) for name in tasks.__all__)
 
 
 def task_config(task: tasks.BagTask) -> dict[str, Any]:
-    """The arguments with which it trains."""
-    arguments = {name: value for name, value in task.hparams.items() if not name.startswith("_")}
-    arguments |= {"members": task.members} if "members" in arguments else {}
-    arguments |= {"alert": task.alert} if "alert" in arguments else {}
-    return {
-        "class_path": class_path(type(task)),
-        "init_args": arguments | {"blend": task.blend_parts},
-    }
+    """The arguments with which it trains, with the defaults that may change written out."""
+    resolved = {"members": task.members, "blend": task.blend_parts}
+    options = {name: resolved.get(name, value) for name, value in task.options.items()}
+    return {"class_path": class_path(type(task)), "init_args": options}
 
 
 def save_model(
     task: tasks.BagTask, encoder: Encoder | None, record: dict[str, Any], folder: Path
 ) -> None:
     """The module's state dict, spread over files, and the encoder that makes its features."""
-    state, blend = task.state_dict(), task.blend.state_dict()
+    state, model = task.state_dict(), task.model
+    blend = {k.removeprefix(FIRST_BLEND): v for k, v in state.items() if k.startswith(FIRST_BLEND)}
     with replacing(folder) as partial:
         partial.mkdir()
-        apart = (DESCRIPTION, "blend.", "reader.")
+        apart = (migrations.DESCRIPTION, FIRST_BLEND, TUNED_WEIGHTS)
         save_file({k: v for k, v in state.items() if not k.startswith(apart)}, partial / WEIGHTS)
         if "words.terms" in blend:
             (partial / VOCABULARY).write_bytes(blend.pop("words.terms").numpy().tobytes())
         if blend:
             save_file(blend, partial / BLEND)
-        if isinstance(task, tasks.FineTunedMIL):
-            task.reader.seen = task.seen
-            task.reader.save(partial / "reader")
+        if isinstance(network := model.first.network, TunedNetwork):
+            network.transformer.trained_on = model.provenance.trained_on
+            network.transformer.save(partial / TUNED)
         if encoder:
             encoder.save(partial / "encoder")
         files = sorted(file for file in partial.rglob("*") if file.is_file())
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.MODEL_VERSION,
             "task": task_config(task),
             "model": task.describe(),
             "encoder": encoder
@@ -70,8 +72,9 @@ def save_model(
             "record": record,
             "files": {file.relative_to(partial).as_posix(): _digest(file) for file in files},
         }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
-        (partial / "README.md").write_text(model_card(task, record), encoding="utf-8")
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2, default=plain))
+        card = model_card(model, type(task).__name__, record)
+        (partial / "README.md").write_text(card, encoding="utf-8")
 
 
 class ModelFolder:
@@ -80,14 +83,11 @@ class ModelFolder:
     def __init__(self, path: Path, allow: Iterable[type] = ()) -> None:
         self.path = path / "model" if (path / "model").is_dir() else path
         self.run = self.path.parent if self.path.name == "model" else self.path
-        stored = check_files(self.path)
+        self.manifest = check_files(self.path)
         try:
-            self.manifest = upgrade_manifest(stored)
-            self.record, self.schema = (
-                self.manifest["record"],
-                Schema.of(self.manifest["model"]["schema"]),
-            )
-            self.task = self._build_task((*TASKS, *POOLINGS, *allow))
+            described = migrations.upgrade_description(migrations.description_in(self.manifest))
+            self.record, self.schema = self.manifest["record"], Schema.of(described["schema"])
+            self.task = self._build_task((*TASKS, *OUR_COMPONENTS, *allow))
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -104,19 +104,15 @@ class ModelFolder:
         """The saved task, or one like it with other settings, and the encoder of its features."""
         task, device, manifest = task or self.task, device or best_device(), self.manifest
         try:
-            state = load_file(self.path / WEIGHTS)
-            state[DESCRIPTION] = torch.from_numpy(as_bytes(manifest["model"]))
             blend = load_file(self.path / BLEND) if BLEND in manifest["files"] else {}
             if VOCABULARY in manifest["files"]:
                 terms = bytearray((self.path / VOCABULARY).read_bytes())
                 blend["words.terms"] = torch.frombuffer(terms, dtype=torch.uint8)
-            state |= {
-                f"blend.{name}": value for name, value in upgrade_blend(manifest, blend).items()
-            }
-            if isinstance(task, tasks.FineTunedMIL):
-                task.reader_folder = str(self.path / "reader")
-                task.restore(manifest["model"], rebuild=True)
-                state |= task.reader.state_dict(prefix="reader.")
+            state = migrations.state_in_folder(manifest, load_file(self.path / WEIGHTS), blend)
+            if (self.path / TUNED).is_dir():
+                task = task.with_options(encoder=str(self.path / TUNED))
+                task.restore(from_bytes(state[migrations.DESCRIPTION].numpy()))
+                state |= {k: v for k, v in task.state_dict().items() if k.startswith(TUNED_WEIGHTS)}
             task.load_state_dict(state)
             encoder = None
             if choice := self.schema.encoder:
@@ -134,8 +130,8 @@ class ModelFolder:
     def _build_task(self, allowed: tuple[type, ...]) -> tasks.BagTask:
         config = self.manifest["task"]
         arguments = dict(config["init_args"])
-        if "pooling" in arguments:
-            arguments["pooling"] = build_allowed(arguments["pooling"], allowed)
+        for name in filter(arguments.get, COMPONENT_OPTIONS):
+            arguments[name] = build_allowed(arguments[name], allowed)
         task: tasks.BagTask = build_allowed(config | {"init_args": arguments}, allowed)
         return task
 
@@ -147,7 +143,7 @@ def check_files(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or not {"format_version", "files"} <= manifest.keys():
         raise _damaged(folder, f"{MANIFEST} is not as it was saved")
-    require_known_format(folder, manifest["format_version"], FORMAT_VERSION)
+    require_known_format(folder, manifest["format_version"], migrations.MODEL_VERSION)
     if pickled := next(folder.rglob("*.bin"), None):  # transformers would unpickle it
         raise _damaged(folder, f"{pickled.name} does not belong in it")
     for name, digest in manifest["files"].items():

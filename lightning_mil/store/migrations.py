@@ -1,81 +1,163 @@
-"""Reading what earlier releases stored. Each function takes any version, and gives today's.
+"""The versions of what is stored, and the bringing of earlier ones up to date.
 
-Version 1 had one member, no character n-grams, and a blend that lay outside the module.
-Version 2 had one target, which ``Schema.of`` reads as it is.
+Models: version 1 had one member, and a blend outside the module. Version 2 had one target. Until
+version 4, the layers lay in the LightningModule itself.
 """
 
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mil.errors import require_known_format
-from lightning_mil.storable import as_bytes
+from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.io.files import read_json
+from lightning_mil.storable import as_bytes, from_bytes
 
-CHECKPOINT_VERSION = 3
+MODEL_VERSION = 4  # of the model folder, checkpoints and state dicts
+WorkKind = Literal["run", "cell", "search"]
+WORK_VERSIONS: dict[WorkKind, int] = {"run": 3, "cell": 4, "search": 3}
 DESCRIPTION = "_extra_state"  # its key in a state dict
-SEEN_FILE = "trained_on.json"
-BLEND_OF_VERSION_1 = ["words", "features", "calibration"]
+TRAINED_ON_FILE = "trained_on.json"
+NO_EFFECT = "no effect"  # stands in an identity for an option that has none
+
+_RENAMED = {
+    r"^blend\.mix\.usual_amount": "blend.mix.usual_length",
+    r"^blend\.mix\.caution": "blend.mix.shrinkage_exponent",
+    r"^(blend\.controls\.\w+)_trust": r"\1_language_weight",
+    r"^policy\.(?!\d)": "policy.0.",
+}
+_RENAMED_IF_TUNED = {
+    r"^(?=objective|scaler|classifier|policy)": "frozen.",
+    r"^reader\.": "transformer.",
+    r"^reader_scaler\.": "scaler.",
+    r"^reader_head\.": "classifier.",
+}
+_FULL_BLEND = ["words", "characters", "features", "calibration"]
+_DEFAULT_BLENDS = {
+    1: {"ReinforcedMIL": ["words", "features", "calibration"], "FineTunedMIL": ["calibration"]},
+    2: {"ReinforcedMIL": _FULL_BLEND, "FineTunedMIL": _FULL_BLEND},
+}
+_CONVNET_BEFORE_ITS_OPTIONS = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True}
+_MOVED_DATA_SET = re.compile(r"^lightning_mil\.data\.(?:congress|imdb|mfq|sotu|toxic)\.")
 
 
-def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
-    """In place, as Lightning's hook must."""
-    stored = checkpoint["lightning_mil"]
-    require_known_format("This checkpoint", stored["version"], CHECKPOINT_VERSION)
-    if stored["version"] > 1:
+# Models.
+
+
+def upgrade_state(state: dict[str, Tensor], has_members: bool) -> None:
+    """A task's state dict, in place."""
+    described = DESCRIPTION in state and from_bytes(state[DESCRIPTION].cpu().numpy())
+    if not described:
         return
-    kept = checkpoint.get("callbacks", {}).pop("KeepBest", {})
-    history = kept.pop("history", checkpoint.get("history", []))
-    # It has no names for its classes and no hash of its split. It takes them from its data.
-    labels = {"names": [str(number) for number in range(stored["n_classes"])], "edges": []}
-    encoder = stored["encoder"] and {"name": stored["encoder"]}
-    description = _description(stored, labels, encoder, {}) | {
-        "history": {"main": history},
-        "words": checkpoint.get("words", []),
+    require_known_format("This model", described.get("version", 0), MODEL_VERSION)
+    if "version" in described:
+        return
+    by_target: dict[int, dict[str, Tensor]] = {}
+    for key in [*state]:
+        place, name = re.findall(r"^(?:by_target\.(\d+)\.)?(.*)", key)[0]
+        by_target.setdefault(int(place or 0), {})[name] = state.pop(key)
+    for place, tensors in by_target.items():
+        tensors.pop(DESCRIPTION, None)
+        for name, tensor in _of_one_target(tensors, has_members).items():
+            part = name if name.startswith("blend.") else f"network.{name}"
+            state[f"model.target_models.{place}.{part}"] = tensor
+    state[DESCRIPTION] = torch.from_numpy(as_bytes(upgrade_description(described)))
+
+
+def upgrade_description(described: dict[str, Any]) -> dict[str, Any]:
+    if "version" in described:
+        return described
+    schema = dict(described["schema"], vocabulary=described.get("words", []))
+    schema["targets"] = schema.get("targets") or [schema.pop("target")]
+    return {
+        "version": MODEL_VERSION,
+        "schema": schema,
+        "seed": described["seed"],
+        "split": {name: value for name, value in described["split"].items() if name != "version"},
+        "trained_on": described["seen"],
+        "inherited": described["inherited"],
+        "is_pretraining": described["phase"] == "pretrain",
+        "members": described.get("members", 1),
+        "status": described["status"],
+        "history": described.get("history", {}),
     }
-    checkpoint["state_dict"][DESCRIPTION] = torch.from_numpy(as_bytes(description))
-    checkpoint["lightning_mil"] = {"version": CHECKPOINT_VERSION, "progress": kept}
 
 
-def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+def upgrade_checkpoint(checkpoint: dict[str, Any], has_members: bool, resumes: bool) -> None:
+    """In place, as Lightning's hook must."""
+    stored, state = checkpoint["lightning_mil"], checkpoint["state_dict"]
+    require_known_format("This checkpoint", stored["version"], MODEL_VERSION)
+    if stored["version"] == MODEL_VERSION:
+        return
+    if resumes:
+        raise InputError(
+            "This checkpoint is of an earlier release, so its fit is not resumed under this one's "
+            "defaults. Start anew without ckpt_path, or train on from its weights with "
+            "load_from_checkpoint."
+        )
+    if stored["version"] == 1:
+        kept = checkpoint.get("callbacks", {}).pop("KeepBest", {})
+        # It has no names for its classes and no hash of its split. It takes them from its data.
+        labels = {"names": [str(number) for number in range(stored["n_classes"])], "edges": []}
+        encoder = stored["encoder"] and {"name": stored["encoder"]}
+        description = _description_of_version_1(stored, labels, encoder, {}) | {
+            "history": {"main": kept.get("history", checkpoint.get("history", []))},
+            "words": checkpoint.get("words", []),
+        }
+        state[DESCRIPTION] = torch.from_numpy(as_bytes(description))
+    upgrade_state(state, has_members)
+    checkpoint["lightning_mil"] = {"version": MODEL_VERSION, "progress": None}
+
+
+def description_in(manifest: dict[str, Any]) -> dict[str, Any]:
+    """As a state dict of the manifest's own version would hold it."""
     if manifest["format_version"] > 1:
-        return manifest
+        return dict(manifest["model"])
     problem, record, encoder = manifest["problem"], manifest["record"], manifest["encoder"]
     if encoder:
-        reading = {key: encoder[key] for key in ("token_pooling", "max_length")}
-        encoder = reading | {"name": record["encoder"], "is_transformer": bool(problem["encoder"])}
-    description = _description(problem, manifest["labels"], encoder, manifest["table"]) | {
+        options = {key: encoder[key] for key in ("token_pooling", "max_length")}
+        encoder = options | {"name": record["encoder"], "is_transformer": bool(problem["encoder"])}
+    return _description_of_version_1(problem, manifest["labels"], encoder, manifest["table"]) | {
         "history": record["history"],
         "seen": {"bags": record.get("trained_on", [])},
     }
-    return manifest | {"model": description}
 
 
-def upgrade_blend(manifest: dict[str, Any], arrays: dict[str, Tensor]) -> dict[str, Tensor]:
-    if "numbers" not in arrays:
-        return arrays
-    network_weight, usual_amount, caution = arrays.pop("numbers")
-    base = arrays.pop("base")
-    # Each part's own weight was multiplied in.
-    weights = [float(network_weight), *(1.0 for name in arrays if name.endswith(".weights"))]
-    mix = {
-        "matrix": torch.from_numpy(np.kron(np.array(weights)[:, None], np.eye(len(base)))),
-        "bias": arrays.pop("bias"),
-        "base": base,
-        "usual_amount": usual_amount,
-        "caution": caution,
-        "reads_texts": torch.tensor(bool(manifest["encoder"] or manifest["table"].get("text"))),
-    }
-    return arrays | {f"mix.{name}": value for name, value in mix.items()}
+def state_in_folder(
+    manifest: dict[str, Any], weights: dict[str, Tensor], blend: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Today's state dict, of a model folder's files. ``blend`` is the first target's."""
+    if "numbers" in blend:
+        network_weight, usual_amount, caution = blend.pop("numbers")
+        # Each part's own weight was multiplied in.
+        each = [float(network_weight), *(1.0 for name in blend if name.endswith(".weights"))]
+        mix = {
+            "matrix": torch.from_numpy(
+                np.kron(np.array(each)[:, None], np.eye(len(blend["base"])))
+            ),
+            "bias": blend.pop("bias"),
+            "base": blend.pop("base"),
+            "usual_amount": usual_amount,
+            "caution": caution,
+            "reads_texts": torch.tensor(bool(manifest["encoder"] or manifest["table"].get("text"))),
+        }
+        blend |= {f"mix.{name}": value for name, value in mix.items()}
+    owner = "model.target_models.0." * (manifest["format_version"] > 3)
+    state = weights | {f"{owner}blend.{name}": value for name, value in blend.items()}
+    state[DESCRIPTION] = torch.from_numpy(as_bytes(description_in(manifest)))
+    upgrade_state(state, "n_samples" in manifest["task"]["init_args"])
+    return state
 
 
-def seen_by_encoder(folder: Path) -> dict[str, list[int]]:
+def training_hashes_of(folder: Path) -> dict[str, list[int]]:
     """The hashes of what an encoder's folder was trained on, if anything."""
-    if (folder / SEEN_FILE).is_file():
-        return dict(json.loads((folder / SEEN_FILE).read_bytes()))
+    if (folder / TRAINED_ON_FILE).is_file():
+        return dict(json.loads((folder / TRAINED_ON_FILE).read_bytes()))
     if (folder / "convnet.json").is_file():
         return {"bags": json.loads((folder / "convnet.json").read_bytes()).get("trained_on", [])}
     if folder.name == "reader" and (manifest := folder.parent / "manifest.json").is_file():
@@ -83,22 +165,112 @@ def seen_by_encoder(folder: Path) -> dict[str, list[int]]:
     return {}
 
 
-def _description(
+def _of_one_target(tensors: dict[str, Tensor], has_members: bool) -> dict[str, Tensor]:
+    is_tuned = any(name.startswith("reader_head.") for name in tensors)
+    renaming = _RENAMED | ({r"^classifier\.(?!\d)": "classifier.0."} if has_members else {})
+    of_objective = {k: v for k, v in tensors.items() if is_tuned and k.startswith("objective.")}
+    for old, new in (renaming | (_RENAMED_IF_TUNED if is_tuned else {})).items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    if "blend.networks.tuned" in tensors:  # the two networks were mixed before the parts joined
+        networks = [tensors.pop(f"blend.networks.{name}") for name in ("tuned", "frozen")]
+        of_parts = tensors["blend.mix.matrix"][len(networks[0]) :]
+        tensors["blend.mix.matrix"] = torch.cat([*networks, of_parts])
+        tensors["blend.frozen.is_part"] = torch.tensor(True)
+    return tensors | of_objective
+
+
+def _description_of_version_1(
     problem: dict[str, Any], labels: dict[str, Any], encoder: Any, table: dict[str, Any]
 ) -> dict[str, Any]:
     target = {"labels": labels["names"], "edges": labels["edges"]}
+    schema = {"target": target, "n_features": problem["n_features"], "encoder": encoder}
     return {
-        "schema": {
-            "target": target,
-            "n_features": problem["n_features"],
-            "encoder": encoder,
-            "table": table,
-        },
+        "schema": schema | {"table": table},
         "seed": problem["seed"],
-        "split": {"seed": problem["seed"], "version": 1},
+        "split": {"seed": problem["seed"]},
         "seen": {},
         "inherited": {},
-        "members": 1,
         "phase": "main",
-        "status": "unknown",
+        "status": "finished",
+    }
+
+
+# Runs, the cells of comparisons, and searches.
+
+
+def record_of(kind: WorkKind, identity: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": WORK_VERSIONS[kind], "identity": identity}
+
+
+def is_of_earlier_release(kind: WorkKind, record: Mapping[str, Any], where: object) -> bool:
+    require_known_format(where, record["format_version"], WORK_VERSIONS[kind])
+    return bool(record["format_version"] < WORK_VERSIONS[kind])
+
+
+def upgrade_identity(
+    record: Mapping[str, Any], today: dict[str, Any], config: dict[str, Any] | None
+) -> dict[str, Any]:
+    """An earlier release's identity, with today's value wherever that means the same.
+
+    Those releases hashed fewer columns. A run's ``config`` shows which it read. Cells and searches
+    have none, and no score of theirs depends on those columns.
+    """
+    stored, version = dict(record["identity"]), record.get("defaults", record["format_version"])
+    roles: tuple[str, ...] = ("subgroup", "context", "witness", "time", "precision")
+    if config is not None:
+        options = config.get("data", {}).get("init_args", {"witness": None})
+        roles = tuple(
+            r for r in roles if options.get(r, r == "witness") not in (None, False, "fastest")
+        )
+    same = ["data.columns", "data.encoder weights", *(f"data.{role}" for role in roles)]
+    same += [key for key, value in today.items() if value == NO_EFFECT]
+    model = stored.get("model", "").rpartition(".")[2]
+    defaults = {
+        "blend": _DEFAULT_BLENDS[version].get(model, []),
+        "model.members": 5 if version > 1 else None,
+        "model.max_grad_norm": 1.0 if model == "FineTunedMIL" else None,
+    }
+    same += [k for k, value in defaults.items() if today.get(k) is None and stored.get(k) == value]
+    if version == 1:
+        same += ["model.members"] * (today.get("model.members") == 1)
+        encoder = stored.get("data.encoder", [None] * 2)
+        same += ["data.encoder"] * (
+            today.get("data.encoder") == [encoder[0], None, *encoder[2:]] and encoder[1] == "mean"
+        )
+    if convnet := stored.get("convnet"):
+        stored["convnet"] = convnet | {
+            "init_args": _CONVNET_BEFORE_ITS_OPTIONS | convnet["init_args"]
+        }
+    return stored | {key: today.get(key) for key in same}
+
+
+def tests_in(cell: dict[str, Any]) -> list[dict[str, Any]]:
+    """Before version 3, a cell was one test, and its classes had no names."""
+    if "tests" in cell:
+        return list(cell["tests"])
+    return [{"target": {"labels": [*map(str, range(cell.get("n_classes", 0)))]}} | cell]
+
+
+def upgrade_config(config: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Of a YAML file. A run's own gets the defaults of its day as options."""
+    data = config.get("data")
+    if isinstance(data, dict) and isinstance(name := data.get("class_path"), str):
+        config = config | {
+            "data": data | {"class_path": _MOVED_DATA_SET.sub("lightning_mil.data.", name)}
+        }
+    run = file.name == "config.yaml" and read_json(file.with_name("run.json"))
+    return with_defaults_of(run, config) if isinstance(run, dict) and "identity" in run else config
+
+
+def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """A whole config that trains the model of this run or search."""
+    identity, model = record["identity"], config.get("model", {})
+    options = model.get("init_args", {})
+    if record["format_version"] > 1 or "n_samples" not in options:
+        return config
+    data = config["data"]["init_args"]
+    has_texts = data.get("text") or not data.get("features")
+    return config | {
+        "blend": [part for part in identity["blend"] if has_texts or part != "words"],
+        "model": model | {"init_args": options | {"members": options.get("members") or 1}},
     }

@@ -32,7 +32,9 @@ class Target(ABC):
     headline: ClassVar[str]
     reported: ClassVar[tuple[str, ...]]  # the metrics that get an interval
     constant_guess: ClassVar[str]  # what the simplest baseline says
-    least_caution: ClassVar[float]  # the lowest power by which a short bag's evidence shrinks
+    least_shrinkage_exponent: ClassVar[
+        float
+    ]  # the lowest power by which a short bag's evidence shrinks
 
     @staticmethod
     def of(labels: Sequence[str], edges: Sequence[float] = (), name: str = "label") -> "Target":
@@ -69,7 +71,7 @@ class Target(ABC):
         """The loss that a network trains on."""
 
     @abstractmethod
-    def resting(self, truth: np.ndarray) -> np.ndarray:
+    def prior_output(self, truth: np.ndarray) -> np.ndarray:
         """The best output for a bag of which nothing is known."""
 
     @abstractmethod
@@ -77,12 +79,14 @@ class Target(ABC):
         """The size of a typical output."""
 
     @abstractmethod
-    def surprise(self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0) -> float:
+    def negative_log_likelihood(
+        self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0
+    ) -> float:
         """Minus the log-likelihood of labels, each of which is wrong by the chance ``noise``."""
 
     @abstractmethod
-    def slope(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        """The gradient of ``surprise``."""
+    def gradient(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """The gradient of ``negative_log_likelihood``."""
 
     @abstractmethod
     def indicators(self, truth: np.ndarray) -> np.ndarray:
@@ -109,17 +113,17 @@ class Target(ABC):
         """The best headline score that guessing can expect."""
 
     @abstractmethod
-    def imagine(
+    def pseudo_bags(
         self, outputs: np.ndarray, truth: np.ndarray, right: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The outputs and the truth of bags that an interval should allow for."""
 
-    def imagine_defeat(
+    def adverse_pseudo_bags(
         self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Two models' outputs, and the truth, of bags on which the first does worse."""
-        outputs, imagined = self.imagine(ours, truth, right=False)
-        return outputs, self.as_outputs(imagined), imagined
+        outputs, pseudo_truth = self.pseudo_bags(ours, truth, right=False)
+        return outputs, self.as_outputs(pseudo_truth), pseudo_truth
 
     def measure(self, metric: str, draws: np.ndarray, truth: np.ndarray) -> float:
         """One metric of ``(draws, bags, outputs)``, as the mean over the draws."""
@@ -141,7 +145,7 @@ class Classes(Target):
     headline = "macro_f1"
     reported = ("macro_f1", "auroc", "accuracy")
     constant_guess = "the majority class"
-    least_caution = 0.5
+    least_shrinkage_exponent = 0.5
 
     @classmethod
     def of_labels(
@@ -203,17 +207,19 @@ class Classes(Target):
     def objective(self) -> Objective:
         return CrossEntropy(self.n_outputs)
 
-    def resting(self, truth: np.ndarray) -> np.ndarray:
+    def prior_output(self, truth: np.ndarray) -> np.ndarray:
         return np.asarray(np.log(np.bincount(truth, None, self.n_outputs).clip(0.5) / len(truth)))
 
     def unit(self, truth: np.ndarray) -> float:
         return 1.0
 
-    def surprise(self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0) -> float:
+    def negative_log_likelihood(
+        self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0
+    ) -> float:
         wanted = np.where(self.as_outputs(truth), 1 - noise, noise / (self.n_outputs - 1))
         return -float((wanted * log_softmax(outputs, -1)).sum())
 
-    def slope(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    def gradient(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return np.asarray(softmax(outputs, -1) - self.as_outputs(truth) / CERTAIN)
 
     def indicators(self, truth: np.ndarray) -> np.ndarray:
@@ -244,7 +250,7 @@ class Classes(Target):
         # Guessing does best with the classes' own shares, and each class's F1 is then its share.
         return 1 / len(set(truth))
 
-    def imagine(
+    def pseudo_bags(
         self, outputs: np.ndarray, truth: np.ndarray, right: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         classes = np.arange(self.n_outputs)
@@ -258,7 +264,7 @@ class Classes(Target):
         }
         if len(set(truth)) > 1:
             scores["auroc"] = self.measure("auroc", outputs[None], truth)
-        scores["log_loss"] = self.surprise(outputs, truth) / len(truth)
+        scores["log_loss"] = self.negative_log_likelihood(outputs, truth) / len(truth)
         scores["calibration_error"] = metrics.calibration_error(softmax(outputs, -1).max(1), right)
         by_class = np.nan_to_num(metrics.class_f1(np.ones((1, len(truth))), outputs, truth)[0])
         return scores | {f"f1_{name}": f1 for name, f1 in zip(self.labels, by_class, strict=True)}
@@ -270,7 +276,7 @@ class Number(Target):
     headline = "r2"
     reported = ("r2", "pearson_r", "mae")
     constant_guess = "the mean"
-    least_caution = 0.0
+    least_shrinkage_exponent = 0.0
 
     def encode(self, labels: Sequence[str]) -> np.ndarray:
         return label_values(labels)
@@ -284,17 +290,19 @@ class Number(Target):
     def objective(self) -> Objective:
         return SquaredError()
 
-    def resting(self, truth: np.ndarray) -> np.ndarray:
+    def prior_output(self, truth: np.ndarray) -> np.ndarray:
         return np.array([truth.mean()])
 
     def unit(self, truth: np.ndarray) -> float:
         return float(truth.std()) or 1.0
 
-    def surprise(self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0) -> float:
+    def negative_log_likelihood(
+        self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0
+    ) -> float:
         least = 1e-6 * self.unit(truth) ** 2
         return float(len(truth) / 2 * np.log1p(np.mean((outputs[:, 0] - truth) ** 2) / least))
 
-    def slope(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    def gradient(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         errors = outputs - truth[:, None]
         return np.asarray(errors / (np.mean(errors**2) + 1e-6 * self.unit(truth) ** 2))
 
@@ -316,7 +324,7 @@ class Number(Target):
     def chance(self, truth: np.ndarray) -> float:
         return 0.0
 
-    def imagine(
+    def pseudo_bags(
         self, outputs: np.ndarray, truth: np.ndarray, right: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """An extreme value that is hit, or a usual one that is missed by far."""
@@ -324,7 +332,7 @@ class Number(Target):
         far = truth.mean(keepdims=True) + _farthest(gaps)
         return self.as_outputs(far), far if right else truth.mean(keepdims=True)
 
-    def imagine_defeat(
+    def adverse_pseudo_bags(
         self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Both miss by far, and the first by as much more as the two ever differ."""

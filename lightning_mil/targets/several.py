@@ -13,7 +13,7 @@ from lightning_mil.io.cells import fold_name
 from lightning_mil.targets.kinds import Target
 
 
-class Known(NamedTuple):
+class LabelledBags(NamedTuple):
     """The bags that have one target's label."""
 
     places: np.ndarray  # among all the bags
@@ -36,6 +36,10 @@ class Targets(tuple[Target, ...]):
     def names(self) -> list[str]:
         return [target.name for target in self]
 
+    def is_like(self, other: "Targets") -> bool:
+        """Whether both encode labels alike. Several targets are matched by name."""
+        return self == other and (len(self) == 1 or self.names == other.names)
+
     def encode(self, labels: Mapping[str, Sequence[str]]) -> np.ndarray:
         """From the labels of each column. Of several, ``(bags, targets)`` with NaN for none."""
         if len(self) == len(labels) == 1:
@@ -55,10 +59,10 @@ class Targets(tuple[Target, ...]):
             places = np.flatnonzero(~np.isnan(column))
             yield places, column[places].astype(np.int64 if target.labels else float)
 
-    def known(self, bags: BagSet) -> list[Known]:
+    def labelled(self, bags: BagSet) -> list[LabelledBags]:
         """One for each target."""
         return [
-            Known(places, replace(bags.subset(places), targets=truth))
+            LabelledBags(places, replace(bags.subset(places), targets=truth))
             for places, truth in self.truths(bags.targets)
         ]
 

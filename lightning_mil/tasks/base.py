@@ -1,38 +1,46 @@
-"""What every LightningModule here shares: its settings and its training."""
+"""The LightningModule that every task is. It holds a ``BagModel``, and trains it."""
 
-import logging
-from collections import defaultdict
+import warnings
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
+import pandas as pd
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mil.alerts.alarm import AlertGoal
-from lightning_mil.bags import BagSet, Batch
-from lightning_mil.blend.fitting import BlendPart, Network, describe_parts, fit_blend
-from lightning_mil.errors import InputError, require_positive, suggest
-from lightning_mil.schema import BagSource, epochs_ended
-from lightning_mil.targets import Target, Targets
-from lightning_mil.tasks.phases import Course, Phase
-from lightning_mil.tasks.scoring import BagScoring
+from lightning_mil.bags import Batch
+from lightning_mil.blend.fitting import BlendPart
+from lightning_mil.data import BagDataModule
+from lightning_mil.data.adapting import for_model
+from lightning_mil.data.view import DataView, Placement
+from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.fitting import fit_blends
+from lightning_mil.model.network import Network
+from lightning_mil.model.output import ModelOutput
+from lightning_mil.model.target_model import TargetModel
+from lightning_mil.nn.component import Component
+from lightning_mil.options import check_options
+from lightning_mil.schema import BatchSpec, Schema, epochs_ended
+from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.store import migrations
+from lightning_mil.targets import Target
+from lightning_mil.tasks import checks, leakage
+from lightning_mil.tasks.best_epoch import KeepBestEpoch
+from lightning_mil.tasks.components import COMPONENT_OPTIONS, component_of
+from lightning_mil.tasks.epoch_log import EpochLog, from_all_ranks
+from lightning_mil.tasks.finishing import Finishing
+from lightning_mil.tasks.progress import Limits, Phase, Progress, Status
+from lightning_mil.tasks.schedule import Preparation, TrainingSchedule
 
-log = logging.getLogger(__name__)
-NO_READER = (
-    "The blend's reader needs texts, --data.static true, and 2 or more members that have not been "
-    "trained before. --config methods/skim has these."
-)
-
-NO_ALERTS = (
-    "Alerts need one target, and a ReinforcedMIL with a blend and 2 or more members that have not "
-    "been trained before, as in default, rl, static and skim."
-)
+CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)
 
 
-class BagTask(BagScoring):
+class BagTask(LightningModule):
     """Base class of the models. Each fit starts afresh, unless weights were loaded just before.
 
     Args:
@@ -48,8 +56,15 @@ class BagTask(BagScoring):
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = ()
-    members = 1
+    takes_several_targets: ClassVar[bool] = False
+    takes_verdicts: ClassVar[bool] = False
+    reads_features: ClassVar[bool] = True
+    has_pretraining: ClassVar[bool] = False
+    batch_spec = BatchSpec()
+    members, warmup_epochs = 1, 0
+    searches_rate = False  # for ``Tuner.lr_find``, with only the optimizer of ``learning_rate``
     alert: dict[str, Any] | None = None
+    model: BagModel
 
     def __init__(
         self,
@@ -63,83 +78,201 @@ class BagTask(BagScoring):
         interval: float | None = None,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore="pooling", logger=False)
-        require_positive(epochs=epochs, patience=patience, learning_rate=learning_rate)
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.epochs, self.patience, self.monitor = epochs, patience, monitor
+        check_options(BagTask, locals())
         if interval is not None and not 0 < interval < 1:
             raise InputError(f"interval must be between 0 and 1, such as 0.9, not {interval}.")
+        self.save_hyperparameters(ignore=COMPONENT_OPTIONS, logger=False)
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.epochs, self.patience, self.monitor = epochs, patience, monitor
         self.max_grad_norm, self.interval = max_grad_norm, interval
-        self.blend_parts = self.checked_blend(self.default_blend if blend is None else blend)
-        self.epoch_limit: int | None = None
-        self._clear_logs()
+        self.blend_parts = list(self.default_blend if blend is None else blend)
+        self.components: dict[str, Any] = {}  # unbuilt, and so no submodules
+        self.history: dict[str, list[dict[str, float]]] = {}  # each phase's metrics by epoch
+        self.status: Status = "training"
+        self.progress, self.limits, self.epoch_log = Progress(), Limits(), EpochLog()
+        self.has_loaded_weights = False  # which the next fit trains on
+        self.epoch_state: Any = None  # what a subclass's steps share within an epoch
+        self._data: DataView | None = None
 
-    # What a subclass provides, besides ``read``.
+    # What a subclass provides, besides its optimizers and its training step.
+
+    def build_network(self, schema: Schema, target: Target, seed: int) -> Network:
+        raise NotImplementedError
+
+    def schema_for(self, data: DataView) -> Schema:
+        return data.schema
+
+    def first_stage(self) -> "BagTask | None":
+        """The task that this one's pretraining amounts to, if it has any."""
+        return None
+
+    def ignored_options(self) -> dict[str, str]:
+        """The options that have no effect beside its others, and why."""
+        return {}
+
+    # Options.
+
+    def keep_components(self, **given: Component | dict[str, Any] | None) -> None:
+        """A checkpoint holds their configs, since it may hold no module."""
+        for name, value in given.items():
+            self.components[name] = component = component_of(name, value)
+            self.hparams[name] = component and component.config()
 
     @property
-    def is_cross_fitted(self) -> bool:
-        """Whether it has members, so that its blend needs no validation bags."""
-        return False
+    def options(self) -> dict[str, Any]:
+        """Its constructor's arguments."""
+        return {name: value for name, value in self.hparams.items() if not name.startswith("_")}
 
-    def cross_fitted(self, train: BagSet, val: BagSet) -> Network:
-        """For a model with members: the network, as it reads bags that it has not seen."""
-        return Network(self.network_outputs, None)
+    def with_options(self, **changes: Any) -> Self:
+        """An untrained copy."""
+        return type(self)(**self.options | self.components | changes)
+
+    def check(self, data: BagDataModule) -> None:
+        """Refuse what would fail later or be ignored. This embeds nothing."""
+        checks.check_task(self, data)
+
+    # Meeting the data.
 
     @property
-    def main_phase(self) -> Phase:
-        return Phase(self.epochs, self.patience, self.monitor, self.max_grad_norm, self.demand)
+    def is_built(self) -> bool:
+        return "model" in self._modules
 
-    def checked_blend(self, parts: Sequence[BlendPart]) -> list[BlendPart]:
-        for part in set(parts).difference(known := BlendPart.__args__):  # type: ignore[attr-defined]
-            raise InputError(f"The blend has no part {part!r}. {suggest(part, known)}")
-        return list(parts)
+    @property
+    def networks(self) -> list[Any]:
+        """Each target's, for the present phase."""
+        return [model.active for model in self.model]
 
-    def check_alert(self, targets: Targets) -> None:
-        if self.alert is None:
+    @property
+    def data(self) -> DataView:
+        """While a Trainer runs: its DataModule, as this model needs it."""
+        if not self.is_built:
+            raise InputError("This model is not trained. Fit it, or give a checkpoint.")
+        if self._data is None:
+            self._data = self.view_of(self._datamodule, Placement.of(self.trainer))
+        return self._data
+
+    def view_of(self, data: BagDataModule, placement: Placement) -> DataView:
+        """With the model's own encoder, classes and split, where the data has none of its own."""
+        if self._is_running and self.trainer.state.fn == "predict":
+            data = data.with_options(needs_labels=False)
+        schema, split = self.model.schema, self.model.provenance.split
+        view = self._new_view(for_model(data, schema, split), placement)
+        if not schema.table and data.needs_labels:  # it was stored without its classes' names
+            self.model.adopt(view.schema)
+        return replace(view, trained=self.model.schema, trained_corpus=split.get("corpus"))
+
+    def _new_view(self, data: BagDataModule, placement: Placement) -> DataView:
+        batches = {"batch_spec": lambda: self.phase.batch_spec, "epoch": lambda: self.phase_epoch}
+        return DataView(data, placement, has_features=self.reads_features, **batches)  # type: ignore[arg-type]
+
+    @property
+    def _is_running(self) -> bool:
+        return self._trainer is not None and self._trainer.state.status == "running"
+
+    @property
+    def _datamodule(self) -> BagDataModule:
+        if not isinstance(data := getattr(self.trainer, "datamodule", None), BagDataModule):
+            raise InputError("Give the Trainer a lightning_mil DataModule as `datamodule`.")
+        return data
+
+    def build(self, schema: Schema, seed: int = 0) -> None:
+        """A new model. Each target's layers start from the seed."""
+        models, is_static = [], bool(schema.encoder and schema.encoder.static)
+        for target in schema.targets:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                models.append(TargetModel(self.build_network(schema, target, seed), is_static))
+        self.model = BagModel(schema, models, seed, self.interval).to(self.device, torch.float32)
+        self.progress = Progress.start(len(models))
+
+    def prepare(self, stage: str) -> None:
+        """Lightning's ``setup``, but before that of any callback."""
+        self._data = self.epoch_state = None
+        self.epoch_log, trainer = EpochLog(), self.trainer
+        if stage != "fit":
             return
-        if len(targets) > 1 or not (self.is_cross_fitted and self.blend_parts):
-            raise InputError(NO_ALERTS)
-        AlertGoal.of(self.alert).class_in(targets.only)
+        self.check(self._datamodule)
+        if not self._goes_on():
+            if not self.has_loaded_weights:
+                self._start_afresh()
+            self.history, self.status = {}, "training"
+            n_targets = len(self.model.targets)
+            self.progress = Progress.start(n_targets, trainer.current_epoch, trainer.global_step)
+        self.searches_rate = checks.searches_rate(self, trainer)
+        self._fitted_by = id(trainer), self._data_identity()
+        self._take_training_data()
 
-    def measure(self, train: BagSet) -> None:
-        self.check_alert(self.targets)
-        super().measure(train)
+    def _start_afresh(self) -> None:
+        self._data = data = self._new_view(self._datamodule, Placement.of(self.trainer))
+        self.build(self.schema_for(data), data.training_seed)
+        self.model.fit_statistics(data.bags("train"))
+        for model in self.model:
+            model.is_pretraining = self.has_pretraining
+
+    def _goes_on(self) -> bool:
+        """Whether this Trainer has already trained these weights on this data."""
+        if not (self.is_built and self.trainer.current_epoch) or self.has_loaded_weights:
+            return False
+        return bool(vars(self).get("_fitted_by") == (id(self.trainer), self._data_identity()))
+
+    def _data_identity(self) -> tuple[Any, ...]:
+        data = self._datamodule
+        return data.split.fingerprint, data.split.corpus.further_hashes, data.embedding.encoder
+
+    def _take_training_data(self) -> None:
+        self.model.provenance = leakage.after_training_on(self.data, self.model.provenance)
+
+    def start_from(self, trained: "BagTask") -> None:
+        """Take over the weights of a trained ``first_stage``. The next fit skips pretraining."""
+        first = trained.model
+        self.build(first.schema, first.seed)
+        for model, network in zip(self.model, trained.networks, strict=True):
+            (model.network.pretrained or model.network).load_state_dict(network.state_dict())
+        inherited = first.provenance.inherited | self.model.provenance.inherited
+        self.model.provenance = replace(first.provenance, inherited=inherited)
+        self.end_pretraining()
+        self.has_loaded_weights = True
 
     # Training.
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined,untyped-decorator]
     def trainer(self, trainer: Trainer | None) -> None:
         # Once it runs, a Trainer without max_epochs looks like one with 1,000.
-        self.epoch_limit = trainer.max_epochs if trainer else None
+        self.limits = Limits.of(trainer) if trainer else Limits()
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
-    def setup(self, stage: str) -> None:
-        self._clear_logs()
-        super().setup(stage)
-
-    def _clear_logs(self) -> None:
-        self.validated = {}
-        self._tracked: dict[str, list[Tensor]] = defaultdict(list)
-        self._evaluated = []
-
     def configure_callbacks(self) -> list[Callback]:
-        return [Course()]
+        trainer: Any = self.trainer  # what this returns would run after the user's callbacks
+        others = (each for each in trainer.callbacks if not isinstance(each, Preparation))
+        trainer.callbacks = [Preparation(), *others]
+        return [callback() for callback in CALLBACKS]
+
+    def teardown(self, stage: str) -> None:
+        """Leave the Trainer as it was given."""
+        trainer: Any = self.trainer
+        ours = (Preparation, *CALLBACKS)
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]
+        self.limits.apply(trainer)
+        self._data = self.epoch_state = None
+
+    @property
+    def main_phase(self) -> Phase:
+        stopping = (self.epochs, self.patience, self.monitor)
+        return Phase("main", *stopping, self.max_grad_norm, self.batch_spec, self.warmup_epochs)
 
     @property
     def phase(self) -> Phase:
-        return self._pretraining if self.phase_name == "pretrain" else self.main_phase
+        if not self.model.first.is_pretraining:
+            return self.main_phase
+        if "_pretraining" not in vars(self):
+            first = cast(BagTask, self.first_stage())
+            self._pretraining = replace(first.main_phase, name="pretrain")
+        return self._pretraining
 
-    @cached_property
-    def _pretraining(self) -> Phase:
-        return cast(Phase, self.first_stage().main_phase)
-
-    def planned_epochs(self, phase: Phase) -> int:
-        """The Trainer's ``max_epochs`` replaces the main phase's, and caps pretraining's."""
-        limit = self.epoch_limit
-        is_main = phase == self.main_phase
-        return (
-            limit if limit is not None and (is_main or 0 <= limit < phase.epochs) else phase.epochs
-        )
+    def end_pretraining(self) -> None:
+        for model in self.model:
+            model.network.end_pretraining()
+            model.is_pretraining = False
 
     @property
     def phase_epoch(self) -> int:
@@ -147,88 +280,158 @@ class BagTask(BagScoring):
         return epochs_ended(self.trainer) - self.progress.first_epoch
 
     @property
-    def learning(self) -> list[Self]:
-        """The models of those targets whose patience is not yet spent."""
-        return [model for model in self.per_target if model.progress.waited < self.phase.patience]
-
-    @property
     def is_warming_up(self) -> bool:
         """A warm-up takes at most half of a short run."""
-        warmup, planned = self.phase.warmup_epochs, self.planned_epochs(self.phase)
-        return self.phase_epoch < (min(warmup, planned // 2) if planned > 0 else warmup)
+        warmup, planned = self.phase.warmup_epochs, self.limits.epochs_of(self.phase)
+        warmup = min(warmup, planned // 2) if planned > 0 else warmup
+        return self.searches_rate or self.phase_epoch < warmup
 
-    def adamw(
-        self, module: torch.nn.Module, learning_rate: float, **options: Any
-    ) -> torch.optim.AdamW:
-        return torch.optim.AdamW(
-            module.parameters(), learning_rate, weight_decay=self.weight_decay, **options
-        )
+    @property
+    def learning(self) -> list[TargetModel]:
+        """The models of those targets whose patience is not yet spent."""
+        each = zip(self.model, self.progress.best, strict=True)
+        return [model for model, best in each if best.epochs_since < self.phase.patience]
+
+    def adamw(self, module: nn.Module, learning_rate: float, **options: Any) -> torch.optim.AdamW:
+        weights = [{"params": list(module.parameters())}]  # a user's policy may have none
+        return torch.optim.AdamW(weights, learning_rate, weight_decay=self.weight_decay, **options)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx == 0:  # a checkpoint holds no random state, so each epoch derives its own
-            entropy = [self.seed, self.phase_epoch, self.global_rank]
+            entropy = [self.model.seed, self.phase_epoch, self.global_rank]
             torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-    def all_optimizers(self) -> list[Any]:
-        return cast(list[Any], self.optimizers())
-
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self.trainer.world_size > 1:  # plain DDP waits for a gradient of every weight
+        # Plain DDP waits for a gradient of every weight.
+        if self.trainer.world_size > 1:
             loss = loss + 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)
         super().manual_backward(loss, *args, **kwargs)
 
-    def update(self, optimizer: Any, loss: Tensor | None = None) -> None:
+    def update(self, optimizer: int, loss: Tensor | None = None) -> None:
         """One manual update. Each must end before the next begins, for DDP and the fp16 scaler."""
-        if loss is not None:
-            self.manual_backward(loss)
-        optimizer.step()
-        (self if self.trainer.world_size > 1 else optimizer).zero_grad()
+        optimizers: Any = self.optimizers()
+        own = optimizers if self.searches_rate else optimizers[optimizer]
+        if own.param_groups[0]["params"]:
+            if loss is not None:
+                self.manual_backward(loss)
+            own.step()
+        (self if self.trainer.world_size > 1 else own).zero_grad()
+        if self.searches_rate:
+            cast(Any, self.lr_schedulers()).step()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if most := self.phase.max_grad_norm:  # only here are fp16 gradients unscaled
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             torch.nn.utils.clip_grad_norm_(weights, most)
 
-    def track(self, **values: Tensor) -> None:
-        """Note values, to be logged as means when the epoch ends. This costs no device wait."""
-        for name, value in values.items():
-            self._tracked[name].append(value.detach().float().mean())
+    def fit_blend(self) -> None:
+        train, val = self.data.bags("train"), self.data.bags("val")
+        alert = None if self.alert is None else AlertGoal.of(self.alert)
+        features_saw_labels = self.data.encoder_trained_on.among(train) > 0
+        fit_blends(self.model, self.blend_parts, alert, train, val, features_saw_labels)
 
-    def best_epoch(self, target: Target) -> int:
-        """That of the main phase in which this target's validation score was highest."""
-        epochs = [self.targets.own(target, epoch, "val") for epoch in self.history["main"]]
-        first = min(self.main_phase.warmup_epochs, len(epochs) - 1)
-        return first + int(np.argmax([epoch.get("score", -np.inf) for epoch in epochs[first:]]))
+    # Evaluating and predicting.
 
-    def end_epoch(self) -> dict[str, float]:
-        """Log the epoch's training, and return all of its metrics."""
-        means = {name: torch.stack(values).mean() for name, values in self._tracked.items()}
-        metrics = {name: float(self.trainer.strategy.reduce(mean)) for name, mean in means.items()}
-        metrics = self._log_alike("train", metrics) | self.validated
-        self._tracked.clear()
-        self.validated = {}
-        return dict(sorted(metrics.items()))
+    def forward(self, batch: Batch) -> ModelOutput:
+        return cast(ModelOutput, self.model(batch))
 
-    def fit_blend(self, source: BagSource) -> None:
-        train, val = source.served("train"), source.served("val")
-        if self.blend_parts:
-            log.info("Fitting the blend: %s", ", ".join(self.blend_parts))
-        elif not train.covariates and all(target.labels for target in self.targets):
-            return
-        features_saw_labels = source.seen_by_encoder.among(train) > 0
-        is_honest = self.is_cross_fitted and not (
-            features_saw_labels or self.inherited.among(train)
-        )
-        if "reader" in self.blend_parts and not (is_honest and train.reader):
-            raise InputError(NO_READER)
-        if (goal := None if self.alert is None else AlertGoal.of(self.alert)) and not is_honest:
-            raise InputError(NO_ALERTS)
-        parts = describe_parts(self.blend_parts, self.schema, train, features_saw_labels)
-        sides = (self.per_target, self.targets.known(train), self.targets.known(val))
-        for model, known, (_, checked) in zip(*sides, strict=True):
-            network = Network(model.network_outputs, None)
-            if is_honest and self.blend_parts:
-                network = model.cross_fitted(known.bags, checked if len(checked) else known.bags)
-            model.blend = fit_blend(
-                self.blend_parts, parts, model.schema, known, checked, network, goal
-            )
+    def predictions(
+        self, outputs: Sequence[ModelOutput], neutral_band: float = 0.0, by_group: bool = False
+    ) -> pd.DataFrame:
+        """What ``Trainer.predict`` returns, as a table of the bags or of their groups."""
+        return self.model.predictions(outputs, neutral_band, by_group)
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "validate":
+            leakage.require_unseen(self.data, "val", self.model.provenance)
+
+    def on_test_start(self) -> None:
+        leakage.require_unseen(self.data, "test", self.model.provenance)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.epoch_log.evaluated.append((batch.source, self(batch)))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> ModelOutput:
+        return cast(ModelOutput, self(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self.epoch_log.finish_evaluation(self, "val")
+        self.epoch_log.validation = {} if self.trainer.sanity_checking else metrics
+
+    def on_test_epoch_end(self) -> None:
+        self.epoch_log.finish_evaluation(self, "test")
+
+    def on_predict_epoch_end(self) -> None:
+        # Batches come sorted by size, and each rank has read only its share.
+        if results := self.trainer.predict_loop.predictions:
+            results[:] = [ModelOutput.join(from_all_ranks(list(results), self.trainer.world_size))]
+
+    # Saving and loading.
+
+    def describe(self) -> dict[str, Any]:
+        """All besides the weights that training leaves in it, as JSON."""
+        own = {"members": self.members, "status": self.status, "history": self.history}
+        return {"version": migrations.MODEL_VERSION} | self.model.describe() | own
+
+    def restore(self, described: dict[str, Any]) -> None:
+        schema, members = Schema.of(described["schema"]), described["members"]
+        # Not needlessly: an optimizer may hold the present layers.
+        if not self.is_built or (schema, members) != (self.model.schema, self.members):
+            self.members = members
+            self.build(schema, described["seed"])
+        self.model.restore(described)
+        self.status, self.history, self._data = described["status"], described["history"], None
+
+    def take_trained(self, state: dict[str, Tensor]) -> None:
+        """Become the model of this state dict, as if it had been fitted here."""
+        self.load_state_dict(state)
+        self.has_loaded_weights = False
+
+    def get_extra_state(self) -> Tensor:
+        """With this in it, a state dict is the whole model, even for one that has no layers yet."""
+        return torch.from_numpy(as_bytes(self.describe() if self.is_built else None))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing is left to do: the layers had to be built before any of their weights came."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not prefix:
+            migrations.upgrade_state(state_dict, "members" in self.hparams)
+        stored = state_dict.get(prefix + migrations.DESCRIPTION)
+        if described := stored is not None and from_bytes(stored.cpu().numpy()):
+            self.restore(described)
+            if not self._is_running:
+                self.has_loaded_weights = True
+            elif self.status != "training":  # as from the processes of a notebook's fit
+                self.has_loaded_weights = False
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # ``WeightAveraging`` saves its own copy of this task, which knows nothing of the training.
+        checkpoint["state_dict"][migrations.DESCRIPTION] = self.get_extra_state()
+        progress = self.progress.stored() if "optimizer_states" in checkpoint else None
+        checkpoint["lightning_mil"] = {"version": migrations.MODEL_VERSION, "progress": progress}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        resumes = self._is_running and self.trainer.state.fn == "fit"
+        migrations.upgrade_checkpoint(checkpoint, "members" in self.hparams, resumes)
+        self.restore(from_bytes(checkpoint["state_dict"][migrations.DESCRIPTION].cpu().numpy()))
+        if progress := checkpoint["lightning_mil"]["progress"]:
+            self.progress = Progress.of(progress)
+        if resumes:
+            self._take_training_data()
+            # Lightning loads the state dict next, which must not undo what the data has added.
+            checkpoint["state_dict"][migrations.DESCRIPTION] = self.get_extra_state()
+        elif self.status == "training" and self.blend_parts:
+            message = "This checkpoint is from the middle of training, so it has no blend yet."
+            warnings.warn(message, ModelWarning, stacklevel=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            "_data": None,
+            "epoch_state": None,
+            "epoch_log": EpochLog(),
+        }

@@ -1,18 +1,22 @@
 """The document ConvNet of Denil et al. (2014), trained on document labels alone."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_mil.bags import Batch
+from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError, require_positive
+from lightning_mil.model.convnet import DocumentNetwork
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.convnet import ConvLevel
-from lightning_mil.schema import BagSource, Demand
+from lightning_mil.options import check_options
+from lightning_mil.schema import Schema
+from lightning_mil.targets import Target
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.reading import Reading
 from lightning_mil.text.convnet import ConvNetEncoder, common_words
 
 
@@ -36,7 +40,7 @@ class DocumentConvNet(BagTask):
             then larger in training than at test time, which hurts at a high dropout.
     """
 
-    demand = Demand(features=False)
+    reads_features = False
 
     def __init__(
         self,
@@ -56,56 +60,47 @@ class DocumentConvNet(BagTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
-        self.vocabulary_size, self.word_size, self.n_maps = vocabulary_size, word_size, n_maps
-        self.word_window, self.sentence_window = word_window, sentence_window
-        require_positive(epsilon=epsilon, decay=decay)
-        self.k, self.dropout, self.epsilon, self.decay = k, dropout, epsilon, decay
-        self.rescale_words = rescale_words
-        self.words: list[str] = []
+        check_options(DocumentConvNet, locals())
+        require_positive(epsilon=epsilon)
 
-    def start(self, source: BagSource) -> None:
-        source.demand = self.demand
-        source.follow(None, {})
-        if (train := source.served("train")).texts is None:
+    def schema_for(self, data: DataView) -> Schema:
+        if (train := data.bags("train")).texts is None:
             raise InputError("The ConvNet needs texts, and this table has only features.")
-        self.words = common_words(train.texts.take(train.rows).to_pylist(), self.vocabulary_size)
-        super().start(source)
+        texts = train.texts.take(train.rows).to_pylist()
+        return replace(data.schema, vocabulary=common_words(texts, self.options["vocabulary_size"]))
 
-    def build_layers(self) -> None:
-        shape = (self.word_size, self.n_maps, self.word_window, self.k)
-        self.encoder = ConvNetEncoder(self.words, *shape)
-        self.encoder.word_dropout.p, self.encoder.rescales = self.dropout, self.rescale_words
-        width = self.encoder.n_features
-        self.document_level = ConvLevel(width, self.n_maps, self.sentence_window, self.k)
-        self.head = nn.Sequential(
-            nn.Dropout(self.dropout),
-            nn.Linear(self.document_level.n_outputs, self.target.n_outputs),
-        )
+    def build_network(self, schema: Schema, target: Target, seed: int) -> DocumentNetwork:
+        options = self.options
+        n_maps, k, dropout = options["n_maps"], options["k"], options["dropout"]
+        shape = (options["word_size"], n_maps, options["word_window"], k)
+        encoder = ConvNetEncoder(schema.vocabulary, *shape)
+        encoder.word_dropout.p, encoder.rescales = dropout, options["rescale_words"]
+        document_level = ConvLevel(encoder.n_features, n_maps, options["sentence_window"], k)
+        return DocumentNetwork(target, encoder, document_level, dropout)
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"words": self.words}
+    @property
+    def network(self) -> DocumentNetwork:
+        return cast(DocumentNetwork, self.model.first.network)
 
-    def restore(self, described: dict[str, Any], rebuild: bool = False) -> None:
-        rebuild, self.words = rebuild or self.words != described["words"], described["words"]
-        super().restore(described, rebuild)
-        self.encoder.seen = self.seen
-
-    def on_train_start(self) -> None:
-        self.encoder.seen = self.seen
+    @property
+    def encoder(self) -> ConvNetEncoder:
+        """It knows which bags it was trained on, so that it serves no split that tests them."""
+        self.network.encoder.trained_on = self.model.provenance.trained_on
+        return self.network.encoder
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.adamw(self, self.learning_rate, eps=self.epsilon)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)]
+        optimizer = self.adamw(self, self.learning_rate, eps=self.options["epsilon"])
+        return [optimizer], [
+            torch.optim.lr_scheduler.ExponentialLR(optimizer, self.options["decay"])
+        ]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss: Tensor = self.objective(self.head(self._documents(batch)).float(), batch.targets)
-        self.track(loss=loss)
+        network = self.network
+        loss: Tensor = network.objective(
+            network.head(network.documents(batch)).float(), batch.targets
+        )
+        self.epoch_log.update(loss=loss)
         return loss
-
-    def read(self, batch: Batch) -> Reading:
-        documents = self._documents(batch)
-        outputs = self.objective.to_target_units(self.head(documents).float())
-        return Reading.of(batch, outputs[None], batch.mask, documents)
 
     def embed_words(self, words: Sequence[str]) -> Tensor:
         """``(words, word_size)``. An unknown word is zero."""
@@ -116,19 +111,10 @@ class DocumentConvNet(BagTask):
     def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
         """``(sentences, n_maps * k)``."""
         with evaluating(self):
-            return self._sentences(sentences)
+            return self.network.sentences(sentences)
 
     @torch.no_grad()
     def embed_document(self, sentences: Sequence[str]) -> Tensor:
         """``(n_maps * k,)``."""
         features = self.embed_sentences(sentences)[None]
-        return self.document_level(features, torch.ones_like(features[..., 0]) > 0)[0]  # type: ignore[no-any-return]
-
-    def _sentences(self, sentences: Sequence[str]) -> Tensor:
-        return self.encoder.encode_tokens(self.encoder.tokenize(sentences)[0], pad_to=16)
-
-    def _documents(self, batch: Batch) -> Tensor:
-        encoded = self._sentences(batch.texts(batch.rows[batch.mask]))
-        sentences = encoded.new_zeros(*batch.mask.shape, self.encoder.n_features)
-        sentences[batch.mask] = encoded
-        return self.document_level(sentences, batch.mask)  # type: ignore[no-any-return]
+        return self.network.document_level(features, torch.ones_like(features[..., 0]) > 0)[0]  # type: ignore[no-any-return]

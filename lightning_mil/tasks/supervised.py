@@ -2,99 +2,132 @@
 
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
-from lightning_mil.bags import Batch, Selection
-from lightning_mil.nn import Mean, Pooling, sampling
-from lightning_mil.nn.pooling import masked_mean
-from lightning_mil.schema import Demand
-from lightning_mil.tasks.mil import MILTask
-from lightning_mil.tasks.reading import Reading
+from lightning_mil.bags import Batch
+from lightning_mil.model.mil import FixedRule, MeanNetwork, MILNetwork, averaged
+from lightning_mil.nn import Attention, Mean, Pooling
+from lightning_mil.nn.scaling import Scaler
+from lightning_mil.options import check_options
+from lightning_mil.schema import BatchSpec, Schema
+from lightning_mil.targets import Target
+from lightning_mil.tasks.base import BagTask
+from lightning_mil.tasks.classifiers import (
+    CLASSIFIER_OPTIONS,
+    ONE_SELECTION,
+    architecture_of,
+    step_schedule,
+    supervised_loss,
+    supervised_optimizer,
+)
 
-DECAY_PER_EPOCH = 0.9
-PLATEAU_PATIENCE = 5
+TRAINING_OPTIONS = """\
+scheduler: Lower the learning rate when the validation loss stalls, or by 10% an epoch.
+        balanced_sampling: Draw classes equally often, as in the paper. Otherwise weigh the loss,
+            as is always done for several targets."""
 
 
-class SupervisedMIL(MILTask):
-    """A MIL classifier on selections that are not learned (Ziabari et al., 2024, section 4.2).
+class SupervisedMIL(BagTask):
+    __doc__ = f"""A MIL classifier on selections that are not learned (Ziabari et al., 2024, 4.2).
 
     Args:
         selection: ``fixed`` is one random selection for good (the paper's MIL), ``random`` a new
             one in each batch (Ensemble-MIL), ``first`` the first texts, ``all`` the super-bag.
-        scheduler: Lower the learning rate when the validation loss stalls, or by 10% an epoch.
-        balanced_sampling: Draw classes equally often, as in the paper. Otherwise weigh the loss,
-            as is always done for several targets.
+        {TRAINING_OPTIONS}
+        {CLASSIFIER_OPTIONS}
     """
 
-    takes_several = True
+    takes_several_targets = True
 
     def __init__(
         self,
-        selection: Literal["fixed", "random", "first", "all"] = "fixed",
+        selection: FixedRule = "fixed",
         scheduler: Literal["plateau", "exponential"] = "plateau",
         balanced_sampling: bool = True,
+        bag_size: int = 20,
+        pooling: Pooling | None = None,
+        bottleneck: int = 256,
+        decoder: bool = True,
+        hidden_size: int = 128,
+        dropout: float = 0.5,
+        average_probabilities: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.keep_components(pooling=pooling or Attention())
+        check_options(SupervisedMIL, locals() | self.components)
         self.selection, self.scheduler = selection, scheduler
-        self.demand = Demand(balanced=balanced_sampling)
+        self.batch_spec = BatchSpec(balanced=balanced_sampling)
 
-    def select(self, batch: Batch, features: Tensor) -> Selection:
-        if self.selection in ("first", "all"):
-            size = self.bag_size if self.selection == "first" else batch.mask.shape[1]
-            return sampling.first(batch.mask, size)
-        return self.at_random(batch, redrawn=self.selection == "random")
+    def ignored_options(self) -> dict[str, str]:
+        reasons = {} if self.selection == "random" else {"average_probabilities": ONE_SELECTION}
+        return reasons | ({"bag_size": "every text is read"} if self.selection == "all" else {})
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        features = self.standardise(batch)
-        return self.classifier_loss(features, self.select(batch, features), batch.targets)
+    def build_network(self, schema: Schema, target: Target, seed: int) -> MILNetwork:
+        architecture, width = architecture_of(self), schema.n_features
+        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
+        return MILNetwork(target, architecture, *layers, seed, self.selection)
 
     def configure_optimizers(self) -> Any:
-        optimizer, scheduler = supervised_optimizer(self, self.scheduler)
-        # Lightning would step it after the epoch's checkpoint is written, so it is told never to.
-        return [optimizer], [{"scheduler": scheduler, "monitor": "val/loss", "frequency": 10**9}]
-
-    def end_epoch(self) -> dict[str, float]:
-        step_schedule(self.lr_schedulers(), metrics := super().end_epoch())
-        return metrics
-
-
-def supervised_optimizer(task: MILTask, scheduler: str) -> tuple[torch.optim.Optimizer, Any]:
-    # In mixed precision, Lightning cannot clip the gradients of a fused optimizer.
-    fused = task.trainer.precision == "32-true"
-    optimizer = task.adamw(task.classifiers, task.learning_rate, fused=fused)
-    if scheduler == "exponential":
-        return optimizer, ExponentialLR(optimizer, DECAY_PER_EPOCH)
-    return optimizer, ReduceLROnPlateau(optimizer, patience=PLATEAU_PATIENCE)
-
-
-def step_schedule(scheduler: Any, metrics: dict[str, float]) -> None:
-    if not isinstance(scheduler, ReduceLROnPlateau):
-        scheduler.step()
-    elif "val/loss" in metrics:
-        scheduler.step(metrics["val/loss"])
-
-
-class MeanMLP(SupervisedMIL):
-    """The paper's Non-MIL baseline: the same network on the mean of a super-bag's features."""
-
-    def new_pooling(self) -> Pooling:
-        return Mean()
+        return _with_own_schedule(*supervised_optimizer(self, self.scheduler))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return super().training_step(_averaged(batch), batch_idx)
+        return supervised_loss(self, batch)
 
-    def read(self, batch: Batch) -> Reading:
-        whole = super().read(_averaged(batch))
-        return Reading.of(batch, whole.outputs, batch.mask, whole.representations)
+    def on_train_epoch_end(self) -> None:
+        step_schedule(self.lr_schedulers(), self.history.get("main", []))
 
 
-def _averaged(batch: Batch) -> Batch:
-    return batch.changed(
-        features=masked_mean(batch.features.float(), batch.mask)[:, None],
-        mask=batch.mask[:, :1],
-        rows=batch.rows[:, :1],
-        keys=batch.keys[:, :1],
-    )
+class MeanMLP(BagTask):
+    __doc__ = f"""The paper's Non-MIL baseline: the same network on the mean of all features.
+
+    It shares its configs with ``SupervisedMIL``, and refuses the options of selection and pooling.
+
+    Args:
+        {TRAINING_OPTIONS}
+        {CLASSIFIER_OPTIONS}
+    """
+
+    takes_several_targets = True
+
+    def __init__(
+        self,
+        selection: FixedRule = "fixed",
+        scheduler: Literal["plateau", "exponential"] = "plateau",
+        balanced_sampling: bool = True,
+        bag_size: int = 20,
+        pooling: Pooling | None = None,
+        bottleneck: int = 256,
+        decoder: bool = True,
+        hidden_size: int = 128,
+        dropout: float = 0.5,
+        average_probabilities: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.keep_components(pooling=pooling)
+        check_options(MeanMLP, locals() | self.components)
+        self.scheduler, self.batch_spec = scheduler, BatchSpec(balanced=balanced_sampling)
+
+    def ignored_options(self) -> dict[str, str]:
+        names = ("selection", "bag_size", "pooling", "average_probabilities")
+        return dict.fromkeys(names, "MeanMLP reads the mean of all features")
+
+    def build_network(self, schema: Schema, target: Target, seed: int) -> MeanNetwork:
+        architecture, width = architecture_of(self, pooling=Mean()), schema.n_features
+        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
+        return MeanNetwork(target, architecture, *layers, seed)
+
+    def configure_optimizers(self) -> Any:
+        return _with_own_schedule(*supervised_optimizer(self, self.scheduler))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return supervised_loss(self, averaged(batch))
+
+    def on_train_epoch_end(self) -> None:
+        step_schedule(self.lr_schedulers(), self.history.get("main", []))
+
+
+def _with_own_schedule(optimizer: Any, scheduler: Any) -> Any:
+    # Lightning would step it after the epoch's checkpoint is written, so it is told never to.
+    return [optimizer], [{"scheduler": scheduler, "monitor": "val/loss", "frequency": 10**9}]

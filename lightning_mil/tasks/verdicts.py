@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_mil.bags import BagSet
 
 TEXTS_IN_A_STEP = 256  # of each verdict
-WORTH = 0.6  # of a sought text, in bags. A few that counted for more would be learned by heart
+TEXT_WEIGHT = 0.6  # of a sought text, in bags. A higher weight overfits when few texts are labelled
 
 
 class Verdicts(NamedTuple):
@@ -53,5 +53,5 @@ class Verdicts(NamedTuple):
         known, sought = weights[:, self.owners] > 0, self.is_sought
         pairs = known[:, sought, None] & known[:, None, ~sought]
         losses = F.softplus(scores[:, None, ~sought] - scores[:, sought, None]) * pairs
-        weight = min(WORTH * float(sought.sum()) / weights.shape[1], 1.0)
+        weight = min(TEXT_WEIGHT * float(sought.sum()) / weights.shape[1], 1.0)
         return weight * (losses.sum((1, 2)) / pairs.sum((1, 2)).clamp(min=1)).mean()

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lightning_mil.bags import Seen
+from lightning_mil.bags import TrainingHashes
 from lightning_mil.errors import require_known_format
 from lightning_mil.nn.convnet import ConvLevel
-from lightning_mil.store.migrations import seen_by_encoder
+from lightning_mil.store.migrations import training_hashes_of
 from lightning_mil.text.encoder import Encoder
 
 FORMAT_VERSION = 2
@@ -83,6 +83,6 @@ class ConvNetEncoder(Encoder):
         require_known_format(folder, stored.pop("version"), FORMAT_VERSION)
         stored.pop("trained_on", None)
         encoder = cls(**stored)
-        encoder.seen = Seen(**seen_by_encoder(folder))
+        encoder.trained_on = TrainingHashes(**training_hashes_of(folder))
         encoder.load_state_dict(load_file(folder / "convnet.safetensors"))
         return encoder.eval()

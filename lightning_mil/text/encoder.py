@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_mil.bags import Seen
-from lightning_mil.store.migrations import SEEN_FILE
+from lightning_mil.bags import TrainingHashes
+from lightning_mil.store.migrations import TRAINED_ON_FILE
 
 PAD_TO_MULTIPLE = 8
 GPU_TOKEN_BUDGET = 32768
@@ -51,7 +51,7 @@ class Encoder(nn.Module, ABC):
     pad_id: int
     dtype: torch.dtype | None = None  # if it follows the device
     cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
-    seen = Seen()  # the bags whose labels it was trained on
+    trained_on = TrainingHashes()  # the bags whose labels it was trained on
 
     @abstractmethod
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
@@ -68,8 +68,8 @@ class Encoder(nn.Module, ABC):
     def save(self, folder: Path) -> None:
         """Write a folder that ``load_encoder`` reads. A subclass adds its weights."""
         folder.mkdir(parents=True, exist_ok=True)
-        if self.seen.bags:
-            (folder / SEEN_FILE).write_text(json.dumps(asdict(self.seen)))
+        if self.trained_on.bags:
+            (folder / TRAINED_ON_FILE).write_text(json.dumps(asdict(self.trained_on)))
 
     def knows(self, text: str) -> bool:
         """Whether any part of the text is in the vocabulary."""

@@ -28,6 +28,11 @@ def load_encoder(
     if (Path(name) / SETTINGS_FILE).exists():
         if choice.static:
             raise InputError(f"Static features need a transformer, and {name} is a ConvNet.")
+        if choice.token_pooling not in (None, "mean") or choice.max_length not in (
+            None,
+            ConvNetEncoder.max_length,
+        ):
+            raise InputError(f"{name} is a ConvNet, which takes no token_pooling or max_length.")
         return ConvNetEncoder.load(Path(name))
     if choice.token_pooling is None and has_own_layers(name):
         encoder: TransformerEncoder = SentenceEncoder(name, choice.max_length, dtype)

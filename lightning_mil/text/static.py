@@ -14,9 +14,9 @@ from torch import Tensor
 
 from lightning_mil.bags import offsets_of
 from lightning_mil.text.encoder import Encoder
-from lightning_mil.text.spelling import Spellings, marks_of
 from lightning_mil.text.tfidf import by_text
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
+from lightning_mil.text.word_tokens import WordTokens, special_tokens_of
 
 TABLE_FILE = "static.safetensors"
 TOKENS_TO_CENTRE = 1024
@@ -26,32 +26,38 @@ LARGEST_WHOLE_TABLE = 65536  # of a larger vocabulary, only the tokens that were
 class StaticEncoder(Encoder):
     """Each token's row is centred, and counts by its rarity and the root of its count.
 
-    A row is made when its token is first met. ``reader`` is the transformer itself.
+    A row is made when its token is first met.
     """
 
-    def __init__(self, reader: TransformerEncoder, folder: Path) -> None:
+    def __init__(self, transformer: TransformerEncoder, folder: Path) -> None:
         super().__init__()
-        self.reader, self.dtype, self.seen = reader, reader.dtype, reader.seen
-        self.n_features, self.max_length, self.pad_id = (
-            reader.n_features,
-            reader.max_length,
-            reader.pad_id,
+        self.transformer, self.dtype, self.trained_on = (
+            transformer,
+            transformer.dtype,
+            transformer.trained_on,
         )
-        self.table = np.zeros((len(reader.tokenizer), self.n_features), np.float32)
+        self.n_features, self.max_length, self.pad_id = (
+            transformer.n_features,
+            transformer.max_length,
+            transformer.pad_id,
+        )
+        self.table = np.zeros((len(transformer.tokenizer), self.n_features), np.float32)
         self.is_made = np.zeros(len(self.table), dtype=bool)
-        self.marks = before, after = marks_of(reader.tokenizer)
-        self.is_made[[*reader.tokenizer.all_special_ids, *before, *after]] = True  # as zeros
-        is_plain = Spellings.suits(reader.tokenizer) and not getattr(reader, "prompt", "")
-        self.spellings = Spellings(reader.tokenizer) if is_plain else None
+        self.special_tokens = before, after = special_tokens_of(transformer.tokenizer)
+        self.is_made[[*transformer.tokenizer.all_special_ids, *before, *after]] = True  # as zeros
+        is_plain = WordTokens.suits(transformer.tokenizer) and not getattr(
+            transformer, "prompt", ""
+        )
+        self.word_tokens = WordTokens(transformer.tokenizer) if is_plain else None
         if (folder / TABLE_FILE).is_file():
             stored = load_file(folder / TABLE_FILE)
             self.table[stored["tokens"]], self.is_made[stored["tokens"]] = stored["rows"], True
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
-        if self.spellings is None:
-            return self.reader.tokenize(texts)
+        if self.word_tokens is None:
+            return self.transformer.tokenize(texts)
         most = self.max_length * CHARACTERS_PER_TOKEN
-        tokens, over = self.spellings.tokenize([text[:most] for text in texts], self.max_length)
+        tokens, over = self.word_tokens.tokenize([text[:most] for text in texts], self.max_length)
         return tokens, [cut or len(text) > most for cut, text in zip(over, texts, strict=True)]
 
     def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +88,7 @@ class StaticEncoder(Encoder):
         numbers = [[number] for number in range(len(self.table))]
         tokens = [
             token.strip().removeprefix("##")
-            for token in self.reader.tokenizer.batch_decode(numbers)
+            for token in self.transformer.tokenizer.batch_decode(numbers)
         ]
         is_word = np.array([len(token) > 1 and token[0] not in "[<" for token in tokens])
         is_plain = np.array([token.isascii() for token in tokens])
@@ -97,25 +103,27 @@ class StaticEncoder(Encoder):
     @torch.inference_mode()
     def _alone(self, tokens: np.ndarray) -> Tensor:
         """Each token as a whole text, between the marks that the tokenizer puts round one."""
-        texts = [[*self.marks[0], token, *self.marks[1]] for token in tokens.tolist()]
-        return self.reader.encode_tokens(texts, pad_to=1).cpu()
+        texts = [
+            [*self.special_tokens[0], token, *self.special_tokens[1]] for token in tokens.tolist()
+        ]
+        return self.transformer.encode_tokens(texts, pad_to=1).cpu()
 
     def settings(self) -> dict[str, object]:
-        return self.reader.settings()
+        return self.transformer.settings()
 
     def unread_script(self, texts: Sequence[str]) -> str | None:
-        return self.reader.unread_script(texts)
+        return self.transformer.unread_script(texts)
 
     @cached_property
     def fingerprint(self) -> str:
-        return _marked(self.reader.fingerprint)
+        return _marked(self.transformer.fingerprint)
 
     @cached_property
     def identity(self) -> str:
-        return _marked(self.reader.identity)
+        return _marked(self.transformer.identity)
 
     def save(self, folder: Path) -> None:
-        self.reader.save(folder)
+        self.transformer.save(folder)
         if len(self.table) <= LARGEST_WHOLE_TABLE:
             self.make(np.arange(len(self.table)))
         rows = self.table[self.is_made].astype(np.float16)

@@ -88,6 +88,8 @@ class Vocabulary(ABC):
     """
 
     most_terms: ClassVar[int]
+    reads_selection: ClassVar[bool] = False
+    prior_count: ClassVar[float] = 3.0  # with few labels, terms are the surest guide
 
     def __init__(self, terms: Any, idf: np.ndarray) -> None:
         self.terms, self.idf = terms, idf
@@ -192,7 +194,7 @@ def _by_bag(bags: BagSet, counts: list[sparse.csr_array]) -> sparse.csr_array:
     )
 
 
-class Compressed:
+class GramFactor:
     """TF-IDF as a square matrix with the same inner products, if there are few enough bags.
 
     A linear model with an L2 penalty finds the same solution on it, many times faster.

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mil.bags import Seen
+from lightning_mil.bags import TrainingHashes
 from lightning_mil.errors import InputError, first_line, suggest
 from lightning_mil.schema import TokenPooling
-from lightning_mil.store.migrations import seen_by_encoder
+from lightning_mil.store.migrations import training_hashes_of
 from lightning_mil.text.encoder import Encoder
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,7 +52,7 @@ class TransformerEncoder(Encoder):
         self.token_pooling: TokenPooling | None = token_pooling
         self.dtype: torch.dtype = dtype
         self.tokenizer, self.model = self._load(name)
-        self.seen = Seen(**seen_by_encoder(Path(name)))
+        self.trained_on = TrainingHashes(**training_hashes_of(Path(name)))
         self.pad_id = self.tokenizer.pad_token_id or 0
         limit = self._length_limit()
         if max_length is not None and not 3 <= max_length <= limit:

@@ -19,7 +19,7 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
-from tests.corpora import point_data, points, random_bags, streams, trained
+from tests.corpora import network_of, point_data, points, random_bags, streams, trained
 from tests.processes import finish, spawn
 
 pytestmark = pytest.mark.xdist_group("alerts")
@@ -96,7 +96,9 @@ def test_the_running_score_is_calibrated_for_short_bags():
 
     task = trained(ReinforcedMIL(bag_size=3, epochs=6, alert={}), point_data(table(500, 0)))
     new = point_data(table(1000, 1)).embed()
-    scores = torch.tensor(task.watch(new).logits).sigmoid().numpy().reshape(-1, 12)
+    scores = (
+        torch.tensor(task.model.only.score_streams(new).logits).sigmoid().numpy().reshape(-1, 12)
+    )
     for after in (0, 3, 11):
         for side in (scores[:, after] < 0.6, scores[:, after] >= 0.6):
             assert scores[side, after].mean() == pytest.approx(new.targets[side].mean(), abs=0.1)
@@ -196,7 +198,7 @@ def test_a_checkpoint_holds_the_alarm(alerting, model, encoder):
     task = ReinforcedMIL.load_from_checkpoint(alerting / "checkpoints/main-best.ckpt")
     bags = TableDataModule(streams(30), encoder=encoder).embed()
     texts = streams(30).groupby("bag", sort=False)["text"].agg(list)
-    scores = torch.tensor(task.watch(bags).logits).sigmoid()
+    scores = torch.tensor(task.model.only.score_streams(bags).logits).sigmoid()
     np.testing.assert_allclose(scores, np.concatenate(model.running_scores(texts)), atol=1e-3)
 
 
@@ -227,7 +229,12 @@ def judged(spelling=("0", "1")):
 def test_verdicts_help_and_only_those_of_training_bags_are_used():
     def policy(table, **options):
         task = ReinforcedMIL(bag_size=3, epochs=8, warmup_epochs=0, blend=[])
-        return trained(task, point_data(table, **options)).policy[0].score.weight[0].detach()
+        return (
+            network_of(trained(task, point_data(table, **options)))
+            .policy[0]
+            .score.weight[0]
+            .detach()
+        )
 
     table, splits = judged(), point_data(judged()).split.table()
     plain, helped = policy(table), policy(table, instance_label="mark")

@@ -5,13 +5,13 @@ from sklearn.linear_model import Ridge
 
 import lightning_mil
 from lightning_mil import ModelWarning
-from lightning_mil.blend.linear import describe, fit_part
+from lightning_mil.blend.linear import fit_part, inputs_of
 from lightning_mil.blend.stacking import shift_for_macro_f1
 from lightning_mil.data import TableDataModule
 from lightning_mil.ridge import dense_ridge
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.text.tfidf import Compressed
-from tests.corpora import point_data, points, posts, scores_of, trained
+from lightning_mil.text.tfidf import GramFactor
+from tests.corpora import network_of, point_data, points, posts, scores_of, trained
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -51,7 +51,7 @@ def test_test_labels_change_nothing_that_is_trained(encoder, tmp_path):
     for labels in (table["label"], flipped):
         data = TableDataModule(table.assign(label=labels), encoder=encoder, split_column="part")
         model = trained(ReinforcedMIL(bag_size=3, epochs=3), data)
-        outputs.append(model.read_all(data.bags("test")).outputs)
+        outputs.append(model.model.read(data.view().bags("test")).outputs)
     np.testing.assert_array_equal(*outputs)
 
 
@@ -76,8 +76,8 @@ def test_endings_count_where_no_word_repeats(encoder, tmp_path):
 
 def test_a_bags_own_label_never_reaches_its_held_out_output():
     data = point_data(points(60))
-    train, task = data.served("train"), ReinforcedMIL(bag_size=3, blend=[])
-    plain = trained(task, data, max_epochs=1)
+    train, task = data.view().bags("train"), ReinforcedMIL(bag_size=3, blend=[])
+    plain = network_of(trained(task, data, max_epochs=1))
     weights, folds = plain.member_weights(train).numpy(), plain.folds_of(train)
     assert ((weights == 0) == (folds == np.arange(5)[:, None])).all()
     for own in weights:
@@ -90,7 +90,7 @@ def test_a_bags_own_label_never_reaches_its_held_out_output():
             batch.targets[folds[batch.chosen] == 0] ^= 1
             super().training_step(batch, batch_idx)
 
-    misled = trained(Misled(bag_size=3, blend=[]), data, max_epochs=1)
+    misled = network_of(trained(Misled(bag_size=3, blend=[]), data, max_epochs=1))
     for part in ("policy", "classifier"):
         pairs = zip(getattr(plain, part), getattr(misled, part), strict=True)
         same = [next(a.parameters()).equal(next(b.parameters())) for a, b in pairs]
@@ -100,14 +100,14 @@ def test_a_bags_own_label_never_reaches_its_held_out_output():
 @pytest.mark.parametrize("name", ["words", "characters"])
 def test_compressing_changes_no_ridge(name, monkeypatch):
     data = TableDataModule(posts(60))
-    train, test = data.bags("train"), data.bags("test")
-    (known,) = data.split.to_predict.known(train)
-    small = fit_part(describe(name, train), known, data.split.target)
-    monkeypatch.setattr(Compressed, "MOST_BAGS", 0)
-    large = fit_part(describe(name, train), known, data.split.target)
+    train, test = data.split.bags("train"), data.split.bags("test")
+    (known,) = data.split.targets.labelled(train)
+    small = fit_part(inputs_of(name, train), known, data.split.targets.only)
+    monkeypatch.setattr(GramFactor, "MOST_BAGS", 0)
+    large = fit_part(inputs_of(name, train), known, data.split.targets.only)
     np.testing.assert_allclose(small.part.outputs(test), large.part.outputs(test), atol=3e-3)
     np.testing.assert_allclose(
-        small.read_unseen(train, np.arange(len(train))), small.held_out, atol=1e-3
+        small.out_of_fold(train, np.arange(len(train))), small.held_out, atol=1e-3
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 from lightning_mil.cli import help
 from lightning_mil.cli.parsing import parse
 from lightning_mil.data import TableDataModule
-from lightning_mil.recipes.hints import parameters_of
+from lightning_mil.options import parameters_of
 from lightning_mil.tasks import ReinforcedMIL
 
 SCRIPT = (
@@ -38,4 +38,4 @@ def test_each_help_is_short_and_its_example_parses(name):
 
 def test_the_quick_check_knows_every_argument():
     for section, kind in (("data", TableDataModule), ("model", ReinforcedMIL)):
-        assert set(help._arguments_in(*help.DEFAULTS[section][1:])) == parameters_of(kind)
+        assert set(help._arguments_in(*help.DEFAULTS[section][1:])) == parameters_of(kind).keys()

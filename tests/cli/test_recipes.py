@@ -34,7 +34,7 @@ def test_a_recipe_fits_tests_and_predicts(recipe, sources, encoder, cli, tmp_pat
     config = ["--config", str(CONF / recipe)]
     kind = RecipeParser(config).config.data.class_path.rpartition(".")[2].removesuffix("DataModule")
     data = ["--data.path", next(sources.glob(f"{kind}*")), "--data.cache_dir", sources / "cache"]
-    data += ["--data.encoder", encoder, "--data.max_length=16"]
+    data += [] if "convnet" in recipe else ["--data.encoder", encoder, "--data.max_length=16"]
     data += ["--data.ages", sources / "Congress/ages.csv"] if kind == "Congress" else []
     run = tmp_path / "run"
     cli(

@@ -46,8 +46,8 @@ def test_congress_keeps_every_speech_and_each_person_in_one_split(tmp_path):
     assert (len(split.corpus), len(split.corpus.texts)) == (48, 48 * 22)
     assert all(text.endswith(' | "caf\xe9 \u2019') for text in split.corpus.texts.to_pylist())
     assert split.table().groupby("group")["split"].nunique().tolist() == [1] * 24
-    assert split.target.labels == ("27-40", "41-55", "56-70", "71+")
-    assert split.targets.tolist() == [0, 1, 2, 3] * 12
+    assert split.targets.only.labels == ("27-40", "41-55", "56-70", "71+")
+    assert split.truth.tolist() == [0, 1, 2, 3] * 12
     later = CongressDataModule(str(folder), first_congress=109, max_texts=20).split.corpus
     assert np.diff(later.offsets).tolist() == [20] * 24
 
@@ -109,7 +109,7 @@ def test_mfq_as_lists_or_as_two_tables():
     )
     assert one.corpus.fingerprint == two.corpus.fingerprint
     median = people["Purity"][one.splits == "train"].median()
-    np.testing.assert_array_equal(one.targets, people["Purity"] >= median)
+    np.testing.assert_array_equal(one.truth, people["Purity"] >= median)
 
 
 def test_the_imdb_folder_keeps_its_official_split(tmp_path):
@@ -128,7 +128,7 @@ def test_the_imdb_folder_keeps_its_official_split(tmp_path):
 
     assert tested(ours) == tested(theirs)
     assert len(tested(ours)) == 10
-    assert ours.target.labels == ("negative", "positive")
+    assert ours.targets.only.labels == ("negative", "positive")
     films = ours.corpus.bags["context"]
     assert set(films[ours.splits == "val"]).isdisjoint(films[ours.splits == "train"])
     assert set(np.diff(ours.corpus.offsets)) == {5}

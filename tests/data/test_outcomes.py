@@ -43,7 +43,7 @@ def test_a_rare_class_is_left_out_or_merged(classes, labels, counts, tmp_path):
     with pytest.raises(InputError, match=r"'other' is too rare.*--data\.classes"):
         split_of(table, tmp_path)
     split = split_of(table, tmp_path, f"--data.classes={classes}")
-    assert (split.target.labels, np.bincount(split.targets).tolist()) == (labels, counts)
+    assert (split.targets.only.labels, np.bincount(split.truth).tolist()) == (labels, counts)
 
 
 def test_yes_and_no_are_classes_though_yaml_reads_them_as_truth_values(tmp_path):
@@ -59,7 +59,7 @@ def test_the_steps_of_a_scale_are_numbers(tmp_path):
     with pytest.raises(InputError, match=r"not a plain number.*--data\.classes"):
         split_of(table, tmp_path, *several)
     split = split_of(table, tmp_path, *several, f"--data.classes={{likes: {SCALE}}}")
-    np.testing.assert_equal(split.targets[:4], [[0, 3], [1, np.nan], [np.nan, 1], [0, 2]])
+    np.testing.assert_equal(split.truth[:4], [[0, 3], [1, np.nan], [np.nan, 1], [0, 2]])
     assert len(split.corpus) == 55
 
 
@@ -145,5 +145,5 @@ def test_congress_has_several_labels_and_covariates(tmp_path):
     split = CongressDataModule(
         str(folder), ["party", "age"], covariates=["gender"], **options
     ).split
-    assert split.targets[:2].tolist() == [[0, 32], [1, 47]]
+    assert split.truth[:2].tolist() == [[0, 32], [1, 47]]
     assert split.corpus.columns("covariate")["gender"][:4].tolist() == [*"FFMM"]

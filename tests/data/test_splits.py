@@ -35,7 +35,7 @@ def test_no_group_crosses_and_each_bag_is_tested_once(bags, folds, seed):
 def test_the_split_is_80_10_10_in_each_class_and_follows_the_seed():
     labels = ["a"] * 170 + ["b"] * 30
     split = split_of(labels)
-    counts = pd.crosstab(split.targets, split.splits)[["train", "val", "test"]]
+    counts = pd.crosstab(split.truth, split.splits)[["train", "val", "test"]]
     assert counts.to_numpy().tolist() == [[136, 17, 17], [24, 3, 3]]
     assert (split.splits == split_of(labels).splits).all()
     assert (split.splits != split_of(labels, seed=1).splits).any()
@@ -52,8 +52,8 @@ def test_a_given_split_is_kept():
 
 def test_spellings_of_a_label_are_one_class():
     split = split_of(["Dem", "dem ", "DEM", "Dem", "\u53f3", "\u53f3", "\u53f3", ""])
-    assert split.target.labels == ("Dem", "\u53f3")
-    assert split.targets.tolist() == [0, 0, 0, 0, 1, 1, 1]
+    assert split.targets.only.labels == ("Dem", "\u53f3")
+    assert split.truth.tolist() == [0, 0, 0, 0, 1, 1, 1]
     assert any("read as the class 'Dem'" in note for note in split.corpus.notes)
     numbers = split_of(["10", "10.0", "10", "2", "2,0", "2", "NA"])
     assert (numbers.target.labels, len(numbers.targets)) == (("2", "10"), 6)
@@ -79,7 +79,7 @@ def test_a_separate_table_of_labels():
     texts = pd.DataFrame({"user": [*"abcdefg"] * 2, "text": "x"})
     labels = pd.DataFrame({"User": [*"fedcbaz"], "y": [*"1110001"]})
     split = TableDataModule(texts, "user", label="y", labels=labels).split
-    assert split.targets.tolist() == [0, 0, 0, 1, 1, 1]
+    assert split.truth.tolist() == [0, 0, 0, 1, 1, 1]
     assert split.corpus.notes["bags without a label left out"] == 1
     assert split.corpus.notes["rows of the labels table without texts"] == 1
 

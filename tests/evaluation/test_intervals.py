@@ -28,7 +28,7 @@ def classes(shares, strength):
         truth = random.choice(len(shares), n_bags, p=shares)[groups]
         noise = errors(random, groups, len(shares), lambda size: random.normal(size=size))
         logits = noise + strength * np.eye(len(shares))[truth] + np.log(shares) / 2
-        return intervals.Tested(logits[None], truth, groups)
+        return intervals.ScoredBags(logits[None], truth, groups)
 
     return Classes(tuple("abcd"[: len(shares)])), sample
 
@@ -40,7 +40,7 @@ def numbers(noise, skewed):
         )
         groups = sizes_of_groups(random, n_bags, grouped)
         signal, error = errors(random, groups, 2, draw).T
-        return intervals.Tested(signal[None, :, None], signal + noise * error, groups)
+        return intervals.ScoredBags(signal[None, :, None], signal + noise * error, groups)
 
     return Number(), sample
 
@@ -93,7 +93,7 @@ def test_coverage(world, metric, n_bags, grouped):
 
 def test_ten_right_answers_are_no_certainty():
     target, truth = Classes(("a", "b")), np.arange(10) % 2
-    tested = intervals.Tested(target.as_outputs(truth)[None], truth, np.arange(10))
+    tested = intervals.ScoredBags(target.as_outputs(truth)[None], truth, np.arange(10))
     low, high = intervals.interval(target, "macro_f1", tested)
     assert (low, high) == pytest.approx((0.025**0.1, 1), abs=0.04)  # Clopper and Pearson's
 
@@ -156,8 +156,10 @@ def test_pearsons_r_is_scipys():
 def test_rounding_takes_no_perfect_score_past_one(seed):
     random = np.random.default_rng(seed)
     truth, values, groups = np.arange(24) % 2, random.normal(size=24), np.arange(24)
-    sure = intervals.Tested((9 * np.eye(2)[truth] + values[:, None] * [0, 1])[None], truth, groups)
-    exact = intervals.Tested(3 * values[None, :, None], values, groups)
+    sure = intervals.ScoredBags(
+        (9 * np.eye(2)[truth] + values[:, None] * [0, 1])[None], truth, groups
+    )
+    exact = intervals.ScoredBags(3 * values[None, :, None], values, groups)
     for metric in ("auroc", "macro_f1", "accuracy"):
         assert 0.999 < max(intervals.scored(Classes(("a", "b")), metric, sure)) <= 1
     assert 0.999 < max(intervals.scored(Number(), "pearson_r", exact)) <= 1

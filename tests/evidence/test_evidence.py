@@ -9,8 +9,8 @@ from scipy.special import softmax
 import lightning_mil
 from lightning_mil import nn
 from lightning_mil.data.given import corpus_of
-from lightning_mil.evidence.report import examine, write_report
 from lightning_mil.evidence.scores import explain
+from lightning_mil.reports.run import examine, write_report
 from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
 from tests.corpora import built, posts, random_bags
 
@@ -58,7 +58,7 @@ def test_other_models_score_a_text_by_leaving_it_out(task):
     evidence = explain(model, bags)
     for instance, bag in enumerate(bags.owners):
         change = (
-            evidence.outputs - model.read_all(bags.keep(bags.rows != instance)).outputs.numpy()
+            evidence.outputs - model.model.read(bags.keep(bags.rows != instance)).outputs.numpy()
         )[0, bag]
         np.testing.assert_allclose(evidence.scores[instance], change - change.mean(), atol=1e-6)
     assert not evidence.scores[~evidence.selected].any()

@@ -8,7 +8,7 @@ from statsmodels.stats.multitest import multipletests
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.embedding import bare_bags
-from lightning_mil.evidence.findings import associations, findings
+from lightning_mil.study.findings import associations, findings
 
 WORDS = np.array([f"w{number}" for number in range(1500)])
 ZIPF = 1 / np.arange(1, 1501) / (1 / np.arange(1, 1501)).sum()
@@ -27,11 +27,11 @@ def writers(n, bags_each, random):
 
 def words_of(table, **options):
     split = TableDataModule(table, group="person", **options).split
-    return findings_in(split, bare_bags(split.corpus, split.targets))
+    return findings_in(split, bare_bags(split.corpus, split.truth))
 
 
 def findings_in(split, bags):
-    return findings(split.to_predict, bags, np.arange(len(bags)) % 6, [*"abcdef"])
+    return findings(split.targets, bags, np.arange(len(bags)) % 6, [*"abcdef"])
 
 
 def test_effects_intervals_and_p_values_are_those_of_statsmodels():
@@ -81,9 +81,9 @@ def test_shuffled_labels_seldom_give_a_finding(bags_each):
     table = table.assign(**{name: own[table["person"]] for name, own in labels.items()})
     options = {"group": "person", "label": [*labels], "target": {"skewed": "regression"}}
     split = TableDataModule(table, **options).split
-    bags = bare_bags(split.corpus, split.targets)
+    bags = bare_bags(split.corpus, split.truth)
     for _ in range(40):
-        shuffled = random.permuted(split.targets[::bags_each], axis=0).repeat(bags_each, 0)
+        shuffled = random.permuted(split.truth[::bags_each], axis=0).repeat(bags_each, 0)
         tests = findings_in(split, replace(bags, targets=shuffled))
         alarms += (pd.concat(tests)["q"] < 0.05).any()
     assert len(tests[0]) > 1000

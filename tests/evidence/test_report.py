@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil.cli.main import main
-from lightning_mil.evidence.verdict import verdict
+from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.targets import Classes
 from tests.corpora import people, posts, reviews
 
@@ -101,7 +101,7 @@ def test_a_loss_to_tfidf_is_said():
         "majority_macro_f1": 0.3,
     }
     scores |= {"tfidf_macro_f1": 0.9, "gain_over_tfidf_low": -0.3, "gain_over_tfidf_high": -0.1}
-    judged = verdict(Classes(("a", "b")), scores)
+    judged = conclusion(Classes(("a", "b")), scores)
     assert "worse than word counts" in judged.headline
     assert judged.doubt
 

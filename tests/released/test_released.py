@@ -1,9 +1,10 @@
-"""What each release stored still opens, resumes and predicts as it did."""
+"""What each release stored still opens and predicts as it did."""
 
 import json
 import shutil
 import subprocess
 import sys
+import warnings
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -16,11 +17,13 @@ import yaml
 from pytorch_lightning import Trainer
 
 import lightning_mil
-from lightning_mil import InputError, tasks
+from lightning_mil import InputError, ModelWarning, tasks
 from lightning_mil.data import TableDataModule
+from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.storable import as_bytes, from_bytes
 from lightning_mil.store import example
 from lightning_mil.store.migrations import DESCRIPTION
+from tests.corpora import network_of, plain_trainer, point_data
 from tests.released import write
 from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, LATER_RUNS, POSTS, RUNS, STUDY
 
@@ -28,6 +31,14 @@ FIRST = "6992402"
 LATER = ["691b280"]
 RELEASES = [FIRST, *LATER]
 EXPORTING = ["a7aead5"]  # the package of 691b280, with the parts that its archive lacks
+# An option that only this class has, of those that follow it.
+KINDS = {
+    "accumulate": "FineTunedMIL",
+    "n_samples": "ReinforcedMIL",
+    "sampler": "PaperRLMIL",
+    "scheduler": "SupervisedMIL",
+    "n_maps": "DocumentConvNet",
+}
 
 
 def written_by(releases):
@@ -80,9 +91,9 @@ def assert_same_table(found, expected, tolerance=1e-4):
     pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(expected), atol=tolerance)
 
 
-def history_of(run):
-    record = json.loads(Path(run, "model/manifest.json").read_text())["record"]
-    return pd.concat(map(pd.DataFrame, record["history"].values()))
+def contents(folder):
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {file: file.read_bytes() for file in files if not file.name.startswith(".")}
 
 
 @pytest.mark.parametrize(
@@ -90,12 +101,18 @@ def history_of(run):
     [*product(RELEASES, RUNS), *product(LATER, LATER_RUNS)],
     indirect=["release"],
 )
-def test_a_finished_run_predicts_explains_and_stays_finished(name, cli):
+def test_a_finished_run_predicts_explains_and_stays_finished(name, cli, refusal):
     run, arguments = f"finished/{name}", (RUNS | LATER_RUNS)[name]
     cli("explain", "--run", run, "--out=again")
     for file in ("predictions.csv", "evidence.csv"):
         assert_same_table(f"again/{file}", f"{run}/{file}")
-    assert "already finished" in cli("fit", *arguments, "--out", run).err
+    cli("test", "--run", run, "--output=again.json")
+    found, stored = (json.loads(Path(f).read_text()) for f in ("again.json", f"{run}/metrics.json"))
+    assert found == pytest.approx({key: stored[key] for key in found}, abs=1e-4)
+    if name == "numbers-and-text":  # nothing shows whether these are the texts that it read
+        assert "another data.text" in refusal("fit", *arguments, "--out", run)
+    else:
+        assert "already finished" in cli("fit", *arguments, "--out", run).err
 
     source = arguments[0].partition("=")[2]
     expected = pd.read_csv(f"{run}/predictions.csv")
@@ -107,12 +124,34 @@ def test_a_finished_run_predicts_explains_and_stays_finished(name, cli):
 
 @written_by(RELEASES)
 @pytest.mark.parametrize("stop", INTERRUPTIONS)
-def test_an_interrupted_run_ends_as_it_would_have(release, stop, cli):
-    run, name = f"interrupted/{stop}", stop.partition(".")[0]
-    assert "epoch 0 " not in cli("fit", *RUNS[name], "--out", run).err.split("\n")[2]
-    pd.testing.assert_frame_equal(history_of(run), history_of(f"finished/{name}"), atol=1e-4)
-    assert_same_table(f"{run}/predictions.csv", f"finished/{name}/predictions.csv", leeway(release))
-    assert "already finished" in cli("fit", *RUNS[name], "--out", run).err
+def test_an_interrupted_run_opens_and_is_not_continued(stop, refusal):
+    before = contents(run := f"interrupted/{stop}")
+    said = refusal("fit", *RUNS[stop.partition(".")[0]], "--out", run)
+    assert "begun by an earlier release" in said
+    assert "start anew" in said
+    assert contents(run) == before
+    for file in Path(run).glob("checkpoints/*.ckpt"):
+        options = torch.load(file)["hyper_parameters"]
+        kind = next(getattr(tasks, name) for key, name in KINDS.items() if key in options)
+        with warnings.catch_warnings(action="ignore", category=ModelWarning):
+            assert kind.load_from_checkpoint(file).model.targets
+
+
+@written_by(RELEASES)
+def test_a_checkpoint_is_not_resumed_but_its_weights_train_on():
+    file, data = (
+        "finished/numbers/checkpoints/main-best.ckpt",
+        point_data(pd.read_csv("points.csv")),
+    )
+    with pytest.raises(InputError, match="earlier release"):
+        plain_trainer().fit(tasks.ReinforcedMIL(), data, ckpt_path=file)
+    before, after = (
+        tasks.ReinforcedMIL.load_from_checkpoint(file, learning_rate=1e-9) for _ in "ab"
+    )
+    plain_trainer(max_epochs=1).fit(after, data)
+    torch.testing.assert_close(
+        *(network_of(own).classifier.state_dict() for own in (before, after))
+    )
 
 
 @written_by(RELEASES)
@@ -121,11 +160,27 @@ def test_the_config_of_a_run_repeats_it(release, cli):
     assert_same_table("again/predictions.csv", "finished/default/predictions.csv", leeway(release))
 
 
+@written_by(RELEASES)
+@pytest.mark.parametrize(
+    ("option", "key"),
+    [
+        ("--model.members=3", "model.members"),
+        ("--blend=[words]", "blend"),
+        ("--data.subgroup=site", "data.subgroup"),
+        ("--data.witness=witness", "data.witness"),
+        ("--trainer.callbacks+=EMAWeightAveraging", "trainer.callbacks"),
+        ("--hide_text", "hide_text"),
+    ],
+)
+def test_a_finished_run_does_not_pass_for_another(option, key, refusal):
+    assert f"another {key}," in refusal("fit", *RUNS["default"], option, "--out=finished/default")
+
+
 @written_by([FIRST])
-def test_a_run_is_not_resumed_as_another_model(refusal):
-    again = ["fit", *RUNS["default"], "--out=interrupted/default.main-last"]
-    assert "another model.members" in refusal(*again, "--model.members=5")
-    assert "another blend" in refusal(*again, "--blend=[words, characters, features, calibration]")
+def test_a_runs_split_is_that_of_its_file(cli, monkeypatch):
+    monkeypatch.setattr("lightning_mil.data.splits.HELD_OUT_SHARE", 0.3)
+    cli("predict", "--run=finished/default")
+    assert_same_table("predictions.csv", "finished/default/predictions.csv")
 
 
 @written_by(RELEASES)
@@ -168,24 +223,22 @@ def test_the_cache_is_used(cli):
 
 
 @written_by(RELEASES)
-def test_a_comparison_goes_on_with_the_same_methods(cli):
-    before = pd.read_csv("comparison/results.csv").drop(columns="seconds")
-    for method in ("rl", "tfidf"):
-        Path(f"comparison/cells/{method}-seed1-fold0.json").unlink()
-    assert cli(*COMPARISON, "--seeds=2").err.count(", seed ") == 2
-    after = pd.read_csv("comparison/results.csv").drop(columns="seconds")
-    tested = [name for name in before if not name.startswith("val_")]
-    pd.testing.assert_frame_equal(after[tested], before[tested], atol=0.02)
-    assert cli(*COMPARISON, "--seeds=3").err.count(", seed ") == 2
+def test_a_comparison_opens_and_is_not_extended(cli, refusal):
+    before = pd.read_csv("comparison/results.csv")
+    Path("comparison/results.csv").unlink()
+    assert ", seed " not in cli(*COMPARISON, "--seeds=2").err
+    pd.testing.assert_frame_equal(pd.read_csv("comparison/results.csv"), before)
+    assert "begun by an earlier release" in refusal(*COMPARISON, "--seeds=3")
 
 
 @written_by(RELEASES)
-def test_a_study_goes_on_with_the_same_model(release, cli):
-    assert cli(*STUDY, "--trials=3").err.count("Trial") == 1
-    assert pd.read_csv("study/trials.csv")["state"].tolist() == ["COMPLETE"] * 3
+def test_a_search_opens_and_is_not_extended(release, cli, refusal):
+    assert "Trial" not in cli(*STUDY, "--trials=2").err
+    assert pd.read_csv("study/trials.csv")["state"].tolist() == ["COMPLETE"] * 2
     best = yaml.safe_load(Path("study/best.yaml").read_text())
     expected = (1, ["words", "features", "calibration"]) if release == FIRST else (None, None)
     assert (best["model"]["init_args"]["members"], best["blend"]) == expected
+    assert "begun by an earlier release" in refusal(*STUDY, "--trials=3")
 
 
 @written_by(LATER)
@@ -198,16 +251,21 @@ def test_an_analysis_predicts_and_tests_a_second_sample(cli):
 
 
 @written_by(LATER)
-def test_an_analysis_goes_on_with_the_folds_that_it_has(cli):
+def test_an_analysis_opens_and_is_not_completed(cli, refusal):
     def predictions():
         table = pd.read_csv("analysis/predictions.csv")  # one column has classes and numbers
         numbers = pd.to_numeric(table["prediction"], errors="coerce")
         return table.assign(prediction=table["prediction"].where(numbers.isna()), number=numbers)
 
     before = predictions()
+    Path("analysis/predictions.csv").unlink()
+    assert ", seed " not in cli(*write.ANALYSIS).err
+    pd.testing.assert_frame_equal(predictions(), before, atol=1e-6)
     Path("analysis/cells/default-seed0-fold1.json").unlink()
-    assert cli(*write.ANALYSIS).err.count(", seed ") == 1
-    pd.testing.assert_frame_equal(predictions(), before, atol=1e-3)
+    assert "begun by an earlier release" in refusal(*write.ANALYSIS)
+    shutil.rmtree("analysis/cells")
+    with pytest.raises(InputError, match="begun by an earlier release"):
+        cli(*write.ANALYSIS)
 
 
 @written_by(LATER)
@@ -243,7 +301,11 @@ def test_a_stock_trainers_checkpoint_of_two_targets_predicts():
 
 
 @written_by([FIRST])
-@pytest.mark.parametrize("module", ["congress", "imdb", "mfq", "sotu", "table", "toxic"])
-def test_the_class_paths_in_configs_still_import(module):
-    names = vars(__import__(f"lightning_mil.data.{module}", fromlist=["*"]))
-    assert set(names) & set(lightning_mil.data.__all__) - {"BagDataModule"}
+@pytest.mark.parametrize(
+    "name", ["congress.Congress", "imdb.IMDb", "mfq.MFQ", "sotu.StateOfTheUnion", "toxic.Toxic"]
+)
+def test_the_class_paths_in_configs_still_open(name):
+    config = {"data": {"class_path": f"lightning_mil.data.{name}DataModule"}}
+    Path("old.yaml").write_text(yaml.safe_dump(config))
+    data = RecipeParser(["--config=old.yaml"]).recipe().data
+    assert type(data).__name__ == f"{name.partition('.')[2]}DataModule"

@@ -32,7 +32,7 @@ RUNS = {
     "numbers": [*POINTS, "--model.bag_size=3", "--model.epochs=6"],
     "numbers-and-text": [*POINTS, "--data.text=note", "--config=methods/rl", "--model.epochs=4"],
     "ensemble": [*POINTS, "--config=methods/ensemble", *SMALL, "--model.epochs=4"],
-    "mean-mlp": [*POINTS, "--config=methods/mean-mlp", *SMALL, "--model.epochs=2"],
+    "mean-mlp": [*POINTS, "--config=methods/mean-mlp", *SMALL[1:], "--model.epochs=2"],
     "rl-paper": [
         *(*POINTS, "--config=methods/rl-paper", *SMALL),
         *("--model.pretrain_epochs=3", "--model.epochs=3"),
@@ -42,7 +42,7 @@ RUNS = {
         *("--model.pretrain_epochs=4", "--model.epochs=2"),
     ],
     "transfer": [*POSTS, "--config=methods/transfer", "--model.epochs=3"],
-    "convnet": [*POSTS, "--config=methods/transfer", "--model.epochs=3", *CONVNET],
+    "convnet": [POSTS[0], "--config=methods/transfer", "--model.epochs=3", *CONVNET],
 }
 # The first release could not make these, nor an analysis or a monitor's state.
 LATER_RUNS = {

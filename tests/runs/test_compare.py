@@ -78,7 +78,7 @@ def test_a_method_keeps_its_own_defaults_and_takes_the_users_settings(method):
     assert recipe.data.path == "x.csv"
     assert recipe.model.epochs == (20 if method == "default" else 7)
     assert recipe.model.learning_rate == type(recipe.model)().learning_rate
-    assert ("words" in recipe.blend_parts) == (
+    assert ("words" in recipe.model.blend_parts) == (
         method in ("default", "rl-finetune", "skim", "static")
     )
 
@@ -89,7 +89,12 @@ def test_the_summary_chooses_on_validation_and_resamples_groups():
     def cell(method, seed, n_wrong, val, groups):
         predicted = np.where(np.arange(40) < n_wrong, 1 - truth, truth)
         row = {"method": method, "seed": seed, "fold": 0, "macro_f1": 1 - n_wrong / 40}
-        tested = {"groups": groups, "targets": truth, "predicted": [predicted], "n_classes": 2}
+        tested = {
+            "groups": groups,
+            "targets": truth,
+            "predicted": [predicted],
+            "target": {"labels": "ab"},
+        }
         return {"row": row | {"val_macro_f1": val}} | tested
 
     def ours(groups):

@@ -84,7 +84,7 @@ def embedding(encoder, tmp_path):
 
     def check():
 
-        ours = TableDataModule(table, encoder=encoder).encoder
+        ours = TableDataModule(table, encoder=encoder).view().encoder
         store, texts = cache.FeatureCache(tmp_path / "cache", ours), table["text"].unique().tolist()
         assert len(store.records()) == len(texts)
         stored = store.features()[store.find(cache.text_keys(texts))]

@@ -175,5 +175,5 @@ def test_the_sparse_ridge_is_scikit_learns():
     wanted, weights = random.normal(size=(55, 3)), random.uniform(0.5, 2, 55)
     theirs = Ridge(0.7).fit(inputs[bags].toarray(), wanted, weights)
     ours, intercept = sparse_ridge(inputs, bags, wanted, weights, 0.7)
-    np.testing.assert_allclose(ours, theirs.coef_.T, atol=0.01)
-    np.testing.assert_allclose(intercept, theirs.intercept_, atol=0.01)
+    np.testing.assert_allclose(ours, theirs.coef_.T, atol=2e-3)
+    np.testing.assert_allclose(intercept, theirs.intercept_, atol=2e-3)

@@ -43,7 +43,9 @@ def test_objects_change_no_result(tmp_path, monkeypatch):
         fit(tmp_path / "run", plugins=[AsyncCheckpointIO(), LightningEnvironment()], **options)
         == expected
     )
-    assert PaperRLMIL.load_from_checkpoint(saver.best_model_path).blend.parts.keys() == {"words"}
+    assert PaperRLMIL.load_from_checkpoint(saver.best_model_path).model.only.blend.parts.keys() == {
+        "words"
+    }
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])

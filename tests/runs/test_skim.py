@@ -72,7 +72,7 @@ def test_only_the_selected_texts_are_read_and_the_evidence_says_which(
 def test_a_training_bag_is_ranked_by_the_member_that_left_it_out(encoder, embedded):
     data = TableDataModule(posts(40, size=12), encoder=encoder, static=True)
     model = trained(ReinforcedMIL(bag_size=2, epochs=1, blend=["reader"]), data)
-    train, expected = data.served("train"), set()
+    train, expected = data.view().bags("train"), set()
     for bag, member in enumerate(model.folds_of(train)):
         own = train.subset(np.array([bag]))
         scores = model.policy[member](model.scaler(own.instance_features(slice(None))))

@@ -12,7 +12,15 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 import lightning_mil
 from lightning_mil import InputError, ModelWarning, tasks
 from lightning_mil.data import TableDataModule
-from tests.corpora import plain_trainer, point_data, points, posts, trained, write_encoder
+from tests.corpora import (
+    network_of,
+    plain_trainer,
+    point_data,
+    points,
+    posts,
+    trained,
+    write_encoder,
+)
 from tests.processes import on_two_ranks
 from tests.tasks.contract import MODELS, TABLE, UNLABELLED, scaled_fp16, train_as_one_rank
 
@@ -42,7 +50,7 @@ def test_fit_test_predict_checkpoint_resume_and_refit(name, data, encoder, tmp_p
     trainer = plain_trainer(callbacks=each_epoch, enable_checkpointing=True)
     trainer.fit(task := MODELS[name](), data)
     assert len(task.history["main"]) == 4
-    assert (task.blend.mix is not None) == bool(task.blend_parts)
+    assert (task.model.only.blend.mix is not None) == bool(task.blend_parts)
     expected = predicted(task)
     table = task.predictions(trainer.predict(task, TableDataModule(UNLABELLED)))
     assert table["bag"].tolist() == TABLE["bag"].unique().tolist()
@@ -50,7 +58,7 @@ def test_fit_test_predict_checkpoint_resume_and_refit(name, data, encoder, tmp_p
 
     (metrics,) = trainer.test(task, data, verbose=False)
     tested = data.split.members("test")
-    alone = task.target.score(expected[:, tested].numpy(), data.split.targets[tested])
+    alone = task.model.only.target.score(expected[:, tested].numpy(), data.split.truth[tested])
     assert metrics["test/log_loss"] == pytest.approx(alone["log_loss"], abs=1e-4)
     assert trainer.predict(task, data)[0].ids.tolist() == table["bag"][tested].tolist()
 
@@ -65,7 +73,7 @@ def test_fit_test_predict_checkpoint_resume_and_refit(name, data, encoder, tmp_p
         torch.testing.assert_close(predicted(resumed), expected)
 
     other = TableDataModule(posts(30, classes=("owl", "cat"), seed=1), encoder=encoder, seed=3)
-    assert trained(task, other).target.labels == ("cat", "owl")
+    assert trained(task, other).model.only.target.labels == ("cat", "owl")
     torch.testing.assert_close(predicted(trained(task, data)), expected)
 
 
@@ -106,7 +114,7 @@ def test_two_processes_end_alike_and_read_as_one_does(encoder, data, tmp_path):
     on_two_ranks(train_as_one_rank, encoder, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert len(first) == 2 * len(MODELS)
-    assert len(data.bags("test")) % 2 == 1
+    assert len(data.view().bags("test")) % 2 == 1
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     for (name, _), ours in first.items():
         (task := MODELS[name]()).load_state_dict(ours["state"])
@@ -134,9 +142,9 @@ def test_the_default_equals_that_of_fit(max_epochs, data, tmp_path, monkeypatch)
 def test_the_network_alone(data):
     task = trained(tasks.ReinforcedMIL(epochs=2, blend=[]), data)
     (reading,) = plain_trainer().predict(task, data)
-    assert not any(name.startswith("blend") for name in task.state_dict())
+    assert not any(".blend." in name for name in task.state_dict())
     np.testing.assert_allclose(
-        data.bags("test").sums(reading.scores.numpy()), reading.outputs[0], atol=1e-5
+        data.view().bags("test").sums(reading.scores.numpy()), reading.outputs[0], atol=1e-5
     )
 
 
@@ -177,7 +185,9 @@ def test_loaded_weights_train_on_but_not_for_a_split_that_they_saw(data, encoder
     trainer.save_checkpoint(file := tmp_path / "saved.ckpt")
     slow = tasks.ReinforcedMIL.load_from_checkpoint(file, learning_rate=1e-9)
     trained(slow, TableDataModule(posts(30, seed=1), encoder=encoder))
-    torch.testing.assert_close(*(task.classifier.state_dict() for task in (slow, first)))
+    torch.testing.assert_close(
+        *(network_of(task).classifier.state_dict() for task in (slow, first))
+    )
     with pytest.raises(InputError, match="bags that this split tests"):
         trained(tasks.ReinforcedMIL.load_from_checkpoint(file), TableDataModule(TABLE, seed=1))
 
@@ -185,7 +195,9 @@ def test_loaded_weights_train_on_but_not_for_a_split_that_they_saw(data, encoder
 def test_new_data_is_read_as_the_model_needs_it(data, tmp_path):
     task = trained(
         tasks.ReinforcedMIL(epochs=3),
-        TableDataModule(posts(60, classes=("cat", "dog", "owl")), encoder=data.encoder_name),
+        TableDataModule(
+            posts(60, classes=("cat", "dog", "owl")), encoder=data.embedding.encoder.name
+        ),
     )
     two_classes = TableDataModule(posts(60, classes=("dog", "owl"), seed=1))
     assert plain_trainer().test(task, two_classes, verbose=False)[0]["test/macro_f1"] == 1

@@ -10,11 +10,11 @@ import torch
 from lightning_mil import nn
 from lightning_mil.bags import Batch
 from lightning_mil.tasks import MeanMLP, PaperRLMIL, ReinforcedMIL, SupervisedMIL
-from tests.corpora import built, random_bags
+from tests.corpora import built, network_of, random_bags, reinforce_step
 
 BAG_SIZE = 4
 SIZES = [1, BAG_SIZE - 1, BAG_SIZE, 9, 17]
-POOLINGS = [name for name in nn.__all__ if name != "Pooling"]
+POOLINGS = [name for name in nn.__all__ if nn.Pooling in getattr(nn, name).__mro__[1:]]
 SELECTORS = {
     **{s: partial(SupervisedMIL, selection=s) for s in ("fixed", "random", "first", "all")},
     **{
@@ -44,7 +44,7 @@ def task(selector, pooling, bags):
 
 def test_order_matters_only_to_the_selector_of_the_first(task, bags, selector):
     backwards = replace(bags, rows=np.lexsort((-bags.rows, bags.owners)))
-    same = np.allclose(task.read_all(bags).outputs, task.read_all(backwards).outputs, atol=1e-5)
+    same = np.allclose(task.model.read(bags).outputs, task.model.read(backwards).outputs, atol=1e-5)
     assert same == (selector != "first")
 
 
@@ -73,10 +73,10 @@ def test_results_and_gradients_are_finite_in_half_precision(task, bags, dtype):
     batch = Batch(bags, np.arange(len(bags)))
     with torch.autocast("cpu", dtype):
         outputs = task.train()(batch).outputs
-        loss = task.objective(outputs, batch.targets)
+        loss = network_of(task).objective(outputs, batch.targets)
         if isinstance(task, ReinforcedMIL):
-            (team,) = task.teams_for(bags)
-            loss = loss + task.policy_loss(team, batch, task.standardise(batch))[0]
+            step = reinforce_step(task, bags)
+            loss = loss + step.policy_loss(*step.stacks, batch, step.standardise(batch))[0]
     loss.backward()
     gradients = [weight.grad for weight in task.parameters() if weight.grad is not None]
     assert outputs.isfinite().all()
@@ -85,7 +85,7 @@ def test_results_and_gradients_are_finite_in_half_precision(task, bags, dtype):
 
 
 def test_additive_scores_sum_to_the_logits(task, bags, selector, pooling):
-    readings = task.read_all(bags)
+    readings = task.model.read(bags)
     if pooling == "Additive" and selector not in ("averaged", "mean-mlp"):
         np.testing.assert_allclose(
             bags.sums(readings.scores.numpy()), readings.outputs[0], atol=1e-5

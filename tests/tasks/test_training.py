@@ -13,11 +13,13 @@ from lightning_mil.nn.losses import paper_policy_loss
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL, SupervisedMIL
 from tests.corpora import (
     built,
+    network_of,
     plain_trainer,
     point_data,
     points,
     posts,
     random_bags,
+    reinforce_step,
     scores_of,
     trained,
     write_encoder,
@@ -37,19 +39,19 @@ def test_the_policy_gradient_matches_the_exact_one():
     task = ReinforcedMIL(bag_size=2, n_samples=4, pooling=nn.Additive(None), members=1)
     built(task, random_bags([9, 9]))
     batch = Batch(bags, np.array([0]))
-    features = task.scaler(batch.features)
-    weights, expected_reward = task.policy(features)[0].exp(), 0
+    features = network_of(task).scaler(batch.features)
+    weights, expected_reward = network_of(task).policy(features, batch.mask)[0].exp(), 0
     for first, second in permutations(range(5), 2):
         chance = weights[first] / weights.sum() * weights[second] / (weights.sum() - weights[first])
-        logits = task.classifier[0](features[:, [first, second]], batch.mask[:, :2])
+        logits = network_of(task).classifier[0](features[:, [first, second]], batch.mask[:, :2])
         expected_reward += chance * logits.log_softmax(-1)[0, 0].detach()
-    (exact,) = torch.autograd.grad(expected_reward, task.policy[0].score.weight)
+    (exact,) = torch.autograd.grad(expected_reward, network_of(task).policy[0].score.weight)
 
     torch.manual_seed(0)
     copies = Batch(bags, np.zeros(30_000, dtype=int))
-    (team,) = task.teams_for(bags)
-    loss, _ = task.policy_loss(team, copies, task.scaler(copies.features))
-    (estimate,) = torch.autograd.grad(-loss, task.policy[0].score.weight)
+    step = reinforce_step(task, bags)
+    loss, _ = step.policy_loss(*step.stacks, copies, network_of(task).scaler(copies.features))
+    (estimate,) = torch.autograd.grad(-loss, network_of(task).policy[0].score.weight)
     assert (estimate - exact).norm() < 0.03 * exact.norm()
 
 
@@ -107,13 +109,17 @@ def test_each_variant_of_the_paper_trains(pooling, sampler, core, policy_input):
     assert first.selection == {"mil": "fixed", "ensemble": "random"}[core]
     plain_trainer(max_epochs=1).fit(first, data)
     task.start_from(first)
-    assert torch.equal(weights_of(task.classifier), weights_of(first.classifier))
-    before = weights_of(task.policy)
+    assert torch.equal(
+        weights_of(network_of(task).classifier), weights_of(network_of(first).classifier)
+    )
+    before = weights_of(network_of(task).policy)
     trainer = plain_trainer(max_epochs=1)
     trainer.fit(task, data)
     assert trainer.global_step == trainer.num_training_batches + 1  # one policy update an epoch
-    assert not torch.equal(before, weights_of(task.policy))
-    assert not torch.equal(weights_of(task.classifier), weights_of(first.classifier))
+    assert not torch.equal(before, weights_of(network_of(task).policy))
+    assert not torch.equal(
+        weights_of(network_of(task).classifier), weights_of(network_of(first).classifier)
+    )
 
 
 def test_the_policy_update_adds_up_every_selection_of_the_epoch(monkeypatch):
@@ -127,12 +133,12 @@ def test_the_policy_update_adds_up_every_selection_of_the_epoch(monkeypatch):
             super()._remember(batch, selection, reward)
 
         def on_before_optimizer_step(self, optimizer):
-            if (weight := self.policy.hidden[0].weight).grad is None:
+            if (weight := self.network.policy[0].hidden[0].weight).grad is None:
                 return
             rewards = torch.cat([reward.expand(len(batch.chosen)) for batch, _, reward in seen])
             loss = 0
             for batch, selection, reward in seen:
-                logits = self.policy(self.scaler(batch.features))
+                logits = self.network.policy(self.network.scaler(batch.features), batch.mask)
                 advantage = (reward - rewards.mean()) / rewards.std(correction=0)
                 loss += paper_policy_loss(logits, batch.mask, selection, advantage, self.beta)
             gradients["direct"] = torch.autograd.grad(loss / len(rewards), weight)[0]
@@ -149,10 +155,13 @@ def test_the_policy_update_adds_up_every_selection_of_the_epoch(monkeypatch):
 def test_members_answer_with_the_mean_of_their_outputs(pooling):
     bags = random_bags([3, 9, 17])
     task, batch = built(ReinforcedMIL(bag_size=4, pooling=pooling), bags), Batch(bags, np.arange(3))
-    chosen = task.select(batch, features := task.standardise(batch))
-    each = [member(chosen.gather(features), chosen.mask) for member in task.classifier]
+    chosen = network_of(task).select(batch, features := network_of(task).standardise(batch))
+    each = [member(chosen.gather(features), chosen.mask) for member in network_of(task).classifier]
     torch.testing.assert_close(task(batch).outputs.float(), torch.stack(each).mean(0))
-    torch.testing.assert_close(task.policy.each(features)[3], task.policy[3](features))
+    torch.testing.assert_close(
+        network_of(task).policy.each(features, batch.mask)[3],
+        network_of(task).policy[3](features, batch.mask),
+    )
 
 
 @pytest.mark.parametrize("kind", [PaperRLMIL, FineTunedMIL])
@@ -169,7 +178,7 @@ def test_reward_and_entropy_are_logged_and_dropout_stays_on():
     trainer.fit(task, point_data(points(40)))
     assert trainer.callback_metrics["train/reward"] < 0
     assert 0 < trainer.callback_metrics["train/entropy"] <= np.log(12)
-    assert task.classifier[0].head.training
+    assert network_of(task).classifier[0].head.training
 
 
 def test_clipping_sees_unscaled_gradients():
@@ -194,17 +203,19 @@ def test_fine_tuning_reads_only_the_selection_and_trains_only_the_upper_layers(e
     task = FineTunedMIL(wider, bag_size=3, frozen_layers=1, selection="sampled", **options)
     plain_trainer(max_epochs=2).fit(first := task.first_stage(), data)
     task.start_from(first)
-    model = task.reader.model
-    parts = [model.embeddings, *model.encoder.layer, task.policy]
+    model = task.network.transformer.model
+    parts = [model.embeddings, *model.encoder.layer, task.network.frozen.policy]
     before = [weights_of(part) for part in parts]
     plain_trainer(max_epochs=1).fit(task, data)
     changed = [not torch.equal(old, weights_of(p)) for old, p in zip(before, parts, strict=True)]
     assert changed == [False, False, True, True]
 
     read = []
-    task.reader.register_forward_pre_hook(lambda module, inputs: read.append(len(inputs[0])))
-    task.read_all(data.bags("test"))
-    assert sum(read) == 3 * len(data.bags("test"))
+    task.network.transformer.register_forward_pre_hook(
+        lambda module, inputs: read.append(len(inputs[0]))
+    )
+    task.model.read(data.view().bags("test"))
+    assert sum(read) == 3 * len(data.view().bags("test"))
 
 
 def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
@@ -218,24 +229,26 @@ def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
     assert scores_of(*fitted(members=1, blend=["calibration"]))["macro_f1"] < 0.8
     task, data = fitted()
     assert scores_of(task, data)["macro_f1"] > 0.9
-    evidence = explain(task, test := data.served("test"))
+    evidence = explain(task.model.only, test := data.view().bags("test"))
     np.testing.assert_allclose(
-        test.sums(evidence.scores), task.target.centred(evidence.outputs[0]), atol=1e-6
+        test.sums(evidence.scores), task.model.only.target.centred(evidence.outputs[0]), atol=1e-6
     )
 
 
 @pytest.mark.parametrize(
     ("length", "sizes"), [(50, [2, 2, 2, 2]), (100, [40, 40, 28, 19]), (2000, [400, 400, 400, 391])]
 )
-def test_training_on_very_long_bags_starts_with_larger_selections(length, sizes):
+def test_training_on_very_long_bags_starts_with_larger_selections(length, sizes, monkeypatch):
     drawn = []
 
-    class Watched(ReinforcedMIL):
-        def _dropped(self, features):
-            drawn.append(features.shape[-2])
-            return features
+    def watched(step, features):
+        drawn.append(features.shape[-2])
+        return features
 
-    task = Watched(bag_size=2, warmup_epochs=1, members=1, blend=[])
+    monkeypatch.setattr("lightning_mil.tasks.reinforce.Reinforce._dropout", watched)
+    task = ReinforcedMIL(bag_size=2, warmup_epochs=1, members=1, blend=[])
     trained(task, data := point_data(points(12, length)), max_epochs=4, limit_train_batches=1)
     assert drawn == sizes
-    assert task.read_all(data.bags("test")).selected.sum() == 2 * len(data.bags("test"))
+    assert task.model.read(data.view().bags("test")).selected.sum() == 2 * len(
+        data.view().bags("test")
+    )

@@ -113,7 +113,7 @@ def test_a_copied_document_does_not_stop_a_convnet_run(tmp_path):
     data = TableDataModule(table, sentences=True, split_column="split")
     recipe = Recipe(data, InstanceTransfer(epochs=1), convnet=DocumentConvNet(epochs=1))
     Training(recipe, tmp_path).run()
-    assert len(recipe.convnet.encoder.seen.bags) == 29
+    assert len(recipe.convnet.encoder.trained_on.bags) == 29
 
 
 def test_odd_documents_give_a_result_or_a_message(convnet_run):

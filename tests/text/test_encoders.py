@@ -140,7 +140,7 @@ def test_a_saved_model_keeps_its_encoders_layers(encoder, tmp_path):
     lightning_mil.fit(data, tmp_path / "run", model := ReinforcedMIL(epochs=2))
     shutil.rmtree(name)
     bags = table.groupby("bag", sort=False)["text"].agg(list)
-    expected = model.read_all(data.embed()).outputs[0].softmax(-1)
+    expected = model.model.read(data.embed()).outputs[0].softmax(-1)
     np.testing.assert_allclose(
         lightning_mil.load(tmp_path / "run").predict_proba(bags), expected, atol=0.02
     )
@@ -213,7 +213,7 @@ def test_no_float64_reaches_the_device(kind):
     with WithoutFloat64() as device:
         trainer.fit(task := kind(), data)
         trainer.test(task, data, verbose=False)
-        task.read_all(data.served("test"))
+        task.model.read(data.view().bags("test"))
         with pytest.raises(AssertionError, match="float64"):
             torch.ones(1).double().to(task.device)
     assert device.n_checked > 100

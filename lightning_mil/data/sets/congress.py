@@ -16,6 +16,7 @@ from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import Table
 from lightning_mil.io.decoding import open_bytes
 from lightning_mil.io.readers import existing, read_table
+from lightning_mil.options import check_options
 
 MAP_COLUMNS = ["speakerid", "lastname", "firstname", "chamber", "state", "gender", "party"]
 Trait = Literal["party", "gender", "age"]
@@ -48,6 +49,7 @@ class CongressDataModule(BagDataModule):
         max_texts: int | None = 100,
         **kwargs: Any,
     ) -> None:
+        check_options(CongressDataModule, locals())
         self.path, self.label, self.split_by = path, label, split_by
         super().__init__(min_texts=min_texts, max_texts=max_texts, **kwargs)
         self.ages = ages if isinstance(ages, list) else [ages] if ages else []

@@ -13,6 +13,7 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.io.cells import Table
 from lightning_mil.io.labels import label_key
 from lightning_mil.io.readers import read_table
+from lightning_mil.options import check_options
 
 LABELS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}
 
@@ -40,6 +41,7 @@ class IMDbDataModule(BagDataModule):
         test_reviews: int | None = None,
         **kwargs: Any,
     ) -> None:
+        check_options(IMDbDataModule, locals())
         self.path, self.label = path, label
         super().__init__(**kwargs)
         self.limits = {"train": train_reviews, "test": test_reviews}
@@ -59,7 +61,7 @@ class IMDbDataModule(BagDataModule):
         columns = Columns(text="text", label=self.label, split="split", context=film)
         cells = {name: np.array(table.cells(name), object)[kept].tolist() for name in columns.names}
         sample = Table(table.source, cells, np.asarray(table.rows)[kept].tolist(), table.notes)
-        corpus = assemble(sample, columns, sentences=True, cache_dir=self.cache_dir)
+        corpus = assemble(sample, columns, sentences=True, cache_dir=self.embedding.cache_dir)
         if film:  # or validation would reward learning each film's names by heart
             bags = corpus.bags
             named = bags["split"].str.lower() + " " + bags["context"]

@@ -8,6 +8,7 @@ from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.sets.witnesses import hide_witnesses
 from lightning_mil.io.cells import Table
+from lightning_mil.options import check_options
 from lightning_mil.text.sentences import sentence_spans
 
 FIRST_MODERN_YEAR = 1990
@@ -22,6 +23,7 @@ class StateOfTheUnionDataModule(BagDataModule):
     """
 
     def __init__(self, n_bags: int = 300, **kwargs: Any) -> None:
+        check_options(StateOfTheUnionDataModule, locals())
         super().__init__(**kwargs)
         self.n_bags = n_bags
 

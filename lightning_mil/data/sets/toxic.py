@@ -8,6 +8,7 @@ from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.sets.witnesses import hide_witnesses
 from lightning_mil.io.readers import read_table
+from lightning_mil.options import check_options
 
 TEXT_COLUMNS = ("comment_text", "text")
 JIGSAW_FLAGS = ("toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate")
@@ -33,6 +34,7 @@ class ToxicDataModule(BagDataModule):
         bags_seed: int | None = None,
         **kwargs: Any,
     ) -> None:
+        check_options(ToxicDataModule, locals())
         super().__init__(**kwargs)
         self.path, self.witnesses, self.super_bag_size = path, witnesses, super_bag_size
         self.bags_seed = bags_seed

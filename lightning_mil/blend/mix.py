@@ -1,0 +1,122 @@
+"""The weights that make one output of several parts', and how they are fitted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from lightning_mil.bags import BagSet
+from lightning_mil.blend.stacking import GaussianPrior, Stacking, shift_for_macro_f1
+from lightning_mil.errors import InputError
+
+
+@dataclass(frozen=True)
+class Mix:
+    """``base + confidence * (bias + outputs @ matrix)``, for the parts' outputs side by side.
+
+    ``confidence`` is ``(length / usual_length) ** shrinkage_exponent`` for a bag that is short.
+    """
+
+    matrix: np.ndarray
+    bias: np.ndarray
+    base: np.ndarray
+    usual_length: float = 1.0
+    shrinkage_exponent: float = 0.0
+
+    def confidence(self, lengths: np.ndarray) -> np.ndarray:
+        shares = np.minimum(lengths / self.usual_length, 1)
+        return np.asarray(shares[:, None] ** self.shrinkage_exponent)
+
+    def __call__(self, outputs: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return np.asarray(
+            self.base + self.confidence(lengths) * (self.bias + outputs @ self.matrix)
+        )
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The parts' outputs, side by side, on bags whose labels none of them was trained on."""
+
+    outputs: np.ndarray
+    lengths: np.ndarray
+    truth: np.ndarray
+    origins: np.ndarray  # the bags that these are, or were cut from
+
+    def of(self, bags: np.ndarray) -> "HeldOut":
+        """Only those whose origin is marked True."""
+        return HeldOut(*(values[bags[self.origins]] for values in vars(self).values()))
+
+
+def lengths_of(bags: BagSet, in_characters: bool) -> np.ndarray:
+    """Of each bag: in characters, or else in instances."""
+    if not in_characters:
+        return bags.sizes
+    if bags.texts is None:
+        raise InputError(
+            "This model reads texts as well as features. Give each instance as a pair of a "
+            "text and a vector, or name the column with --data.text."
+        )
+    return bags.sums(np.asarray(pc.utf8_length(bags.texts))[bags.rows])
+
+
+def fit_mix(stacking: Stacking, held_out: HeldOut, prior_counts: Sequence[float]) -> Mix:
+    """Weigh the last of the parts, which have these prior counts, against each other."""
+    target, outputs, n_parts = stacking.target, held_out.outputs, len(prior_counts)
+    n_outputs = target.n_outputs
+    matrix = np.zeros((outputs.shape[1], n_outputs))
+    if not n_parts:
+        return Mix(matrix, np.zeros(n_outputs), stacking.prior_output)
+    centre = (used := outputs[:, -n_parts * n_outputs :]).mean(0)
+    evidence = [target.centred(part) for part in np.hsplit(used - centre, n_parts)]
+    weights, bias = stacking.dirichlet_weights(evidence, np.array(prior_counts), held_out.truth)
+    own = np.kron(weights[:, None], np.eye(n_outputs))
+    if n_outputs > 2:
+        mixing, shift = stacking.class_mixing(
+            np.hstack(evidence), np.hstack(evidence) @ own + bias, held_out.truth
+        )
+        own, bias = own + mixing, bias + shift
+    centring = np.kron(np.eye(n_parts), target.centred(np.eye(n_outputs)))
+    matrix[-len(own) :] = own = centring @ own
+    return Mix(matrix, bias - centre @ own, stacking.prior_output)
+
+
+def add_network(
+    stacking: Stacking, others: Mix, val: HeldOut, priors: Sequence[GaussianPrior] = ()
+) -> Mix:
+    """Give the first part, a network, the weight that these validation bags support."""
+    target, n_outputs = stacking.target, stacking.target.n_outputs
+    outputs = val.outputs[:, :n_outputs]
+    centred = target.centred(outputs - (centre := outputs.mean(0)))
+    (scale,), offset = stacking.weights([centred], [stacking.flat_prior(centred)], val.truth, 3.0)
+    weight, others_weight, bias = 1.0, 0.0, np.zeros(n_outputs)
+    if others.matrix.any():
+        evidence = [scale * centred + offset, val.outputs @ others.matrix + others.bias]
+        # These bags also chose the epoch. The fewer they are, the more they overrate the network.
+        sceptical = GaussianPrior(0.0, 0.8 * len(outputs) / (len(outputs) + 60))
+        priors = priors or [sceptical, GaussianPrior(1.0, 0.3)]
+        (weight, others_weight), bias = stacking.weights(evidence, priors, val.truth, 0.2)
+    matrix = others_weight * others.matrix
+    matrix[:n_outputs] = own = weight * scale * target.centred(np.eye(n_outputs))
+    bias = others_weight * others.bias + bias + weight * offset - centre @ own
+    return Mix(matrix, bias, stacking.prior_output)
+
+
+def calibrate(
+    stacking: Stacking, mix: Mix, whole: list[HeldOut], short: list[HeldOut], usual_length: float
+) -> Mix:
+    """Add the shrinkage that best explains bags which were cut short, and the thresholds."""
+    target = stacking.target
+    if short:
+        # Platt's smoothing: 20 right answers are no proof of being right 999 times in 1,000.
+        noise = 2 / (len(short[0].truth) + 4)
+        exponents = np.arange(target.least_shrinkage_exponent, 2.01, 0.05).tolist()
+        mix = min(
+            (replace(mix, usual_length=usual_length, shrinkage_exponent=e) for e in exponents),
+            key=lambda tried: sum(
+                target.negative_log_likelihood(tried(cut.outputs, cut.lengths), cut.truth, noise)
+                for cut in short
+            ),
+        )
+    outputs = np.vstack([mix(bags.outputs, bags.lengths) for bags in whole])
+    return replace(mix, base=mix.base + shift_for_macro_f1(outputs))

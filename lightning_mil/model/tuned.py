@@ -1,0 +1,118 @@
+"""A trainable transformer that reads only what a cheap policy selects."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_mil.bags import BagSet, Batch, Selection
+from lightning_mil.model.ensemble import EnsembleNetwork
+from lightning_mil.model.mil import MILNetwork
+from lightning_mil.nn import sampling
+from lightning_mil.nn.classifier import Classifier, evaluating
+from lightning_mil.nn.scaling import Scaler
+from lightning_mil.text.transformer import TransformerEncoder
+
+TunedSelection = Literal["top", "sampled", "random"]
+TEXTS_TO_MEASURE = 256
+TEXTS_TO_CACHE = 100_000
+
+
+class TunedNetwork(MILNetwork):
+    """``frozen`` selects by cached features. The scaler and classifier read the transformer's."""
+
+    classifier: Classifier
+    encodes_selection = True
+
+    def __init__(
+        self,
+        frozen: EnsembleNetwork,
+        transformer: TransformerEncoder,
+        selection: TunedSelection,
+        starts_from_cached: bool,
+    ) -> None:
+        """``starts_from_cached``: whether the transformer is the one that made those features."""
+        target, architecture, width = frozen.target, frozen.architecture, transformer.n_features
+        classifier = architecture.classifier(width, target)
+        scaler = Scaler(width, unit_length=True)
+        super().__init__(target, architecture, scaler, classifier, frozen.seed)
+        self.frozen, self.transformer, self.trained_on = frozen, transformer, transformer.trained_on
+        self.selection, self.starts_from_cached = selection, starts_from_cached
+        self._cached: dict[int, Tensor] = {}
+
+    @property
+    def input_scaler(self) -> Scaler:
+        return self.frozen.scaler
+
+    @property
+    def pretrained(self) -> EnsembleNetwork:
+        return self.frozen
+
+    @property
+    def frozen_rival(self) -> EnsembleNetwork | None:
+        return None if self.selection == "random" else self.frozen
+
+    def fit_statistics(self, train: BagSet, truth: np.ndarray) -> None:
+        self.objective.fit(torch.from_numpy(truth))
+        self.frozen.fit_statistics(train, truth)
+
+    def end_pretraining(self) -> None:
+        self.objective.load_state_dict(self.frozen.objective.state_dict())
+        if self.starts_from_cached:
+            self.scaler.load_state_dict(self.frozen.scaler.state_dict())
+            self.classifier.load_state_dict(self.frozen.classifier.first.state_dict())
+
+    @torch.no_grad()
+    def fit_scaler(self, train: BagSet) -> None:
+        assert train.texts is not None
+        rows = train.rows[:: -(-len(train.rows) // TEXTS_TO_MEASURE)]
+        with evaluating(self.transformer):
+            self.scaler.fit(self._encode(train.texts.take(rows).to_pylist()))
+
+    def select(self, batch: Batch, features: Tensor) -> Selection:
+        if self.selection == "random":
+            noise = self.noise(batch, 1, keyed=not self.training)
+            return sampling.top(noise, batch.mask, self.bag_size)
+        if self.selection == "sampled" and self.training:
+            scores = self.frozen.policy(features, batch.mask)
+            noise = sampling.uniform(batch.mask, 1)
+            return sampling.without_replacement(scores, batch.mask, self.bag_size, noise)
+        return self.frozen.select(batch, features)
+
+    def project(self, batch: Batch, features: Tensor, selection: Selection) -> Tensor:
+        texts = batch.texts(selection.gather(batch.rows)[selection.mask])
+        is_rounded = torch.is_autocast_enabled(self.device.type) or features.dtype != torch.float32
+        if self.training or is_rounded:
+            encoded = self._encode(texts)
+        else:
+            encoded = self._encode_once(selection.gather(batch.keys)[selection.mask], texts)
+        padded = encoded.new_zeros(*selection.mask.shape, encoded.shape[-1])
+        padded[selection.mask] = encoded
+        return self.classifier.project(self.in_own_dtype(self.scaler(padded)))
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:  # the weights may change
+            self._cached.clear()
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._cached.clear()
+        super()._load_from_state_dict(*arguments)
+
+    def _encode_once(self, keys: Tensor, texts: list[str]) -> Tensor:
+        """Calibration and the tests of evidence read the same texts many times."""
+        if len(self._cached) > TEXTS_TO_CACHE:
+            self._cached.clear()
+        new = {
+            k: text for k, text in zip(keys.tolist(), texts, strict=True) if k not in self._cached
+        }
+        if new:
+            self._cached.update(zip(new, self._encode(list(new.values())).cpu(), strict=True))
+        return torch.stack([self._cached[key] for key in keys.tolist()]).to(self.device)
+
+    def _encode(self, texts: Sequence[str]) -> Tensor:
+        # On a GPU, padding costs less than many small batches do.
+        pad_to = 8 if self.device.type == "cpu" else 64
+        return self.transformer.encode_tokens(self.transformer.tokenize(texts)[0], pad_to)

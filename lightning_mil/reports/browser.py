@@ -1,0 +1,105 @@
+"""The data of the report's bag browser, within a budget of bytes."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.evidence.scores import Evidence
+from lightning_mil.io.notices import shorten
+
+BUDGET = 7_000_000  # bytes
+MOST_BAGS = 2000
+# Texts a bag and characters a text, from the most generous down.
+ALLOWANCES = (
+    (2000, BUDGET),
+    (300, 5000),
+    (300, 1000),
+    (100, 400),
+    (50, 300),
+    (25, 240),
+    (15, 200),
+    (8, 200),
+    (3, 120),
+    (1, 80),
+)
+
+
+def plain_number(value: float) -> str:
+    """Four digits or all of the whole part, and no exponent."""
+    digits = max(4, len(f"{abs(value):.0f}"))
+    return np.format_float_positional(value, digits, fractional=False, trim="-")
+
+
+def browser_data(
+    labels: Sequence[str],
+    corpus: Corpus,
+    evidence: Evidence,
+    labelled: bool,
+    hide_text: bool,
+    budget: int = BUDGET,
+) -> dict[str, Any]:
+    """Each bag's strongest texts, as many and as long as fit, and a note of what is left out."""
+    n_bags = min(len(corpus), MOST_BAGS)
+    # With two classes one colour scale serves all bags. With more, each bag's is its prediction.
+    scores = evidence.signed[:, -1] if len(labels) <= 2 else evidence.support
+    ranks = evidence.bags.ranks(np.abs(scores))
+    texts = None if hide_text else corpus.texts
+    rows, selected = corpus.instances["row"].to_numpy(), evidence.selected
+
+    def describe(bag: int, most_texts: int, most_characters: int) -> dict[str, Any]:
+        start, end = corpus.offsets[bag : bag + 2]
+        shown = start + np.flatnonzero(ranks[start:end] < most_texts)
+        words = [""] * len(shown) if texts is None else texts.take(shown).to_pylist()
+        items = [
+            [int(i - start), int(rows[i]), float(f"{scores[i]:.6g}"), int(selected[i]), text]
+            for i, text in zip(shown, (shorten(w, most_characters) for w in words), strict=True)
+        ]
+        target = evidence.bags.targets[bag] if labelled else None
+        name = {"id": shorten(corpus.bags["bag"].iat[bag], 80), "size": int(end - start)}
+        return name | _prediction(labels, evidence.outputs[0, bag], target) | {"texts": items}
+
+    for most_texts, most_characters in ALLOWANCES:
+        bags: list[dict[str, Any]] = []
+        size = 0
+        while len(bags) < n_bags and size < budget:
+            bags.append(describe(len(bags), most_texts, most_characters))
+            size += _size_in_page(bags[-1])
+        if size < budget:
+            break
+    left_out = []
+    if len(bags) < len(corpus):
+        left_out.append(f"Only the first {len(bags):,} of {len(corpus):,} bags are listed.")
+    if evidence.bags.sizes.max() > most_texts:
+        left_out.append(f"All but each bag's {most_texts} strongest texts are left out.")
+    if any(len(item[-1]) == most_characters for bag in bags for item in bag["texts"]):
+        left_out.append(f"Texts are cut at {most_characters} characters.")
+    strength = np.abs(scores[scores != 0])
+    return {
+        "bags": bags,
+        "labels": [shorten(label, 80) for label in labels],
+        "left_out": left_out,
+        "running": "start" in corpus.instances and texts is not None,
+        "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
+    }
+
+
+def _prediction(labels: Sequence[str], outputs: np.ndarray, target: Any) -> dict[str, Any]:
+    if not labels:
+        truth = None if target is None else plain_number(target)
+        return {"prediction": plain_number(outputs[0]), "truth": truth, "wrong": False}
+    predicted = int(outputs.argmax())
+    return {
+        "prediction": shorten(labels[predicted], 80),
+        "probability": round(float(softmax(outputs)[predicted]), 3),
+        "truth": None if target is None else shorten(labels[target], 80),
+        "wrong": bool(target is not None and target != predicted),
+    }
+
+
+def _size_in_page(value: Any) -> int:
+    dumped = json.dumps(value)
+    return len(dumped) + 5 * sum(map(dumped.count, "<>&'"))  # a page needs these escaped

@@ -1,0 +1,252 @@
+"""``report.html`` of a model on some bags: one page that works offline."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from lightning_mil.covariates import categorical
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.evaluation.comparison import breakdown
+from lightning_mil.evaluation.intervals import ScoredBags
+from lightning_mil.evidence.cautions import nothing_selected
+from lightning_mil.evidence.faithfulness import SIZES, faithfulness
+from lightning_mil.evidence.scores import Evidence
+from lightning_mil.io.notices import NOTICE, shorten
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.target_model import TargetModel
+from lightning_mil.reports import figures
+from lightning_mil.reports.browser import BUDGET, browser_data
+from lightning_mil.reports.conclusion import conclusion
+from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
+from lightning_mil.reports.streams import streams_data
+
+STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
+BAGS_TO_MAP = range(8, 501)
+STAGES = {"pretrain": "In pretraining. ", "convnet": "While the ConvNet trained. "}
+# The series of each figure of training, its axis, and what it shows.
+CURVES = (
+    (
+        {"train/loss": "training bags", "val/loss": "validation bags"},
+        "Loss (lower is better)",
+        "How wrong the network is after each pass over the training bags, an epoch. If the orange "
+        "line rises while the blue one falls, it is learning the training bags by heart.",
+    ),
+    (
+        {"val/score": "validation bags"},
+        "Validation score",
+        "The score on bags that were held out to choose the epoch. Higher is better.",
+    ),
+    (
+        {"train/reward": "reward", "train/entropy": "spread of its picks"},
+        "Learning to select",
+        "The blue line rises as the selected texts make the true label likelier. The orange line "
+        "falls as the model grows surer of which texts to select.",
+    ),
+)
+
+
+class TestedEvidence(NamedTuple):
+    """One target's evidence on a corpus's bags, and the tests of that evidence."""
+
+    model: TargetModel
+    corpus: Corpus
+    evidence: Evidence
+    tests: dict[str, Any]
+    subgroups: pd.DataFrame | None  # None without labels
+
+
+def check_evidence(
+    bag_model: BagModel, corpus: Corpus, evidence: Sequence[Evidence], labelled: bool
+) -> list[TestedEvidence]:
+    """With labels, each target is examined on the bags that have its own."""
+    if not labelled:
+        return [
+            TestedEvidence(model, corpus, own, faithfulness(model, corpus, own, False), None)
+            for model, own in zip(bag_model, evidence, strict=True)
+        ]
+    examined, parts = [], bag_model.targets.labelled(evidence[0].bags)
+    for model, whole, known in zip(bag_model, evidence, parts, strict=True):
+        if len(known.bags):
+            part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
+            own, columns = whole.of(known), categorical(known.bags.covariates)
+            columns |= {
+                name: cells.to_numpy(object)
+                for name, cells in part.bags.filter(["subgroup"]).items()
+            }
+            tests = faithfulness(model, part, own, True)
+            examined.append(
+                TestedEvidence(model, part, own, tests, _broken_down(model, own, columns))
+            )
+    return examined
+
+
+def write_report(
+    path: Path,
+    bag_model: BagModel,
+    record: Mapping[str, Any],
+    examined: Sequence[TestedEvidence],
+    metrics: Mapping[str, float],
+    cautions: Sequence[str],
+    is_new: bool,
+    hide_text: bool,
+) -> None:
+    """``metrics`` are of these very bags, if they have labels. ``is_new`` if they are no run's."""
+    first = examined[0]
+    notices = [note for note in first.corpus.notes if note.startswith(NOTICE)]
+    page = {
+        "record": record,
+        "is_new": is_new,
+        "warnings": [*cautions, *notices],
+        "nothing_selected": nothing_selected(
+            first.model.network.selection_size, first.evidence.bags
+        ),
+        "hide_text": hide_text,
+        "curves": _curves(record.get("history", {})),
+        "sections": [_section(bag_model, record, metrics, each, hide_text) for each in examined],
+    }
+    write_page(path, "report.html", page)
+
+
+def _section(
+    bag_model: BagModel,
+    record: Mapping[str, Any],
+    metrics: Mapping[str, float],
+    examined: TestedEvidence,
+    hide_text: bool,
+) -> dict[str, Any]:
+    model, corpus, evidence, tests, subgroups = examined
+    target, labelled, n_targets = model.target, subgroups is not None, len(bag_model.targets)
+    scores, earlier = (
+        bag_model.targets.own(target, m, "test") for m in (metrics, record.get("metrics", {}))
+    )
+    concluded = conclusion(target, scores or earlier) if scores or earlier else None
+    bags = evidence.bags
+    return {
+        "target": target,
+        "n_bags": len(corpus),
+        "n_people": None if bags.people is None else len(set(bags.people)),
+        "scores": scores,
+        "conclusion": concluded if scores else None,
+        "doubt": concluded and concluded.doubt,
+        "has_covariates": evidence.output.language is not None,
+        "tests": tests,
+        "alerts": streams_data(model, corpus, bags, labelled, hide_text),
+        "is_skimmed": evidence.is_skimmed,
+        "deletion": _deletion_figures(tests, bool(target.labels)),
+        "strongest": [] if hide_text else _strongest(model, corpus, evidence),
+        "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow
+        "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
+        "browser": browser_data(
+            target.labels, corpus, evidence, labelled, hide_text, BUDGET // n_targets
+        ),
+        "checks": _against_labels(model, evidence) if labelled else None,
+        "subgroups": [] if subgroups is None else subgroups.to_dict("records"),
+    }
+
+
+def _broken_down(
+    model: TargetModel, evidence: Evidence, columns: dict[str, np.ndarray]
+) -> pd.DataFrame:
+    bags = evidence.bags
+    tested = ScoredBags(evidence.outputs, bags.targets, bags.groups)
+    return breakdown(
+        model.target, tested, bags.ids if bags.people is None else bags.people, columns
+    )
+
+
+def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
+    bags, outputs, sizes = evidence.bags, evidence.outputs, evidence.bags.sizes
+    quarters = pd.Series(sizes).groupby(
+        np.searchsorted(np.quantile(sizes, [0.25, 0.5, 0.75]), sizes)
+    )
+    ends = zip(quarters.transform("min"), quarters.transform("max"), strict=True)
+    ranges = np.array([" to ".join(map(str, dict.fromkeys(pair))) for pair in ends], dtype=object)
+    by_size = _broken_down(model, evidence, {"Texts in the bag": ranges}).to_dict("records")
+    checks: dict[str, Any] = {
+        "by_size": sorted(by_size, key=lambda row: int(row["subgroup"].split()[0]))
+    }
+    if not model.target.labels:
+        drawn = figures.predicted_against_true(outputs[0, :, 0], bags.targets)
+        return checks | {"fit": figures.inline(drawn)}
+    right = outputs[0].argmax(1) == bags.targets
+    return checks | {
+        "confusion": confusion_of(model.target, ScoredBags(outputs, bags.targets, bags.groups)),
+        "calibration": figures.inline(figures.calibration(softmax(outputs[0], 1).max(1), right)),
+    }
+
+
+def _curves(history: Mapping[str, list[dict[str, float]]]) -> list[dict[str, str]]:
+    curves = []
+    for stage, epochs in history.items():
+        table = pd.DataFrame(epochs)
+        for names, axis, caption in CURVES:
+            series = {
+                name: (table["epoch"].tolist(), table[key].tolist())
+                for key, name in names.items()
+                if key in table
+            }
+            if series:
+                image = figures.inline(figures.lines(series, "Epoch", axis))
+                curves.append({"caption": STAGES.get(stage, "") + caption, "image": image})
+    return curves
+
+
+def _deletion_figures(tests: dict[str, Any], has_classes: bool) -> dict[str, str]:
+    images = {}
+    for action, x, measure, y in (
+        ("deleting", "Texts deleted", "probability", "Probability of the answer"),
+        ("keeping", "Texts kept", "flipped", "Share of answers that change"),
+    ):
+        if not has_classes:
+            measure, y = "mean_change", "Mean change in the prediction"
+        start = {0: tests["whole"]} if action == "deleting" else {}
+        series = {}
+        for order in ("top", "random"):
+            effects = start | {size: tests[f"{action}_{order}"][str(size)] for size in SIZES}
+            series[f"{order} texts"] = (list(effects), [e[measure] for e in effects.values()])
+        images[action] = figures.inline(figures.lines(series, x, y))
+    return images
+
+
+def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[dict[str, Any]]:
+    if corpus.texts is None:
+        return []
+    names = model.target.labels[:MOST_CLASSES] or ["a high value", "a low value"]
+    directions = (
+        np.eye(len(model.target.labels)) if model.target.labels else np.array([[1.0], [-1.0]])
+    )
+    # Per text read, or the texts of the smallest bags would always win.
+    n_read = evidence.bags.sums((evidence.scores != 0).any(1).astype(int))[evidence.bags.owners]
+    words, effects = model.blend.word_effects(evidence.bags)
+    strongest = []
+    for name, direction in zip(names, directions, strict=False):
+        scores = evidence.signed @ direction
+        best = [i for i in np.argsort(-scores * n_read)[: 10 * STRONGEST_TEXTS] if scores[i] > 0]
+        texts = dict.fromkeys(shorten(corpus.texts[i].as_py(), 280) for i in best)
+        effect = effects @ direction if words else np.zeros(0)
+        terms = [
+            shorten(words[i], 40) for i in np.argsort(-effect)[:STRONGEST_WORDS] if effect[i] > 0
+        ]
+        strongest.append({"label": name, "texts": list(texts)[:STRONGEST_TEXTS], "words": terms})
+    return strongest
+
+
+def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, str]:
+    chosen = np.random.default_rng(0).permutation(len(evidence.bags))[: BAGS_TO_MAP[-1]]
+    if len(chosen) not in BAGS_TO_MAP:
+        return {}
+    bags, outputs = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
+    values = bags.targets if labelled else model.target.decide(outputs)
+    representations = {"the texts that it selects": evidence.output.representations.numpy()[chosen]}
+    if not evidence.selected.all():
+        size = int(evidence.bags.sums(evidence.selected.astype(int)).max())
+        at_random = model.active.read(bags.cut(size, seed=0))
+        representations["as many random texts"] = at_random.representations.numpy()
+    return {
+        title: figures.inline(figures.bag_map(points, values, model.target.labels))
+        for title, points in representations.items()
+    }

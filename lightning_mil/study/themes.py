@@ -1,0 +1,65 @@
+"""Themes: clusters of the texts' features. They are formed and named without any label."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from sklearn.cluster import KMeans
+
+from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
+from lightning_mil.io.notices import shorten
+from lightning_mil.text.tfidf import count, counted
+from lightning_mil.text.words import TermCounts
+
+TEXTS_TO_CLUSTER = 20_000
+FEWEST_THEMES, MOST_THEMES = 4, 50
+NAMING_WORDS, EXAMPLES = 5, 3
+
+
+class Themes(NamedTuple):
+    of_texts: np.ndarray  # for each of the corpus's texts
+    names: list[str]
+    examples: list[list[str]]
+
+
+def find_themes(bags: BagSet, seed: int, hide_text: bool) -> Themes:
+    """``bags`` are all the bags of their corpus."""
+    random = np.random.default_rng(seed)
+    # Each distinct text once, or a greeting that everyone writes would take a theme.
+    distinct = np.unique(bags.keys[bags.rows], return_index=True)[1]
+    sample = bags.instance_features(np.sort(random.permutation(distinct)[:TEXTS_TO_CLUSTER]))
+    centre, spread = sample.mean(0), sample.std(0, correction=0).clamp(min=1e-6)
+    wanted = int(np.clip(np.sqrt(len(distinct) / 8), FEWEST_THEMES, MOST_THEMES))
+    clusters = KMeans(min(wanted, len(sample)), n_init=1, max_iter=30, random_state=seed)
+    clusters.fit(F.normalize((sample - centre) / spread).numpy())
+    themes, distances = np.zeros(len(bags.keys), int), np.full(len(bags.keys), np.inf)
+    for start in range(0, len(bags.rows), INSTANCES_PER_BATCH):
+        chunk = slice(start, start + INSTANCES_PER_BATCH)
+        to_each = clusters.transform(
+            F.normalize((bags.instance_features(chunk) - centre) / spread).numpy()
+        )
+        themes[bags.rows[chunk]], distances[bags.rows[chunk]] = to_each.argmin(1), to_each.min(1)
+    numbers = range(clusters.n_clusters)
+    if hide_text or bags.texts is None:
+        return Themes(themes, [f"theme {n + 1}" for n in numbers], [[] for _ in numbers])
+    by_nearness = bags.rows[distinct][distances[bags.rows[distinct]].argsort()]
+    nearest = (by_nearness[themes[by_nearness] == n][:EXAMPLES] for n in numbers)
+    examples = [
+        [shorten(text, 280) for text in bags.texts.take(rows).to_pylist()] for rows in nearest
+    ]
+    return Themes(themes, _names(counted(TermCounts, bags.texts), themes, len(numbers)), examples)
+
+
+def _names(counts: TermCounts, themes: np.ndarray, n_themes: int) -> list[str]:
+    """The words that a theme's texts hold far more often than all texts do."""
+    members = count(np.arange(len(themes)), themes, (n_themes, len(themes)))
+    holders = members @ counts.matrix[:, : len(counts.words)].astype(bool).astype(np.float32)
+    overall, names = holders.sum(0) / len(themes), []
+    for theme, size in enumerate(np.bincount(themes, minlength=n_themes)):
+        own = holders[[theme]]
+        shares = own.data / size
+        distinctness = shares * np.log(shares / overall[own.indices]).clip(0) ** 2
+        best = own.indices[np.argsort(-distinctness, kind="stable")[:NAMING_WORDS]]
+        words = (shorten(word, 24) for word in counts.words.take(best).to_pylist())
+        names.append(f"{theme + 1}: {', '.join(words)}")
+    return names

@@ -1,0 +1,62 @@
+"""Whether a task's options suit each other and its data."""
+
+from typing import Any
+
+from pytorch_lightning.callbacks import LearningRateFinder
+
+from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.data import BagDataModule
+from lightning_mil.errors import InputError
+from lightning_mil.model.fitting import NO_ALERTS, NO_READER
+from lightning_mil.options import refuse_ignored
+
+
+def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
+    check_targets(task, data)
+    data.check()
+    split, name = data.split, type(task).__name__
+    refuse_ignored(section, type(task), task.options, ignored_options(task, data))
+    if data.trains_on_verdicts and "verdict" in split.corpus.instances and not task.takes_verdicts:
+        raise InputError(
+            f"--data.instance_label has no effect: {name} does not learn from verdicts. Leave it "
+            "out, or use the default model."
+        )
+    is_chosen = task.blend_parts != list(task.default_blend)
+    if is_chosen and split.corpus.texts is None and {"words", "characters"} & {*task.blend_parts}:
+        raise InputError("The blend's words and characters need texts. Name them with --data.text.")
+    if "reader" in task.blend_parts and not (data.embedding.encoder.static and task.members > 1):
+        raise InputError(NO_READER)
+    if task.alert is not None:
+        if len(split.targets) > 1 or task.members < 2 or not task.blend_parts:
+            raise InputError(NO_ALERTS)
+        AlertGoal.of(task.alert).class_in(split.targets.only)
+
+
+def check_targets(task: Any, data: BagDataModule) -> None:
+    """This reads no file."""
+    if len(names := [each.name for each in data.outcomes]) > 1 and not task.takes_several_targets:
+        raise InputError(
+            f"{type(task).__name__} takes one target, not several: {', '.join(names)}. Run it "
+            "for each, or use the default model."
+        )
+
+
+def searches_rate(task: Any, trainer: Any) -> bool:
+    """Whether ``Tuner.lr_find`` is running, on a task that steps several optimizers itself."""
+    finders = [each for each in trainer.callbacks if isinstance(each, LearningRateFinder)]
+    if not finders or task.automatic_optimization:
+        return False
+    if not finders[0]._early_exit or task.has_pretraining != task.model.first.is_pretraining:
+        raise InputError(
+            f"{type(task).__name__} has several optimizers. Only Tuner.lr_find can search its "
+            "learning rate, and only before any pretraining."
+        )
+    return True
+
+
+def ignored_options(task: Any, data: BagDataModule) -> dict[str, str]:
+    """Those that have no effect on this data, and why. This reads no file."""
+    reasons: dict[str, str] = task.ignored_options()
+    if not any(outcome.kind == "regression" for outcome in data.outcomes):
+        reasons["interval"] = "only a predicted number gets an interval, and the labels are classes"
+    return reasons

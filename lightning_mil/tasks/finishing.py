@@ -1,0 +1,74 @@
+"""The end of a fit: the best weights, the blend, and checkpoints of the whole model."""
+
+import math
+import os
+import warnings
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint, Timer
+
+from lightning_mil.blend.blend import Blend
+from lightning_mil.errors import ModelWarning
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.tasks.averaging import replace_averages
+from lightning_mil.tasks.best_epoch import restore_best
+from lightning_mil.tasks.schedule import is_over
+
+
+class Finishing(Callback):
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        """A finished fit that was given more epochs goes on from its last weights."""
+        last_weights, task.progress.last_weights = task.progress.last_weights, None
+        for place, model in enumerate(task.model):
+            model.blend = Blend()
+            if last_weights:
+                model.network.load_state_dict(last_weights[place], strict=False)
+        task.status, task.has_loaded_weights = "training", False
+
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        if task.status == "finished" or not task.history:
+            return
+        timers = [timer for timer in trainer.callbacks if isinstance(timer, Timer)]  # type: ignore[attr-defined]
+        is_late = any((timer.time_remaining() or math.inf) <= 0 for timer in timers)
+        is_done = task.phase.name == "main" and is_over(trainer, task)
+        out_of_time = trainer.strategy.broadcast(is_late and not is_done)
+        progress = task.progress
+        progress.last_weights = progress.last_weights or [own.copy_weights() for own in task.model]
+        restore_best(task.model, progress)
+        if trainer.is_global_zero:
+            task.fit_blend()
+        if trainer.world_size > 1:
+            _broadcast_blends(trainer, task.model)
+        task.status = "out of time" if out_of_time else "finished"
+        if out_of_time and trainer.is_global_zero:
+            warnings.warn("The time limit ended training early.", ModelWarning, stacklevel=2)
+        replace_averages(trainer, task)
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint):
+                _save_again(trainer, saver)
+
+    def on_fit_end(self, trainer: Trainer, task: Any) -> None:
+        if task.status == "training":  # resumed after its last epoch, so none ran
+            self.on_train_end(trainer, task)
+
+
+def _broadcast_blends(trainer: Trainer, model: BagModel) -> None:
+    for own in model:
+        arrays = trainer.strategy.broadcast(own.blend.arrays())
+        own.blend = Blend.from_arrays(arrays, own.network.frozen_rival)
+
+
+def _save_again(trainer: Trainer, saver: ModelCheckpoint) -> None:
+    """A ``ModelCheckpoint`` has saved before the model was whole. Give it the whole one."""
+    paths = [saver.last_model_path] if saver.last_model_path else []
+    if saver.save_top_k and saver.dirpath:
+        if saver.monitor or saver.save_top_k != 1 or not saver.best_model_path:
+            # Those files are named for their epochs and scores, so they stay as they are.
+            name = f"finished-step={trainer.global_step}{saver.FILE_EXTENSION}"
+            saver.best_model_path = os.path.join(saver.dirpath, name)
+        paths.append(saver.best_model_path)
+    for path in paths:
+        if trainer.is_global_zero and os.path.islink(path):
+            os.unlink(path)
+        trainer.save_checkpoint(path, saver.save_weights_only)
