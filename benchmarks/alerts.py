@@ -30,7 +30,7 @@ def trained(recipe):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     with without_epochs():
         Trainer(devices=1, enable_model_summary=False, **quiet).fit(recipe.model, recipe.data)
-    return recipe.model
+    return recipe.model.model.only
 
 
 def running_tfidf(baseline, bags):
@@ -45,18 +45,22 @@ def running_tfidf(baseline, bags):
 
 
 def delays_of(recipe):
-    """Each method's delays on the test bags. One fit serves all goals, with the same opinions."""
+    """Each method's delays on the test bags. One fit serves all goals, with the same outputs."""
     fit, given, data = Alarm.fit, [], recipe.data
     label = data.split.targets.only.labels[1]
     Alarm.fit = lambda goal, *rest: given.extend(rest) or fit(goal, *rest)
-    recipe.model.alert = {"label": label}
+    recipe = replace(recipe, model=recipe.model.with_options(alert={"label": label}))
     model, Alarm.fit = trained(recipe), fit
     val, test = data.view().bags("val"), data.view().bags("test")
     evidence = model.text_evidence(test)
     for name, goal in GOALS.items():
         alarm = Alarm.fit(AlertGoal(label, **goal), *given)
-        yield name, alarm.watch(evidence, test).delays, {"bound": alarm.least_precision or None}
-    (baseline,) = fit_baseline("tfidf", data, recipe.version)
+        yield (
+            name,
+            alarm.score_streams(evidence, test).delays,
+            {"bound": alarm.least_precision or None},
+        )
+    (baseline,) = fit_baseline("tfidf", data.split)
     checked, tested = running_tfidf(baseline, val), running_tfidf(baseline, test)
     thresholds = {
         "running tfidf": best_threshold(checked, val, val.targets == 1)[0],
@@ -67,14 +71,14 @@ def delays_of(recipe):
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
     yield "everyone at once", np.ones(len(test), int), {}
     yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1), {}
-    yield "whole bag", model.model.read(test).outputs[0].argmax(1).numpy() * test.sizes, {}
+    yield "whole bag", model.read(test).outputs[0].argmax(1).numpy() * test.sizes, {}
 
 
 def alerts(arguments, splits):
     for split in splits:
         recipe = RecipeParser([*arguments, *split]).recipe()
         for method, delays, more in delays_of(recipe):
-            test, corpus = recipe.data.view().bags("test"), recipe.data.split.corpus
+            test, corpus = recipe.data.split.bags("test"), recipe.data.split.corpus
             seen = corpus.instances["witness"].to_numpy()[test.rows] & (
                 test.places < delays[test.owners]
             )

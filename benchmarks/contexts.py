@@ -28,7 +28,8 @@ READING = {"sentences": True, "max_length": 64}
 def trained(reviews, seed=0, **settings):
     data = TableDataModule(reviews[["text", "label"]], seed=seed, **READING)
     with tempfile.TemporaryDirectory() as folder, without_epochs():
-        return Training(Recipe(data, InstanceTransfer(**settings)), Path(folder), False).run(), data
+        task = Training(Recipe(data, InstanceTransfer(**settings)), Path(folder), False).run().task
+    return task.model, data.embedding
 
 
 def mixed(pools, size, shares, random):
@@ -44,11 +45,11 @@ def mixed(pools, size, shares, random):
 
 def contexts(train, test):
     """A review may serve in several contexts. The model has seen none of them."""
-    model, data = trained(train)
+    model, embedding = trained(train)
     mentions = test["text"].str.contains(rf"(?i)\b{PHRASE}\b")
     test = test.assign(mentions=mentions).groupby(["mentions", "label"]).head(POOL)
     corpus = TableDataModule(test[["text", "label"]], **READING).corpus
-    bags = bags_for(model.schema, data.encoder, corpus, data.cache_dir, corpus.labels)
+    bags = bags_for(model.schema, embedding.loaded, corpus, embedding.cache_dir, corpus.labels)
     pools, random, figures = (
         test.groupby(["mentions", "label"]).indices,
         np.random.default_rng(0),
@@ -63,7 +64,7 @@ def contexts(train, test):
         rows = []
         for _ in range(DRAWS):
             chosen, names = mixed(pools, size, shares, random)
-            table = score_contexts(model, data.encoder, bags.subset(chosen), names, [PHRASE])
+            table = score_contexts(model, embedding.loaded, bags.subset(chosen), names, [PHRASE])
             table = table.set_index("context").sort_index()
             table["overall"] = pd.Series(bags.targets[chosen]).groupby(names).mean()
             rows.append({"unranked": table["rank"].isna().mean()})
@@ -84,11 +85,11 @@ def similarity(train, sentences):
         for seed in range(5):
             reviews = train.groupby("label").sample(size // 2, random_state=seed)
             for name, settings in ways.items():
-                model, data = trained(reviews, seed, **settings)
+                model, embedding = trained(reviews, seed, **settings)
                 bags = bags_for(
-                    model.schema, data.encoder, sentences, data.cache_dir, sentences.labels
+                    model.schema, embedding.loaded, sentences, embedding.cache_dir, sentences.labels
                 )
-                right = model.model.read(bags).outputs[0].argmax(1).numpy() == bags.targets
+                right = model.read(bags).outputs[0].argmax(1).numpy() == bags.targets
                 rows.append({"reviews": size, "term": name, "sentences": right.mean()})
     table = pd.DataFrame(rows).groupby(["term", "reviews"])["sentences"].agg(["mean", "std"])
     write_table(RESULTS / "similarity.csv", table.reset_index().round(4))

@@ -25,12 +25,9 @@ def measure(arguments, run):
                 "probability"
             ]
 
-    recipe.data.embed()
-    model, test = ModelFolder(run).load()[0], recipe.data.view().bags("test")
+    model, test = ModelFolder(run).load()[0].model.only, recipe.data.view().bags("test")
     for size in (1, 5, 20, "all"):
-        outputs = model.model.read(
-            test if size == "all" else test.cut(size, seed=1)
-        ).outputs.numpy()
+        outputs = model.read(test if size == "all" else test.cut(size, seed=1)).outputs.numpy()
         metrics, confidence = (
             model.target.score(outputs, test.targets),
             softmax(outputs[0], 1).max(1),

@@ -61,18 +61,18 @@ def sample(data, n_bags, seed):
 
 def outputs_of(method, data):
     if method == "tfidf":
-        return fit_baseline("tfidf", data, version=2)[0].outputs(data.view().bags("test"))
+        return fit_baseline("tfidf", data.split)[0].outputs(data.split.bags("test"))
     recipe = Recipe(data, ReinforcedMIL(members=method), trainer={"devices": 1, "logger": False})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
-        task = Training(recipe, Path(folder), resumable=False).run()
-    return task.model.read(data.view().bags("test")).outputs.numpy()
+        task, view, _ = Training(recipe, Path(folder), resumable=False).run()
+    return task.model.read(view.bags("test")).outputs.numpy()
 
 
 def measure(data, n_bags, members, seeds):
     """One row a method, with the gain of 5 members over it."""
     target, tests, seconds = data.split.targets.only, {}, {}
     for seed in seeds:
-        test = (sampled := sample(data, n_bags, seed)).bags("test")
+        test = (sampled := sample(data, n_bags, seed)).split.bags("test")
         for method in ("tfidf", *members):
             start = time.process_time()
             tested = ScoredBags(outputs_of(method, sampled), test.targets, test.groups)

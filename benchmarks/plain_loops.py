@@ -8,6 +8,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from lightning_mil.data.loaders import TrainingLoader
 from lightning_mil.tasks import ReinforcedMIL
+from lightning_mil.tasks.reinforce import Reinforce
 from lightning_mil.text.transformer import DEFAULT_ENCODER
 
 
@@ -28,19 +29,21 @@ def embed(texts, device):
 def algorithm_1(task, data, epochs):
     """Algorithm 1 line by line, on the task's networks, with validation on 10 selections."""
 
+    network = task.network
+
     def tensors(split):
-        bags = data.bags(split)
-        batch = task.fetch(bags, np.arange(len(bags)))
+        bags = data.view().bags(split)
+        batch = network.fetch(bags, np.arange(len(bags)))
         return batch.features.float(), batch.targets
 
     def select(features):
-        probabilities = task.policy(features).sigmoid()
-        chosen = torch.multinomial(probabilities.detach(), task.bag_size)
+        probabilities = network.policy[0](features, None).sigmoid()
+        chosen = torch.multinomial(probabilities.detach(), network.bag_size)
         bags = features[torch.arange(len(features))[:, None], chosen]
         return bags, probabilities, chosen
 
     def classify(bags):
-        return task.classifier(bags, torch.ones_like(bags[..., 0], dtype=torch.bool))
+        return network.classifier(bags, torch.ones_like(bags[..., 0], dtype=torch.bool))
 
     @torch.no_grad()
     def validation_f1(bags):
@@ -76,18 +79,22 @@ def algorithm_1(task, data, epochs):
 def reinforce(data, epochs, device):
     """The default model's own arithmetic."""
     task, train, val = ReinforcedMIL(), data.view().bags("train"), data.view().bags("val")
-    task.start(data)
-    optimizers = task.to(device).configure_optimizers()
-    task.teams, task.optimizers = task.teams_for(train), lambda: optimizers
+    task.build(data.view().schema)
+    task.model.fit_statistics(train)
+    (network,) = task.to(device).networks
+    optimizers = [
+        task.adamw(network.classifier, task.learning_rate, fused=True),
+        task.adamw(network.policy, task.options["policy_learning_rate"], fused=True),
+    ]
 
-    def update(optimizer, loss):
+    def update(place, loss):
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        optimizers[place].step()
+        optimizers[place].zero_grad()
 
-    task.update = update
+    task.update, steps = update, Reinforce(task, [network], train, 0)
     for epoch in range(epochs):
         task.train()
         for members in TrainingLoader(train, lambda: (0, 1), lambda e=epoch: e, 0, 32).plan():
-            task.alternate(task.fetch(train, members), warming_up=epoch < task.warmup_epochs)
-        task.metrics("val", val, task.model.read(val))
+            steps.step(network.fetch(train, members), warming_up=epoch < task.warmup_epochs)
+        task.model.only.metrics("val", val, task.model.read(val))

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from common import RESULTS, options, record, toxic
 from sklearn.metrics import f1_score
 
-from lightning_mil.blend.linear import describe, fit_part
+from lightning_mil.blend.linear import fit_part, inputs_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.reports.figures import MARKERS, drawing, save
 from lightning_mil.runs.console import without_epochs
@@ -179,11 +179,12 @@ def scores_of(arguments, at_random=False):
         recipe = RecipeParser([*arguments, "--data.folds=3", f"--data.fold={fold}"]).recipe()
         if at_random:  # the reader's ridge alone, on as many random texts
             data = recipe.data
-            train, test = (data.served(split).cut(10, seed=0) for split in ("train", "test"))
+            train, test = (data.view().bags(split).cut(10, seed=0) for split in ("train", "test"))
             known = LabelledBags(np.arange(len(train)), train)
-            part = fit_part(describe("reader", train), known, data.split.targets.only).part
+            part = fit_part(inputs_of("reader", train), known, data.split.targets.only).part
             read, whole = (
-                test.reader.n_tokens(b.rows).sum() for b in (test, data.view().bags("test"))
+                test.transformer_features.n_tokens(b.rows).sum()
+                for b in (test, data.view().bags("test"))
             )
             score = data.split.targets.only.measure(
                 "macro_f1", part.outputs(test)[None], test.targets
@@ -191,7 +192,7 @@ def scores_of(arguments, at_random=False):
             scores.append((read / whole, score))
             continue
         with tempfile.TemporaryDirectory() as folder, without_epochs():
-            model = Training(recipe, Path(folder), resumable=False).run()
+            model = Training(recipe, Path(folder), resumable=False).run().task.model
         own = evaluate(model, "test", recipe.data.split.corpus, recipe.data.view().bags("test"))
         scores.append((own.get("tokens_read", 1.0), own["macro_f1"]))
     tokens, macro_f1 = np.transpose(scores)

@@ -119,9 +119,9 @@ def default_fit(given):
     data.embed()
 
     def ours(epochs):
-        task = ReinforcedMIL(epochs=epochs, patience=epochs)
+        task = ReinforcedMIL(epochs=epochs, patience=epochs, blend=[])
         with tempfile.TemporaryDirectory() as folder, without_epochs():
-            Training(Recipe(data, task, blend=[], trainer={"devices": 1}), Path(folder)).run()
+            Training(Recipe(data, task, trainer={"devices": 1}), Path(folder)).run()
 
     ours(1)
     pairs = [

@@ -4,13 +4,12 @@ import pandas as pd
 from common import options, record
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.embedding import bags_for, bare_bags
+from lightning_mil.data.embedding import bags_for
 from lightning_mil.evaluation.baselines import tfidf
 from lightning_mil.evidence.coverage import at_band, band_for_coverage, precision_by_coverage
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
-from lightning_mil.tasks import InstanceTransfer
 
 COVERAGE = 0.762
 SEEDS = 3
@@ -38,7 +37,10 @@ def measure(model, data, sentences):
     splits = {split: data.bags(split) for split in ("train", "val", "test")}
     figures = {f"{name} reviews": accuracy(outputs_of(model, b), b) for name, b in splits.items()}
     logits = outputs_of(
-        model, bags_for(model.schema, data.encoder, sentences, data.cache_dir, None)
+        model,
+        bags_for(
+            model.model.schema, data.encoder, sentences, data.source.embedding.cache_dir, None
+        ),
     )[0]
     return figures | of_sentences(logits, sentences.bags["label"].astype(int).to_numpy())
 
@@ -46,8 +48,8 @@ def measure(model, data, sentences):
 def baselines(recipe, sentences):
     """TF-IDF and, if there is one, the ConvNet's own document classifier, on the same splits."""
     data = recipe.data
-    labelled = bare_bags(sentences, sentences.bags["label"].astype(int).to_numpy())
-    train_bags, val, test = (data.bags(split) for split in ("train", "val", "test"))
+    labelled = sentences.as_bags(sentences.bags["label"].astype(int).to_numpy())
+    train_bags, val, test = (data.split.bags(split) for split in ("train", "val", "test"))
     (baseline,) = tfidf(data.split.targets, train_bags, val)
     on_reviews, on_sentences = baseline.outputs(test), baseline.outputs(labelled)
     figures = {"tfidf": {"test reviews": accuracy(on_reviews, test)}}
@@ -64,16 +66,16 @@ if __name__ == "__main__":
     sentences = TableDataModule(labelled, text="c1", label="c2", header=False).corpus
     for name in given.parts:
         recipe, runs = RecipeParser(["--config", name, f"--data.path={path}"]).recipe(), []
-        first = (training := Training(recipe, given.work / name / "first")).run()
-        data = training.data
+        first, data, _ = Training(recipe, given.work / name / "first").run()
         # Further seeds change the transfer's batches. They share the split and the encoder.
         for similarity in (True, False):
-            for data.training_seed in range(SEEDS):
+            for seed in range(SEEDS):
                 model = first
-                if data.training_seed or not similarity:
-                    task = InstanceTransfer(**recipe.model.hparams | {"similarity": similarity})
-                    folder = given.work / name / f"{similarity}{data.training_seed}"
-                    model = Training(Recipe(data, task), folder).run()
+                if seed or not similarity:
+                    task = recipe.model.with_options(similarity=similarity)
+                    folder = given.work / name / f"{similarity}{seed}"
+                    seeded = data.source.with_options(training_seed=seed)
+                    model = Training(Recipe(seeded, task), folder).run().task
                 runs.append({"similarity": similarity} | measure(model, data, sentences))
         figures = {
             "with similarity" if similarity else "without similarity": (

@@ -1,7 +1,7 @@
 """A trainable transformer that reads only what a cheap policy selects."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -85,17 +85,13 @@ class TunedNetwork(MILNetwork):
         texts = batch.texts(selection.gather(batch.rows)[selection.mask])
         is_rounded = torch.is_autocast_enabled(self.device.type) or features.dtype != torch.float32
         if self.training or is_rounded:
+            self._cached.clear()  # the weights may be about to change
             encoded = self._encode(texts)
         else:
             encoded = self._encode_once(selection.gather(batch.keys)[selection.mask], texts)
         padded = encoded.new_zeros(*selection.mask.shape, encoded.shape[-1])
         padded[selection.mask] = encoded
         return self.classifier.project(self.in_own_dtype(self.scaler(padded)))
-
-    def train(self, mode: bool = True) -> Self:
-        if mode:  # the weights may change
-            self._cached.clear()
-        return super().train(mode)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self._cached.clear()

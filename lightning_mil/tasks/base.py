@@ -301,9 +301,14 @@ class BagTask(LightningModule):
             entropy = [self.model.seed, self.phase_epoch, self.global_rank]
             torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
+    @property
+    def _is_wrapped(self) -> bool:
+        """As by DDP, which may have a single process."""
+        return self.trainer.strategy.model is not self
+
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         # Plain DDP waits for a gradient of every weight.
-        if self.trainer.world_size > 1:
+        if self._is_wrapped:
             loss = loss + 0 * sum(p.sum() for p in self.parameters() if p.requires_grad)
         super().manual_backward(loss, *args, **kwargs)
 
@@ -315,7 +320,7 @@ class BagTask(LightningModule):
             if loss is not None:
                 self.manual_backward(loss)
             own.step()
-        (self if self.trainer.world_size > 1 else own).zero_grad()
+        (self if self._is_wrapped else own).zero_grad()
         if self.searches_rate:
             cast(Any, self.lr_schedulers()).step()
 

@@ -66,7 +66,9 @@ def stack_members(
     labelled = Targets(network.target for network in networks).labelled(train)
     for column, (network, (places, bags)) in enumerate(zip(networks, labelled, strict=True)):
         if network in learning:
-            weights = torch.zeros(len(network.policy), len(train), device=network.device)
+            weights = torch.zeros(
+                len(network.policy), len(train), dtype=torch.float32, device=network.device
+            )
             weights[:, places] = network.member_weights(bags) * (len(train) / len(bags))
             by_shape[network.target.n_outputs].append((network, column, weights))
     return [_stacked(*zip(*alike, strict=True)) for alike in by_shape.values()]

@@ -215,7 +215,7 @@ def test_numeric_features(tmp_path):
         TableDataModule(saved(tmp_path, vectors.to_csv(), "vectors.csv"), features=["v"]),
     ):
         np.testing.assert_array_equal(data.corpus.features, expected)
-        assert data.encoder is None
+        assert data.view().encoder is None
     with pytest.raises(InputError, match="row 3: 'f1' must be a number, not ''"):
         TableDataModule(saved(tmp_path, "label,f1\nx,1\ny,\n"), features="f*").read()
 

@@ -48,9 +48,12 @@ def test_a_rare_class_is_left_out_or_merged(classes, labels, counts, tmp_path):
 
 def test_yes_and_no_are_classes_though_yaml_reads_them_as_truth_values(tmp_path):
     table = survey(label=["Yes", "No", "Maybe"])
-    assert split_of(table, tmp_path, "--data.classes=[yes, no]").target.labels == ("Yes", "No")
+    assert split_of(table, tmp_path, "--data.classes=[yes, no]").targets.only.labels == (
+        "Yes",
+        "No",
+    )
     merged = split_of(table, tmp_path, "--data.classes={maybe: no}")
-    assert np.bincount(merged.targets).tolist() == [40, 20]
+    assert np.bincount(merged.truth).tolist() == [40, 20]
 
 
 def test_the_steps_of_a_scale_are_numbers(tmp_path):

@@ -303,10 +303,9 @@ def test_copies_stay_on_one_side(seed, change):
     assert any("24 bags are copies" in note for note in split.corpus.notes)
 
 
-def test_earlier_work_and_a_given_split_keep_their_copies_apart():
+def test_a_given_split_keeps_its_copies_apart():
     table = posts(30)
     both = pd.concat([table, table.assign(bag=table["bag"] + "x")])
-    assert TableDataModule(both).of_version(1).split.corpus.bags["group"].nunique() == 60
     both["part"] = np.where(both["bag"].str.endswith("x"), "test", "train")
     assert "both sides of the split" in read(both, bag="bag", split_column="part")[1]
 

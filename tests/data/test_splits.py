@@ -56,19 +56,19 @@ def test_spellings_of_a_label_are_one_class():
     assert split.truth.tolist() == [0, 0, 0, 0, 1, 1, 1]
     assert any("read as the class 'Dem'" in note for note in split.corpus.notes)
     numbers = split_of(["10", "10.0", "10", "2", "2,0", "2", "NA"])
-    assert (numbers.target.labels, len(numbers.targets)) == (("2", "10"), 6)
+    assert (numbers.targets.only.labels, len(numbers.truth)) == (("2", "10"), 6)
 
 
 def test_scores_bins_and_the_training_median():
     scores = [f"{n},5" for n in range(40)]
     values = np.arange(40) + 0.5
-    np.testing.assert_array_equal(split_of([*scores, "n/a"], target="regression").targets, values)
+    np.testing.assert_array_equal(split_of([*scores, "n/a"], target="regression").truth, values)
     binned = split_of(scores, bins=[10.5, 30])
-    assert binned.target.labels == ("<10.5", "10.5 to <30", "30 or more")
-    assert np.bincount(binned.targets).tolist() == [10, 20, 10]
+    assert binned.targets.only.labels == ("<10.5", "10.5 to <30", "30 or more")
+    assert np.bincount(binned.truth).tolist() == [10, 20, 10]
     part = {"part": ["train"] * 11 + ["val"] * 4 + ["test"] * 25}
     halved = split_of(scores, part, target="median", split_column="part")
-    np.testing.assert_array_equal(halved.targets, values >= 5.5)
+    np.testing.assert_array_equal(halved.truth, values >= 5.5)
     with pytest.raises(InputError, match="Row 41, bag '40': the score '2-' is not"):
         split_of([*scores, "2-"], target="regression")
     with pytest.raises(InputError, match="decimal comma or a thousands separator"):
@@ -105,6 +105,6 @@ def test_ranks_take_equal_steps_and_cover_every_bag():
 @pytest.mark.parametrize("size_of_rare_bags", [1, 300])
 def test_balanced_sampling(size_of_rare_bags):
     bags = random_bags([1, size_of_rare_bags] * 200 + [1] * 1600, n_features=1)
-    bags.targets[400:] = 0
-    drawn = np.concatenate(loader_of(bags, strata=bags.targets).plan())
-    assert bags.targets[drawn].mean() == pytest.approx(0.5, abs=0.04)
+    bags.truth[400:] = 0
+    drawn = np.concatenate(loader_of(bags, strata=bags.truth).plan())
+    assert bags.truth[drawn].mean() == pytest.approx(0.5, abs=0.04)

@@ -10,7 +10,7 @@ import lightning_mil
 from lightning_mil import nn
 from lightning_mil.data.given import corpus_of
 from lightning_mil.evidence.scores import explain
-from lightning_mil.reports.run import examine, write_report
+from lightning_mil.reports.run import check_evidence, write_report
 from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
 from tests.corpora import built, posts, random_bags
 
@@ -54,12 +54,12 @@ def test_deleting_the_top_texts_hurts_more_than_deleting_random_ones(run):
 )
 def test_other_models_score_a_text_by_leaving_it_out(task):
     bags = random_bags([6, 2])
-    model = built(task, bags)
+    model = built(task, bags).model.only
     evidence = explain(model, bags)
     for instance, bag in enumerate(bags.owners):
-        change = (
-            evidence.outputs - model.model.read(bags.keep(bags.rows != instance)).outputs.numpy()
-        )[0, bag]
+        change = (evidence.outputs - model.read(bags.keep(bags.rows != instance)).outputs.numpy())[
+            0, bag
+        ]
         np.testing.assert_allclose(evidence.scores[instance], change - change.mean(), atol=1e-6)
     assert not evidence.scores[~evidence.selected].any()
 
@@ -121,8 +121,8 @@ def test_private_reports_hold_no_text(run, cli, tmp_path):
 def test_a_large_report_stays_small_and_says_what_it_left_out(tmp_path, visit):
     texts = [[f"{bag} {n} " + "<caf\xe9> words " * 30 for n in range(100)] for bag in range(1000)]
     corpus, bags = corpus_of(texts), random_bags([100] * 1000)
-    model = built(ReinforcedMIL(), bags)
-    examined = examine(model, corpus, [explain(model, bags)], labelled=True)
+    model = built(ReinforcedMIL(), bags).model
+    examined = check_evidence(model, corpus, [explain(model.only, bags)], labelled=True)
     write_report(tmp_path / "report.html", model, {}, examined, {}, [], False, False)
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
     page = visit(tmp_path / "report.html")

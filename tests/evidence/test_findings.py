@@ -7,7 +7,6 @@ import statsmodels.api as sm
 from statsmodels.stats.multitest import multipletests
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.embedding import bare_bags
 from lightning_mil.study.findings import associations, findings
 
 WORDS = np.array([f"w{number}" for number in range(1500)])
@@ -27,7 +26,7 @@ def writers(n, bags_each, random):
 
 def words_of(table, **options):
     split = TableDataModule(table, group="person", **options).split
-    return findings_in(split, bare_bags(split.corpus, split.truth))
+    return findings_in(split(split.corpus, split.truth))
 
 
 def findings_in(split, bags):
@@ -81,7 +80,7 @@ def test_shuffled_labels_seldom_give_a_finding(bags_each):
     table = table.assign(**{name: own[table["person"]] for name, own in labels.items()})
     options = {"group": "person", "label": [*labels], "target": {"skewed": "regression"}}
     split = TableDataModule(table, **options).split
-    bags = bare_bags(split.corpus, split.truth)
+    bags = split.all_bags
     for _ in range(40):
         shuffled = random.permuted(split.truth[::bags_each], axis=0).repeat(bags_each, 0)
         tests = findings_in(split, replace(bags, targets=shuffled))

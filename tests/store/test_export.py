@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_mil.data.embedding import bare_bags
 from lightning_mil.data.given import corpus_of
 from lightning_mil.store import example
 from lightning_mil.store.export import _unspaced_ranges
@@ -84,7 +83,7 @@ def counter():
     )
 )
 def test_the_example_counts_the_terms_that_the_model_counts(counter, text):
-    texts = bare_bags(corpus_of([["x" + text]])).texts
+    texts = corpus_of([["x" + text]]).as_bags().texts
     words, grams = TermCounts(texts), characters.GramCounts(texts)
     terms = np.repeat(
         words.terms(np.arange(words.matrix.shape[1])), words.matrix.toarray()[0].astype(int)

@@ -13,7 +13,7 @@ SMALL = {"bag_size": 3, "epochs": 4}
 MODELS = {
     "ReinforcedMIL": partial(tasks.ReinforcedMIL, **SMALL),
     "SupervisedMIL": partial(tasks.SupervisedMIL, selection="random", blend=["words"], **SMALL),
-    "MeanMLP": partial(tasks.MeanMLP, **SMALL),
+    "MeanMLP": partial(tasks.MeanMLP, epochs=4),
     "PaperRLMIL": partial(
         tasks.PaperRLMIL, pretrain_epochs=2, epsilon=0.5, policy_batch_size=8, **SMALL
     ),

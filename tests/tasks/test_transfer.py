@@ -26,11 +26,11 @@ def case():
     bags = random_bags(SIZES, n_features=3, n_classes=0)
     bags.targets[:] = np.linspace(0.1, 0.9, len(bags))
     task = built(InstanceTransfer(alpha=0.05), bags, n_classes=0)
-    task.classifier.weight.data = torch.tensor([[1.5, -1.0, 0.5]])
-    x = task.scaler(bags.features).tolist()
+    task.network.classifier.weight.data = torch.tensor([[1.5, -1.0, 0.5]])
+    x = task.network.scaler(bags.features).tolist()
     y = [1 / (1 + math.exp(-(1.5 * a - b + 0.5 * c))) for a, b, c in x]
     pairs = sum(
-        math.exp(-(math.dist(x[i], x[j]) ** 2) / task.bandwidth.item()) * (y[i] - y[j]) ** 2
+        math.exp(-(math.dist(x[i], x[j]) ** 2) / task.network.bandwidth.item()) * (y[i] - y[j]) ** 2
         for i in range(len(x))
         for j in range(len(x))
     )

@@ -121,17 +121,16 @@ def write_sentence_model(kind, encoder, folder):
 def test_features_are_those_of_sentence_transformers(kind, encoder, tmp_path):
     name = write_sentence_model(kind, encoder, tmp_path / "model")
     expected = SentenceTransformer(name).encode(TEXTS, convert_to_tensor=True).cpu()
-    ours = TableDataModule(posts(6), encoder=name).encoder
+    ours = TableDataModule(posts(6), encoder=name).view().encoder
     ours.save(tmp_path / "copy")
     for each in (ours, load_encoder(EncoderChoice(str(tmp_path / "copy"), None), CPU)):
         found = torch.tensor(each.embed(TEXTS)[0]).float()
         assert torch.cosine_similarity(found, expected).min() > 0.999
         assert each.identity == ours.identity
-    plain = TableDataModule(posts(6), encoder=encoder).encoder
-    as_before = TableDataModule(posts(6), encoder=name, token_pooling="mean").encoder
+    plain = TableDataModule(posts(6), encoder=encoder).view().encoder
+    as_before = TableDataModule(posts(6), encoder=name, token_pooling="mean").view().encoder
     assert (ours.fingerprint == as_before.fingerprint) == (kind == "mean")
-    for each in (as_before, TableDataModule(posts(6), encoder=name).of_version(1).encoder):
-        np.testing.assert_array_equal(each.embed(TEXTS)[0], plain.embed(TEXTS)[0])
+    np.testing.assert_array_equal(as_before.embed(TEXTS)[0], plain.embed(TEXTS)[0])
 
 
 def test_a_saved_model_keeps_its_encoders_layers(encoder, tmp_path):
@@ -161,20 +160,19 @@ def test_a_script_that_the_encoder_cannot_read(real_encoder):
     data = TableDataModule(
         posts(12).assign(text=lambda t: "\u0441\u043b\u043e\u0432\u043e " + t.index.astype(str))
     )
-    data.encoder = real_encoder
     data.embed()
     assert any("(Cyrillic)" in note and "multilingual" in note for note in data.split.corpus.notes)
 
 
 def test_the_encoder_follows_the_trainer(encoder, monkeypatch):
-    monkeypatch.setattr("lightning_mil.data.base.best_device", lambda: torch.device("cuda", 0))
     monkeypatch.setattr(
         "lightning_mil.text.loading.has_fast_bf16", lambda device: device.type == "cuda"
     )
     data = TableDataModule(posts(20), encoder=encoder)
-    assert (data.encoder.model.dtype, data.encoder.model.device) == (torch.bfloat16, CPU)
+    for_a_gpu = data.embedding.load(torch.device("cuda", 0)).model
+    assert (for_a_gpu.dtype, for_a_gpu.device) == (torch.bfloat16, CPU)
     plain_trainer(max_epochs=1).fit(ReinforcedMIL(blend=[]), data)
-    assert data.encoder.model.dtype == torch.float32
+    assert data.embedding.loaded.model.dtype == torch.float32
 
 
 class WithoutFloat64(TorchFunctionMode):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from lightning_mil import InputError
-from lightning_mil.data.embedding import bare_bags
 from lightning_mil.data.given import corpus_of
 from lightning_mil.text.cache import FeatureCache, text_keys
 from lightning_mil.text.characters import Characters
@@ -107,7 +106,7 @@ def test_splitting_loses_only_spaces(document):
 
 
 def bags_of(texts):
-    return bare_bags(corpus_of(texts))
+    return corpus_of(texts).as_bags()
 
 
 def test_tfidf_equals_scikit_learns():
