@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from types import NoneType
 from typing import Any, get_args
 
 import yaml
@@ -148,9 +147,7 @@ def _with_truth_values(args: Sequence[str]) -> list[str]:
         Trainer,
     ]
     each = (parameter for owner in owners for parameter in parameters_of(owner).values())
-    switches = {
-        p.name for p in each if {*(get_args(p.annotation) or [p.annotation])} - {NoneType} == {bool}
-    }
+    switches = {p.name for p in each if bool in (p.annotation, *get_args(p.annotation))}
     return [
         f"{argument}=true"
         if argument.startswith("--")

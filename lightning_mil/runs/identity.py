@@ -127,8 +127,9 @@ def _arguments_of(instance: Any) -> Identity:
     """Its class, and those of its constructor's arguments that it still shows."""
     names = parameters_of(type(instance)).keys() - {"dirpath"}  # a Trainer fills that in
     values = {name: getattr(instance, name, None) for name in sorted(names)}
-    for function in getattr(instance, "_kwargs", {}).values():  # where an average keeps its decay
-        values |= inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    # ``EMAWeightAveraging`` keeps its decay only in the function that it averages with.
+    for function in filter(inspect.isfunction, getattr(instance, "_kwargs", {}).values()):
+        values |= inspect.getclosurevars(inspect.unwrap(function)).nonlocals
     simple = {name: value for name, value in values.items() if isinstance(value, str | int | float)}
     return {"class_path": class_path(type(instance))} | simple
 

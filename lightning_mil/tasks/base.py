@@ -1,5 +1,6 @@
 """The LightningModule that every task is. It holds a ``BagModel``, and trains it."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +27,7 @@ from lightning_mil.model.target_model import TargetModel
 from lightning_mil.nn.component import Component
 from lightning_mil.options import check_options
 from lightning_mil.schema import BatchSpec, Schema, epochs_ended
-from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.storable import as_bytes, from_bytes, plain
 from lightning_mil.store import migrations
 from lightning_mil.targets import Target
 from lightning_mil.tasks import checks, leakage
@@ -82,8 +83,11 @@ class BagTask(LightningModule):
         if interval is not None and not 0 < interval < 1:
             raise InputError(f"interval must be between 0 and 1, such as 0.9, not {interval}.")
         self.save_hyperparameters(ignore=COMPONENT_OPTIONS, logger=False)
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.epochs, self.patience, self.monitor = epochs, patience, monitor
+        for name, value in self.hparams.items():  # a checkpoint may hold only built-in types
+            if isinstance(value, np.generic | os.PathLike):
+                self.hparams[name] = plain(value)
+        self.learning_rate, self.weight_decay = float(learning_rate), float(weight_decay)
+        self.epochs, self.patience, self.monitor = int(epochs), int(patience), monitor
         self.max_grad_norm, self.interval = max_grad_norm, interval
         self.blend_parts = list(self.default_blend if blend is None else blend)
         self.components: dict[str, Any] = {}  # unbuilt, and so no submodules
@@ -180,7 +184,7 @@ class BagTask(LightningModule):
         models, is_static = [], bool(schema.encoder and schema.encoder.static)
         for target in schema.targets:
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seed)
+                torch.default_generator.manual_seed(seed := int(seed))
                 models.append(TargetModel(self.build_network(schema, target, seed), is_static))
         self.model = BagModel(schema, models, seed, self.interval).to(self.device, torch.float32)
         self.progress = Progress.start(len(models))

@@ -171,7 +171,8 @@ class PaperRLMIL(BagTask):
         self._remember(batch, selection, self._reward())  # lines 10 and 11
         # Here and not at the epoch's end, which is outside autocast and after validation.
         if batch_idx + 1 == self.trainer.num_training_batches:
-            self._update_policy()  # lines 12 to 14
+            if list(network.policy.parameters()):  # a user's policy may be fixed
+                self._update_policy()  # lines 12 to 14
             for scheduler in cast(list[Any], self.lr_schedulers())[:PRETRAINING]:
                 scheduler.step()
         return loss.detach()

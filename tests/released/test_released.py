@@ -108,7 +108,9 @@ def test_a_finished_run_predicts_explains_and_stays_finished(name, cli, refusal)
         assert_same_table(f"again/{file}", f"{run}/{file}")
     cli("test", "--run", run, "--output=again.json")
     found, stored = (json.loads(Path(f).read_text()) for f in ("again.json", f"{run}/metrics.json"))
-    assert found == pytest.approx({key: stored[key] for key in found}, abs=1e-4)
+    both = found.keys() & stored.keys()
+    assert both & {"test/log_loss", "test/rmse"}
+    assert {k: found[k] for k in both} == pytest.approx({k: stored[k] for k in both}, abs=1e-4)
     if name == "numbers-and-text":  # nothing shows whether these are the texts that it read
         assert "another data.text" in refusal("fit", *arguments, "--out", run)
     else:

@@ -84,7 +84,8 @@ def test_language_that_only_tracks_a_covariate_is_no_finding_and_no_gain(study):
 
 def test_the_final_model_saw_every_bag_and_its_intervals_cover_new_people(study, cli, tmp_path):
     assert (
-        len(json.loads((study / "model/manifest.json").read_text())["model"]["seen"]["bags"]) == 240
+        len(json.loads((study / "model/manifest.json").read_text())["model"]["trained_on"]["bags"])
+        == 240
     )
     new, shares = people(1000, seed=1), []
     truth = new.drop_duplicates("bag").reset_index()

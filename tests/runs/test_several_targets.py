@@ -162,8 +162,8 @@ def test_a_method_of_one_target_says_so_before_any_work(
 def test_a_target_scores_as_it_does_alone(kind, epochs):
     def scores(**options):
         data = two_label_data(**options)
-        selection = {"selection": "all"} if kind is tasks.SupervisedMIL else {}
-        return scores_of(trained(kind(bag_size=3, epochs=epochs, **selection), data), data)
+        selection = {"selection": "all"} if kind is tasks.SupervisedMIL else {"bag_size": 3}
+        return scores_of(trained(kind(epochs=epochs, **selection), data), data)
 
     together, alone = scores(), scores(label="size", target="regression")
     assert together["label/macro_f1"] > 0.85

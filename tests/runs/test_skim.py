@@ -73,9 +73,10 @@ def test_a_training_bag_is_ranked_by_the_member_that_left_it_out(encoder, embedd
     data = TableDataModule(posts(40, size=12), encoder=encoder, static=True)
     model = trained(ReinforcedMIL(bag_size=2, epochs=1, blend=["reader"]), data)
     train, expected = data.view().bags("train"), set()
-    for bag, member in enumerate(model.folds_of(train)):
+    network = model.model.only.network
+    for bag, member in enumerate(network.folds_of(train)):
         own = train.subset(np.array([bag]))
-        scores = model.policy[member](model.scaler(own.instance_features(slice(None))))
+        scores = network.policy[member](network.scaler(own.instance_features(slice(None))), None)
         expected |= set(own.texts.take(own.rows[scores.topk(2).indices]).to_pylist())
     assert set(embedded) - {"a"} == expected
 
@@ -88,7 +89,7 @@ def test_a_texts_static_features_depend_on_it_alone(encoder):
     np.testing.assert_allclose(fresh().embed(["w2"])[0][0], together[2], atol=1e-3)
     np.testing.assert_allclose(together[1], 2 * together[2], atol=1e-3)
     np.testing.assert_allclose(together[0], together[3], atol=1e-3)
-    assert fresh().fingerprint != fresh().reader.fingerprint
+    assert fresh().fingerprint != fresh().transformer.fingerprint
 
 
 def test_with_several_targets_and_with_fine_tuning(people_arguments, cli, tmp_path):
@@ -148,5 +149,5 @@ def test_tokenizing_word_by_word_gives_the_tokenizers_own_tokens(real_encoder):
     static, random = load_encoder(choice, torch.device("cpu")), np.random.default_rng(0)
     texts = ["".join(PIECES[n] for n in random.integers(12, size=n % 40)) for n in range(800)]
     texts += [" " * 30 + "late words", "\n " * 20 + "a b c d e f g"]
-    assert static.spellings
-    assert static.tokenize(texts) == static.reader.tokenize(texts)
+    assert static.word_tokens
+    assert static.tokenize(texts) == static.transformer.tokenize(texts)
