@@ -35,6 +35,7 @@ SMALL_DATA = {
     "2-rl-mil-and-its-baselines": "N_BAGS, EPOCHS = 12, 2",
     "3-sentence-sentiment": "REVIEWS, N_REVIEWS = 'reviews.csv', 30",
     "4-a-whole-study": "EVERY, SENTENCES, FOLDS = 3, 6, 2",
+    "5-your-own-selector": "N_BAGS, EPOCHS = 18, 2",
 }
 
 

@@ -122,13 +122,17 @@ def test_the_code_of_the_api(real_encoder):
     assert names["model"].status == "finished"
 
 
-def test_the_example_of_a_pooling(points_arguments, cli, tmp_path, monkeypatch, without_reports):
-    page = (ROOT / "docs/architecture.md").read_text()
+@pytest.mark.usefixtures("without_reports", "short_epochs")
+def test_the_examples_of_ones_own_classes(points_arguments, cli, tmp_path, monkeypatch):
+    page = (ROOT / "docs/extending.md").read_text()
     Path("my_module.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.syspath_prepend(tmp_path)
-    using, allowing = (shlex.split(flag) for flag in re.findall(r"`(--\S+ my_module.Sum)`", page))
-    cli("fit", *points_arguments, "--config=methods/full", *using, "--model.epochs=1", "--out=run")
-    cli("predict", "--run=run", *allowing, "--output=p.csv")
+    *using, allowing = (
+        flag.replace(" ", "=") for flag in re.findall(r"`(--\S+ my_module\S*)`", page)
+    )
+    assert len(using) == 3
+    cli("fit", *points_arguments, *using, "--model.bag_size=3", "--model.epochs=2", "--out=run")
+    cli("predict", "--run=run", allowing, "--output=p.csv")
     pd.testing.assert_frame_equal(*map(pd.read_csv, ("p.csv", "run/predictions.csv")), atol=1e-5)
 
 
