@@ -71,7 +71,7 @@ def delays_of(recipe):
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
     yield "everyone at once", np.ones(len(test), int), {}
     yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1), {}
-    yield "whole bag", model.read(test).outputs[0].argmax(1).numpy() * test.sizes, {}
+    yield "whole bag", model.target.decide(explain(model, test).shifted) * test.sizes, {}
 
 
 def alerts(arguments, splits):
@@ -115,7 +115,7 @@ def verdicts(data, seeds=range(5)):
                 "average_precision": average_precision_score(
                     witness[test.rows], evidence.scores[:, 1]
                 ),
-                "macro_f1": model.target.measure("macro_f1", evidence.outputs, test.targets),
+                "macro_f1": model.target.measure("macro_f1", evidence.shifted, test.targets),
             }
 
 

@@ -29,7 +29,7 @@ def measure(arguments, run):
     for size in (1, 5, 20, "all"):
         outputs = model.read(test if size == "all" else test.cut(size, seed=1)).outputs.numpy()
         metrics, confidence = (
-            model.target.score(outputs, test.targets),
+            model.target.score(outputs, test.targets, model.decision_shift()),
             softmax(outputs[0], 1).max(1),
         )
         figures[f"{size} texts: mean confidence"] = confidence.mean()

@@ -41,7 +41,7 @@ def fit(
     *,
     blend: Sequence[BlendPart] | None = None,
     convnet: DocumentConvNet | None = None,
-    hide_text: bool = False,
+    hide_text: bool | None = None,
     trainer: dict[str, Any] | None = None,
 ) -> dict[str, float]:
     """Do what the ``fit`` command does, and return its metrics.
@@ -64,7 +64,7 @@ def analyze(
     model: BagTask | None = None,
     *,
     folds: int = 5,
-    hide_text: bool = False,
+    hide_text: bool | None = None,
     trainer: dict[str, Any] | None = None,
 ) -> dict[str, pd.DataFrame]:
     """Do what the ``analyze`` command does, and return its tables by the names of their files."""

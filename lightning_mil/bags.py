@@ -1,6 +1,7 @@
 """Bags as every layer sees them: row numbers into one flat table, and padded batches of those."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -126,6 +127,13 @@ class BagSet:
         """A hash of each bag's instances, in any order."""
         return self.sums(self.keys[self.rows])
 
+    @property
+    def person_keys(self) -> np.ndarray:
+        """A hash of each bag's person: its group as the user gave it, or else its own id."""
+        names = self.ids if self.people is None else self.people
+        digests = (hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in names)
+        return np.frombuffer(b"".join(digests), np.int64)
+
     def subset(self, bags: np.ndarray) -> "BagSet":
         """Some bags, in the order given. A bag may be named twice."""
         members, offsets = take_ranges(self.offsets, bags)
@@ -195,30 +203,42 @@ class BagSet:
 
 @dataclass(frozen=True)
 class TrainingHashes:
-    """Hashes of the bags whose labels some weights have learned from, and of some texts."""
+    """Hashes of the bags whose labels some weights have learned from, of some of their texts,
+    and of their people's ids.
+    """
 
     bags: Sequence[int] = ()
     texts: Sequence[int] = ()  # the lowest, so that any other corpus can be sampled alike
+    people: Sequence[int] = ()
 
     @classmethod
-    def of(cls, learned: BagSet, tested: BagSet) -> "TrainingHashes":
+    def of(cls, learned: BagSet, tested: BagSet, has_ids: bool) -> "TrainingHashes":
         """What is also in the test split is left out, or it would bar that very split."""
         texts = np.setdiff1d(learned.keys[learned.rows], tested.keys[tested.rows])
         bags = np.setdiff1d(learned.bag_keys, tested.bag_keys)
-        return cls(bags.tolist(), texts[:TEXTS_TO_SAMPLE].tolist())
+        people = np.setdiff1d(learned.person_keys, tested.person_keys).tolist() if has_ids else []
+        return cls(bags.tolist(), texts[:TEXTS_TO_SAMPLE].tolist(), people)
 
     def __or__(self, other: "TrainingHashes") -> "TrainingHashes":
         texts = sorted({*self.texts, *other.texts})[:TEXTS_TO_SAMPLE]
-        return TrainingHashes(sorted({*self.bags, *other.bags}), texts)
+        return TrainingHashes(
+            sorted({*self.bags, *other.bags}), texts, sorted({*self.people, *other.people})
+        )
 
     def among(self, bags: BagSet) -> int:
         """How many of these bags were learned from, as they are or regrouped."""
+        return int(self.has_texts_of(bags).sum())
+
+    def has_people_of(self, bags: BagSet) -> np.ndarray:
+        return np.isin(bags.person_keys, self.people)
+
+    def has_texts_of(self, bags: BagSet) -> np.ndarray:
         known, keys = np.isin(bags.bag_keys, self.bags), bags.keys[bags.rows]
         if not known.any() and self.texts:
             sample = np.unique(keys[keys <= self.texts[-1]])
             if np.isin(sample, self.texts).sum() > SHARED_TEXTS * len(sample) + 2:
                 known = bags.sums(np.isin(keys, self.texts).astype(int)) > 0
-        return int(known.sum())
+        return known
 
 
 def shuffled_groups(

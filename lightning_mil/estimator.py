@@ -74,5 +74,5 @@ class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self.predictor_.predict_proba(bags)
 
     def predict(self, bags: Bags) -> np.ndarray:
-        likeliest = self.predict_proba(bags).argmax(1)
-        return np.asarray(self.classes_[likeliest])
+        check_is_fitted(self)
+        return np.asarray(self.classes_[[*map(int, self.predictor_.predict(bags))]])

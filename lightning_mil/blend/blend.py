@@ -58,13 +58,25 @@ class Blend:
                 return part.view.terms, usage * part.weights @ own
         return [], np.zeros((0, 1))
 
-    def for_validation(self, bags: BagSet, outputs: np.ndarray) -> np.ndarray:
-        """The same outputs, except that no bag is scored by a mix that it helped to fit."""
+    @property
+    def decision_shift(self) -> np.ndarray | float:
+        """What is added to the logits to choose a class, and not to give its probability."""
+        return self.mix.decision_shift if self.mix else 0.0
+
+    def for_validation(
+        self, bags: BagSet, outputs: np.ndarray, shift: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        """The same outputs and shift, except that no bag is scored by a mix that it helped fit."""
         if not self.held_out:
-            return outputs
-        keys, held_out = self.held_out["keys"], self.held_out["outputs"]
+            return outputs, shift
+        keys = self.held_out["keys"]
         places = keys.searchsorted(bags.bag_keys).clip(max=len(keys) - 1)
-        return np.where((keys[places] == bags.bag_keys)[:, None], held_out[:, places], outputs)
+        is_known = (keys[places] == bags.bag_keys)[:, None]
+        shifts = self.held_out.get("shifts", np.zeros((len(keys), 1)))
+        return (
+            np.where(is_known, self.held_out["outputs"][:, places], outputs),
+            np.where(is_known, shifts[places], shift),
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All of it, under the keys ``GROUP.NAME``."""

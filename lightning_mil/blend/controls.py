@@ -23,6 +23,7 @@ class Regression(NamedTuple):
     weights: np.ndarray
     language_weight: np.ndarray
     bias: np.ndarray
+    decision_shift: np.ndarray = np.zeros(1)  # added only to choose a class
 
     def __call__(self, columns: np.ndarray, language: np.ndarray | float = 0.0) -> np.ndarray:
         return np.asarray(columns @ self.weights + self.language_weight * language + self.bias)
@@ -49,7 +50,9 @@ class Controls:
     @classmethod
     def of(cls, arrays: dict[str, np.ndarray]) -> "Controls":
         alone, joint = (
-            Regression(*(arrays[f"{name}_{key}"] for key in Regression._fields))
+            Regression(
+                *(arrays[key] for f in Regression._fields if (key := f"{name}_{f}") in arrays)
+            )
             for name in ("alone", "joint")
         )
         return cls([Covariate(**each) for each in from_bytes(arrays["covariates"])], alone, joint)
@@ -131,6 +134,4 @@ class _Problem:
 
     def calibrated(self) -> Regression:
         whole = self.solve(np.ones(len(self.bags), dtype=bool))
-        return whole._replace(
-            bias=whole.bias + shift_for_macro_f1(whole(self.columns, self.language))
-        )
+        return whole._replace(decision_shift=shift_for_macro_f1(whole(self.columns, self.language)))

@@ -159,11 +159,17 @@ class _Mixing:
         val, lengths = self.val, lengths_of(self.val, self.reads_texts)
         folds = val.folds(self.target.strata(val.targets), VALIDATION_FOLDS, seed=0)
         outputs = np.zeros_like(fallback(draws, lengths))
+        shifts = np.zeros_like(outputs[0])
         for fold in np.unique(folds):
             mix = fit_on(folds != fold) if (folds != fold).any() else fallback
             outputs[:, folds == fold] = mix(draws, lengths)[:, folds == fold]
+            shifts[folds == fold] = mix.decision_shift
         order = val.bag_keys.argsort()
-        held_out = {"keys": val.bag_keys[order], "outputs": outputs[:, order]}
+        held_out = {
+            "keys": val.bag_keys[order],
+            "outputs": outputs[:, order],
+            "shifts": shifts[order],
+        }
         mix = fit_on(np.ones(len(val), dtype=bool))
         return Mixed(Blend(mix, parts, self.reads_texts, held_out), val, outputs[0])
 

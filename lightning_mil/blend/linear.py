@@ -245,7 +245,7 @@ def inputs_for(wanted: Collection[str], train: BagSet, has_encoder: bool) -> dic
 
 
 def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
-    """None if no two bags share a term."""
+    """None if no term is used by enough people."""
     if name in ("words", "characters"):
         if train.texts is None:
             return None

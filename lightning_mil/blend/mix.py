@@ -16,6 +16,7 @@ class Mix:
     """``base + confidence * (bias + outputs @ matrix)``, for the parts' outputs side by side.
 
     ``confidence`` is ``(length / usual_length) ** shrinkage_exponent`` for a bag that is short.
+    The result is calibrated. ``decision_shift`` is added to it only to choose a class.
     """
 
     matrix: np.ndarray
@@ -23,6 +24,7 @@ class Mix:
     base: np.ndarray
     usual_length: float = 1.0
     shrinkage_exponent: float = 0.0
+    decision_shift: np.ndarray | float = 0.0
 
     def confidence(self, lengths: np.ndarray) -> np.ndarray:
         shares = np.minimum(lengths / self.usual_length, 1)
@@ -119,4 +121,4 @@ def calibrate(
             ),
         )
     outputs = np.vstack([mix(bags.outputs, bags.lengths) for bags in whole])
-    return replace(mix, base=mix.base + shift_for_macro_f1(outputs))
+    return replace(mix, decision_shift=shift_for_macro_f1(outputs))

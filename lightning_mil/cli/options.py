@@ -9,9 +9,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "state": {"type": str | None, "help": "A folder that remembers the rows of earlier calls."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
     "hide_text": {
-        "type": bool,
-        "default": False,
-        "help": "Leave all texts and words out of the report.",
+        "type": bool | None,
+        "help": "Leave all texts and words out of the folder's reports, from now on.",
     },
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
     "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},

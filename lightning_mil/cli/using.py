@@ -27,6 +27,7 @@ from lightning_mil.runs.outputs import (
     STUDY_CONFIG,
     WRITES,
     OutFolder,
+    hides_text,
     is_free,
     is_scores,
     parts_of_run,
@@ -57,6 +58,7 @@ def test(arguments: list[str]) -> None:
 
 def predict(arguments: list[str]) -> None:
     cli, inputs = _open("predict", arguments, "test", False)
+    inputs.is_scored = False
     using.write_predictions(inputs, _output(cli), cli.config.neutral_band, cli.config.coverage)
 
 
@@ -86,8 +88,11 @@ def export(arguments: list[str]) -> None:
 
 def explain(arguments: list[str]) -> None:
     cli, inputs = _open("explain", arguments, "test", False)
-    with _claimed(cli, "explain") as out:
-        using.write_explanation(inputs, out, cli.config.hide_text)
+    folder = OutFolder(out := required_path(cli, "out"), "explain", inputs=[])
+    asked = hides_text(inputs.run) or None if cli.config.hide_text is None else cli.config.hide_text
+    with folder.claimed():
+        folder.keep_hiding(hide_text := folder.hides_text(asked))
+        using.write_explanation(inputs, out, hide_text)
     print(f"Wrote {out / 'evidence.csv'} and {out / 'report.html'}")
 
 
@@ -101,6 +106,7 @@ def sentences(arguments: list[str]) -> None:
 
 def contexts(arguments: list[str]) -> None:
     cli, inputs = _open("contexts", arguments, None, True)
+    inputs.is_scored = False
     with _claimed(cli, "contexts") as out:
         table = using.write_contexts(inputs, cli.config.phrase, out)
     top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)

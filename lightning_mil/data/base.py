@@ -16,7 +16,7 @@ from lightning_mil.data.assembly import Names, as_list
 from lightning_mil.data.copies import with_copies_grouped
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import FeatureOptions, cache_folder
-from lightning_mil.data.groups import with_groups_linked
+from lightning_mil.data.groups import UNUSED, Overlap, with_groups_linked
 from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.view import DataView, Placement
@@ -68,6 +68,8 @@ class BagDataModule(LightningDataModule):
         fold: Which fold to test on, from 0.
         seed: Decides the splits and everything else. By default, that of ``seed_everything``
             or, for a model that was trained on this data, the model's.
+        overlap: What to do about bags that share texts or people. Keep them in one split, or stop
+            where that cannot be done; drop those that would flatter a score; or allow them.
     """
 
     label: Names = "label"
@@ -95,6 +97,7 @@ class BagDataModule(LightningDataModule):
         min_words: int = 0,
         static: bool = False,
         precision: Precision = "fastest",
+        overlap: Overlap = "group",
     ) -> None:
         super().__init__()
         check_options(BagDataModule, locals())
@@ -108,6 +111,7 @@ class BagDataModule(LightningDataModule):
         self.min_texts, self.max_texts, self.batch_size = min_texts, max_texts, batch_size
         self.folds, self.fold, self.has_own_seed = folds, fold, seed is not None
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.overlap = overlap
         self.training_seed: int | None = None  # of the weights and batches, if not ``seed``
 
     def read(self) -> Corpus:
@@ -183,8 +187,9 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def grouped(self) -> Corpus:
         """The same bags, in groups that no split may part."""
-        corpus = with_groups_linked(self.labelled)
-        return with_copies_grouped(corpus, has_split="split" in corpus.bags and self.folds == 1)
+        corpus = with_groups_linked(self.labelled, self.overlap)
+        has_split = "split" in corpus.bags and self.folds == 1
+        return with_copies_grouped(corpus, has_split, self.overlap)
 
     @cached_property
     def split(self) -> SplitCorpus:
@@ -193,7 +198,8 @@ class BagDataModule(LightningDataModule):
             outcome.require_listed(labels)
         split = SplitCorpus.of(self.grouped, self.outcomes, self.seed, self.folds, self.fold)
         kept = ("train", *self.held_out)
-        split.splits[~np.isin(split.splits, kept)] = kept[-1]
+        unused = (UNUSED,) if self.held_out else ()
+        split.splits[~np.isin(split.splits, (*kept, *unused))] = kept[-1]
         return split
 
     def view(self) -> DataView:

@@ -1,47 +1,93 @@
-"""Finding bags that are copies of each other, so that no split parts them."""
+"""Finding bags that are copies of each other or share texts, so that no split parts them."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from scipy import sparse
 
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.groups import is_too_large, joined
-from lightning_mil.io.notices import listed, notice
+from lightning_mil.data.groups import COPIES, Overlap, is_too_large, joined
+from lightning_mil.errors import InputError
+from lightning_mil.io.notices import listed
 from lightning_mil.text.tfidf import Chunks, counted
 
 SKETCH = 128  # about so many runs of three words stand for a bag
 FEWEST = 6  # runs in common. Two people may well both write "thank you"
 OVERLAP = 0.6  # of the smaller bag
 MOST_HOLDERS = (10, 50)  # a run that more bags hold is a set phrase
+SHARES_OF_TEXTS = (0.1, 0.3)  # of the smaller bag. The first that leaves a fair split is used
+FEWEST_WORDS = 6  # of a text that two bags share
+BYTES_OF_A_WORD = 8  # for scripts without spaces
+FEW_COPIES = 0.02  # of the test bags. A split that the user gave then only loses their copies
 BAGS_AT_ONCE = 2048
 
 
-def with_copies_grouped(corpus: Corpus, has_split: bool) -> Corpus:
+def with_copies_grouped(corpus: Corpus, has_split: bool, overlap: Overlap = "group") -> Corpus:
     """The corpus, with the groups of copies joined. A split that the user gave stays as it is."""
-    groups, ids = corpus.bags["group"], corpus.bags["bag"].to_numpy(object)
-    codes = pd.factorize(groups)[0]
-    first, second = _copies(corpus)
-    sides = pd.factorize(corpus.bags["split"].str.lower())[0] if has_split else codes
-    apart = sides[first] != sides[second]
-    if not apart.any():
+    if overlap == "allow":
+        return corpus
+    groups, copies, (sharing, shares) = (
+        corpus.bags["group"],
+        _copies(corpus),
+        _sharing_texts(corpus),
+    )
+    for least in (*SHARES_OF_TEXTS, np.inf):  # stock sentences can link everyone by chance
+        first, second = np.hstack([copies, sharing[:, shares >= least]])
+        if not (too_large := is_too_large(new := joined(groups, first, second), groups)):
+            break
+    sides = pd.factorize(corpus.bags["split"].str.lower() if has_split else groups)[0]
+    if not (apart := sides[first] != sides[second]).any():
         return corpus
     n_bags = len({*first[apart], *second[apart]})
-    examples = listed(
-        (f"{ids[a]} and {ids[b]}" for a, b in zip(first[apart][:2], second[apart][:2], strict=True))
-    )
-    found = f"{n_bags} bags are copies or near copies of others, such as {examples}."
-    new = joined(groups, first, second)
-    if has_split or is_too_large(new, groups):
-        notice(
-            corpus.notes,
-            f"{found} They lie on both sides of the split, which flatters any score.",
-            n_bags,
+    if not (has_split or too_large):
+        corpus.notes["bags that share texts with others, kept in one split"] = n_bags
+        return replace(corpus, bags=corpus.bags.assign(group=new))
+    n_tested = np.bincount(sides).min() if has_split else 0
+    if overlap != "drop" and n_bags > 2 * FEW_COPIES * n_tested:
+        ids = corpus.bags["bag"].to_numpy(object)
+        pairs = zip(first[apart][:2], second[apart][:2], strict=True)
+        raise InputError(
+            f"{n_bags} bags share texts with others, such as "
+            f"{listed(f'{ids[a]} and {ids[b]}' for a, b in pairs)}. "
+            + ("They lie on both sides of your split" if has_split else "Too many to keep together")
+            + ", which flatters any score. --data.overlap drop leaves their copies out of "
+            "training. If they are independent all the same, give --data.overlap allow."
         )
-        return corpus
-    notice(corpus.notes, f"{found} Each set stays on one side of the split.", n_bags)
-    return replace(corpus, bags=corpus.bags.assign(group=new))
+    sets = pd.Series(joined(corpus.bags["bag"], first, second))
+    return replace(corpus, bags=corpus.bags.assign(**{COPIES: sets}))
+
+
+def _sharing_texts(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of bags that hold the same texts, as windows on one stream do, and the share of those.
+
+    Short texts, and those that many bags hold, do not count.
+    """
+    if corpus.features is None:
+        sizes = np.diff(counted(Chunks, corpus.texts).offsets)
+        sizes = np.maximum(sizes, np.asarray(pc.binary_length(corpus.texts)) // BYTES_OF_A_WORD)
+    else:
+        sizes = (corpus.features % 1 != 0).sum(1)  # counts and codes may well be equal by chance
+    kept = sizes >= FEWEST_WORDS
+    held = _rare_only(_held(corpus.short_keys[kept], corpus.owners[kept], len(corpus)))
+    shared, n_texts = sparse.triu(held @ held.T, 1).tocoo(), np.diff(corpus.offsets)
+    pairs = np.stack([shared.row, shared.col])
+    return pairs, shared.data / n_texts[pairs].min(0, initial=np.iinfo(int).max)
+
+
+def _held(hashes: np.ndarray, owners: np.ndarray, n_bags: int) -> sparse.csr_array:
+    """``(bags, distinct hashes)``: 1 where a bag holds one."""
+    distinct, columns = np.unique(hashes, return_inverse=True)
+    held = sparse.csr_array(
+        (np.ones(len(hashes), np.int32), (owners, columns)), (n_bags, len(distinct))
+    )
+    held.data[:] = 1
+    return held
+
+
+def _rare_only(held: sparse.csr_array) -> sparse.csr_array:
+    return held[:, held.sum(0) <= np.clip(held.shape[0] / 20, *MOST_HOLDERS)]
 
 
 def _copies(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
@@ -77,13 +123,8 @@ def _overlapping(hashes: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> n
     """Each bag keeps its lowest hashes, so two bags' samples agree where their texts do."""
     rates = np.minimum(SKETCH / sizes.clip(min=1), 1)
     kept = (hashes >> np.uint64(40)) < (rates * 2**24)[owners]
-    distinct, columns = np.unique(hashes[kept], return_inverse=True)
-    held = sparse.csr_array(
-        (np.ones(kept.sum(), np.int32), (owners[kept], columns)), (len(sizes), len(distinct))
-    )
-    held.data[:] = 1
-    sampled = held.sum(1)
-    held = held[:, held.sum(0) <= np.clip(len(sizes) / 20, *MOST_HOLDERS)]
+    held = _held(hashes[kept], owners[kept], len(sizes))
+    sampled, held = held.sum(1), _rare_only(held)
     holders, pairs = held.T.tocsr(), []
     for start in range(0, len(sizes), BAGS_AT_ONCE):
         shared = (held[start : start + BAGS_AT_ONCE] @ holders).tocoo()

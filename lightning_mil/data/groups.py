@@ -1,7 +1,9 @@
 """What must not cross a split: several columns of groups, and one that the user did not name."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,8 +14,15 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table, as_number, as_text
 from lightning_mil.io.labels import label_key
-from lightning_mil.io.notices import notice
 
+Overlap = Literal["group", "drop", "allow"]
+COPIES = "copies"  # a column of a corpus's bags, in which copies of each other share a value
+UNNAMED = "unnamed_group"  # another, which holds the name of a table's column of people
+UNUSED = "unused"  # the split of a bag that is linked to a held-out one
+PERSON = re.compile(
+    r"(?i)(?<![a-z])(person|people|user|author|writer|speaker|participant|subject|respondent|"
+    r"patient|student|customer|member|account|pid|uid)"
+)
 LARGEST_SHARE = 0.25  # a larger group would leave no fair split
 FEWEST_REPEATED = 8  # values of a column, for it to look like an id
 LEAST_AGREEMENT = 0.9  # beyond chance; real labels have a few slips
@@ -34,9 +43,16 @@ def is_too_large(new: np.ndarray, old: pd.Series) -> bool:
     return bool(largest > max(LARGEST_SHARE * len(new), old.value_counts().max()))
 
 
-def with_groups_linked(corpus: Corpus) -> Corpus:
+def with_groups_linked(corpus: Corpus, overlap: Overlap = "group") -> Corpus:
     """Bags that share a value in any of the columns of groups become one group."""
-    groups, further = corpus.bags["group"], corpus.columns("group")
+    if UNNAMED in corpus.bags and overlap != "allow":
+        name = corpus.bags[UNNAMED].iloc[0]
+        raise InputError(
+            f"{name!r} looks like an id that several bags share, and it goes with their label. A "
+            "model could then recognise the writer, which flatters any score. If it is one, name "
+            f"it in --data.group. If not, give --data.types '{{{name}: ignore}}'."
+        )
+    groups, further = corpus.bags["group"], {} if overlap == "drop" else corpus.columns("group")
     for name, values in further.items():
         bags = np.flatnonzero(values != "")
         _, first, kind = np.unique(values[bags], return_index=True, return_inverse=True)
@@ -45,8 +61,9 @@ def with_groups_linked(corpus: Corpus) -> Corpus:
             raise InputError(
                 f"The columns of --data.group cannot be kept apart at once. With {name!r}, chains "
                 f"of shared values link {linked.value_counts().max():,} of the {len(corpus):,} "
-                "bags into one group, which leaves no fair split. Name only the column that fixes "
-                "the label."
+                "bags into one group, which leaves no fair split. With --data.overlap drop, the "
+                "first column makes the split, and a training bag that shares another's value with "
+                "a held-out bag is left out."
             )
         groups = linked
     if not further:
@@ -55,10 +72,29 @@ def with_groups_linked(corpus: Corpus) -> Corpus:
     return replace(corpus, bags=corpus.bags.assign(group=groups))
 
 
+def without_linked(corpus: Corpus, splits: np.ndarray) -> np.ndarray:
+    """Of bags in two splits that are copies or share a group, the one held out later stays."""
+    ranks = pd.Series(splits).map({"train": 0, "val": 1, "test": 2})
+    is_linked = np.zeros(len(splits), dtype=bool)
+    for _, values in corpus.bags.filter(regex=f"^(group:|{COPIES}$)").items():
+        is_linked |= ((ranks < ranks.groupby(values).transform("max")) & (values != "")).to_numpy()
+    corpus.notes["bags that are linked to a held-out bag left out"] = int(is_linked.sum())
+    return np.where(is_linked, UNUSED, splits)
+
+
+def has_ids(corpus: Corpus) -> bool:
+    """Whether its bags have names that another table could share, and not just row numbers."""
+    rows = corpus.instances["row"].to_numpy()[corpus.offsets[:-1]].astype(str)
+    ends = corpus.bags["bag"].astype(str).str.rpartition(":")[2]
+    return "person" in corpus.bags or bool((ends != rows).any())
+
+
 def notice_unnamed_groups(
     corpus: Corpus, table: Table, bag_ids: Sequence[str], used: Sequence[str]
 ) -> None:
-    """Look for an unused column that repeats across groups and fixes a label, as a person does."""
+    """Look for an unused column that repeats across groups and goes with a label, as a person
+    does. It is noted in the corpus, and stops only a split of that.
+    """
     bags = corpus.bags.drop_duplicates("group")
     rows = pd.Series(np.arange(len(bag_ids)), bag_ids).groupby(level=0).agg(["first", "last"])
     bags = bags[bags["bag"].isin(rows.index)]
@@ -71,14 +107,10 @@ def notice_unnamed_groups(
     for column in [name for name in table.columns if name not in taken][:MOST_COLUMNS]:
         ids = _cells_at(table, column, first)
         if (ids == _cells_at(table, column, last)).all() and any(
-            _fixes(ids, own) for own in labels.values()
+            _fixes(ids, own) or (PERSON.search(column) and _goes_with(ids, own))
+            for own in labels.values()
         ):
-            notice(
-                corpus.notes,
-                f"{column!r} looks like an id that several bags share, and it fixes their label. "
-                "A model can then recognise the writer, which flatters any score. If it is one, "
-                "name it in --data.group.",
-            )
+            corpus.bags[UNNAMED] = column
 
 
 def _cells_at(table: Table, name: str, rows: np.ndarray) -> np.ndarray:
@@ -103,6 +135,20 @@ def _fixes(ids: np.ndarray, labels: np.ndarray) -> bool:
     if stats.binom.sf(agree.sum() - 1, len(agree), chance) > 1e-4:
         return False
     return not _is_measure(pairs.drop_duplicates("id"), len(pairs))
+
+
+def _goes_with(ids: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the bags of one id have clearly more similar labels than other bags do."""
+    pairs = pd.DataFrame({"id": ids, "label": labels})[(ids != "") & (labels != "")]
+    repeats = pairs["id"].duplicated()
+    if pairs["id"][repeats].nunique() < FEWEST_REPEATED or _is_measure(pairs[~repeats], len(pairs)):
+        return False
+    if not (numbers := pairs["label"].map(as_number).astype(float)).isna().any():
+        each = [own.to_numpy() for _, own in numbers.groupby(pairs["id"])]
+        return bool(np.ptp(numbers) and stats.f_oneway(*each).pvalue < 1e-4)
+    chance = float((pairs["label"].value_counts(normalize=True) ** 2).sum())
+    agree = (pairs["label"] == pairs.groupby("id")["label"].shift())[repeats]
+    return bool(stats.binom.sf(agree.sum() - 1, len(agree), chance) < 1e-4)
 
 
 def _is_measure(pairs: pd.DataFrame, n_bags: int) -> bool:

@@ -12,6 +12,7 @@ import pandas as pd
 from lightning_mil.bags import BagSet, TrainingHashes, shuffled_groups
 from lightning_mil.covariates import Covariate
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.groups import has_ids, without_linked
 from lightning_mil.data.outcomes import Outcome
 from lightning_mil.errors import InputError
 from lightning_mil.io.labels import label_values
@@ -46,6 +47,7 @@ class SplitCorpus:
             assigned = complete_split(corpus.bags["split"], groups, strata, seed)
         else:
             assigned = split_groups(groups, strata, seed, folds, fold)
+        assigned = without_linked(corpus, assigned)
         targets = []
         for outcome, labels, (target, _) in zip(outcomes, columns, found, strict=True):
             trained = labels[(assigned == "train") & (labels != "")].tolist()
@@ -78,8 +80,8 @@ class SplitCorpus:
 
     def training_hashes(self) -> TrainingHashes:
         """Of the bags whose labels training sees."""
-        learned = self.all_bags.subset(np.flatnonzero(self.splits != "test"))
-        return TrainingHashes.of(learned, self.bags("test"))
+        learned = self.all_bags.subset(np.flatnonzero(np.isin(self.splits, ("train", "val"))))
+        return TrainingHashes.of(learned, self.bags("test"), has_ids(self.corpus))
 
     def table(self) -> pd.DataFrame:
         return self.corpus.bags[["bag", "group"]].assign(split=self.splits)

@@ -10,6 +10,7 @@ import torch
 from lightning_mil.bags import BagSet, TrainingHashes
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import FeatureOptions, embed, in_models_order, keep_on
+from lightning_mil.data.groups import Overlap
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.verdicts import verdicts_of
@@ -27,6 +28,7 @@ class Source(Protocol):
     folds: int
     fold: int
     trains_on_verdicts: bool
+    overlap: Overlap
     embedding: FeatureOptions
 
     @cached_property

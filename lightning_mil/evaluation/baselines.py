@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,14 @@ class Baseline:
     vocabularies: dict[str, Vocabulary]
     weights: np.ndarray
     intercept: np.ndarray
+    log_prior: np.ndarray = field(default_factory=lambda: np.zeros(1))  # if classes were balanced
 
     def outputs(self, bags: BagSet) -> np.ndarray:
         """``(1, bags, outputs)``."""
         return np.asarray(_inputs(self.vocabularies, bags) @ self.weights + self.intercept)[None]
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {"weights": self.weights, "intercept": self.intercept}
+        arrays = {"weights": self.weights, "intercept": self.intercept, "log_prior": self.log_prior}
         for name, vocabulary in self.vocabularies.items():
             arrays |= {f"{name}_{key}": value for key, value in vocabulary.arrays().items()}
         return arrays
@@ -47,7 +48,12 @@ class Baseline:
             for name, build in VOCABULARIES.items()
             if f"{name}_idf" in arrays
         }
-        return cls(vocabularies, arrays["weights"], arrays["intercept"])
+        return cls(
+            vocabularies,
+            arrays["weights"],
+            arrays["intercept"],
+            arrays.get("log_prior", np.zeros(1)),
+        )
 
     @classmethod
     def constant(cls, outputs: np.ndarray) -> "Baseline":
@@ -75,13 +81,17 @@ def tfidf(targets: Targets, train: BagSet, val: BagSet) -> list[Baseline]:
     for choice in choices:
         factor, inputs = GramFactor(_inputs(choice, train)), _inputs(choice, val)
         for place, (target, trained, (places, checked)) in enumerate(sides):
+            log_prior = target.prior_output(trained.bags.targets) * bool(target.labels)
             for weights, intercept in _by_penalty(factor, trained, target):
                 outputs = (inputs @ weights + intercept)[None, places]
                 # A tie goes to more terms and the weaker penalty, which are usually better on text.
                 if (score := target.measure(target.headline, outputs, checked.targets)) >= scores[
                     place
                 ]:
-                    best[place], scores[place] = Baseline(choice, weights, intercept), score
+                    best[place], scores[place] = (
+                        Baseline(choice, weights, intercept, log_prior),
+                        score,
+                    )
         del factor  # before the next is made
     return best
 

@@ -15,13 +15,19 @@ MOST_SUBGROUPS = 100
 
 
 def compared(
-    target: Target, tests: Mapping[str, ScoredBags], people: np.ndarray | None
+    target: Target,
+    tests: Mapping[str, ScoredBags],
+    people: np.ndarray | None,
+    ranking: ScoredBags | None = None,
 ) -> dict[str, float]:
-    """``tests`` has the ``model``, any ``language`` and ``controls``, and the baselines."""
+    """``tests`` has the ``model``, any ``language`` and ``controls``, and the baselines.
+
+    Their largest output is the predicted class. ``ranking`` has the model's without that shift.
+    """
     model, metric = tests["model"], target.headline
     scores = scored(target, metric, model).named(metric)
     if len(set(model.truth)) > 1:
-        scores |= scored(target, target.reported[1], model).named(target.reported[1])
+        scores |= scored(target, target.reported[1], ranking or model).named(target.reported[1])
     for name in [name for name in tests if name != "model"]:
         scores |= scored(target, metric, tests[name]).named(f"{name}_{metric}")
     scores[f"chance_{metric}"] = target.chance(model.truth)

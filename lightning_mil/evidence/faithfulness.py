@@ -24,14 +24,14 @@ def faithfulness(
     chosen = np.sort(
         random.permutation(len(evidence.bags))[: MOST_SKIMMED if evidence.is_skimmed else MOST_BAGS]
     )
-    bags, before = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
+    bags, before = evidence.bags.subset(chosen), evidence.output.of_language[0].numpy()[chosen]
     support = evidence.support[take_ranges(evidence.bags.offsets, chosen)[0]]
     orders = {"top": bags.ranks(support), "random": bags.ranks(random.random(len(support)))}
     most_deleted = bags.sizes[bags.owners] - 1
 
     def effect(kept: np.ndarray) -> dict[str, Any]:
         return _effect(
-            model, bags, before, model.read(bags.keep(kept)).outputs[0].numpy(), labelled
+            model, bags, before, model.read(bags.keep(kept)).of_language[0].numpy(), labelled
         )
 
     results: dict[str, Any] = {"bags": len(bags), "exact_scores": evidence.is_exact}
@@ -51,8 +51,8 @@ def _effect(
 ) -> dict[str, Any]:
     if not model.target.labels:
         return {"mean_change": float(np.abs(after - before).mean())}
-    predicted = before.argmax(1)
-    flipped = after.argmax(1) != predicted
+    predicted = (before + model.decision_shift()).argmax(1)
+    flipped = (after + model.decision_shift()).argmax(1) != predicted
     effect: dict[str, Any] = {
         "probability": float(softmax(after, 1)[np.arange(len(after)), predicted].mean()),
         "flipped": float(flipped.mean()),

@@ -21,6 +21,7 @@ class Evidence:
     output: ModelOutput
     scores: np.ndarray
     neutral: np.ndarray  # for regression, the part of a score that is only the mean target
+    shift: np.ndarray  # added to the outputs to choose a class
     is_exact: bool
     is_skimmed: bool  # whether only the selected texts went through the transformer
 
@@ -37,6 +38,11 @@ class Evidence:
         return self.output.outputs.numpy()
 
     @property
+    def shifted(self) -> np.ndarray:
+        """The outputs whose largest is the predicted class."""
+        return np.asarray(self.outputs + self.shift)
+
+    @property
     def selected(self) -> np.ndarray:
         return self.output.selected.numpy()
 
@@ -50,7 +56,7 @@ class Evidence:
         """How far each instance pushes its bag towards the bag's own prediction."""
         signed, owners = self.signed, self.bags.owners
         if signed.shape[1] > 1:
-            favoured = self.outputs[0].argmax(1)
+            favoured = self.shifted[0].argmax(1)
             return np.asarray(signed[np.arange(len(owners)), favoured[owners]])
         return np.asarray(signed[:, 0] * np.sign(self.bags.sums(signed)[owners, 0]))
 
@@ -75,7 +81,10 @@ def explain(model: TargetModel, bags: BagSet) -> Evidence:
         # No text causes the constants, so all that were read share them, and the sum is exact.
         constants = output.of_language[0].numpy() - bags.sums(scores)
         scores = scores + bags.equal_shares(read) * constants[bags.owners]
-    return Evidence(bags, output, model.target.centred(scores), neutral, is_exact, model.skims)
+    shift = model.decision_shift(output.is_controlled)
+    return Evidence(
+        bags, output, model.target.centred(scores), neutral, shift, is_exact, model.skims
+    )
 
 
 def evidence_table(

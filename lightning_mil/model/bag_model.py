@@ -108,5 +108,6 @@ class BagModel(nn.Module):
     ) -> pd.DataFrame:
         """A table of the bags, or of their groups."""
         output = ModelOutput.join(outputs)
-        margins = [model.margin(self.interval, output.language is not None) for model in self]
-        return predictions_table(self.targets, output, margins, neutral_band, by_group)
+        margins = [model.margin(self.interval, output.is_controlled) for model in self]
+        shifts = [model.decision_shift(output.is_controlled) for model in self]
+        return predictions_table(self.targets, output, margins, shifts, neutral_band, by_group)

@@ -67,7 +67,12 @@ class Network(nn.Module):
 
     def prior_output(self) -> np.ndarray:
         """The part of every bag's output that no instance has caused."""
-        return np.full(self.target.n_outputs, float(self.objective.centre))
+        return (self.objective.centre + self.objective.log_prior).cpu().double().numpy()
+
+    @property
+    def decision_shift(self) -> np.ndarray:
+        """It decides as it was trained: as if the classes were equally common."""
+        return -self.objective.log_prior.cpu().double().numpy()
 
     @property
     def device(self) -> torch.device:
@@ -110,7 +115,7 @@ class Network(nn.Module):
         for bag, size in enumerate(bags.sizes):
             start = bags.offsets[bag]
             if size == 1:  # nothing would be left
-                shares[start] = whole[bag] - float(self.objective.centre)
+                shares[start] = whole[bag] - Network.prior_output(self)
                 continue
             read = np.flatnonzero(selected[start : start + size])
             blocks = np.array_split(read, min(len(read), MOST_DELETIONS))

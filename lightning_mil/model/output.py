@@ -34,6 +34,10 @@ class ModelOutput(NamedTuple):
     def of_language(self) -> Tensor:
         return self.outputs if self.language is None else self.language
 
+    @property
+    def is_controlled(self) -> bool:
+        return self.language is not None
+
     @classmethod
     def of(
         cls,

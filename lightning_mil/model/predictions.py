@@ -13,9 +13,13 @@ from lightning_mil.targets import Target, Targets
 
 
 def columns_of(
-    target: Target, outputs: np.ndarray, margin: float | None, neutral_band: float = 0.0
+    target: Target,
+    outputs: np.ndarray,
+    margin: float | None,
+    shift: np.ndarray | float = 0.0,
+    neutral_band: float = 0.0,
 ) -> dict[str, Any]:
-    columns = target.columns(outputs, neutral_band)
+    columns = target.columns(outputs, shift, neutral_band)
     if margin is not None:
         columns |= {"low": outputs[:, 0] - margin, "high": outputs[:, 0] + margin}
     return columns
@@ -25,6 +29,7 @@ def predictions_table(
     targets: Targets,
     output: ModelOutput,
     margins: Sequence[float | None],
+    shifts: Sequence[np.ndarray],
     neutral_band: float,
     by_group: bool,
 ) -> pd.DataFrame:
@@ -41,7 +46,9 @@ def predictions_table(
         last = {"n_bags": sizes.size().to_numpy(), "n_texts": sizes.sum().to_numpy()}
     for place, (target, margin) in enumerate(zip(targets, margins, strict=True)):
         own = outputs[:, targets.outputs_of(place)]
-        columns = targets.headed(target, columns_of(target, own, margin, neutral_band))
+        columns = targets.headed(
+            target, columns_of(target, own, margin, shifts[place], neutral_band)
+        )
         if clash := table.keys() & columns.keys():
             raise InputError(f"Two targets would both have the column {min(clash)!r}. Rename one.")
         table |= columns

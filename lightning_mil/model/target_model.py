@@ -48,12 +48,21 @@ class TargetModel(nn.Module):
             output = output._replace(outputs=torch.from_numpy(both), language=output.outputs)
         return output
 
+    def decision_shift(self, is_controlled: bool = False) -> np.ndarray:
+        """Added to the logits to choose a class. Without it, a rare class is seldom named."""
+        shift = self.blend.decision_shift if self.blend.mix else self.active.decision_shift
+        if is_controlled and self.blend.controls:
+            shift = self.blend.controls.joint.decision_shift
+        return np.zeros(self.target.n_outputs) + shift
+
     def metrics(self, split: str, bags: BagSet, output: ModelOutput) -> dict[str, float]:
         """Validation chooses settings, and scores the language alone."""
+        shift: np.ndarray | float = self.decision_shift(output.is_controlled)
         outputs = output.outputs.numpy()
         if split == "val":
-            outputs = self.blend.for_validation(bags, output.of_language.numpy())
-        metrics = self.target.score(outputs, bags.targets)
+            language = output.of_language.numpy()
+            outputs, shift = self.blend.for_validation(bags, language, self.decision_shift())
+        metrics = self.target.score(outputs, bags.targets, shift)
         if split == "test" and self.blend.alarm:
             truth = bags.targets == self.alarm.label
             metrics |= alert_scores(self.score_streams(bags).delays, truth, bags.sizes)

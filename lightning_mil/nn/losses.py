@@ -14,12 +14,14 @@ class Objective(KeepsStatistics):
     class_weights: Tensor
     centre: Tensor
     spread: Tensor
+    log_prior: Tensor
 
     def __init__(self, n_weights: int = 0) -> None:
         super().__init__()
         self.register_buffer("class_weights", torch.ones(n_weights))
         self.register_buffer("centre", torch.tensor(0.0))
         self.register_buffer("spread", torch.tensor(1.0))
+        self.register_buffer("log_prior", torch.zeros(n_weights or 1))
 
     def fit(self, targets: Tensor) -> None:
         raise NotImplementedError
@@ -40,10 +42,11 @@ class Objective(KeepsStatistics):
         return draws.mean(0, keepdim=True)
 
     def to_target_units(self, outputs: Tensor) -> Tensor:
-        return outputs * self.spread + self.centre
+        """Training balances the classes, so their true shares are added back to its logits."""
+        return outputs * self.spread + self.centre + self.log_prior
 
     def from_target_units(self, outputs: Tensor) -> Tensor:
-        return (outputs - self.centre) / self.spread
+        return (outputs - self.centre - self.log_prior) / self.spread
 
     def forward(self, outputs: Tensor, targets: Tensor, weighted: bool = True) -> Tensor:
         """A bag whose target is NaN has no loss."""
@@ -58,6 +61,7 @@ class CrossEntropy(Objective):
     def fit(self, targets: Tensor) -> None:
         counts = targets.bincount(minlength=len(self.class_weights)).clamp(min=1)
         self.class_weights.copy_(len(targets) / (len(counts) * counts))
+        self.log_prior.copy_(-self.class_weights.log())
 
     def log_likelihood(self, outputs: Tensor, targets: Tensor) -> Tensor:
         true_class = targets.expand(outputs.shape[:-1])[..., None]
@@ -81,7 +85,7 @@ class SquaredError(Objective):
         self.spread.copy_(targets.std(correction=0).clamp(min=1e-12))
 
     def log_likelihood(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -(outputs.squeeze(-1) - self.from_target_units(targets)).square()
+        return -(outputs.squeeze(-1) - (targets - self.centre) / self.spread).square()
 
 
 def leave_one_out_advantages(rewards: Tensor) -> Tensor:

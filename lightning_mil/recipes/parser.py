@@ -1,6 +1,7 @@
 """Recipes from command lines and YAML, through LightningCLI."""
 
 import warnings
+from argparse import SUPPRESS
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -85,6 +86,10 @@ class RecipeParser(LightningCLI):
         for name, kind, text in ALERT_OPTIONS:
             parser.add_argument(f"--alert.{name}", type=kind | None, help=text)
         self._add_options(parser)
+        if not any(
+            action.dest == "hide_text" for action in parser._actions
+        ):  # a run's config has it
+            parser.add_argument("--hide_text", type=bool | None, help=SUPPRESS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:

@@ -60,7 +60,11 @@ def browser_data(
         ]
         target = evidence.bags.targets[bag] if labelled else None
         name = {"id": shorten(corpus.bags["bag"].iat[bag], 80), "size": int(end - start)}
-        return name | _prediction(labels, evidence.outputs[0, bag], target) | {"texts": items}
+        return (
+            name
+            | _prediction(labels, evidence.outputs[0, bag], evidence.shift, target)
+            | {"texts": items}
+        )
 
     for most_texts, most_characters in ALLOWANCES:
         bags: list[dict[str, Any]] = []
@@ -87,11 +91,13 @@ def browser_data(
     }
 
 
-def _prediction(labels: Sequence[str], outputs: np.ndarray, target: Any) -> dict[str, Any]:
+def _prediction(
+    labels: Sequence[str], outputs: np.ndarray, shift: np.ndarray, target: Any
+) -> dict[str, Any]:
     if not labels:
         truth = None if target is None else plain_number(target)
         return {"prediction": plain_number(outputs[0]), "truth": truth, "wrong": False}
-    predicted = int(outputs.argmax())
+    predicted = int((outputs + shift).argmax())
     return {
         "prediction": shorten(labels[predicted], 80),
         "probability": round(float(softmax(outputs)[predicted]), 3),

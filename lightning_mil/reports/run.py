@@ -152,14 +152,14 @@ def _broken_down(
     model: TargetModel, evidence: Evidence, columns: dict[str, np.ndarray]
 ) -> pd.DataFrame:
     bags = evidence.bags
-    tested = ScoredBags(evidence.outputs, bags.targets, bags.groups)
+    tested = ScoredBags(evidence.shifted, bags.targets, bags.groups)
     return breakdown(
         model.target, tested, bags.ids if bags.people is None else bags.people, columns
     )
 
 
 def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
-    bags, outputs, sizes = evidence.bags, evidence.outputs, evidence.bags.sizes
+    bags, outputs, sizes = evidence.bags, evidence.shifted, evidence.bags.sizes
     quarters = pd.Series(sizes).groupby(
         np.searchsorted(np.quantile(sizes, [0.25, 0.5, 0.75]), sizes)
     )
@@ -172,10 +172,11 @@ def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
     if not model.target.labels:
         drawn = figures.predicted_against_true(outputs[0, :, 0], bags.targets)
         return checks | {"fit": figures.inline(drawn)}
-    right = outputs[0].argmax(1) == bags.targets
+    right = (decided := outputs[0].argmax(1)) == bags.targets
+    confidence = softmax(evidence.outputs[0], 1)[np.arange(len(bags)), decided]
     return checks | {
         "confusion": confusion_of(model.target, ScoredBags(outputs, bags.targets, bags.groups)),
-        "calibration": figures.inline(figures.calibration(softmax(outputs[0], 1).max(1), right)),
+        "calibration": figures.inline(figures.calibration(confidence, right)),
     }
 
 
@@ -239,7 +240,7 @@ def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, s
     chosen = np.random.default_rng(0).permutation(len(evidence.bags))[: BAGS_TO_MAP[-1]]
     if len(chosen) not in BAGS_TO_MAP:
         return {}
-    bags, outputs = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
+    bags, outputs = evidence.bags.subset(chosen), evidence.shifted[0, chosen]
     values = bags.targets if labelled else model.target.decide(outputs)
     representations = {"the texts that it selects": evidence.output.representations.numpy()[chosen]}
     if not evidence.selected.all():

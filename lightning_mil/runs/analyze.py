@@ -50,7 +50,7 @@ def analyze(
     out: Path,
     jobs: int = 1,
     config: dict[str, Any] | None = None,
-    hide_text: bool = False,
+    hide_text: bool | None = None,
 ) -> Study | None:
     """Run what is missing. None while other workers still hold folds."""
     if folds < 2:
@@ -87,13 +87,15 @@ def analyze(
             raise InputError(f"{out} holds work with another seed. Choose another --out.")
         _has_final_model(out, identity, is_earlier)
         claim(identities)
+        hide_text = folder.hides_text(hide_text)
         source = (lambda: recipe) if jobs == 1 else partial(_prepared, new_recipe, folds)
         in_parallel(partial(_work, source, cells), jobs)
         if not all(finished := [cell.tests() for cell in cells]):
             return None
         with FileLock(out / "cells" / "final.lock"):
+            folder.keep_hiding(hide_text)
             if config:
-                options = {"folds": folds, "hide_text": hide_text}
+                options = {"folds": folds, "hide_text": hide_text or None}
                 write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
             tests = [test for own in finished for test in own]
             trains = not _has_final_model(out, identity, is_earlier)

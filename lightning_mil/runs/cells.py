@@ -31,7 +31,7 @@ from lightning_mil.runs.identity import (
     identity_of,
     require_same,
 )
-from lightning_mil.runs.scoring import evaluate, fit_baseline, outputs_by_part
+from lightning_mil.runs.scoring import Answers, answers_by_part, evaluate, fit_baseline
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.store import migrations
@@ -108,7 +108,12 @@ class Cell:
         for target, baseline, (_, val), (_, bags) in zip(targets, baselines, *sides, strict=True):
             checked = target.measure(target.headline, baseline.outputs(val), val.targets)
             yield self._test(
-                self.method, target, bags, baseline.outputs(bags), checked, len(targets)
+                self.method,
+                target,
+                bags,
+                Answers.of_baseline(baseline, bags),
+                checked,
+                len(targets),
             )
 
     def _of_model(self, training: Training) -> Iterator[Test]:
@@ -120,7 +125,7 @@ class Cell:
         metrics = prefixed("val", evaluate(model, "val", corpus, data.bags("val")))
         metrics |= prefixed("test", evaluate(model, "test", corpus, tested, output))
         for own, bags, own_output in model.by_target(tested, output):
-            target, parts = own.target, outputs_by_part(own, bags, own_output)
+            target, parts = own.target, answers_by_part(own, bags, own_output)
             epochs = [targets.own(target, each, "val") for each in history.get("main", [])]
             names = {
                 "language": self.method,
@@ -145,11 +150,12 @@ class Cell:
         method: str,
         target: Target,
         bags: BagSet,
-        outputs: np.ndarray,
+        answers: Answers,
         val: float,
         n_targets: int,
     ) -> Test:
-        scores, metric = target.score(outputs, bags.targets), target.headline
+        outputs, shift = answers
+        scores, metric = target.score(outputs, bags.targets, shift), target.headline
         row = {"method": method, "seed": self.seed, "fold": self.fold}
         row = ({"target": target.name} if n_targets > 1 else {}) | row
         row |= {metric: scores[metric], "seconds": 0.0, f"val_{metric}": val}
@@ -160,8 +166,9 @@ class Cell:
             "people": None if bags.people is None else bags.people.tolist(),
             "groups": bags.groups.tolist(),
             "targets": bags.targets.tolist(),
-            "predicted": target.decide(outputs).tolist(),
+            "predicted": target.decide(outputs + shift).tolist(),
             "outputs": outputs[0].tolist(),
+            "shift": shift.tolist(),
         }
 
 

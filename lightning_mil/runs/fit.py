@@ -26,24 +26,25 @@ from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.identity import (
-    Identity,
     begun_by_earlier_release,
     identity_of,
     require_same,
 )
-from lightning_mil.runs.outputs import OutFolder
+from lightning_mil.runs.outputs import OutFolder, hides_text
 from lightning_mil.runs.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
 from lightning_mil.runs.training import Trained, Training
+from lightning_mil.runs.using import Inputs, write_report_of
+from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
-from lightning_mil.store.folder import check_files, save_model
+from lightning_mil.store.folder import ModelFolder, check_files, save_model
 from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
 
 
 def fit_run(
-    recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool = False
+    recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool | None = None
 ) -> dict[str, float] | None:
     """Train, test once and write the run, or go on with it. Only the first process gets metrics."""
     folder = OutFolder(out, "fit", recipe.data.sources(), without=[] if config else ["config.yaml"])
@@ -51,8 +52,12 @@ def fit_run(
     is_first = training.trainer.is_global_zero
     if is_first:
         folder.check()
-    if metrics := _finished(recipe, out, hide_text):
-        if is_first:
+    if metrics := _finished(recipe, out):
+        if is_first and hide_text not in (None, hides_text(out)):
+            with folder.claimed():
+                _write_report_again(recipe, out, bool(hide_text))
+                folder.keep_hiding(bool(hide_text))
+        elif is_first:
             log.warning("%s is already finished, and stays as it is.", out)
         return metrics if is_first else None
     recipe.check()
@@ -62,7 +67,8 @@ def fit_run(
     recipe.check_encoder()
     with folder.claimed():
         # Another fit may have written here before this one had the lock.
-        return _finished(recipe, out, hide_text) or _fit(training, config, hide_text)
+        folder.keep_hiding(hide_text := folder.hides_text(hide_text))
+        return _finished(recipe, out) or _fit(training, config, hide_text)
 
 
 def read_run(run: Path) -> dict[str, Any]:
@@ -83,11 +89,7 @@ def _begun(out: Path) -> dict[str, Any] | None:
     return read_run(out) if has_work and is_ours else None
 
 
-def _identity(recipe: Recipe, hide_text: bool) -> Identity:
-    return identity_of(recipe) | {"hide_text": hide_text or None}
-
-
-def _finished(recipe: Recipe, out: Path, hide_text: bool) -> dict[str, float] | None:
+def _finished(recipe: Recipe, out: Path) -> dict[str, float] | None:
     """The metrics, if the run is whole. Work with other settings is never overwritten."""
     if not (stored := _begun(out)):
         return None
@@ -96,7 +98,7 @@ def _finished(recipe: Recipe, out: Path, hide_text: bool) -> dict[str, float] | 
     if is_earlier and not metrics:
         raise begun_by_earlier_release(out)
     config = read_yaml(out / "config.yaml") if is_earlier and is_there(out / "config.yaml") else {}
-    require_same("run", stored, identity := _identity(recipe, hide_text), out, config)
+    require_same("run", stored, identity := identity_of(recipe), out, config)
     if "identity" in manifest.get("record", {}):
         require_same("run", manifest["record"], identity, out / "model")
     return metrics
@@ -118,9 +120,12 @@ def _whole_run(out: Path) -> tuple[dict[str, float] | None, dict[str, Any]]:
 
 def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> dict[str, float]:
     recipe, out, split = training.recipe, training.folder, training.recipe.data.split
-    write_json(out / "run.json", run := migrations.record_of("run", _identity(recipe, hide_text)))
+    write_json(out / "run.json", run := migrations.record_of("run", identity_of(recipe)))
     if config:
-        write_text(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+        write_text(
+            out / "config.yaml",
+            yaml.safe_dump(config | {"hide_text": hide_text or None}, sort_keys=False),
+        )
     write_table(out / "splits.csv", split.table())
     log_notes(split.corpus.notes)
     known_notes = Counter(split.corpus.notes)
@@ -151,7 +156,7 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
             f"{target.name}: " * (len(evidence) > 1) + message
             for target, own in zip(model.targets, evidence, strict=True)
             for message in _warnings(
-                target, own.outputs[0], model.targets.own(target, metrics, "test")
+                target, own.shifted[0], model.targets.own(target, metrics, "test")
             )
         ],
     }
@@ -172,6 +177,19 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
     for message in record["warnings"]:
         warnings.warn(message, ModelWarning, stacklevel=2)
     return metrics
+
+
+def _write_report_again(recipe: Recipe, out: Path, hide_text: bool) -> None:
+    log.warning("%s is already finished. Only its report is written again.", out)
+    own = [type(each) for each in (recipe.model, *recipe.model.components.values())]
+    folder = ModelFolder(out, own)
+    alone = Recipe(recipe.data, folder.task, trainer=recipe.trainer | ONE_DEVICE)
+    write_report_of(
+        Inputs(folder, alone, True, recipe.data.split.corpus_of("test")), out, hide_text
+    )
+    if "config.yaml" in written_in(out) and is_there(file := out / "config.yaml"):
+        config = yaml.safe_load(file.read_bytes()) | {"hide_text": hide_text or None}
+        write_text(file, yaml.safe_dump(config, sort_keys=False))
 
 
 def _duplicates(split: SplitCorpus) -> dict[str, int]:

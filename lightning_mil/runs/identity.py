@@ -125,13 +125,14 @@ def _trainer_identity(settings: Mapping[str, Any]) -> Identity:
 
 def _arguments_of(instance: Any) -> Identity:
     """Its class, and those of its constructor's arguments that it still shows."""
-    names = parameters_of(type(instance)).keys() - {"dirpath"}  # a Trainer fills that in
+    kind: type = type(instance)
+    names = parameters_of(kind).keys() - {"dirpath"}  # a Trainer fills that in
     values = {name: getattr(instance, name, None) for name in sorted(names)}
     # ``EMAWeightAveraging`` keeps its decay only in the function that it averages with.
     for function in filter(inspect.isfunction, getattr(instance, "_kwargs", {}).values()):
         values |= inspect.getclosurevars(inspect.unwrap(function)).nonlocals
     simple = {name: value for name, value in values.items() if isinstance(value, str | int | float)}
-    return {"class_path": class_path(type(instance))} | simple
+    return {"class_path": class_path(kind)} | simple
 
 
 def _digest(task: BagTask) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import read_json, write_json
+from lightning_mil.io.files import read_json, write_json, write_table
 from lightning_mil.io.folders import LEDGER, written_in
 from lightning_mil.store.baselines import BASELINES_FILE
 
@@ -112,6 +113,10 @@ def is_free(file: Path, is_ours: Callable[[Path], bool]) -> bool:
     return False
 
 
+def hides_text(folder: Path) -> bool:
+    return isinstance(ledger := read_json(folder / LEDGER), dict) and bool(ledger.get("hide_text"))
+
+
 def parts_of_run(run: Path) -> list[Path]:
     """What a run, or a copy of its model folder, cannot do without."""
     kept = (
@@ -174,6 +179,21 @@ class OutFolder:
                 self._record({name for name in self._ours() if self._present([name])})
             lock.release()
 
+    def hides_text(self, asked: bool | None) -> bool:
+        """What was asked of a folder holds until the opposite is asked."""
+        return hides_text(self.path) if asked is None else asked
+
+    def keep_hiding(self, hide_text: bool) -> None:
+        """Within ``claimed``. An ``evidence.csv`` of ours loses its texts too."""
+        if hide_text != hides_text(self.path):
+            write_json(self.path / LEDGER, read_json(self.path / LEDGER) | {"hide_text": hide_text})
+        if (
+            hide_text
+            and "evidence.csv" in self._ours()
+            and (file := self.path / "evidence.csv").exists()
+        ):
+            write_table(file, pd.read_csv(file, dtype=object, na_filter=False).assign(text=""))
+
     def _ours(self) -> set[str]:
         # A ledger that cannot be read counts as none.
         return written_in(self.path) or {
@@ -191,5 +211,10 @@ class OutFolder:
     def _record(self, names: set[str]) -> None:
         if names != written_in(self.path):
             write_json(
-                self.path / LEDGER, {"format_version": FORMAT_VERSION, "files": sorted(names)}
+                self.path / LEDGER,
+                {
+                    "format_version": FORMAT_VERSION,
+                    "files": sorted(names),
+                    "hide_text": hides_text(self.path),
+                },
             )

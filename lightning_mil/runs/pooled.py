@@ -29,36 +29,46 @@ def pooled_results(
     for target, known in zip(split.targets, split.targets.labelled(bags), strict=True):
         own = [test for test in tests if test["row"].get("target", target.name) == target.name]
         pooled, people = _pooled(own, known.bags), known.bags.people
+        ranked = _pooled(own, known.bags, is_shifted=False)
         for method in filter(pooled.__contains__, methods):
-            parts["summary"].append(_summary(target, method, pooled[method], people))
+            both = (pooled[method], ranked[method])
+            parts["summary"].append(_summary(target, method, *both, people))
             if people is not None:
-                parts["groups"].append(_by_group(target, method, pooled[method], people))
+                parts["groups"].append(_by_group(target, method, *both, people))
         columns = categorical(known.bags.covariates)
         if "subgroup" in split.corpus.bags:
             columns["subgroup"] = split.corpus.bags["subgroup"].to_numpy(object)[known.places]
         people = known.bags.ids if people is None else people
         if columns:
             parts["subgroups"].append(breakdown(target, pooled["default"], people, columns))
-        results.append(_result(target, known, pooled, predictions))
+        results.append(_result(target, known, pooled, ranked, predictions))
     tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items() if own}
     return results, tables | {"predictions": predictions.drop(columns="seed")}
 
 
-def _pooled(tests: list[Test], bags: BagSet) -> dict[str, ScoredBags]:
-    """By method, in the order of the bags. A median's classes are each fold's own."""
+def _pooled(tests: list[Test], bags: BagSet, is_shifted: bool = True) -> dict[str, ScoredBags]:
+    """By method, in the order of the bags. A median's classes are each fold's own.
+
+    Shifted outputs are largest for the predicted class. The others give probabilities.
+    """
     pooled = {}
     for method in dict.fromkeys(test["row"]["method"] for test in tests):
         folds = [test for test in tests if test["row"]["method"] == method]
         order = pd.Index([bag for test in folds for bag in test["bags"]]).get_indexer(bags.ids)
-        outputs, truth = (
-            np.concatenate([t[key] for t in folds])[order] for key in ("outputs", "targets")
+        outputs = np.concatenate(
+            [np.add(t["outputs"], t["shift"] if is_shifted else 0) for t in folds]
         )
-        pooled[method] = ScoredBags(outputs[None], truth, bags.groups)
+        truth = np.concatenate([test["targets"] for test in folds])
+        pooled[method] = ScoredBags(outputs[None, order], truth[order], bags.groups)
     return pooled
 
 
 def _result(
-    target: Target, known: LabelledBags, pooled: dict[str, ScoredBags], predictions: pd.DataFrame
+    target: Target,
+    known: LabelledBags,
+    pooled: dict[str, ScoredBags],
+    ranked: dict[str, ScoredBags],
+    predictions: pd.DataFrame,
 ) -> Result:
     bags, language = known.bags, pooled["default"]
     parts = (
@@ -67,7 +77,8 @@ def _result(
         else {"model": "default"}
     )
     parts |= {name: name for name in ("controls", "tfidf", "majority") if name in pooled}
-    scores = compared(target, {part: pooled[name] for part, name in parts.items()}, bags.people)
+    tests = {part: pooled[name] for part, name in parts.items()}
+    scores = compared(target, tests, bags.people, ranked[parts["model"]])
     coverage = None
     if not target.labels:
         own = predictions[
@@ -87,22 +98,26 @@ def _result(
 
 
 def _summary(
-    target: Target, method: str, tested: ScoredBags, people: np.ndarray | None
+    target: Target, method: str, tested: ScoredBags, ranked: ScoredBags, people: np.ndarray | None
 ) -> pd.DataFrame:
-    levels = {"": tested, "group_": by_person(tested, people)}
+    both = (tested, ranked)
+    levels = {"": both, "group_": tuple(by_person(each, people) for each in both)}
     return pd.DataFrame(
         {"target": target.name, "method": method, "metric": prefix + metric}
         | scored(target, metric, own)._asdict()
         | {"n": len(own.truth)}
-        for prefix, own in levels.items()
-        if own and len(set(own.truth)) > 1
+        for prefix, (decided, calibrated) in levels.items()
         for metric in target.reported
+        if (own := calibrated if metric == "auroc" else decided) and len(set(own.truth)) > 1
     )
 
 
-def _by_group(target: Target, method: str, tested: ScoredBags, people: np.ndarray) -> pd.DataFrame:
+def _by_group(
+    target: Target, method: str, tested: ScoredBags, ranked: ScoredBags, people: np.ndarray
+) -> pd.DataFrame:
     """A person whose label changes has no truth."""
-    outputs = mean_by_person(tested.outputs[0], people)
+    outputs = mean_by_person(ranked.outputs[0], people)
+    shifts = (mean_by_person(tested.outputs[0], people) - outputs).to_numpy()
     truth = pd.Series(target.decode(tested.truth)).groupby(people, sort=False)
     about = {
         "group": outputs.index,
@@ -111,4 +126,4 @@ def _by_group(target: Target, method: str, tested: ScoredBags, people: np.ndarra
         "n_bags": truth.size().to_numpy(),
     }
     about["truth"] = truth.first().where(truth.nunique() == 1).to_numpy()
-    return pd.DataFrame(about | target.columns(outputs.to_numpy()))
+    return pd.DataFrame(about | target.columns(outputs.to_numpy(), shifts))

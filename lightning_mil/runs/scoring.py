@@ -1,6 +1,7 @@
 """Scores of a trained model, and of the baselines, on a run's bags."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,13 +40,27 @@ def fit_baseline(name: str, split: SplitCorpus) -> list[Baseline]:
     return BASELINES[name](split.targets, split.bags("train"), split.bags("val"))
 
 
-def outputs_by_part(model: TargetModel, bags: BagSet, output: ModelOutput) -> dict[str, np.ndarray]:
+class Answers(NamedTuple):
+    """What a model or a baseline says of some bags."""
+
+    outputs: np.ndarray  # (draws, bags, outputs): calibrated logits, or numbers
+    shift: np.ndarray  # added to logits to choose a class
+
+    @classmethod
+    def of_baseline(cls, baseline: Baseline, bags: BagSet) -> "Answers":
+        return cls(baseline.outputs(bags) + baseline.log_prior, -baseline.log_prior)
+
+
+def answers_by_part(model: TargetModel, bags: BagSet, output: ModelOutput) -> dict[str, Answers]:
     """Of one target's whole ``model`` and, with covariates, of ``language`` and ``controls``."""
-    outputs = {"model": output.outputs.numpy()}
+    answers = {"model": Answers(output.outputs.numpy(), model.decision_shift(output.is_controlled))}
     if output.language is not None and (controls := model.blend.controls):
-        outputs["language"] = output.language.numpy()
-        outputs["controls"] = controls.alone(controls.columns(bags))[None]
-    return outputs
+        alone = controls.alone(controls.columns(bags))[None]
+        answers["language"] = Answers(output.language.numpy(), model.decision_shift())
+        answers["controls"] = Answers(
+            alone, np.zeros(alone.shape[-1]) + controls.alone.decision_shift
+        )
+    return answers
 
 
 def beside_baselines(
@@ -54,8 +69,14 @@ def beside_baselines(
     """The main scores with their intervals, the baselines', the gains, and those by person."""
     scores: dict[str, float] = {}
     for own, labelled, own_output in model.by_target(bags, output):
-        place, outputs = list(model).index(own), outputs_by_part(own, labelled, own_output)
-        outputs |= {name: each[place].outputs(labelled) for name, each in baselines.items()}
-        tests = {k: ScoredBags(v, labelled.targets, labelled.groups) for k, v in outputs.items()}
-        scores |= model.targets.keyed(own.target, compared(own.target, tests, labelled.people))
+        place, answers = list(model).index(own), answers_by_part(own, labelled, own_output)
+        answers |= {k: Answers.of_baseline(each[place], labelled) for k, each in baselines.items()}
+        truth = (labelled.targets, labelled.groups)
+        tests = {
+            name: ScoredBags(each.outputs + each.shift, *truth) for name, each in answers.items()
+        }
+        ranking = ScoredBags(answers["model"].outputs, *truth)
+        scores |= model.targets.keyed(
+            own.target, compared(own.target, tests, labelled.people, ranking)
+        )
     return scores

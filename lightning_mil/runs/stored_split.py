@@ -26,13 +26,13 @@ def stored_split(data: BagDataModule, run: Path, targets: Targets) -> SplitCorpu
         ]
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"{run / 'splits.csv'} is missing or damaged. Restore it.") from error
-    corpus = data.grouped
+    corpus = data.labelled
     bags = pd.Index(as_spreadsheet_text(corpus.bags["bag"]))
     if not bags.is_unique or sorted(bags) != sorted(table["bag"]):
         raise other
     if ((order := bags.get_indexer(table["bag"])) != np.arange(len(order))).any():
         corpus = corpus.subset(order)
-    names = data.labelled.bags["group"]
+    names = corpus.bags["group"]
     groups = table["group"].map(dict(zip(as_spreadsheet_text(names), names, strict=True)))
     if not groups.astype(object).equals(corpus.bags["group"].astype(object)):
         corpus = replace(corpus, bags=corpus.bags.assign(group=groups))

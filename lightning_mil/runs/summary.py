@@ -47,7 +47,7 @@ def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
         target, row = target_of(cell), cell["row"]
         columns = {"bag": cell["bags"], "target": target.name, "method": row["method"]}
         columns |= {"fold": row["fold"], "truth": target.decode(np.array(cell["targets"]))}
-        columns |= columns_of(target, np.array(cell["outputs"]), cell.get("margin"))
+        columns |= columns_of(target, np.array(cell["outputs"]), cell.get("margin"), cell["shift"])
         columns |= {"seed": row["seed"]} | ({"group": cell["people"]} if cell["people"] else {})
         tables.append(pd.DataFrame(columns))
     if not tables:

@@ -1,7 +1,6 @@
 """Using a finished run: on its own splits, or on a new table."""
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -17,7 +16,7 @@ from lightning_mil.data.adapting import OPTIONAL_COLUMNS, with_labels_as, with_t
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for, with_features_of
 from lightning_mil.data.loaders import EmbeddingLoader
-from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.errors import InputError
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.cautions import cautions_about, nothing_selected
 from lightning_mil.evidence.contexts import score_contexts
@@ -26,12 +25,12 @@ from lightning_mil.evidence.coverage import (
     band_for_coverage,
     precision_by_coverage,
 )
-from lightning_mil.evidence.scores import evidence_table, explain
+from lightning_mil.evidence.scores import Evidence, evidence_table, explain
 from lightning_mil.io.files import write_in_parts, write_json, write_table
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports import figures
-from lightning_mil.reports.run import check_evidence, write_report
+from lightning_mil.reports.run import TestedEvidence, check_evidence, write_report
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.outputs import is_free, is_predictions
@@ -39,6 +38,7 @@ from lightning_mil.runs.scoring import beside_baselines, evaluate
 from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.store.baselines import BASELINES_FILE, load_baselines
 from lightning_mil.store.folder import ModelFolder
+from lightning_mil.tasks.leakage import refuse_seen, seen_in_training
 
 log = logging.getLogger(__name__)
 CONTEXTS_TO_PLOT = 30
@@ -56,6 +56,7 @@ class Inputs:
         self.model, self.cache_dir = self.task.model, self.data.embedding.cache_dir
         self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
         self.cautions: list[str] = []
+        self.is_scored = labelled  # against its labels, which must then be new to the model
         if corpus is None:
             data = with_table_options(self.data, self.model.schema, OPTIONAL_COLUMNS)
             self.data = with_labels_as(data, self.model.targets)
@@ -64,7 +65,16 @@ class Inputs:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return self.data.labelled if self.labelled else self.data.corpus
+        if not self.labelled:
+            return self.data.corpus
+        corpus, overlap = self.data.labelled, self.data.overlap
+        if overlap == "allow" or not self.is_scored:
+            return corpus
+        is_seen = seen_in_training(self.model.provenance, corpus, corpus.as_bags())
+        if overlap != "drop" or is_seen.all():
+            refuse_seen(is_seen, can_drop=True)
+        corpus.notes["bags of training people left out"] = int(is_seen.sum())
+        return corpus.subset(np.flatnonzero(~is_seen)) if is_seen.any() else corpus
 
     @cached_property
     def bags(self) -> BagSet:
@@ -114,11 +124,6 @@ class Inputs:
     def _remark_on(self, bags: BagSet, embedded: BagSet) -> None:
         if not self.is_new:
             return
-        if self.labelled and (seen := self.model.provenance.trained_on.among(bags)):
-            self.cautions = [
-                f"The model was trained on {seen} of these bags, which flatters any score."
-            ]
-            warnings.warn(self.cautions[0], ModelWarning, stacklevel=2)
         self.cautions += cautions_about(self.model, embedded)
         if remark := nothing_selected(self.model.first.network.selection_size, bags):
             log.info("%s", remark)
@@ -156,7 +161,9 @@ def write_predictions(inputs: Inputs, file: Path, band: float, coverage: float |
     outputs, of_groups, n_bags = chain([first], outputs), [], 0
     if coverage is not None:  # the band that leaves this share decided depends on every bag
         outputs = iter(parts := list(outputs))
-        band = band_for_coverage(np.concatenate([part.outputs[0] for part in parts]), coverage)
+        shift = inputs.model.only.decision_shift(first.is_controlled)
+        logits = np.concatenate([part.outputs[0] for part in parts])
+        band = band_for_coverage(logits + shift, coverage)
 
     def tables() -> Iterator[pd.DataFrame]:
         nonlocal n_bags
@@ -176,29 +183,27 @@ def write_predictions(inputs: Inputs, file: Path, band: float, coverage: float |
         print(f"The neutral band is {band:.4f}")
 
 
-def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
-    model, corpus, record = inputs.model, inputs.corpus, inputs.record
+def write_report_of(
+    inputs: Inputs, out: Path, hide_text: bool
+) -> tuple[list[Evidence], list[TestedEvidence]]:
+    model, record = inputs.model, inputs.record
     evidence = [explain(own, inputs.bags) for own in model]
-    output = ModelOutput.beside([own.output for own in evidence])
-    examined, metrics = (
-        check_evidence(model, corpus, evidence, inputs.labelled),
-        record.get("metrics", {}),
-    )
+    tested = check_evidence(model, inputs.corpus, evidence, inputs.labelled)
+    metrics = record.get("metrics", {})
     if inputs.is_new:
+        output = ModelOutput.beside([own.output for own in evidence])
         metrics = inputs.scores("test", output) if inputs.labelled else {}
+    about = (inputs.cautions, inputs.is_new, hide_text)
+    write_report(out / "report.html", model, record, tested, metrics, *about)
+    return evidence, tested
+
+
+def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
+    model, corpus = inputs.model, inputs.corpus
+    evidence, tested = write_report_of(inputs, out, hide_text)
     write_table(out / "evidence.csv", evidence_table(model.targets, corpus, evidence, hide_text))
-    write_tables(model, output, examined, out)
+    write_tables(model, ModelOutput.beside([own.output for own in evidence]), tested, out)
     write_json(out / "data.json", +corpus.notes)
-    write_report(
-        out / "report.html",
-        model,
-        record,
-        examined,
-        metrics,
-        inputs.cautions,
-        inputs.is_new,
-        hide_text,
-    )
 
 
 def write_coverage(
@@ -207,11 +212,13 @@ def write_coverage(
     """Score against labelled bags, such as single sentences, at every neutral band."""
     if not inputs.model.only.target.labels:
         raise InputError("Precision needs classes, and this model predicts a number.")
-    outputs, targets = inputs.model.read(inputs.bags).outputs.numpy(), inputs.bags.targets
-    curve = precision_by_coverage(outputs[0], targets)
-    metrics = inputs.model.only.target.score(outputs, targets)
+    model, targets = inputs.model.only, inputs.bags.targets
+    output = model.read(inputs.bags)
+    outputs, shift = output.outputs.numpy(), model.decision_shift(output.is_controlled)
+    curve = precision_by_coverage(shifted := outputs[0] + shift, targets)
+    metrics = model.target.score(outputs, targets, shift)
     check_band(inputs, band, coverage)
-    metrics |= at_band(curve, band if coverage is None else band_for_coverage(outputs[0], coverage))
+    metrics |= at_band(curve, band if coverage is None else band_for_coverage(shifted, coverage))
     write_table(out / "coverage.csv", curve)
     figures.save(figures.coverage(curve), out / "coverage.png")
     write_json(out / "sentences.json", metrics)

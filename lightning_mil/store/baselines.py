@@ -13,7 +13,7 @@ from lightning_mil.io.files import replacing
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BASELINES_FILE = "baselines.safetensors"
 
 

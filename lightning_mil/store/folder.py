@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from lightning_mil import tasks
 from lightning_mil.errors import InputError, first_line, require_known_format
 from lightning_mil.io.files import read_json, replacing
+from lightning_mil.io.notices import NOTICE
 from lightning_mil.model.tuned import TunedNetwork
 from lightning_mil.schema import Schema
 from lightning_mil.storable import build_allowed, class_path, from_bytes, plain
@@ -48,6 +49,9 @@ def save_model(
 ) -> None:
     """The module's state dict, spread over files, and the encoder that makes its features."""
     state, model = task.state_dict(), task.model
+    # A notice may quote ids and texts, and this folder is made to be shared.
+    notes = {what: n for what, n in record.get("notes", {}).items() if not what.startswith(NOTICE)}
+    record = record | {"notes": notes}
     blend = {k.removeprefix(FIRST_BLEND): v for k, v in state.items() if k.startswith(FIRST_BLEND)}
     with replacing(folder) as partial:
         partial.mkdir()

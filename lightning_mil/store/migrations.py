@@ -171,12 +171,16 @@ def _of_one_target(tensors: dict[str, Tensor], has_members: bool) -> dict[str, T
     of_objective = {k: v for k, v in tensors.items() if is_tuned and k.startswith("objective.")}
     for old, new in (renaming | (_RENAMED_IF_TUNED if is_tuned else {})).items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    tensors |= of_objective
+    for name in [name for name in tensors if name.endswith("objective.class_weights")]:
+        size = max(len(tensors[name]), 1)  # its logits stay those of balanced classes
+        tensors[name.replace("class_weights", "log_prior")] = torch.zeros(size)
     if "blend.networks.tuned" in tensors:  # the two networks were mixed before the parts joined
         networks = [tensors.pop(f"blend.networks.{name}") for name in ("tuned", "frozen")]
         of_parts = tensors["blend.mix.matrix"][len(networks[0]) :]
         tensors["blend.mix.matrix"] = torch.cat([*networks, of_parts])
         tensors["blend.frozen.is_part"] = torch.tensor(True)
-    return tensors | of_objective
+    return tensors
 
 
 def _description_of_version_1(
@@ -247,7 +251,7 @@ def upgrade_identity(
 def tests_in(cell: dict[str, Any]) -> list[dict[str, Any]]:
     """Before version 3, a cell was one test, and its classes had no names."""
     if "tests" in cell:
-        return list(cell["tests"])
+        return [{"shift": [0.0]} | test for test in cell["tests"]]
     return [{"target": {"labels": [*map(str, range(cell.get("n_classes", 0)))]}} | cell]
 
 

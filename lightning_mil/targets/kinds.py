@@ -18,6 +18,7 @@ from lightning_mil.nn.losses import CrossEntropy, Objective, SquaredError
 
 MOST_CLASSES = 300
 CERTAIN = 1e4  # a logit
+Shift = np.ndarray | float  # added to logits to choose a class, and not for its probability
 FAR = 2.5  # standard deviations
 
 
@@ -105,7 +106,9 @@ class Target(ABC):
         """Outputs, or parts of them, without what cannot change a prediction."""
 
     @abstractmethod
-    def columns(self, outputs: np.ndarray, neutral_band: float = 0.0) -> dict[str, Any]:
+    def columns(
+        self, outputs: np.ndarray, shift: Shift = 0.0, neutral_band: float = 0.0
+    ) -> dict[str, Any]:
         """``prediction``, and what stands beside it in a file."""
 
     @abstractmethod
@@ -130,13 +133,13 @@ class Target(ABC):
         alike = np.ones((1, len(truth)))
         return float(np.mean([metrics.WEIGHTED[metric](alike, draw, truth) for draw in draws]))
 
-    def score(self, draws: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    def score(self, draws: np.ndarray, truth: np.ndarray, shift: Shift = 0.0) -> dict[str, float]:
         """Every metric, in the same way."""
-        each = [self._score(draw, truth) for draw in draws]
+        each = [self._score(draw, truth, shift) for draw in draws]
         return {name: float(np.mean([scores[name] for scores in each])) for name in each[0]}
 
     @abstractmethod
-    def _score(self, outputs: np.ndarray, truth: np.ndarray) -> dict[str, float]: ...
+    def _score(self, outputs: np.ndarray, truth: np.ndarray, shift: Shift) -> dict[str, float]: ...
 
 
 class Classes(Target):
@@ -240,10 +243,12 @@ class Classes(Target):
         answers = ("neutral", *("undecided" + "?" * n for n in range(len(self.labels))))
         return next(word for word in answers if word not in map(label_key, self.labels))
 
-    def columns(self, outputs: np.ndarray, neutral_band: float = 0.0) -> dict[str, Any]:
-        names = self.decode(self.decide(outputs))
+    def columns(
+        self, outputs: np.ndarray, shift: Shift = 0.0, neutral_band: float = 0.0
+    ) -> dict[str, Any]:
+        names = self.decode(self.decide(outputs + shift))
         shares = zip(self.labels, softmax(outputs, -1).T, strict=True)
-        prediction = np.where(margins(outputs) < neutral_band, self.undecided, names)
+        prediction = np.where(margins(outputs + shift) < neutral_band, self.undecided, names)
         return {"prediction": prediction} | {f"p_{label}": share for label, share in shares}
 
     def chance(self, truth: np.ndarray) -> float:
@@ -256,17 +261,21 @@ class Classes(Target):
         classes = np.arange(self.n_outputs)
         return self.as_outputs(classes if right else np.roll(classes, 1)), classes
 
-    def _score(self, outputs: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-        right = self.decide(outputs) == truth
+    def _score(self, outputs: np.ndarray, truth: np.ndarray, shift: Shift) -> dict[str, float]:
+        right = (decided := self.decide(outputs + shift)) == truth
         scores = {
-            "macro_f1": self.measure("macro_f1", outputs[None], truth),
+            "macro_f1": self.measure("macro_f1", (outputs + shift)[None], truth),
             "accuracy": right.mean(),
         }
         if len(set(truth)) > 1:
             scores["auroc"] = self.measure("auroc", outputs[None], truth)
         scores["log_loss"] = self.negative_log_likelihood(outputs, truth) / len(truth)
-        scores["calibration_error"] = metrics.calibration_error(softmax(outputs, -1).max(1), right)
-        by_class = np.nan_to_num(metrics.class_f1(np.ones((1, len(truth))), outputs, truth)[0])
+        scores["calibration_error"] = metrics.calibration_error(
+            softmax(outputs, -1)[np.arange(len(truth)), decided], right
+        )
+        by_class = np.nan_to_num(
+            metrics.class_f1(np.ones((1, len(truth))), outputs + shift, truth)[0]
+        )
         return scores | {f"f1_{name}": f1 for name, f1 in zip(self.labels, by_class, strict=True)}
 
 
@@ -318,7 +327,9 @@ class Number(Target):
     def centred(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
-    def columns(self, outputs: np.ndarray, neutral_band: float = 0.0) -> dict[str, Any]:
+    def columns(
+        self, outputs: np.ndarray, shift: Shift = 0.0, neutral_band: float = 0.0
+    ) -> dict[str, Any]:
         return {"prediction": self.decide(outputs)}
 
     def chance(self, truth: np.ndarray) -> float:
@@ -343,7 +354,7 @@ class Number(Target):
         )
         return self.as_outputs(worse), self.as_outputs(usual), far
 
-    def _score(self, outputs: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    def _score(self, outputs: np.ndarray, truth: np.ndarray, shift: Shift) -> dict[str, float]:
         errors = self.decide(outputs) - truth
         return {
             "r2": self.measure("r2", outputs[None], truth),

@@ -67,7 +67,12 @@ class DocumentConvNet(BagTask):
         if (train := data.bags("train")).texts is None:
             raise InputError("The ConvNet needs texts, and this table has only features.")
         texts = train.texts.take(train.rows).to_pylist()
-        return replace(data.schema, vocabulary=common_words(texts, self.options["vocabulary_size"]))
+        return replace(
+            data.schema,
+            vocabulary=common_words(
+                texts, train.groups[train.owners], self.options["vocabulary_size"]
+            ),
+        )
 
     def build_network(self, schema: Schema, target: Target, seed: int) -> DocumentNetwork:
         options = self.options

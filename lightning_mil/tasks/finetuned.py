@@ -111,7 +111,7 @@ class FineTunedMIL(BagTask):
             "members": self.members,
             "blend": [],
         }
-        shared = {name: options[name] for name in parameters_of(ReinforcedMIL)}
+        shared: dict[str, Any] = {name: options[name] for name in parameters_of(ReinforcedMIL)}
         return ReinforcedMIL(**shared | own)
 
     @property

@@ -1,9 +1,12 @@
 """Keeping a model from being scored on bags whose labels it was trained on."""
 
-import warnings
+import numpy as np
 
+from lightning_mil.bags import BagSet
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.groups import has_ids
 from lightning_mil.data.view import DataView
-from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.errors import InputError
 from lightning_mil.schema import Provenance
 
 
@@ -21,7 +24,7 @@ def after_training_on(data: DataView, before: Provenance) -> Provenance:
 
 
 def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
-    """Another split of the training table is refused. Another table gets a warning."""
+    """Refuse another split of the training table, and any other table of its people."""
     identity = data.split_identity
     if provenance.split and not provenance.trained_on.bags and data.split.has_joined_groups:
         raise InputError(
@@ -30,11 +33,31 @@ def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
         )
     if _is_same(identity, provenance):
         return
-    if n_seen := provenance.trained_on.among(data.split.bags(split)):
-        message = f"The model was trained on {n_seen} of these bags, which flatters any score."
-        if identity["corpus"] == provenance.split.get("corpus"):
-            raise InputError(f"{message} Leave out the seed and the fold, and it uses its own.")
-        warnings.warn(message, ModelWarning, stacklevel=2)
+    bags = data.split.bags(split)
+    if identity["corpus"] == provenance.split.get("corpus"):
+        if n_seen := provenance.trained_on.among(bags):
+            raise InputError(
+                f"The model was trained on {n_seen} of these bags, which flatters any score. Leave "
+                "out the seed and the fold, and it uses its own."
+            )
+    elif data.source.overlap != "allow":
+        refuse_seen(seen_in_training(provenance, data.split.corpus, bags), can_drop=False)
+
+
+def seen_in_training(provenance: Provenance, corpus: Corpus, bags: BagSet) -> np.ndarray:
+    """Which of a new table's bags were trained on, or are of a person who was."""
+    hashes = provenance.trained_on
+    return np.asarray(hashes.has_texts_of(bags) | (hashes.has_people_of(bags) & has_ids(corpus)))
+
+
+def refuse_seen(is_seen: np.ndarray, can_drop: bool) -> None:
+    if is_seen.any():
+        raise InputError(
+            f"The model was trained on {is_seen.sum():,} of these {len(is_seen):,} bags, or on "
+            "people with their ids, which flatters any score. "
+            + "--data.overlap drop scores only the others. " * (can_drop and not is_seen.all())
+            + "If they are other people under the same ids, give --data.overlap allow."
+        )
 
 
 def _is_same(identity: dict[str, object], provenance: Provenance) -> bool:

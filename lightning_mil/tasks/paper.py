@@ -193,6 +193,7 @@ class PaperRLMIL(BagTask):
             outputs = [network.classifier(features, mask)[0] for features, mask, _ in validation]
         truth = np.concatenate([truth for *_, truth in validation])
         values = network.objective.to_target_units(torch.cat(outputs)).cpu().numpy()
+        values = values + network.decision_shift
         score = network.target.measure(network.target.headline, values[None], truth)
         reward = torch.tensor(score, dtype=torch.float32, device=self.device)
         self.epoch_log.update(reward=reward)

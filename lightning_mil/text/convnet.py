@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from lightning_mil.errors import require_known_format
 from lightning_mil.nn.convnet import ConvLevel
 from lightning_mil.store.migrations import training_hashes_of
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.tfidf import FEWEST_PEOPLE
 
 FORMAT_VERSION = 2
 SETTINGS_FILE = "convnet.json"
@@ -26,10 +27,15 @@ def split_words(text: str) -> list[str]:
     return TOKEN.findall(text.lower())
 
 
-def common_words(texts: Iterable[str], most: int) -> list[str]:
-    """The most frequent words that occur at least twice."""
-    counts = Counter(word for text in texts for word in split_words(text))
-    return [word for word, count in counts.most_common(most) if count > 1]
+def common_words(texts: Iterable[str], writers: Iterable[object], most: int) -> list[str]:
+    """The most frequent words that several people use. A rarer one may be someone's name."""
+    counts, of_each = Counter[str](), defaultdict[object, set[str]](set)
+    for text, writer in zip(texts, writers, strict=True):
+        counts.update(words := split_words(text))
+        of_each[writer].update(words)
+    users = Counter(word for words in of_each.values() for word in words)
+    shared = sorted(word for word, count in users.items() if count >= FEWEST_PEOPLE)
+    return sorted(shared, key=lambda word: -counts[word])[:most]
 
 
 class ConvNetEncoder(Encoder):

@@ -6,10 +6,12 @@ import unicodedata
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import linalg, sparse
@@ -22,6 +24,7 @@ T = TypeVar("T")
 INSTANCES_AT_ONCE = 2048
 INSTANCES_IN_A_BLOCK = 100_000
 RECENT = 4
+FEWEST_PEOPLE = 3  # who use a term, for a model to store it
 _counted: dict[tuple[Any, int], Any] = {}
 
 
@@ -112,17 +115,22 @@ class Vocabulary(ABC):
 
     @classmethod
     def fit(cls, bags: BagSet) -> Self:
-        """Keep the commonest terms, of those that occur in at least two bags."""
+        """Keep the commonest terms, of those that several people use, in sorted order.
+
+        A rarer term may be someone's name, and the order of reading would spell out texts.
+        """
         last = (counts := cls.all_counts(bags.texts))[-1]
-        frequencies = np.zeros(last.shape[1], np.int64)
-        for block in in_blocks(bags):
-            frequencies += np.bincount(_by_bag(block, counts).indices, minlength=last.shape[1])
+        frequencies, people = _holders(bags, counts), _by_person(bags)
+        users = frequencies if people is bags else _holders(people, counts)
+        frequencies = np.where(users >= FEWEST_PEOPLE, frequencies, 0)
         # A threshold, not a rank: ties would be broken by the order of texts, test texts too.
         most = cls.most_terms
-        cutoff = np.sort(frequencies)[-most - 1] if len(frequencies) > most else 0
-        columns = np.flatnonzero(frequencies > max(cutoff, 1))
-        idf = np.log((1 + len(bags)) / (1 + frequencies[columns])) + 1
-        vocabulary = cls(cls.terms_at(bags.texts, columns), idf.astype(np.float32))
+        cutoff = np.sort(frequencies)[-most - 1] if last.shape[1] > most else 0
+        terms = cls.terms_at(bags.texts, columns := np.flatnonzero(frequencies > cutoff))
+        order = np.asarray(pc.sort_indices(pa.array(terms))) if len(terms) else columns
+        terms = [terms[place] for place in order] if isinstance(terms, list) else terms[order]
+        idf = np.log((1 + len(bags)) / (1 + frequencies[columns := columns[order]])) + 1
+        vocabulary = cls(terms, idf.astype(np.float32))
         vocabulary._last = (bags.texts, only(counts, columns))  # quicker than looking them up
         return vocabulary
 
@@ -184,6 +192,21 @@ def only(counts: list[sparse.csr_array], columns: np.ndarray) -> list[sparse.csr
         return [*first, last[:, columns]]
     renaming = (np.arange(len(columns), dtype=np.int32), columns.astype(np.int32))
     return [last, count(*renaming, (last.shape[1], len(columns)))]
+
+
+def _holders(bags: BagSet, counts: list[sparse.csr_array]) -> np.ndarray:
+    """How many of the bags hold each term."""
+    each = (_by_bag(block, counts).indices for block in in_blocks(bags))
+    return np.asarray(sum(np.bincount(terms, minlength=counts[-1].shape[1]) for terms in each))
+
+
+def _by_person(bags: BagSet) -> BagSet:
+    """With each group's bags joined."""
+    codes = pd.factorize(bags.groups)[0]
+    if (sizes := np.bincount(codes, bags.sizes).astype(int)).size == len(bags):
+        return bags
+    firsts = bags.subset(np.unique(codes, return_index=True)[1])
+    return replace(firsts, rows=bags.subset(codes.argsort()).rows, offsets=offsets_of(sizes))
 
 
 def _by_bag(bags: BagSet, counts: list[sparse.csr_array]) -> sparse.csr_array:

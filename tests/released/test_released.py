@@ -171,7 +171,6 @@ def test_the_config_of_a_run_repeats_it(release, cli):
         ("--data.subgroup=site", "data.subgroup"),
         ("--data.witness=witness", "data.witness"),
         ("--trainer.callbacks+=EMAWeightAveraging", "trainer.callbacks"),
-        ("--hide_text", "hide_text"),
     ],
 )
 def test_a_finished_run_does_not_pass_for_another(option, key, refusal):

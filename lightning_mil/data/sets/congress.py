@@ -15,6 +15,7 @@ from lightning_mil.data.sets.ages import age_at_start, age_group, match_birthday
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import Table
 from lightning_mil.io.decoding import open_bytes
+from lightning_mil.io.notices import notice
 from lightning_mil.io.readers import existing, read_table
 from lightning_mil.options import check_options
 
@@ -103,11 +104,8 @@ class CongressDataModule(BagDataModule):
             return speakers[name].astype(str)
         birthdays = speakers["person"].map(match_birthdays(speakers, self.ages))
         unmatched = speakers[birthdays.isna()].drop_duplicates("person")
-        if len(unmatched):
-            names = "; ".join(
-                f"{p.firstname} {p.lastname}, {p.state}" for p in unmatched.itertuples()
-            )
-            notes[f"people not matched to a birthday: {names}"] = len(unmatched)
+        names = (f"{p.firstname} {p.lastname}, {p.state}" for p in unmatched.itertuples())
+        notice(notes, f"people not matched to a birthday: {'; '.join(names)}", len(unmatched))
         describe = age_at_start if in_years else age_group
         ages = zip(birthdays, speakers["congress"], strict=True)
         known = (str(describe(born, when)) if pd.notna(born) else "" for born, when in ages)
