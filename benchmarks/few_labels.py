@@ -65,7 +65,7 @@ def outputs_of(method, data):
     recipe = Recipe(data, ReinforcedMIL(members=method), trainer={"devices": 1, "logger": False})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
         task, view, _ = Training(recipe, Path(folder), resumable=False).run()
-    return task.model.read(view.bags("test")).outputs.numpy()
+    return task.model.read(view.bags("test")).outputs.numpy() + task.model.only.decision_shift()
 
 
 def measure(data, n_bags, members, seeds):

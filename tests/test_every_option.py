@@ -121,8 +121,9 @@ def test_each_option_of_a_table(encoder, tmp_path, monkeypatch):
     labels = table().drop_duplicates("bag")[["bag", "size"]].rename(columns={"size": "label"})
     values = OF_TABLES | {"path": "other.csv", "labels": labels}
     values["encoder"] = corpora.write_encoder(tmp_path / "other", seed=1)
-    options = {
-        key: values[key] for key in parameters_of(data.TableDataModule).keys() - ONLY_SPEED_OR_PLACE
+    options = {  # test_no_leak.py has the tables on which overlap acts
+        key: values[key]
+        for key in parameters_of(data.TableDataModule).keys() - ONLY_SPEED_OR_PLACE - {"overlap"}
     }
     options["encoding"] = "utf-16"
 
