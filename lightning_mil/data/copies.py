@@ -45,7 +45,7 @@ def with_copies_grouped(corpus: Corpus, has_split: bool, overlap: Overlap = "gro
         corpus.notes["bags that share texts with others, kept in one split"] = n_bags
         return replace(corpus, bags=corpus.bags.assign(group=new))
     n_tested = np.bincount(sides).min() if has_split else 0
-    if overlap != "drop" and n_bags > 2 * FEW_COPIES * n_tested:
+    if overlap != "drop" and n_bags > 2 * np.ceil(FEW_COPIES * n_tested):
         ids = corpus.bags["bag"].to_numpy(object)
         pairs = zip(first[apart][:2], second[apart][:2], strict=True)
         raise InputError(

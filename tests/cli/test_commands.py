@@ -64,7 +64,9 @@ def test_the_training_file_named_again_still_means_its_test_split(run, posts_csv
     assert metrics_of(tmp_path / "m.json")["test/log_loss"] == pytest.approx(
         metrics_of(run)["test/log_loss"]
     )
-    posts(20, seed=9).to_csv(tmp_path / "new.csv", index=False)
+    posts(20, seed=9).replace({"bag": {"u": "v"}}, regex=True).to_csv(
+        tmp_path / "new.csv", index=False
+    )
     assert "20 bags read" in cli("test", "--run", run, "--data.path", tmp_path / "new.csv").err
 
 

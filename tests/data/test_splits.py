@@ -105,6 +105,6 @@ def test_ranks_take_equal_steps_and_cover_every_bag():
 @pytest.mark.parametrize("size_of_rare_bags", [1, 300])
 def test_balanced_sampling(size_of_rare_bags):
     bags = random_bags([1, size_of_rare_bags] * 200 + [1] * 1600, n_features=1)
-    bags.truth[400:] = 0
-    drawn = np.concatenate(loader_of(bags, strata=bags.truth).plan())
-    assert bags.truth[drawn].mean() == pytest.approx(0.5, abs=0.04)
+    bags.targets[400:] = 0
+    drawn = np.concatenate(loader_of(bags, strata=bags.targets).plan())
+    assert bags.targets[drawn].mean() == pytest.approx(0.5, abs=0.04)

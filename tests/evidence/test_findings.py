@@ -26,7 +26,7 @@ def writers(n, bags_each, random):
 
 def words_of(table, **options):
     split = TableDataModule(table, group="person", **options).split
-    return findings_in(split(split.corpus, split.truth))
+    return findings_in(split, split.all_bags)
 
 
 def findings_in(split, bags):

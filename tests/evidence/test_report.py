@@ -36,7 +36,7 @@ def reports(encoder, tmp_path_factory):
     new = three(192, 1)
     new.loc[new.index[new["bag"] == 7][0], "text"] = "w1 " * 600 + "I don\u2019t know (needle)"
     model = f"--run={folder}/classes"
-    run("explain", "labelled", new, model, "--data.label=label")
+    run("explain", "labelled", new, model, "--data.label=label", "--data.overlap=allow")
     run("explain", "unlabelled", new.drop(columns="label"), model)
     run("explain", "hidden", new, model, "--hide_text")
     table = people(100, 2).assign(noise=lambda t: t["person"].str[1:].astype(int) * 37 % 11 + 1990)

@@ -81,10 +81,8 @@ def test_pickled_weights_are_refused(copy):
         lightning_mil.load(copy)
 
 
-def test_scoring_training_bags_comes_with_a_warning(copy, posts_csv, cli):
-    assert (
-        "trained on 118 of these bags" in cli("test", "--run", copy, "--data.path", posts_csv).err
-    )
+def test_scoring_training_bags_is_refused(copy, posts_csv, refusal):
+    assert "trained on 118 of these 130" in refusal("test", "--run", copy, "--data.path", posts_csv)
 
 
 def test_predictions_never_replace_the_data(copy, refusal):

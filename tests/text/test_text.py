@@ -111,9 +111,10 @@ def bags_of(texts):
 
 def test_tfidf_equals_scikit_learns():
     train = ["The cat, the hat.", "the cat sat; caf\xe9!", "A hat? CAF\xc9 -- the  cat", "!!!"]
+    train += ["caf\xe9 hat", "he sat"]
     new = ["the cat the cat's hat", "nothing known", "hat the"]
     ours = Words.fit(bags_of([[text] for text in train]))
-    options = {"ngram_range": (1, 2), "sublinear_tf": True, "token_pattern": r"\w+", "min_df": 2}
+    options = {"ngram_range": (1, 2), "sublinear_tf": True, "token_pattern": r"\w+", "min_df": 3}
     theirs = TfidfVectorizer(**options).fit(train)
     assert sorted(ours.terms) == sorted(theirs.vocabulary_)
     expected = theirs.transform(new).toarray()[:, [theirs.vocabulary_[t] for t in ours.terms]]
@@ -122,7 +123,7 @@ def test_tfidf_equals_scikit_learns():
 
 
 def test_accents_count_alike_however_they_are_encoded():
-    assert Words.fit(bags_of([["caf\xe9"], ["cafe\u0301"]])).terms == ["caf\xe9"]
+    assert Words.fit(bags_of([["caf\xe9"], ["cafe\u0301"], ["CAF\xc9"]])).terms == ["caf\xe9"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_accents_count_alike_however_they_are_encoded():
     ],
 )
 def test_texts_without_spaces_share_their_letters_and_pairs(one, other, shared):
-    assert set(Words.fit(bags_of([[one], [other]])).terms) == shared
+    assert set(Words.fit(bags_of([[one], [other], [one]])).terms) == shared
 
 
 @given(
@@ -143,21 +144,21 @@ def test_texts_without_spaces_share_their_letters_and_pairs(one, other, shared):
     )
 )
 def test_character_tfidf_gives_scikit_learns_inner_products(texts):
-    texts = [*texts, "abba", "abba"]
+    texts = [*texts, *["abba"] * 3]
     bags = bags_of([[text] for text in texts])
     ours = Characters.fit(bags).transform(bags)
-    options = {"analyzer": "char_wb", "ngram_range": (3, 5), "sublinear_tf": True, "min_df": 2}
+    options = {"analyzer": "char_wb", "ngram_range": (3, 5), "sublinear_tf": True, "min_df": 3}
     theirs = TfidfVectorizer(**options).fit_transform(texts)
     np.testing.assert_allclose((ours @ ours.T).toarray(), (theirs @ theirs.T).toarray(), atol=1e-5)
 
 
 def test_the_hash_of_a_character_run_never_changes():
-    assert Characters.fit(bags_of([["a"], ["A"]])).terms.tolist() == [3719973275055785077]
+    assert Characters.fit(bags_of([["a"], ["A"], ["a"]])).terms.tolist() == [3719973275055785077]
 
 
 @pytest.mark.parametrize("kind", [Words, Characters])
 def test_instances_share_their_bags_tfidf_exactly(kind):
-    bags = bags_of([["a b a", "b c", "?"], ["c a b"], ["a a", "z"]])
+    bags = bags_of([["a b a", "b c", "?"], ["c a b"], ["a a b", "z"]])
     vocabulary = kind.fit(bags)
     shares = vocabulary.shares(bags, np.eye(len(vocabulary.idf)))
     np.testing.assert_allclose(bags.sums(shares), vocabulary.transform(bags).toarray(), atol=1e-6)
