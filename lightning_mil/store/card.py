@@ -4,6 +4,7 @@ import html
 from typing import Any
 
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.target_model import TargetModel
 
 LIMITS = """\
 ## Limits
@@ -25,6 +26,11 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
         "Encoder": model.schema.encoder.name if model.schema.encoder else "none",
         "Blended with": ", ".join(model.first.blend.parts) or "none",
         **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
+        **{
+            f"Added to the logits to choose a {m.target.name}": _shift(m)
+            for m in model
+            if m.target.labels
+        },
         "Covariates": ", ".join(model.schema.table.get("covariates") or []) or "none",
         "Seed": model.seed,
     }
@@ -42,3 +48,8 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
             lines.append("<tr><td>{}</td><td>{}</td></tr>".format(*cells))
         lines += ["</table>", ""]
     return "\n".join([*lines, LIMITS])
+
+
+def _shift(model: TargetModel) -> str:
+    shifts = zip(model.target.labels, model.decision_shift(is_controlled=True), strict=True)
+    return ", ".join(f"{label} {shift:+.3f}" for label, shift in shifts)
