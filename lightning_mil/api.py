@@ -15,6 +15,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data import BagDataModule, TableDataModule
+from lightning_mil.data.adapting import table_arguments, with_table_options
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.given import corpus_of, covariates_of
@@ -87,7 +88,8 @@ class Predictor:
     on features and texts, it is a list of ``(text, vector)`` pairs. A DataFrame with the columns
     of the training table is a bag for any model.
 
-    ``covariates`` is a DataFrame, or a dict of lists, with one row for each bag.
+    ``covariates`` is a DataFrame, or a dict of lists, with one row for each bag. A model that
+    reads covariates needs them, unless an empty list asks for a prediction from the texts alone.
     """
 
     def __init__(self, model: BagModel, encoder: Encoder | None) -> None:
@@ -157,9 +159,9 @@ class Predictor:
         ``columns`` are arguments of ``TableDataModule``, where the training table's differ.
         """
         schema = self._model.schema
-        unused = dict.fromkeys(("label", "classes", "group", "covariates"))
-        settings: dict[str, Any] = schema.table | unused | settings_of_streams(schema) | columns
-        data = TableDataModule(table, **settings)
+        unused = dict.fromkeys(("label", "classes", "group"))
+        settings: dict[str, Any] = table_arguments(schema) | unused | settings_of_streams(schema)
+        data = with_table_options(TableDataModule(table, **settings | columns), schema, ())
         embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
         folder = None if state is None else Path(state).expanduser()
         return review_queue(self._model.only, data.pieces(), embed, folder)
@@ -176,7 +178,9 @@ class Predictor:
     def _checked(self, bags: list[Any], covariates: Any) -> BagSet:
         embedded, table = self._read(bags)[1], self._model.schema.table
         cells = covariates_of(bags, covariates, table)
-        if N_TEXTS in (table.get("covariates") or []):
+        if N_TEXTS in (table.get("covariates") or []) and not (
+            isinstance(covariates, list) and not covariates
+        ):
             cells.setdefault(N_TEXTS, embedded.sizes.astype(str).astype(object))
         cautions_about(self._model, embedded := replace(embedded, covariates=cells))
         return embedded

@@ -1,20 +1,19 @@
 """Covariates as typed, and as columns of numbers for a regression."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import NO_NUMBER, UNCLEAR_MARK, as_number, unclear_number
+from lightning_mil.io.cells import NO_NUMBER, as_number
 from lightning_mil.io.labels import label_key
 
 N_TEXTS = "n_texts"  # a covariate that needs no column
 FEW_VALUES = 7  # a number with no more than this is as free as a category
 PIECES, BAGS_A_PIECE = (4, 10), 40
 MOST_CATEGORIES = 100
-NOT_GIVEN = {"", *NO_NUMBER} - {"none"}  # among words, none is an answer
 
 
 @dataclass(frozen=True)
@@ -30,26 +29,24 @@ class Covariate:
     median: float = 0.0
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[str] | np.ndarray) -> "Covariate":
-        counts = Counter(key for key in map(label_key, cells) if key not in NOT_GIVEN)
-        words = [key for key in counts if as_number(key) is None and key != "none"]
-        if not counts.keys() - {"none"} and len(set(cells)) < 2:
+    def of(cls, name: str, cells: np.ndarray | pd.Categorical) -> "Covariate":
+        keys = set(map(label_key, set(cells))) - {""}
+        is_number = not isinstance(cells, pd.Categorical)
+        if not keys - (NO_NUMBER if is_number else set()):
             raise InputError(f"The covariate {name!r} has no values.")
-        if not words and counts.keys() - {"none"}:
+        if is_number:
             values = _numbers(name, cells)
             distinct = np.unique(values := values[~np.isnan(values)])
             n_pieces = np.clip(len(values) // BAGS_A_PIECE, *PIECES)
             spaced = np.quantile(values, np.linspace(0, 1, n_pieces + 1))
             knots = distinct if len(distinct) <= FEW_VALUES else spaced
             return cls(name, (), np.unique(knots).tolist(), float(np.median(values)))
-        if len(counts) - len(words) > max(FEW_VALUES, len(words)):
-            raise _no_number(name, words[0])
-        if len(counts) > MOST_CATEGORIES:
+        if len(keys) > MOST_CATEGORIES:
             raise InputError(
-                f"The covariate {name!r} has {len(counts):,} categories, and the limit is "
+                f"The covariate {name!r} has {len(keys):,} categories, and the limit is "
                 f"{MOST_CATEGORIES}. If it is an id, name it in --data.group."
             )
-        return cls(name, sorted(counts))
+        return cls(name, sorted(keys))
 
     def columns(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``(bags, columns)`` from 0 to 1, and which bags have a value."""
@@ -68,13 +65,9 @@ class Covariate:
 def categorical(cells: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Those covariates that part people into subgroups."""
     return {
-        name: own
+        name: np.asarray(own, dtype=object)
         for name, own in cells.items()
-        if name != N_TEXTS
-        and (
-            len(set(own)) <= FEW_VALUES
-            or sum(as_number(c) is None for c in set(own)) > len(set(own)) / 2
-        )
+        if name != N_TEXTS and (isinstance(own, pd.Categorical) or len(set(own)) <= FEW_VALUES)
     }
 
 
@@ -84,17 +77,11 @@ def design(covariates: Sequence[Covariate], cells: Mapping[str, np.ndarray]) -> 
     return np.hstack([np.column_stack([columns, ~known]) for columns, known in parts])
 
 
-def _numbers(name: str, cells: Sequence[str] | np.ndarray) -> np.ndarray:
-    if (place := unclear_number(list(cells))) is not None:
-        raise InputError(f"{cells[place]!r} in the covariate {name!r} {UNCLEAR_MARK}")
+def _numbers(name: str, cells: np.ndarray | pd.Categorical) -> np.ndarray:
     for cell in set(cells):
         if as_number(cell) is None and label_key(cell) not in {"", *NO_NUMBER}:
-            raise _no_number(name, cell)
+            raise InputError(
+                f"The covariate {name!r} holds numbers, and also {cell[:40]!r}. If that means no "
+                "answer, name it in --data.missing."
+            )
     return np.array([as_number(cell) for cell in cells], dtype=float)
-
-
-def _no_number(name: str, cell: str) -> InputError:
-    return InputError(
-        f"The covariate {name!r} holds numbers, and also {cell[:40]!r}. If that means no answer, "
-        "name it in --data.missing."
-    )

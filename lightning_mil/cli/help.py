@@ -19,7 +19,7 @@ TRAINING: tuple[str, ...] = (
     "data.group",
     "data.target",
 )
-TRAINING += ("data.covariates", "data.encoder", "config")
+TRAINING += ("data.covariates", "data.types", "data.missing", "data.encoder", "config")
 NEW_TABLE = ("data.path", "data.bag", "data.text")
 RUN = ("run", "allow")
 
@@ -134,6 +134,8 @@ COMMON = {
     "data.group": "The column of what must not cross a split, such as the person.",
     "data.target": "classes, median or regression.",
     "data.covariates": "Columns to control for.",
+    "data.types": "What columns hold, where in doubt: '{site: category, income: number}'.",
+    "data.missing": "Codes for no answer: '[-99]', or '{health: [9]}' for one column.",
     "data.context": "The column of contexts.",
     "data.encoder": "A transformers model's name or folder.",
     "data.time": "The column of turn numbers or dates, which orders each bag.",

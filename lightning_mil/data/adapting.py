@@ -7,6 +7,7 @@ from typing import Any
 from lightning_mil.data.assembly import as_list
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.io.cells import fold_name
+from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Targets
 from lightning_mil.text.transformer import DEFAULT_ENCODER
@@ -18,7 +19,7 @@ ENCODER_DEFAULTS = {
     "max_length": None,
     "static": False,
 }
-OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, and a table may lack them
+OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, not the user
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)
 
 
@@ -38,7 +39,16 @@ def with_table_options(data: BagDataModule, schema: Schema, names: Iterable[str]
         if schema.table.get(name) is not None
         and getattr(data, name, True) is (False if name == "sentences" else None)
     }
-    return data.with_options(**taken, optional_columns=data.optional_columns.union(taken))
+    data = data.with_options(**taken, optional_columns=data.optional_columns.union(taken))
+    types, read = ColumnTypes.of(schema.table.get(COLUMN_TYPES, {})), vars(data).get("corpus")
+    if read and read.column_types == types:  # the model's own table is not read again
+        return data
+    return data.with_options(trained_types=types)
+
+
+def table_arguments(schema: Schema) -> dict[str, Any]:
+    """Those of ``TableDataModule``. ``with_table_options`` adds the types of the columns."""
+    return {name: value for name, value in schema.table.items() if name != COLUMN_TYPES}
 
 
 def with_encoder_of(data: BagDataModule, schema: Schema) -> BagDataModule:

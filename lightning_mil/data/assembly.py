@@ -92,8 +92,9 @@ def assemble(
     codes = np.full(len(ids), -1)
     codes[named], bag_ids = pd.factorize(ids[named])
     bags = _describe_bags(table, own, codes, bag_ids)
+    named = named[~np.isin(named, [*table.dropped])]
 
-    names = _feature_columns(table, features, taken)
+    names = feature_columns(table, features, taken)
     if names:
         instances = pd.DataFrame({"at": named})
         if columns.text:
@@ -204,11 +205,14 @@ def _read_texts(
     return pd.DataFrame(rows, columns=["at", "text", "start", "end"])
 
 
-def _feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:
+def feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:
     free = [name for name in table.columns if name not in taken]
     names: list[str] = []
+    by_fold: dict[str, list[str]] = {}
+    for name in free:
+        by_fold.setdefault(fold_name(name), []).append(name)
     for pattern in patterns:
-        exact = [name for name in free if fold_name(name) == fold_name(pattern)]
+        exact = by_fold.get(fold_name(pattern), [])
         matches = exact or [n for n in free if fnmatch.fnmatchcase(n.lower(), pattern.lower())]
         if not matches:
             raise InputError(f"{table.source} has no column {pattern!r}. {suggest(pattern, free)}")
@@ -222,7 +226,7 @@ def _read_features(table: Table, names: list[str]) -> np.ndarray:
 
 def _read_feature(table: Table, name: str) -> np.ndarray:
     """A column of numbers, or of whole vectors."""
-    cells = cells_or_lists(table, name)
+    cells = [None] if table.holds_numbers(name) else cells_or_lists(table, name)
     if not isinstance(cells[0], LISTS):
         return table.numbers(name)
     vectors = np.empty((len(cells), len(cells[0])), dtype=np.float32)

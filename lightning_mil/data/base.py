@@ -15,13 +15,15 @@ from lightning_mil.bags import BagSet
 from lightning_mil.data.assembly import Names, as_list
 from lightning_mil.data.copies import with_copies_grouped
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import FeatureOptions, cache_folder
+from lightning_mil.data.declared import is_among
+from lightning_mil.data.embedding import FeatureOptions, cache_folder, for_language_of
 from lightning_mil.data.groups import UNUSED, Overlap, with_groups_linked
 from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
+from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.io.folders import files_of
 from lightning_mil.options import check_options, refuse_ignored
 from lightning_mil.schema import EncoderChoice, TokenPooling
@@ -47,7 +49,8 @@ class BagDataModule(LightningDataModule):
     its model needs, and on a ``DataView`` of that.
 
     Args:
-        encoder: A transformers model's name or folder, or the folder of a trained ConvNet.
+        encoder: A transformers model's name or folder, or the folder of a trained ConvNet. The
+            default gives way to a multilingual one for texts that are not English.
         token_pooling: Use the mean of a text's tokens, the first or the last. By default, what a
             sentence-transformers model does itself, with its prompt and layers, or else the mean.
         max_length: The most tokens read of a text. By default, the model's own limit.
@@ -60,6 +63,9 @@ class BagDataModule(LightningDataModule):
         classes: A list keeps only those classes, in that order. For a numeric target it is a scale,
             whose steps count from 1. A mapping renames, merges or, with null, leaves labels out.
         covariates: Columns of numbers or categories to control for. n_texts needs no column.
+            A bag that lacks one takes its person's value, or else is left out.
+        as_typed: Columns that are taken just as they are, such as one in which -99 is real. None of
+            their cells is questioned, mended or filled in.
         min_words: Leave bags with fewer words out of training and testing.
         min_texts: Leave smaller bags out of training and testing.
         max_texts: Keep only the first so many texts of a bag.
@@ -77,6 +83,7 @@ class BagDataModule(LightningDataModule):
     held_out: tuple[str, ...] = ("val", "test")  # bags of any other split join the last of these
     needs_labels = trains_on_verdicts = True
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
+    trained_types: ColumnTypes | None = None  # those of the model that is to read this data
 
     def __init__(
         self,
@@ -98,11 +105,13 @@ class BagDataModule(LightningDataModule):
         static: bool = False,
         precision: Precision = "fastest",
         overlap: Overlap = "group",
+        as_typed: list[str] | str | None = None,
     ) -> None:
         super().__init__()
         check_options(BagDataModule, locals())
         choice = EncoderChoice(full_name(encoder), token_pooling, max_length, static=static)
-        self.embedding = FeatureOptions(choice, precision, cache_folder(cache_dir))
+        self.given_embedding = FeatureOptions(choice, precision, cache_folder(cache_dir))
+        self.as_typed = as_list(as_typed)
         self.target, self.bins, self.classes, self.min_words = target, bins, classes, min_words
         self.covariates = covariates.split(",") if isinstance(covariates, str) else covariates
         labels = {fold_name(outcome.name) for outcome in self.outcomes}
@@ -139,8 +148,11 @@ class BagDataModule(LightningDataModule):
             self.refuse_encoder_options("the table has its own features")
 
     def refuse_encoder_options(self, reason: str) -> None:
-        choice = self.embedding.encoder
-        values = vars(choice) | {"encoder": choice.name, "precision": self.embedding.precision}
+        choice = self.given_embedding.encoder
+        values = vars(choice) | {
+            "encoder": choice.name,
+            "precision": self.given_embedding.precision,
+        }
         refuse_ignored("data", BagDataModule, values, dict.fromkeys(ENCODER_OPTIONS, reason))
 
     def table_settings(self) -> dict[str, Any]:
@@ -148,6 +160,10 @@ class BagDataModule(LightningDataModule):
         classes = self.classes if len(self.outcomes) > 1 else self.outcomes[0].classes
         settings = {"max_texts": self.max_texts, "classes": classes, "covariates": self.covariates}
         return dict(json.loads(json.dumps(settings)))
+
+    def ignores(self, column: str) -> bool:
+        """Whether the user has said that it plays no part."""
+        return False
 
     def sources(self) -> list[Path]:
         """The files that it reads."""
@@ -175,6 +191,14 @@ class BagDataModule(LightningDataModule):
         is_optional = not self.needs_labels or "covariates" in self.optional_columns
         return corpus.with_covariates(as_list(self.covariates), is_optional)
 
+    @cached_property
+    def embedding(self) -> FeatureOptions:
+        """As given, but texts that are not English get the multilingual encoder by default."""
+        given = self.given_embedding
+        if given.encoder.name != DEFAULT_ENCODER or self.trained_types is not None:
+            return given
+        return for_language_of(self.corpus, given)
+
     def pieces(self) -> Iterator[Corpus]:
         """All bags, a part at a time if the source is large and allows it."""
         yield self.corpus
@@ -182,7 +206,10 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def labelled(self) -> Corpus:
         """The bags that can be trained or tested on."""
-        return labelled_part(self.corpus, self.outcomes, self.min_texts, self.min_words)
+        corpus = self.corpus
+        as_typed = [*self.as_typed, *(n for n, own in corpus.column_types.items() if own.as_typed)]
+        needed = [name for name in corpus.columns("covariate") if not is_among(name, as_typed)]
+        return labelled_part(corpus, self.outcomes, self.min_texts, self.min_words, needed)
 
     @cached_property
     def grouped(self) -> Corpus:
@@ -195,7 +222,8 @@ class BagDataModule(LightningDataModule):
     def split(self) -> SplitCorpus:
         """Check the labels and split the bags. This embeds nothing."""
         for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
-            outcome.require_listed(labels)
+            if self.trained_types is None:  # a later table may lack a class
+                outcome.require_listed(labels)
         split = SplitCorpus.of(self.grouped, self.outcomes, self.seed, self.folds, self.fold)
         kept = ("train", *self.held_out)
         unused = (UNUSED,) if self.held_out else ()

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ import torch
 from lightning_mil.bags import BagSet, offsets_of, take_ranges
 from lightning_mil.covariates import N_TEXTS
 from lightning_mil.errors import InputError
+from lightning_mil.io.cells import as_number
+from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.text.cache import text_keys
 
 
@@ -36,7 +39,7 @@ class Corpus:
     features: np.ndarray | None = None
     feature_names: tuple[str, ...] = ()
     notes: Counter[str] = field(default_factory=Counter)
-    day_first: bool | None = None  # how its dates were read
+    column_types: ColumnTypes = field(default_factory=ColumnTypes)
 
     def __len__(self) -> int:
         return len(self.bags)
@@ -45,6 +48,17 @@ class Corpus:
         """The bags' columns of a role that there may be several of, by name."""
         found = (name for name in self.bags if name.startswith(f"{role}:"))
         return {name.partition(":")[2]: self.bags[name].to_numpy(object) for name in found}
+
+    @property
+    def covariates(self) -> dict[str, Any]:
+        """Those of categories are ``pd.Categorical``, also where the categories are numbered."""
+        cells: dict[str, Any] = self.columns("covariate")
+        for name, own in cells.items():
+            column = self.column_types.find(name)
+            has_words = (as_number(cell) is None for cell in set(own) - {""})
+            if column.kind == "category" if column else any(has_words):
+                cells[name] = pd.Categorical(own)
+        return cells
 
     @property
     def owners(self) -> np.ndarray:
@@ -109,7 +123,7 @@ class Corpus:
             ids=bags["bag"].to_numpy(object),
             groups=bags["group"].to_numpy(object),
             people=bags["person"].to_numpy(object) if "person" in bags else None,
-            covariates=self.columns("covariate"),
+            covariates=self.covariates,
         )
 
     def with_covariates(self, names: list[str], are_optional: bool) -> "Corpus":

@@ -19,6 +19,7 @@ from lightning_mil.io.notices import notice
 from lightning_mil.schema import EncoderChoice, Schema
 from lightning_mil.text.cache import TEXTS_PER_WRITE, FeatureCache, release_pages
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.languages import are_foreign
 from lightning_mil.text.lazy_features import LazyFeatures
 from lightning_mil.text.loading import Precision, dtype_for, load_encoder
 from lightning_mil.text.static import StaticEncoder
@@ -27,6 +28,7 @@ from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 log = logging.getLogger(__name__)
 SHARE_OF_GPU_MEMORY = 0.25
 LARGE_CORPUS = 400_000  # texts
+FEWEST_TO_JUDGE = 20  # texts, to say what language a table is in
 LONG_JOB, LONG_BAG = 30_000, 30  # texts
 SKIM_HINT = "A model that is fitted with --config methods/skim embeds only those that it selects."
 
@@ -110,15 +112,36 @@ def _with_transformer(
     )
 
 
-def check_script(corpus: Corpus, encoder: Encoder) -> None:
+def _sample(corpus: Corpus) -> list[str]:
     assert corpus.texts is not None
-    sample = corpus.texts.take(np.arange(0, len(corpus.texts), len(corpus.texts) // 500 + 1))
-    if script := encoder.unread_script(sample.to_pylist()):
-        notice(
-            corpus.notes,
-            f"Many texts are in a script that the encoder can hardly read ({script}). Try "
-            f"--data.encoder {MULTILINGUAL_ENCODER}.",
+    return list(
+        corpus.texts.take(np.arange(0, len(corpus.texts), len(corpus.texts) // 500 + 1)).to_pylist()
+    )
+
+
+def _has_texts_as_typed(corpus: Corpus) -> bool:
+    return any(column.as_typed for column in corpus.column_types.of_kind("text"))
+
+
+def for_language_of(corpus: Corpus, english: FeatureOptions) -> FeatureOptions:
+    has_choice = corpus.texts is not None and corpus.features is None
+    if not (has_choice and not _has_texts_as_typed(corpus) and are_foreign(_sample(corpus))):
+        return english
+    what = f"texts, many of them not English, read with {MULTILINGUAL_ENCODER}"
+    corpus.notes[what] = len(corpus.instances)
+    return replace(english, encoder=replace(english.encoder, name=MULTILINGUAL_ENCODER))
+
+
+def check_script(corpus: Corpus, encoder: Encoder) -> None:
+    if not (script := encoder.unread_script(sample := _sample(corpus))):
+        return
+    cause = f"Many texts are in a script that the encoder can hardly read ({script})."
+    if len(sample) >= FEWEST_TO_JUDGE and not _has_texts_as_typed(corpus):
+        raise InputError(
+            f"{cause} Train with --data.encoder {MULTILINGUAL_ENCODER} or, to go on with this one, "
+            "name the column of texts in --data.as_typed."
         )
+    notice(corpus.notes, f"{cause} {MULTILINGUAL_ENCODER} can.")
 
 
 def in_models_order(schema: Schema | None, corpus: Corpus, bags: BagSet) -> BagSet:

@@ -1,5 +1,6 @@
 """Bags that are given as Python lists."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -7,11 +8,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data.assembly import LISTS, Columns, assemble
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.tidying import tidy
+from lightning_mil.data.covariate_checks import refuse_blanks
+from lightning_mil.data.deciding import Survey, decide
+from lightning_mil.data.declared import Declared, Role
+from lightning_mil.data.tidying import tidy, tidy_features
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
+from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.io.readers import read_table
 
 
@@ -41,24 +47,51 @@ def corpus_of(
     cells |= {role: [values[owner] for owner in owners] for role, values in of_bags.items()}
     table = Table("the input", cells, [row for bag in bags for row in range(len(bag))])
     columns = Columns("bag", table.find("text"), **{role: role for role in of_bags})
+    declared = _declared(settings) if settings else Declared()
+    types = _tidy(table, {"text": "text"}, declared)
     corpus = assemble(table, columns, ["vector"] if has_features else [], sentences)
+    corpus = replace(corpus, column_types=types)
     if empty := set(range(len(bags))) - set(map(int, corpus.bags["bag"])):
         raise InputError(f"Bag {min(empty)} has no text, so nothing can be said of it.")
     return corpus.first_instances(settings["max_texts"]) if settings.get("max_texts") else corpus
 
 
 def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
-    """A model's covariates, from a table with one row a bag, or else from bags that are tables."""
+    """A model's covariates, from a table with one row a bag, or else from bags that are tables.
+
+    An empty list says that there are none.
+    """
+    names = settings.get("covariates") or []
+    if isinstance(given, list) and not given:
+        return {}
     if given is None:
-        if not all(isinstance(bag, pd.DataFrame) for bag in bags):
-            return {}
-        given = [bag.bfill().iloc[0] for bag in bags]
+        are_tables = all(isinstance(bag, pd.DataFrame) for bag in bags)
+        given = [bag.bfill().iloc[0] if are_tables else {} for bag in bags]
     if len(frame := pd.DataFrame(given)) != len(bags):
         raise InputError(f"Give one row of covariates for each of the {len(bags)} bags.")
     table = read_table(frame.reset_index(drop=True).assign(**{"\0": "no row is empty"}))
-    names = [name for name in settings.get("covariates") or [] if table.find(name)]
-    tidy(table, Columns(covariates=names), settings.get("missing") or [], [])
-    return {name: np.array(table.names(name), dtype=object) for name in names}
+    if lacking := [name for name in names if name != N_TEXTS and not table.find(name)]:
+        raise InputError(
+            f"The model reads the covariates {lacking}. Give them in `covariates`, or give "
+            "`covariates=[]` to predict from the texts alone."
+        )
+    declared = _declared(settings)
+    types = _tidy(table, dict.fromkeys(names, "covariate"), declared)
+    cells = {name: np.array(table.names(name), dtype=object) for name in types}
+    for name, own in cells.items():
+        refuse_blanks(name, int((own == "").sum()), len(own), declared.trained_type(name))
+    return cells
+
+
+def _declared(settings: dict[str, Any]) -> Declared:
+    trained = ColumnTypes.of(settings.get(COLUMN_TYPES, {}))
+    return Declared(missing=settings.get("missing"), trained=trained)
+
+
+def _tidy(table: Table, roles: dict[str, Role], declared: Declared) -> ColumnTypes:
+    (survey := Survey(roles)).add(table)
+    tidy(table, roles, types := decide(survey, declared, [], [table]))
+    return types
 
 
 def holds_vectors(bags: list[Any]) -> bool:
@@ -86,6 +119,7 @@ def _instances(rows: pd.DataFrame, settings: dict[str, Any]) -> list[Any]:
     if not features:
         columns = [table.cells(name) for name in Columns(text=settings.get("text") or "text").texts]
         return [text for texts in zip(*columns, strict=True) for text in texts]
+    tidy_features(table, [*map(table.require, features)], _declared(settings))
     corpus = assemble(
         table,
         Columns(text=[name for name in Columns(text=settings["text"]).texts if table.find(name)]),

@@ -9,16 +9,15 @@ import numpy as np
 import pyarrow.compute as pc
 
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.declared import SPELLINGS
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import NO_NUMBER, as_number, fold_name
 from lightning_mil.io.labels import is_labelled, label_key
-from lightning_mil.io.notices import listed, notice
+from lightning_mil.io.notices import listed
 from lightning_mil.text.words import A_WORD
 
 TargetKind = Literal["classes", "median", "regression"]
 OUR_COLUMNS = ("bag", "group", "n texts", "n bags")
-# YAML turns a bare yes or no into a truth value.
-SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
 @dataclass(frozen=True)
@@ -40,14 +39,24 @@ class Outcome:
         names = self.classes if isinstance(self.classes, list) else []
         return [key for name in names for key in _keys(name)]
 
+    @property
+    def named(self) -> list[str]:
+        """The labels of which ``classes`` says what becomes of them."""
+        return [key for name in self._names for key in _keys(name)]
+
+    @property
+    def _names(self) -> list[Any]:
+        if not isinstance(self.classes, dict):
+            return list(self.classes or [])
+        merged = (old if isinstance(old, list) else [key] for key, old in self.classes.items())
+        return [name for names in merged for name in names]
+
     def recoded(self, labels: Sequence[str], notes: Counter[str]) -> list[str]:
         """The labels under ``classes``. An empty one is left out."""
         if not self.classes:
             return list(labels)
         counts = Counter(label for label in labels if label)
-        new = (
-            self._by_list(counts) if isinstance(self.classes, list) else self._by_map(counts, notes)
-        )
+        new = self._by_list(counts) if isinstance(self.classes, list) else self._by_map(counts)
         for label, count in counts.items():
             if label_key(new[label]) != label_key(label):
                 what = f"read as {new[label]!r}" if new[label] else "left out"
@@ -57,7 +66,7 @@ class Outcome:
     def require_listed(self, labels: Sequence[str]) -> None:
         """A misspelt class would otherwise be left out in silence."""
         found = set(map(label_key, set(labels)))
-        for name in self.classes if isinstance(self.classes, list) and not self.is_numeric else []:
+        for name in [] if self.is_numeric else self._names:
             if not found.intersection(_keys(name)):
                 raise InputError(
                     f"--data.classes names {name!r}, which no bag's {self.name} is. "
@@ -75,15 +84,13 @@ class Outcome:
             )
         return {label: str(places.get(label_key(label), "")) for label in counts}
 
-    def _by_map(self, counts: Counter[str], notes: Counter[str]) -> dict[str, str]:
+    def _by_map(self, counts: Counter[str]) -> dict[str, str]:
         assert isinstance(self.classes, dict)
         found, becomes = set(map(label_key, counts)), dict[str, str]()
         for left, right in self.classes.items():
             olds, new = (right, left) if isinstance(right, list) else ([left], right)
             spelt = next((key for key in _keys(new) if key in found), None)
             for old in olds:
-                if not found.intersection(_keys(old)):
-                    notice(notes, f"--data.classes names {old!r}, which no bag's {self.name} is.")
                 name = spelt if isinstance(new, bool) and spelt else new
                 becomes |= dict.fromkeys(_keys(old), "" if name is None else str(name))
         return {label: becomes.get(label_key(label), label) for label in counts}
@@ -135,9 +142,17 @@ def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> l
 
 
 def labelled_part(
-    corpus: Corpus, outcomes: Sequence[Outcome], min_texts: int, min_words: int
+    corpus: Corpus,
+    outcomes: Sequence[Outcome],
+    min_texts: int,
+    min_words: int,
+    needed: Sequence[str],
 ) -> Corpus:
-    """The bags that have some label and enough text. A label that counts as none is emptied."""
+    """The bags that have some label and enough text. A label that counts as none is emptied.
+
+    A bag that lacks one of the ``needed`` covariates is left out, or its language could gain over
+    the controls just by guessing that.
+    """
     columns = {}
     for outcome, (name, typed) in zip(outcomes, corpus.labels.items(), strict=True):
         labels = np.array(outcome.recoded(typed, corpus.notes), dtype=object)
@@ -158,6 +173,11 @@ def labelled_part(
         corpus.notes[f"bags of under {min_words} words left out"] = int((kept & ~wordy).sum())
         if not (kept := kept & wordy).any():
             raise InputError(f"No labelled bag has {min_words} or more words.")
+    for name in needed:
+        has_value = (corpus.bags[f"covariate:{name}"] != "").to_numpy()
+        corpus.notes[f"bags without the covariate {name} left out"] = int((kept & ~has_value).sum())
+        if not (kept := kept & has_value).any():
+            raise InputError(f"No labelled bag has a value of the covariate {name!r}.")
     if any((corpus.bags[name] != labels).any() for name, labels in columns.items()):
         corpus = replace(corpus, bags=corpus.bags.assign(**columns))
     return corpus if kept.all() else corpus.subset(np.flatnonzero(kept))

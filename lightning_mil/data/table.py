@@ -15,20 +15,28 @@ from lightning_mil.data.assembly import (
     Columns,
     as_list,
     assemble,
+    feature_columns,
     one_value_a_bag,
     row_ids,
 )
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.covariate_checks import refuse_numbered_categories, with_blanks_filled
+from lightning_mil.data.deciding import ONLY_TIME, Survey, decide
+from lightning_mil.data.declared import Declared, DeclaredKind, Role, is_among
 from lightning_mil.data.groups import notice_unnamed_groups
-from lightning_mil.data.tidying import matching, suspect_codes, tidy
+from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.tidying import read_id, tidy, tidy_features
 from lightning_mil.data.timeline import in_time_order, split_by_time
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import Table
-from lightning_mil.io.notices import notice
+from lightning_mil.io.cells import Table, fold_name
+from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
+from lightning_mil.io.ids import matching
 from lightning_mil.io.pieces import in_pieces
 from lightning_mil.io.readers import read_table
 from lightning_mil.options import check_options, refuse_ignored
+
+SPLIT_ANEW = "To split the bags anew, give --data.types '{split: ignore}'."
 
 
 class TableDataModule(BagDataModule):
@@ -52,13 +60,21 @@ class TableDataModule(BagDataModule):
         witness: A column that is 1 for texts known to carry the label. It is only used to score.
         header: Whether the table has one. If not, its columns are c1, c2 and so on.
         encoding: The file's encoding, if it is not UTF-8, UTF-16 or cp1252.
-        missing: Values that mean no label, such as -99, and placeholders for an id or a text.
+        missing: Values that mean no answer, such as -99: a list for all columns, or a list for
+            each, as in {health: [9]}.
         time: A column of turn numbers, epoch counts or dates, which orders each bag.
         day_first: Whether 03/04/2024 is in April, where the column itself does not show it.
         split_by_time: Train on the people who began first, and test on those who began last.
         instance_label: A mostly empty column of reviewers' verdicts on single texts: 1 or 0, or a
             class. Those in training bags are trained on.
+        types: What columns hold, where their cells leave doubt, as in {site: category}. A
+            decimal_comma is a number like 1.234,5, and a name is an id whose case does not matter.
+            An unused column that only looks like an id takes ignore.
+        time_format: The pattern of the times, in the codes of Python's strptime.
+        sheet: The sheet of a workbook, if several have your columns.
     """
+
+    whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
 
     def __init__(
         self,
@@ -76,11 +92,14 @@ class TableDataModule(BagDataModule):
         witness: str | None = None,
         header: bool = True,
         encoding: str | None = None,
-        missing: list[int | float | str] | int | float | str | None = None,
+        missing: dict[str, Any] | list[Any] | int | float | str | None = None,
         time: str | None = None,
         day_first: bool | None = None,
         split_by_time: bool = False,
         instance_label: str | None = None,
+        types: dict[str, DeclaredKind] | None = None,
+        time_format: str | None = None,
+        sheet: str | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(TableDataModule, locals())
@@ -89,11 +108,8 @@ class TableDataModule(BagDataModule):
         self.group = group
         self.path, self.labels_path, self.sentences = path, labels, sentences
         self.header, self.encoding = header, encoding
-        self.missing = (
-            list(map(str, missing if isinstance(missing, list | tuple) else [missing]))
-            if missing is not None
-            else []
-        )
+        self.missing, self.types, self.time_format = missing, types or {}, time_format
+        self.sheet = sheet
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
@@ -101,13 +117,23 @@ class TableDataModule(BagDataModule):
         self.time, self.day_first, self.split_by_time = time, day_first, split_by_time
 
     def check(self) -> None:
-        reasons = {} if self.time else {"day_first": "--data.time names no column of dates"}
+        reasons = (
+            {"day_first": "--data.time_format says where the day is"} if self.time_format else {}
+        )
+        if not self.time:
+            reasons = dict.fromkeys(
+                ("day_first", "time_format"), "--data.time names no column of dates"
+            )
         if self.features:
             reasons["sentences"] = "each row of features is one instance"
         if self.folds > 1:
             reasons["split_column"] = "folds split the bags anew, also those that it marks as test"
         values = vars(self) | {"split_column": self.columns.split}
         refuse_ignored("data", TableDataModule, values, reasons)
+        if self.folds > 1 and "split" in self.corpus.bags:
+            raise InputError(
+                f"Folds would mix the files that are named train and test. {SPLIT_ANEW}"
+            )
         super().check()
 
     def read(self) -> Corpus:
@@ -120,26 +146,51 @@ class TableDataModule(BagDataModule):
             self.encoding,
             **layout,
             besides=self.labels_path,
+            sheet=self.sheet,
         )
         labels = None
         if self.labels_path is not None:
             labels = read_table(self.labels_path, wanted, encoding=self.encoding)
-        columns = self._present(self.choose_columns(table), [table, *filter(None, [labels])])
-        tidy(table, columns, self.missing, self._numeric)
-        if table.named_split and not columns.split and columns.label:
-            columns = _with_named_split(table, columns)
+        tables = [table, *filter(None, [labels])]
+        columns = self._present(self.choose_columns(table), tables)
+        ignored = [name for each in tables for name in each.columns if self.ignores(name)]
+        taken = {*filter(None, map(table.find, columns.names)), *ignored}
+        features = feature_columns(table, self.features, taken)
+        roles = self._roles(columns)
+        others = [N_TEXTS, "split", *(name for each in tables for name in each.columns)]
+        self._declared.check(roles | dict.fromkeys(features, "feature"), others)
+        types = self._tidy(table, roles)
+        types.update(tidy_features(table, features, self._declared))
+        if table.named_split and columns.label and not (columns.split or self.ignores("split")):
+            columns = self._with_named_split(table, columns)
         if labels:
-            corpus = self._read_with_labels(table, labels, columns)
+            corpus = self._read_with_labels(table, labels, columns, features, types)
         else:
-            corpus = self._assemble(table, columns)
+            corpus = self._assemble(table, columns, features)
+        corpus = with_blanks_filled(replace(corpus, column_types=types), self._declared)
         if columns.time:
-            corpus = in_time_order(corpus, table, columns.time, self.day_first)
+            corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
-        for source in filter(None, (table, labels) if columns.label else ()):
+        for source in tables if columns.label else ():
             ids = source.names(columns.bag) if columns.bag else row_ids(source)
-            notice_unnamed_groups(corpus, source, ids, columns.names)
+            notice_unnamed_groups(corpus, source, ids, [*columns.names, *ignored])
         return corpus
+
+    def ignores(self, column: str) -> bool:
+        return self._declared.kind_of(column) == "ignore"
+
+    @cached_property
+    def split(self) -> SplitCorpus:
+        split, declared = super().split, self._declared
+        guessed = [
+            name
+            for name, column in split.corpus.column_types.items()
+            if name in split.corpus.covariates and column.kind == "number"
+            if not (declared.kind_of(name) or column.as_typed or name == N_TEXTS)
+        ]
+        refuse_numbered_categories(split, guessed if self.trained_types is None else [])
+        return split
 
     @cached_property
     def grouped(self) -> Corpus:
@@ -154,18 +205,39 @@ class TableDataModule(BagDataModule):
         is_plain = self.header and not (
             self.encoding or self.features or self.labels_path is not None
         )
-        tables = None
+        tables, surveys = None, list[Survey]()
+
+        def survey(table: Table) -> None:
+            if not surveys:
+                surveys.append(
+                    Survey(self._roles(self._present(self.choose_columns(table), [table])))
+                )
+            surveys[0].add(table)
+
         if is_plain and isinstance(path, str | Path) and type(self) is TableDataModule:
             tables = in_pieces(
                 Path(path).expanduser(),
                 self._wanted,
                 lambda table: self.choose_columns(table).bag,
                 texts[0],
+                survey,
             )
         if tables is None:
             yield self.corpus
-        for table in tables or ():
-            yield self.with_options(path=table).corpus
+            return
+        types = decide(surveys[0], self._declared, self.outcomes, tables)
+        if surveys[0].may_need_filling(types):  # a person's bags may lie in different pieces
+            yield self.corpus
+            return
+        for table in tables:
+            piece = self.with_options(path=table, whole_types=types, types=self._used_types)
+            if _has_ids(table, self.choose_columns(table).bag, types):
+                yield piece.corpus
+
+    @property
+    def _used_types(self) -> dict[str, DeclaredKind]:
+        """A piece has only the columns that are read."""
+        return {name: kind for name, kind in self.types.items() if kind != "ignore"}
 
     @property
     def _wanted(self) -> list[str]:
@@ -173,8 +245,32 @@ class TableDataModule(BagDataModule):
         return [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
 
     @property
-    def _numeric(self) -> list[str]:
-        return [each.name for each in self.outcomes if each.is_numeric and not each.classes]
+    def _declared(self) -> Declared:
+        options = (self.types, self.missing, self.as_typed, self.time_format, self.day_first)
+        return Declared(*options, self.trained_types)
+
+    def _roles(self, columns: Columns) -> dict[str, Role]:
+        """A column with several roles has the last of them, and its time besides."""
+        numeric = {each.name for each in self.outcomes if each.is_numeric and not each.classes}
+        named: list[tuple[str, Role]] = [
+            *((name, "group") for name in as_list(columns.group)),
+            *((name, "bag") for name in as_list(columns.bag)),
+            *((name, "text") for name in columns.texts),
+            *((name, "score" if name in numeric else "label") for name in as_list(columns.label)),
+            *((name, "covariate") for name in as_list(columns.covariates)),
+        ]
+        roles = dict({fold_name(name): (name, role) for name, role in named}.values())
+        if time := columns.time:
+            roles[time + ONLY_TIME * (fold_name(time) in map(fold_name, roles))] = "time"
+        return roles
+
+    def _tidy(self, table: Table, roles: dict[str, Role]) -> ColumnTypes:
+        types = self.whole_types
+        if types is None:
+            (survey := Survey(roles)).add(table)
+            types = decide(survey, self._declared, self.outcomes, [table])
+        tidy(table, roles, types)
+        return ColumnTypes(types)
 
     def _present(self, columns: Columns, tables: list[Table]) -> Columns:
         """New bags may lack the columns that only training needs, or that only the model names."""
@@ -184,6 +280,12 @@ class TableDataModule(BagDataModule):
 
         covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
         columns = replace(columns, group=self.group, covariates=covariates, time=self.time)
+        if self.trained_types is not None or "covariates" in self.optional_columns:
+            for name in (name for name in covariates if not has(name)):
+                raise InputError(
+                    f"The model reads the covariate {name!r}, and {tables[-1].source} has no such "
+                    "column. Add it, or predict from the texts alone with --data.covariates '[]'."
+                )
         optional = set(self.optional_columns)
         if not self.needs_labels and self.labels_path is None:
             optional |= {*BAG_ROLES, "verdict"}
@@ -198,7 +300,7 @@ class TableDataModule(BagDataModule):
         return replace(self.columns, bag=self.columns.bag or table.find("bag"))
 
     def table_settings(self) -> dict[str, Any]:
-        timed = {"time": self.time, "day_first": self.corpus.day_first} if self.time else {}
+        timed = {"time": self.time} if self.time else {}
         return (
             super().table_settings()
             | timed
@@ -210,27 +312,20 @@ class TableDataModule(BagDataModule):
                 "features": list(self.corpus.feature_names) or None,
                 "sentences": self.sentences,
                 "header": self.header,
-                "missing": self.missing or None,
+                COLUMN_TYPES: self.corpus.column_types.stored(),
             }
         )
 
-    def _assemble(self, table: Table, columns: Columns, elsewhere: Collection[str] = ()) -> Corpus:
-        corpus = assemble(
-            table, columns, self.features, self.sentences, elsewhere, self.embedding.cache_dir
-        )
-        if corpus.features is not None and len(corpus.feature_names) == corpus.features.shape[1]:
-            for name, values in zip(corpus.feature_names, corpus.features.T, strict=True):
-                for code in (
-                    suspect_codes(values) if values.min() <= -9 or values.max() >= 97 else []
-                ):
-                    notice(
-                        corpus.notes,
-                        f"{code:g} in {name!r} looks like a code for no answer, and is read as a "
-                        "number.",
-                    )
-        return corpus
+    def _assemble(
+        self, table: Table, columns: Columns, features: list[str], elsewhere: Collection[str] = ()
+    ) -> Corpus:
+        cache_dir = self.given_embedding.cache_dir
+        return assemble(table, columns, features, self.sentences, elsewhere, cache_dir)
 
-    def _read_with_labels(self, table: Table, labels: Table, columns: Columns) -> Corpus:
+    def _read_with_labels(
+        self, table: Table, labels: Table, columns: Columns, features: list[str], types: ColumnTypes
+    ) -> Corpus:
+        """``types`` gains those of the columns that ``labels`` gives."""
         if not columns.bag:
             raise InputError("Name the column that joins the two tables with --data.bag.")
         joined = {
@@ -238,10 +333,17 @@ class TableDataModule(BagDataModule):
             for role, name in columns.of_bags.items()
             if role.startswith("label") or not table.find(name)
         }
-        tidy(labels, replace(columns, text=None), self.missing, self._numeric)
-        corpus = self._assemble(table, columns, joined)
+        roles = self._roles(replace(columns, text=None, time=None))
+        typed = labels.names(columns.bag)
+        given = self._tidy(
+            labels, {n: r for n, r in roles.items() if n in (columns.bag, *joined.values())}
+        )
+        types.update({name: own for name, own in given.items() if name != columns.bag})
+        corpus = self._assemble(table, columns, features, joined)
         bag_ids = corpus.bags["bag"].to_numpy(object)
         ids = labels.names(columns.bag)
+        if given[columns.bag].kind == "id":  # 1.0 may have been 1 or 01, which is for ``matching``
+            ids = [cell and own for cell, own in zip(ids, typed, strict=True)]
         respelt = matching(list(bag_ids), ids)
         corpus.notes["ids of the labels table joined under another spelling"] = len(respelt)
         codes = pd.Index(bag_ids).get_indexer([respelt.get(cell, cell) for cell in ids])
@@ -254,23 +356,24 @@ class TableDataModule(BagDataModule):
         corpus.notes["rows of the labels table without texts"] = int((codes < 0).sum())
         return corpus
 
-
-def _with_named_split(table: Table, columns: Columns) -> Columns:
-    """Files that are named for training and test keep that split, unless it parts a person."""
-    for name in (*as_list(columns.bag), *as_list(columns.group)):
-        if (
-            table.find(name)
-            and pd.Series(table.cells("split"))
-            .groupby(table.names(name))
-            .nunique()
-            .drop("", errors="ignore")
-            .max()
-            > 1
-        ):
-            notice(
-                table.notes,
-                f"Some of {name!r} are in the files of two splits, so the bags are split anew.",
-            )
+    def _with_named_split(self, table: Table, columns: Columns) -> Columns:
+        """Files that are named for training and test keep that split."""
+        splits, cause = pd.Series(table.cells("split")), None
+        if (splits == "").any():
+            file = table.files[int((splits == "").argmax())]
+            cause = f"{file} is not named for a split, as other files are."
+        for name in filter(table.find, (*as_list(columns.bag), *as_list(columns.group))):
+            n_splits = splits.groupby(table.names(name)).nunique().drop("", errors="ignore")
+            if n_splits.max() > 1 and not cause:
+                cause = f"{n_splits.idxmax()!r} of {name!r} is in the files of two splits."
+        if cause and (self.trained_types is not None or is_among("split", self.as_typed)):
             return columns
-    table.notes["rows whose split is taken from their file's name"] = len(table.rows)
-    return replace(columns, split="split")
+        if cause:
+            raise InputError(f"{table.source}: {cause} {SPLIT_ANEW}")
+        table.notes["rows whose split is taken from their file's name"] = len(table.rows)
+        return replace(columns, split="split")
+
+
+def _has_ids(piece: Table, bag: str | None, types: ColumnTypes) -> bool:
+    """The rows of deleted accounts may fill a piece by themselves."""
+    return not bag or any(read_id(cell, types[bag]) for cell in set(piece.names(bag)))

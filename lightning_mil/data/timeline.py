@@ -6,31 +6,35 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.data.deciding import naming_the_row
 from lightning_mil.data.splits import HELD_OUT_SHARE
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
-from lightning_mil.io.times import read_times
+from lightning_mil.io.column_types import ColumnType
+from lightning_mil.io.times import read_times, time_cells
 
 
-def in_time_order(corpus: Corpus, table: Table, name: str, day_first: bool | None) -> Corpus:
+def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -> Corpus:
     """The file's order decides nothing: rows of one time follow a hash of what they say.
 
     A row that repeats another's bag, time and texts counts once.
     """
     used, first, row_of = np.unique(corpus.instances["at"], return_index=True, return_inverse=True)
-    times = read_times(table, name, used, day_first)
+    typed = np.array(time_cells(table, name), dtype=object)[used]
+    with naming_the_row(name, [table], time_cells, used):
+        times = read_times(typed.tolist(), column)
     within = np.arange(len(row_of)) - first[row_of]  # a row may hold several texts
     keys = np.zeros(len(used), np.int64)
     np.add.at(keys, row_of, corpus.short_keys)
     instances = corpus.instances.assign(
-        time=times.values[row_of],
-        when=np.array(times.typed, dtype=object)[row_of],
+        time=times[row_of],
+        when=typed[row_of],
         tie=keys[row_of] // 2 + within,
     )
     places = instances[["time", "tie"]].assign(bag=corpus.owners)
     kept = places.drop_duplicates().sort_values(["bag", "time", "tie"]).index.to_numpy()
     corpus.notes["texts that were given twice, counted once"] = len(places) - len(kept)
-    return replace(corpus, instances=instances, day_first=times.day_first).with_instances(kept)
+    return replace(corpus, instances=instances).with_instances(kept)
 
 
 def split_by_time(corpus: Corpus) -> Corpus:

@@ -49,8 +49,8 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
         )
     if (controls := model.first.blend.controls) and (lacking := controls.lacking(bags)):
         messages.append(
-            f"The model also reads the covariates {lacking}. These bags lack some of those, so "
-            "they are predicted from their language alone."
+            f"The model also reads the covariates {lacking}. They are not given, so "
+            "these bags are predicted from their language alone."
         )
     for message in messages:
         warnings.warn(message, ModelWarning, stacklevel=3)

@@ -14,11 +14,6 @@ from lightning_mil.errors import InputError, suggest
 
 LONGEST_TEXT = 5_000_000  # characters
 NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,3})?", re.ASCII)
-THOUSANDS_OR_DECIMALS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}[.,]\d{3}")
-UNCLEAR_MARK = (
-    "may have a decimal comma or a thousands separator. Save numbers with a decimal point and no "
-    "separator."
-)
 NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none"}
 
 
@@ -42,17 +37,6 @@ def as_number(text: str) -> float | None:
     """The number in a cell, with a decimal point or comma."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
-
-
-def unclear_number(texts: Sequence[str]) -> int | None:
-    """The place of a number such as 1,234, whose column does not show what its mark means."""
-    with_comma = [text.strip() for text in texts if "," in text]
-    if not with_comma:
-        return None
-    # A cell such as 3,5 shows that commas are decimal here, which puts 1.234 in doubt instead.
-    mark = "," if all(map(THOUSANDS_OR_DECIMALS.fullmatch, with_comma)) else "."
-    in_doubt = (mark in text and THOUSANDS_OR_DECIMALS.fullmatch(text.strip()) for text in texts)
-    return next((place for place, doubt in enumerate(in_doubt) if doubt), None)
 
 
 class LazyColumns(dict[str, Any]):
@@ -94,6 +78,8 @@ class Table:
     lacking: dict[str, str] = field(default_factory=dict)  # columns, and a file without each
     value_labels: dict[str, dict[Any, str]] = field(default_factory=dict)  # as Stata has them
     named_split: bool = False  # whether the column "split" comes from the files' names
+    dropped: set[int] = field(default_factory=set)  # the places of rows that give no instance
+    parsed: set[str] = field(default_factory=set)  # columns whose printed lists have been read
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name."""
@@ -143,17 +129,26 @@ class Table:
             names.append(self.mend(as_text(cell).strip()))
         return names
 
+    def drop(self, places: Iterable[int], why: str) -> None:
+        new = set(places) - self.dropped
+        self.dropped |= new
+        self.notes[why] += len(new)
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether the file itself stores the column as numbers."""
+        kind = getattr(self.columns[self.require(name)], "type", pa.null())
+        return bool(
+            pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+        )
+
     def numbers(self, name: str) -> np.ndarray:
         """A column in which every cell must be a finite number."""
-        column = self.columns[self.require(name)]
-        kind = getattr(column, "type", pa.null())
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        if self.holds_numbers(name):
+            column = self.columns[self.require(name)]
             values = np.asarray(column.cast(pa.float64(), safe=False))
         else:
             truth = {"true": "1", "false": "0"}
             texts = [as_text(cell) for cell in self.cells(name)]
-            if (index := unclear_number(texts)) is not None:
-                raise self.error(index, f"{texts[index]!r} in {name!r} {UNCLEAR_MARK}")
             values = np.array([as_number(truth.get(t.lower(), t)) for t in texts], dtype=float)
         if not np.isfinite(values).all():
             index = int(np.argmin(np.isfinite(values)))

@@ -4,17 +4,24 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-from bs4.dammit import EncodingDetector
+from bs4 import UnicodeDammit
 
 from lightning_mil.errors import InputError
+from lightning_mil.io.mojibake import TELLING
 
 LONGEST_LINE = 128 << 20  # bytes
 LOST = "\N{REPLACEMENT CHARACTER}"
+# What other encodings look like as cp1252: runs of accented letters, or signs inside words.
+NOT_WESTERN = re.compile(
+    "[^\0-\x7f\xa0\u2013\u2014\u2018\u2019\u201c\u201d\u2022\u2026]{5}"
+    "|[a-z][\xb1\xb3\xb6\xb9\xbc\xbf\xd5\u017d\u0178][a-z]|" + TELLING.pattern
+)
 
 
 def _only_member(path: Path) -> IO[bytes]:
@@ -69,21 +76,21 @@ class Decoded(NamedTuple):
 def decode(path: Path, encoding: str | None) -> Decoded:
     """In the stated encoding, or else that of a byte-order mark, or else UTF-8 or cp1252."""
     data = read_bytes(path)
-    chosen = encoding or EncodingDetector.strip_byte_order_mark(data)[1] or _unmarked(data)
-    try:
-        text = data.decode(chosen, "replace").removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"There is no encoding {chosen!r}. Try utf-8, cp1252 or utf-16.") from None
-    n_lost = text.count(LOST) - data.count(LOST.encode())
-    if not encoding and ((chosen == "cp1252" and n_lost) or text.count("\0") > len(text) / 10):
-        raise InputError(f"{path} is not text in a known encoding. Name it with --data.encoding.")
-    return Decoded(text, chosen, max(n_lost, 0))
-
-
-def _unmarked(data: bytes) -> str:
-    """cp1252 only if most of what lies beyond ASCII is not UTF-8, so that one bad byte is local."""
-    text = data.decode(errors="replace")
-    n_bad = text.count(LOST) - data.count(LOST.encode())
-    n_sound = len(text) - len(text.encode("ascii", "ignore")) - n_bad
-    n_emoji = data.count(b"\xf0\x9f")  # whole or cut, these begin as no cp1252 text does
-    return "cp1252" if n_bad > n_sound + n_emoji else "utf-8"
+    if encoding:
+        try:
+            text = data.decode(encoding, "replace").removeprefix("\ufeff")
+        except LookupError:
+            raise InputError(
+                f"There is no encoding {encoding!r}. Try utf-8, cp1252 or utf-16."
+            ) from None
+        return Decoded(text, encoding, max(text.count(LOST) - data.count(LOST.encode()), 0))
+    read = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
+    text, found = read.unicode_markup or "", read.original_encoding or "utf-8"
+    odd = None if found.startswith("utf") else NOT_WESTERN.search(text)
+    if odd or found == "latin-1" or text.count("\0") > len(text) / 10:
+        line = f", line {text.count(chr(10), 0, odd.start()) + 1}," if odd else ""
+        raise InputError(
+            f"{path}{line} is not text in UTF-8 or cp1252. Name its encoding with --data.encoding. "
+            "With utf-8, any stray bytes are replaced."
+        )
+    return Decoded(text, found, 0)

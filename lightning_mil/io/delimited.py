@@ -14,6 +14,7 @@ from lightning_mil.io.cells import LONGEST_TEXT, Table, as_text, fold_name
 SEPARATORS = ",\t;|"
 LINES_TO_SEARCH = 50
 QUOTED_NAMES = re.compile(r'"[^"]+"( "[^"]+")+\s*')  # as R's write.table separates them
+STATED_SEPARATOR = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)  # Excel's
 # Stands in for a carriage return that is part of a text. No decoded file can hold it.
 LONE_RETURN = "\udc0d"
 
@@ -28,9 +29,12 @@ def read_delimited(
     first_ending = re.search(r"\r\n?|\n", text)
     if first_ending and first_ending[0] != "\r":
         text = re.sub(r"\r(?!\r?\n|\Z)", LONE_RETURN, text)  # pandas writes these unquoted
+    if stated := STATED_SEPARATOR.match(text):
+        text = text[stated.end() :]  # a spreadsheet does not show that line as a row
     head = list(islice(io.StringIO(text[: 1 << 20], newline=""), LINES_TO_SEARCH))
     separator = max(SEPARATORS, key=lambda mark: _header_fit(head, mark, wanted, header))
     separator = " " if head and QUOTED_NAMES.fullmatch(head[0]) else separator
+    separator = stated[1] if stated else separator
     # Spaces after separators are layout only if the header has them too. Else they are text.
     top = max(head, key=lambda line: _n_named(line.split(separator), wanted), default="")
     rows = _parse(source, text, separator, 0 < top.count(separator) == top.count(f"{separator} "))

@@ -63,8 +63,9 @@ def write_in_parts(path: Path, parts: Iterable[pd.DataFrame]) -> None:
                 writer.write_table(part)
                 continue
             safe = table.copy()
-            for column in table.select_dtypes(include=["object", "string"]):
+            for column in table.select_dtypes(include=["object", "string", "category"]):
                 safe[column] = as_spreadsheet_text(table[column])
+            safe.columns = pd.Index(as_spreadsheet_text(pd.Series(table.columns)))
             # Only with this line ending does the csv module quote a lone carriage return.
             ending = csv.excel.lineterminator
             safe.to_csv(partial, mode="a", header=not number, index=False, lineterminator=ending)

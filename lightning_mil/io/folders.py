@@ -133,10 +133,10 @@ def _partition(name: Path) -> dict[str, Any]:
 
 
 def _add_split(table: Table, sizes: Sequence[tuple[Path, int]]) -> None:
-    """Only if every file is named for a split, and there are both training and test files."""
+    """Only if there are both training and test files. Any other file's split is empty."""
     found = [SPLIT_WORD.search(name.as_posix().lower()) for name, _ in sizes]
-    splits = [("train", "test", "val")[(match.lastindex or 1) - 1] for match in found if match]
-    if len(splits) == len(sizes) and {"train", "test"} <= set(splits) and not table.find("split"):
+    splits = [("train", "test", "val")[(m.lastindex or 1) - 1] if m else "" for m in found]
+    if {"train", "test"} <= set(splits) and not table.find("split"):
         table.columns["split"] = [
             s for s, (_, size) in zip(splits, sizes, strict=True) for _ in range(size)
         ]

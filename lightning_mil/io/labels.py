@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import NO_NUMBER, UNCLEAR_MARK, as_number, unclear_number
+from lightning_mil.io.cells import NO_NUMBER, as_number
 
 YES_OR_NO = dict.fromkeys(("1", "true", "yes", "y"), True)
 YES_OR_NO |= dict.fromkeys(("0", "false", "no", "n"), False)
@@ -31,8 +31,6 @@ def is_labelled(labels: Sequence[str], numeric: bool) -> np.ndarray:
 
 def label_values(labels: Sequence[str]) -> np.ndarray:
     """Labels that must be numbers."""
-    if (place := unclear_number(labels)) is not None:
-        raise InputError(f"The score {labels[place]!r} {UNCLEAR_MARK}")
     values = np.array([as_number(label) for label in labels], dtype=float)
     if not np.isfinite(values).all():
         odd = labels[int(np.argmin(np.isfinite(values)))]

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 from lightning_mil.io.cells import Table
-from lightning_mil.io.notices import listed, notice
 
 # A quoted text or a bare value, and the gap before the next where NumPy leaves the comma out.
 # The closing quote is optional, or each stray quote would be followed to the cell's end.
@@ -18,7 +17,9 @@ ITEM = re.compile(
 
 def cells_or_lists(table: Table, name: str) -> list[Any]:
     """A column's cells, as lists if most of them are printed lists."""
-    cells = table.cells(name)
+    if table.require(name) in table.parsed:
+        return table.cells(name)
+    cells = [*map(_joined, table.cells(name))]
     n_filled = sum(cell is not None and not (isinstance(cell, str) and not cell) for cell in cells)
     bracketed = [isinstance(cell, str) and cell.strip()[:1] == "[" for cell in cells]
     if 2 * sum(bracketed) <= n_filled:
@@ -37,18 +38,21 @@ def cells_or_lists(table: Table, name: str) -> list[Any]:
     for index in odd:
         if re.match(r"""\s*\[\s*['"\d]""", str(cells[index])):
             raise table.error(index, f"the list in {name!r} is broken, or was cut short.")
-    rows = listed(table.rows[index] for index in odd)
-    notice(
-        table.notes,
-        f"{name!r} holds lists, but not in row {rows}. Each of those is read as one item.",
-        len(odd),
-    )
+    table.notes[f"cells of {name!r} that are no list, each read as one item"] += len(odd)
     for index, items in enumerate(parsed):
         if ... in items:
             cause = f"the list in {name!r} was shortened with ... when it was saved."
             raise table.error(index, f"{cause} Save the table as Parquet or JSON Lines.")
     table.notes["cells read as lists"] += len(cells)
     return parsed
+
+
+def _joined(cell: Any) -> Any:
+    """Telegram saves a text with a link or a bold word as a list of its parts."""
+    if not (isinstance(cell, list) and any(isinstance(part, dict) for part in cell)):
+        return cell
+    parts: list[Any] = [p.get("text") if isinstance(p, dict) and "type" in p else p for p in cell]
+    return "".join(parts) if all(isinstance(part, str) for part in parts) else cell
 
 
 def _parse(cell: str) -> list[Any] | None:

@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.decoding import format_of, open_bytes
-from lightning_mil.io.delimited import read_delimited
+from lightning_mil.io.delimited import STATED_SEPARATOR, read_delimited
+from lightning_mil.io.ids import id_key
 from lightning_mil.io.readers import DAMAGE, from_arrow, from_json
 
 LARGE_FILE = 8 << 20  # bytes
@@ -25,11 +26,16 @@ ROWS_AT_ONCE = 8192
 
 
 def in_pieces(
-    path: Path, wanted: Sequence[str], bag: Callable[[Table], str | None], text: str
+    path: Path,
+    wanted: Sequence[str],
+    bag: Callable[[Table], str | None],
+    text: str,
+    survey: Callable[[Table], None],
 ) -> Iterator[Table] | None:
     """In the order in which the bags first appear. None for a file that must be read whole.
 
     That is a small one, or one that is not Parquet, or CSV or JSON Lines in plain UTF-8.
+    ``survey`` is shown all rows before the first piece is made.
     """
     if not path.is_file() or path.stat().st_size < LARGE_FILE:
         return None
@@ -38,13 +44,15 @@ def in_pieces(
     try:
         for table in _blocks(path, wanted, text):
             found = {column for name in wanted if (column := table.find(name))}
+            survey(table)
             ids = table.names(name) if (name := bag(table)) else None
             columns = {column: table.cells(column) for column in found}
             cells = table.cells(text)
             if ids is None:  # each row is a bag, and so is any run of rows
                 codes = np.asarray(table.rows) // 64
             else:
-                codes = np.array([numbers.setdefault(each, len(numbers)) for each in ids])
+                keys = {each: id_key(each) for each in set(ids)}  # spellings may be joined later
+                codes = np.array([numbers.setdefault(keys[each], len(numbers)) for each in ids])
             for code, cell in zip(codes.tolist(), cells, strict=True):
                 sizes[code] += len(cell) if isinstance(cell, list) else 1
             pickle.dump((replace(table, columns=columns), codes), spool)
@@ -74,6 +82,8 @@ def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
         return
     with open_bytes(path) as file:
         header = "" if is_json else file.readline(BYTES_AT_ONCE).decode("utf-8-sig")
+        if STATED_SEPARATOR.match(header):
+            header += file.readline(BYTES_AT_ONCE).decode()
         while block := file.read(BYTES_AT_ONCE) + file.readline(BYTES_AT_ONCE):
             # A line break between quotes does not end a row.
             is_open, ending = not is_json and block.count(b'"') % 2, io.BytesIO()

@@ -40,6 +40,7 @@ DAMAGE = (
 )
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 UNREAD_FORMATS = (".xls", ".ods", ".pkl", ".rds", ".rdata", ".tar", ".tgz", ".7z", ".rar", ".pdf")
+DOCUMENT_FORMATS = (".docx", ".doc", ".rtf", ".odt", ".pdf")
 ARROW_FORMATS = (".parquet", ".pq", ".arrow", ".feather")
 EXCEL_FORMATS = (".xlsx", ".xlsm")
 STATISTICS_FORMATS = (".dta", ".sav", ".zsav")
@@ -56,6 +57,7 @@ class Layout:
     bag: str | None = None
     text: str | None = None
     besides: Any = None  # a table of labels, which may lie in the same folder
+    sheet: str | None = None
 
 
 def read_table(
@@ -113,11 +115,19 @@ def _from_folder(path: Path, expected: Layout) -> Table:
     else:
         raise InputError(f"{path} holds no table and no .txt file.")
     skipped = [
-        file.name
+        file
         for file in sorted(set(files) - set(read))
         if not file.name.lower().startswith(("readme", "licen"))
     ]
-    notice(table.notes, f"These files of {path} were not read: {listed(skipped)}.", len(skipped))
+    of_data = {*TABLE_FORMATS, *UNREAD_FORMATS, ".zip"} - {*DOCUMENT_FORMATS}
+    of_data |= {*DOCUMENT_FORMATS} if read is texts else set()
+    if lost := [file.name for file in skipped if formats.get(file, ".zip") in of_data]:
+        raise InputError(
+            f"{path} holds data that would not be read: {listed(lost)}. Convert or unpack that, or "
+            f"name the files to read with a glob in --data.path, such as '*{read[0].suffix}'."
+        )
+    names = listed(file.name for file in skipped)
+    notice(table.notes, f"These files of {path} were not read: {names}.", len(skipped))
     return table
 
 
@@ -166,7 +176,11 @@ def _by_format(path: Path, expected: Layout) -> Table:
         opener = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
         return from_arrow(str(path), opener(data).read_all())
     if suffix in EXCEL_FORMATS:
-        return read_workbook(str(path), read_bytes(path, math.inf), wanted, expected.header)
+        return read_workbook(
+            str(path), read_bytes(path, math.inf), wanted, expected.header, expected.sheet
+        )
+    if expected.sheet:
+        raise InputError(f"--data.sheet has no effect: {path} is no workbook. Leave it out.")
     if suffix in STATISTICS_FORMATS:
         return _from_statistics(path, suffix)
     if suffix in UNREAD_FORMATS:
@@ -209,6 +223,9 @@ def from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
     else:
         lines = enumerate(text.split("\n" if "\n" in text else "\r"), 1)
         records = {number: parse(line, number) for number, line in lines if line.strip()}
+        if len(records) == 1 and isinstance(whole := next(iter(records.values())), dict):
+            rows = _rows_within(whole, wanted)
+            records = records if rows == [whole] else dict(enumerate(rows, 1))
     for number, record in records.items():
         if not isinstance(record, dict):
             raise InputError(f"{source}, row {number}: each row must be a JSON object.")

@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_mil.alerts.streams import TOO_OLD, Post, Stream
 from lightning_mil.bags import BagSet
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.io.ids import id_key, respelling, without_decimals
 from lightning_mil.io.notices import notice, shorten
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.runs.console import log_notes
@@ -32,7 +34,8 @@ SECONDS_TO_WAIT = 600  # for another monitor of the same state
 def settings_of_streams(schema: Schema) -> dict[str, Any]:
     """Every text is read, and the ids are needed: row numbers would join different people."""
     stored = schema.table
-    return {"bag": stored.get("bag") or "bag", "time": stored.get("time"), "max_texts": None}
+    unused: dict[str, Any] = {"max_texts": None, "covariates": []}
+    return {"bag": stored.get("bag") or "bag", "time": stored.get("time")} | unused
 
 
 def review_queue(
@@ -44,10 +47,12 @@ def review_queue(
     """One row a bag, riskiest first. The state takes all of the rows or, after an error, none."""
     notes = Counter[str]()
     with _opened(state, model) as database:
+        known = {bag for (bag,) in database.execute("SELECT bag FROM streams")}
+        spellings = {id_key(bag): bag for bag in sorted(known)}
         for corpus in pieces:
             if state and "time" not in corpus.instances:
                 raise InputError("A state needs each text's time. Name its column in --data.time.")
-            _read(model, corpus, embed, database, notes)
+            _read(model, _with_known_ids(corpus, known, spellings), embed, database, notes)
             notes.update(corpus.notes)
         rows = [
             {"bag": bag, **Stream.of(json.loads(stored)).row()}
@@ -59,6 +64,22 @@ def review_queue(
     queue = pd.DataFrame(rows, columns=COLUMNS).astype({"n_read": "Int64", "time": "string"})
     order = {"alert": False, "score": False, "bag": True}
     return queue.sort_values([*order], ascending=[*order.values()], ignore_index=True)
+
+
+def _with_known_ids(corpus: Corpus, known: set[str], spellings: dict[str, str]) -> Corpus:
+    """An id that the state holds in another spelling would start a second stream."""
+    types = corpus.column_types
+    name = next((name for name in reversed(types) if types[name].kind in ("id", "name")), None)
+    if not name or types[name].as_typed or types[name].format:
+        return corpus
+    respelt, bags = {}, set(corpus.bags["bag"])
+    for bag in sorted(bags - known):
+        if (other := spellings.get(id_key(bag))) and other not in bags:
+            if types[name].kind == "id" and without_decimals(other) != bag:
+                raise InputError(f"The id {bag[:40]!r} {respelling(other).replace('COLUMN', name)}")
+            respelt[bag] = other
+    renamed = corpus.bags["bag"].map(lambda bag: respelt.get(bag, bag))
+    return replace(corpus, bags=corpus.bags.assign(bag=renamed))
 
 
 def _read(

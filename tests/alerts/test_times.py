@@ -6,6 +6,7 @@ import pytest
 
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
+from lightning_mil.io import pieces
 
 MOMENTS = pd.Timestamp("2023-12-20 09:05", tz="UTC") + pd.to_timedelta(np.arange(40) * 31, "h")
 SECONDS = (MOMENTS - pd.Timestamp(0, tz="UTC")).total_seconds().astype(int)
@@ -25,6 +26,12 @@ SPELLINGS = {
     "mail": NEW_YORK.strftime("%a, %d %b %Y %H:%M:%S %Z"),
     "javascript": BERLIN.strftime("%a %b %d %Y %H:%M:%S GMT%z (Central European Time)"),
     "bigquery": MOMENTS.strftime("%Y-%m-%d %H:%M:%S UTC"),
+    "dotted clock": MOMENTS.strftime("%d/%m/%y %H.%M"),
+    "short month": MOMENTS.strftime("%d-%b-%y %H:%M"),
+    "whatsapp": MOMENTS.strftime("[%m/%d/%y, %I:%M:%S\u202f%p]"),
+    "compact": MOMENTS.strftime("%Y%m%dT%H%M%SZ"),
+    "grouped": [f"{seconds:,}" for seconds in SECONDS],
+    "all digits": [f"{seconds:.9E}" for seconds in SECONDS],
     "named zone": NEW_YORK.strftime("%Y-%m-%d %H:%M:%S %Z"),
 }
 
@@ -51,11 +58,49 @@ def test_a_files_own_type_for_dates(suffix, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("times", "day_first"),
-    [(["2", "10", "100"], None), (["9:05", "10:00"], None), (["02/01/2024", "01/02/2024"], True)],
+    ("times", "options"),
+    [
+        (["2", "10", "100"], {}),
+        (["9:05", "10:00"], {"time_format": "%H:%M"}),
+        (["02/01/2024", "01/02/2024"], {"day_first": True}),
+    ],
 )
-def test_times_are_not_sorted_as_text(times, day_first):
-    assert read(times, day_first=day_first).instances["when"].tolist() == times
+def test_times_are_not_sorted_as_text(times, options):
+    assert read(times, **options).instances["when"].tolist() == times
+
+
+@pytest.mark.parametrize("pattern", ["%y/%m/%d %H:%M", "%y-%m-%d %H:%M", "%y-%b-%d %H:%M"])
+def test_a_short_year_that_comes_first_needs_its_format(pattern):
+    with pytest.raises(InputError, match=r"may have the year first.*--data\.time_format"):
+        read(MOMENTS.strftime(pattern))
+    times = read(MOMENTS.strftime(pattern), time_format=pattern).instances["time"]
+    assert times.tolist() == SECONDS.tolist()
+    with pytest.raises(InputError, match=r"row \d+: .* does not fit"):
+        read(SPELLINGS["iso"], time_format=pattern)
+
+
+@pytest.mark.parametrize("missing", [["[not completed]"], {"at": ["[not completed]"]}])
+def test_rows_whose_time_is_declared_missing_are_dropped_and_counted(missing):
+    times = [*SPELLINGS["month first"], *["[not completed]"] * 2]
+    with pytest.raises(InputError, match=r"--data\.missing"):
+        read(times)
+    corpus = read(times, missing=missing)
+    assert corpus.instances["time"].tolist() == SECONDS.tolist()
+    assert corpus.notes["rows without a time in 'at' dropped"] == 2
+
+
+def test_the_order_of_day_and_month_is_decided_for_the_whole_of_a_streamed_file(monkeypatch):
+    for name, value in {"LARGE_FILE": 0, "TEXTS_IN_A_PIECE": 4, "BYTES_AT_ONCE": 100}.items():
+        monkeypatch.setattr(pieces, name, value)
+    table = pd.DataFrame({"bag": np.arange(40) // 2, "text": "t", "at": SPELLINGS["day first"]})
+    table.to_csv("t.csv", index=False)
+    parts = list(TableDataModule("t.csv", label=None, time="at").pieces())
+    assert len(parts) == 10
+    assert [time for part in parts for time in part.instances["time"]] == SECONDS.tolist()
+    table.loc[39, "at"] = "02/28/2024 10:00"
+    table.to_csv("t.csv", index=False)
+    with pytest.raises(InputError, match=r"row 2: .* has the day first"):
+        next(TableDataModule("t.csv", label=None, time="at").pieces())
 
 
 @pytest.mark.parametrize(
@@ -68,6 +113,13 @@ def test_times_are_not_sorted_as_text(times, day_first):
         (["3", "2024-01-01"], "number among dates"),
         (["Jan 5", "Dec 30"], "no year"),
         (["1", None], "is empty"),
+        (["today"], "no number or date"),
+        (MOMENTS.strftime("%H:%M:%S"), "has no date"),
+        (MOMENTS.strftime("%H.%M"), "may be a time of day"),
+        (MOMENTS.strftime("%d%m%Y"), "year last"),
+        ([f"{1000 * seconds:.2E}" for seconds in SECONDS], "has rounded the time"),
+        ([f"{1000 * seconds:.5E}" for seconds in SECONDS], "has rounded the time"),
+        (SECONDS // 10_000 * 10_000, "has rounded the time"),
         (["yesterday"], "no number or date"),
         (["2024-13-01"], "no number or date"),
     ],

@@ -112,7 +112,7 @@ def test_an_array_that_numpy_shortened_is_refused(tmp_path):
         contents(saved(tmp_path, table.to_csv(index=False)))
 
 
-@pytest.mark.parametrize("text", ["[deleted]", "[citation needed]", "[...]", "[it's]"])
+@pytest.mark.parametrize("text", ["[wow]", "[citation needed]", "[...]", "[it's]"])
 def test_a_text_in_brackets_is_no_list(text):
     assert contents(pd.DataFrame([["a", text, "x"]], columns=HEADER)) == [["a", text, "x"]]
 
@@ -216,7 +216,7 @@ def test_numeric_features(tmp_path):
     ):
         np.testing.assert_array_equal(data.corpus.features, expected)
         assert data.view().encoder is None
-    with pytest.raises(InputError, match="row 3: 'f1' must be a number, not ''"):
+    with pytest.raises(InputError, match="row 3: '' in 'f1' is not a plain number"):
         TableDataModule(saved(tmp_path, "label,f1\nx,1\ny,\n"), features="f*").read()
 
 

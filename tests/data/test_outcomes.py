@@ -75,7 +75,7 @@ def test_the_steps_of_a_scale_are_numbers(tmp_path):
         (["--data.label=[label, Label]"], "twice"),
         (["--data.label=[label, same]"], "same: Every bag"),
         (["--data.covariates=[label]"], "both a label and a covariate"),
-        (["--data.covariates=[age]"], "also 'forty'"),
+        (["--data.covariates=[age]"], "row 22: 'forty' in 'age' is not a plain number"),
         (["--data.covariates=[agee]"], "Did you mean 'age'"),
         (["--data.min_words=2"], "2 or more words"),
     ],
@@ -87,13 +87,11 @@ def test_what_cannot_be_read_is_named(arguments, message, tmp_path):
         )
 
 
-def test_covariates_as_people_type_them(tmp_path):
+def test_covariates_as_people_type_them():
     typed = survey(
         label=SCALE, age=["20,5", "NA", "-99", ".", "40"], sex=["F", "f ", "", "M", "NA"]
     )
-    cells = split_of(
-        typed, tmp_path, "--data.covariates=[Age, sex]", "--data.missing=-99"
-    ).corpus.columns("covariate")
+    cells = TableDataModule(typed, covariates=["Age", "sex"], missing=-99).corpus.covariates
     age, sex = (Covariate.of(name, own).columns(own[:5]) for name, own in cells.items())
     assert age[1].tolist() == [True, False, False, False, True]
     assert age[0][[0, 4]].tolist() == [[0], [1]]
@@ -140,6 +138,7 @@ def test_an_unused_id_that_fixes_the_label_gets_a_notice(target):
         notice
     ]
     assert notices(table, target=target, group="worker") == []
+    assert notices(table, target=target, types={"Worker": "ignore"}) == []
 
 
 def test_congress_has_several_labels_and_covariates(tmp_path):

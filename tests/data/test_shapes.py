@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.tidying import suspect_codes
 from lightning_mil.targets import Classes
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import filler, plain_trainer, point_data, points, posts
@@ -85,7 +84,53 @@ def test_a_folder_of_train_and_test_files_keeps_its_split():
         table = TableDataModule("data", "user", split_column=column).split.table()
         assert set(table.query("split == 'test'")["bag"]) == {"9", "10", "11", "12"}
     save(CLEAN[15:], "data/Test-1.csv")
-    assert "split anew" in read("data")[1]
+    with pytest.raises(
+        InputError, match=r"'8' of 'user' is in the files of two splits.*split: ignore"
+    ):
+        read("data")
+    assert "split" not in TableDataModule("data", "user", types={"split": "ignore"}).corpus.bags
+    save(CLEAN[16:], "data/Test-1.csv")
+    with pytest.raises(InputError, match="Folds would mix the files"):
+        TableDataModule("data", "user", folds=2).check()
+    save(CLEAN[:1].assign(user="99"), "data/more.csv")
+    with pytest.raises(InputError, match=r"more\.csv is not named for a split"):
+        read("data")
+
+
+def test_data_in_a_folder_is_not_passed_over(tmp_path):
+    save(CLEAN, "data/wave1.csv")
+    (tmp_path / "data/plot.png").touch()
+    assert "were not read: 'plot.png'" in read("data")[1]
+    (tmp_path / "data/wave2.xls").touch()
+    with pytest.raises(InputError, match=r"would not be read: 'wave2\.xls'.*'\*\.csv'"):
+        read("data")
+    assert read("data/*.csv") == AS_CLEAN
+
+
+def test_a_second_sheet_with_the_same_columns_is_not_passed_over():
+    with pd.ExcelWriter("t.xlsx") as workbook:
+        CLEAN[:4].to_excel(workbook, sheet_name="Pilot", index=False)
+        CLEAN.to_excel(workbook, sheet_name="Main", index=False)
+    with pytest.raises(InputError, match=r"'Pilot', 'Main'.*--data\.sheet"):
+        read("t.xlsx")
+    assert read("t.xlsx", sheet="Main") == AS_CLEAN
+
+
+@pytest.mark.parametrize("separator", ";,\t^")
+def test_excels_line_that_names_the_separator(separator, tmp_path):
+    content = f"sep={separator}\n" + CLEAN.to_csv(index=False, sep=separator)
+    (tmp_path / "t.csv").write_text(content, encoding="utf-8-sig")
+    assert read("t.csv") == AS_CLEAN
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_telegrams_lists_of_parts(indent, tmp_path):
+    messages = CLEAN.to_dict("records")
+    for message in messages[::3]:
+        head, space, last = message["text"].rpartition(" ")
+        message["text"] = [head + space, {"type": "bold", "text": last}, ""]
+    (tmp_path / "t.json").write_text(json.dumps({"name": "a", "messages": messages}, indent=indent))
+    assert read("t.json") == AS_CLEAN
 
 
 def test_local_data_sets(tmp_path):
@@ -148,15 +193,31 @@ def test_qualtrics_headers():
     assert read("t.xlsx", bag="ResponseId") == AS_CLEAN
 
 
-@pytest.mark.parametrize("encoding", [None, "utf-8"])
 @pytest.mark.parametrize("stray", [b"\xf0\x9f\x98", b"\xe9", b"\x81"])
-def test_one_bad_byte_changes_one_row(encoding, stray, tmp_path):
+def test_one_bad_byte_changes_one_row(stray, tmp_path):
     (tmp_path / "t.csv").write_bytes(
         CLEAN.to_csv(index=False).encode().replace(b" 1/1", b" 1/1" + stray)
     )
-    rows, notices = read("t.csv", encoding=encoding)
+    with pytest.raises(InputError, match=r"--data\.encoding"):
+        read("t.csv")
+    rows, notices = read("t.csv", encoding="utf-8")
     assert set(rows) - set(AS_CLEAN[0]) == {("1", "na\xefve remark 1/1\ufffd", "yes")}
     assert "t.csv, row 3: bytes that are not utf-8" in notices
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("\u043f\u0440\u0438\u0432\u0435\u0442", "cp1251"),
+        ("\u4f60\u597d\u4e16\u754c", "gbk"),
+        ("\u3042\u308a\u304c\u3068\u3046", "cp932"),
+        ("by\u0142o", "cp1250"),
+        ("don\u2019t", "mac_roman"),
+    ],
+)
+def test_another_encoding_is_not_taken_for_cp1252(text, encoding):
+    with pytest.raises(InputError, match=r"--data\.encoding"):
+        read(save(CLEAN.assign(text=text), "t.csv", encoding=encoding))
 
 
 def test_a_stated_encoding_is_obeyed():
@@ -169,47 +230,6 @@ def test_a_stated_encoding_is_obeyed():
     assert read("t.csv", encoding="cp1252") == AS_CLEAN
     with pytest.raises(InputError, match="no encoding 'utf-9'"):
         read("t.csv", encoding="utf-9")
-
-
-@pytest.mark.parametrize("target", ["regression", "classes"])
-@pytest.mark.parametrize("code", ["-99", "999", "-9.0", "9", "\\N", ".", ".a", "#NULL!", "<NA>"])
-def test_codes_for_a_missing_label(code, target):
-    table = CLEAN.assign(label=(CLEAN["user"].astype(int) % 5 + 1).astype(str))
-    table.loc[table["user"] == "3", "label"] = code
-    assert (f"{float(code):g}" if code[-1].isdigit() else repr(code)) in read(table, target=target)[
-        1
-    ]
-    rows, notices = read(table, target=target, missing=[code.removesuffix(".0")])
-    assert (len(rows), notices) == (22, "")
-
-
-@pytest.mark.parametrize(
-    "values", [range(1, 11), range(-3, 4), range(18, 100), [-1, 1], [-1, 0, 1], [0, 1]]
-)
-def test_ordinary_scales_hold_no_code(values):
-    assert suspect_codes(np.array(values)) == []
-
-
-@pytest.mark.parametrize("mark", [".", ","])
-def test_ids_that_a_spreadsheet_rounded(mark):
-    with pytest.raises(InputError, match="row 2: a spreadsheet has rounded the id"):
-        read(save(CLEAN.assign(user=f"9{mark}06E+17"), "t.csv"))
-    assert (
-        "had rounded them"
-        in read(CLEAN.assign(user="9061234567890" + CLEAN["user"].str.zfill(2) + "000"))[1]
-    )
-
-
-def test_placeholders_and_spellings():
-    table = CLEAN.replace({"user": {"2": "[deleted]", "4": "[deleted]", "5": "Ann", "7": "ann"}})
-    table.loc[0, "text"] = "[removed]"
-    notices = read(table)[1]
-    assert all(
-        part in notices
-        for part in ("'[deleted]' in 'user'", "'[removed]' in 'text'", "Ann and ann")
-    )
-    rows, notices = read(table, missing=["[deleted]", "[removed]", 3])
-    assert (len(rows), "placeholder" in notices) == (19, False)
 
 
 def test_ids_are_joined_across_spellings_unless_that_is_ambiguous():
@@ -253,9 +273,7 @@ def test_metas_exports(tmp_path):
     (tmp_path / "t.json").write_text(
         json.dumps({"participants": [{"name": "A"}], "messages": messages}, indent=2)
     )
-    rows, notices = read("t.json")
-    assert len(rows) == 24
-    assert "24 texts in 'text' hold UTF-8 that was read as Latin-1" in notices
+    assert read("t.json") == AS_CLEAN
 
 
 @pytest.mark.parametrize("suffix", ["dta", "sav"])
@@ -311,16 +329,15 @@ def test_a_given_split_keeps_its_copies_apart():
 
 
 def test_notices_reach_the_terminal_the_folder_and_the_report(encoder, cli, run, tmp_path):
-    table = posts(30).replace({"bag": {"u0": "[deleted]", "u2": "[deleted]"}})
-    table.loc[table["bag"] == "u1", "label"] = "-99"
-    flags = ["--data.path", save(table, "t.csv"), "--data.encoder", encoder, "--data.missing=[-99]"]
+    table = posts(30).assign(note="caf\xe9")
+    flags = ["--data.path", save(table, "t.csv", encoding="cp1252"), "--data.encoder", encoder]
     printed = cli("fit", *flags, "--model.epochs=1", "--out=run").err
     for text in (
         printed,
         *((tmp_path / "run" / n).read_text() for n in ("data.json", "report.html")),
     ):
-        assert text.count("looks like a placeholder") == 1
-    assert "placeholder" in cli("predict", "--run=run", "--data.path=t.csv").err
+        assert text.count("was read as cp1252") == 1
+    assert "cp1252" in cli("predict", "--run=run", "--data.path=t.csv").err
     assert "Notice" not in (run / "data.json").read_text()
     assert lightning_mil.load("run").labels == ["cat", "dog"]
 
@@ -345,8 +362,8 @@ def test_a_class_named_neutral_is_not_the_neutral_band():
 def test_one_odd_cell_does_not_turn_lists_into_texts():
     lists = CLEAN.groupby(["user", "label"], as_index=False).agg(list).astype(str)
     lists.loc[0, "text"] = "alone"
-    rows, notices = read(lists)
-    assert (len(rows), "but not in row 1" in notices) == (23, True)
+    rows = read(lists)[0]
+    assert (len(rows), rows[0][1]) == (23, "alone")
     lists.loc[0, "text"] = "['cut', 'sho"
     with pytest.raises(InputError, match="row 1: the list in 'text' is broken"):
         read(lists)

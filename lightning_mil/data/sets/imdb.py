@@ -61,7 +61,7 @@ class IMDbDataModule(BagDataModule):
         columns = Columns(text="text", label=self.label, split="split", context=film)
         cells = {name: np.array(table.cells(name), object)[kept].tolist() for name in columns.names}
         sample = Table(table.source, cells, np.asarray(table.rows)[kept].tolist(), table.notes)
-        corpus = assemble(sample, columns, sentences=True, cache_dir=self.embedding.cache_dir)
+        corpus = assemble(sample, columns, sentences=True, cache_dir=self.given_embedding.cache_dir)
         if film:  # or validation would reward learning each film's names by heart
             bags = corpus.bags
             named = bags["split"].str.lower() + " " + bags["context"]
