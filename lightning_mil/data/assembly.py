@@ -13,7 +13,7 @@ import pyarrow as pa
 from lightning_mil.bags import offsets_of
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError, suggest
-from lightning_mil.io.cells import LONGEST_TEXT, Table, as_text, fold_name
+from lightning_mil.io.cells import LONGEST_TEXT, NO_NUMBER, Table, as_number, as_text, fold_name
 from lightning_mil.io.labels import label_key
 from lightning_mil.io.lists import cells_or_lists
 from lightning_mil.text.sentences import all_sentence_spans
@@ -171,7 +171,11 @@ def one_value_a_bag(
     for index, (code, cell) in enumerate(zip(codes.tolist(), cells, strict=True)):
         if code >= 0 and cell:
             first = first_rows.setdefault(code, index)
-            if key[cell] != key[cells[first]]:
+            if key[cell] == key[cells[first]] or _gives_way(key[cell], key[cells[first]]):
+                continue
+            if _gives_way(key[cells[first]], key[cell]):
+                first_rows[code] = index
+            else:
                 there = table.place(first) if table.files else f"row {table.rows[first]}"
                 raise table.error(
                     index,
@@ -179,6 +183,11 @@ def one_value_a_bag(
                     f"{cells[first][:40]!r} in {there}. A bag takes one label.",
                 )
     return [cells[first_rows[code]] if code in first_rows else "" for code in range(len(bag_ids))]
+
+
+def _gives_way(key: str, other: str) -> bool:
+    """R writes NA on the rows of a bag that do not repeat its score."""
+    return key in NO_NUMBER and as_number(other) is not None
 
 
 def _read_texts(

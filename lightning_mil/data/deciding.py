@@ -169,7 +169,7 @@ def _id_type(name: str, role: Role, counts: Counter[str], declared: Declared) ->
         ids.refuse_placeholders(kept)
     form = trained.format if trained else None
     if kind == "id" or ids.has_decimals(kept):
-        form = "typed"
+        form = "typed"  # so 7.0 is not 7, and no spelling is questioned
     if kind == "name" or (not kind and trained and trained.kind == "name"):
         return ColumnType("name", missing=tuple(sorted(missing)))
     if not form:

@@ -30,7 +30,7 @@ class BadCell(Exception):
 @dataclass(frozen=True)
 class ColumnType:
     kind: Kind
-    format: str | None = None  # an example of its numbers or ids, or a pattern of its times
+    format: str | None = None  # an example of its numbers, a pattern of its times, or "typed"
     day_first: bool | None = None
     missing: tuple[str, ...] = ()  # the ``label_key`` of each cell that means no value
     categories: tuple[str, ...] = ()  # of numbers too, if there are only a few

@@ -15,6 +15,7 @@ LONGEST_PLACEHOLDER = 20  # characters
 SCIENTIFIC = re.compile(r"\d(?:[.,](\d+))?[eE]\+(\d\d)")
 WHOLE_DECIMAL = re.compile(r"(-?\d+)[.,]0{1,2}", re.ASCII)
 DECIMAL = re.compile(r"\d+[.,]\d+", re.ASCII)
+GROUPED = re.compile(r"[1-9]\d{0,2}(?:[., \xa0\u202f]\d{3})+", re.ASCII)
 EXCELS_DIGITS = 15
 
 
@@ -27,7 +28,9 @@ def may_be_nobody(key: str) -> bool:
 
 
 def id_key(cell: str) -> str:
-    """What the spellings of one id share: Ann and @ann, or 7, 007 and 7.0."""
+    """What the spellings of one id share: Ann and @ann; 7, 007 and 7.0; or 1000 and 1,000."""
+    if GROUPED.fullmatch(cell):
+        return re.sub(r"\D", "", cell)
     if whole := re.fullmatch(r"0*(\d+?)(?:[.,]0+)?", cell, re.ASCII):
         return whole[1]
     return " ".join(unicodedata.normalize("NFC", cell).casefold().removeprefix("@").split())
@@ -40,7 +43,8 @@ def without_decimals(cell: str) -> str:
 
 def has_decimals(cells: Collection[str]) -> bool:
     """Whether the decimals are part of the ids, as in 12.1 for a person's first wave."""
-    return any(DECIMAL.fullmatch(cell) and not WHOLE_DECIMAL.fullmatch(cell) for cell in cells)
+    decimals = filter(DECIMAL.fullmatch, cells)
+    return not all(WHOLE_DECIMAL.fullmatch(cell) or GROUPED.fullmatch(cell) for cell in decimals)
 
 
 def refuse_rounded(cells: Collection[str]) -> None:
@@ -80,7 +84,7 @@ def refuse_respelt(cells: Collection[str]) -> None:
         if (other := first.setdefault(id_key(cell), cell)) != cell:
             pairs.append((cell, other))
     # A lost leading zero would show in many ids, so a single 007 beside 7 is another id.
-    if len(pairs) > 1 or (pairs and not pairs[0][0].isdigit()):
+    if len(pairs) > 1 or (pairs and not (pairs[0][0] + pairs[0][1]).isdigit()):
         raise BadCell(pairs[0][0], respelling(pairs[0][1]))
 
 

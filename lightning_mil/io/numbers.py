@@ -28,7 +28,7 @@ AT_A_BOUND = r"[<>]=|[\u2264\u2265]|at least|at most|up to"
 OPEN_END = (
     r"(?:years? )?(?:\+|plus|(?:or|and) (?:more|less|fewer|older|younger|over|under|above|up))"
 )
-STEPS_NAME = r"[-=:(\u2013] ?[^\W\d].*"  # as in 10 - Extremely
+NAME_OF_STEP = r"[-=:(\u2013] ?[^\W\d].*"  # as in 10 - Extremely
 
 # What databases and statistics packages write for a missing value, as ``label_key`` gives it.
 SURE_MARK = re.compile(
@@ -122,7 +122,7 @@ def read_number(cell: str, form: str | None) -> float | None:
         return number
     before = before.rstrip(f" {CURRENCY}")
     if not before:
-        return number if re.fullmatch(f"|{OPEN_END}|{STEPS_NAME}", after) else None
+        return number if re.fullmatch(f"|{OPEN_END}|{NAME_OF_STEP}", after) else None
     steps = {ABOVE: number.is_integer(), BELOW: -number.is_integer(), AT_A_BOUND: 0}
     found = (number + step for words, step in steps.items() if re.fullmatch(words, before))
     return next(found, None) if after in ("", "years", "%") else None

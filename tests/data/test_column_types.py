@@ -130,6 +130,12 @@ def test_a_mark_is_no_label_and_no_covariate(mark, labels):
     assert covariate(some(labels, mark))[1].count("") == 5
 
 
+def test_a_score_on_one_row_holds_beside_na_on_the_others():
+    table = survey(bag=ROWS // 3, label=np.where(ROWS % 3 == 1, ROWS.astype(str), "NA"))
+    labels = TableDataModule(table, target="regression").labelled.bags["label"]
+    assert labels.astype(int).tolist() == ROWS[1::3].tolist()
+
+
 def test_na_among_words_may_be_a_class():
     with pytest.raises(InputError, match="'NA' in 'label' may be a category"):
         TableDataModule(survey(label=["yes", "no", "NA"])).read()
@@ -241,7 +247,7 @@ def test_spellings_of_an_id():
 
     assert ids(["5000", "5000.0", "5001.0"]) == ["5000", "5001"]
     assert ids(["1.0", "1.1", "1.10"]) == ["1.0", "1.1", "1.10"]
-    for cells in (["Ann", "@ann"], ["01", "02", "1", "2"]):
+    for cells in (["Ann", "@ann"], ["01", "02", "1", "2"], ["1000", "1,000"]):
         with pytest.raises(InputError, match=r"only in spelling.*'\{bag: name\}'"):
             ids(cells)
         assert ids(cells, types={"bag": "id"}) == cells
