@@ -23,10 +23,6 @@ def split_of(table, tmp_path, *arguments):
     return RecipeParser([f"--data.path={tmp_path}/t.csv", *arguments]).recipe().data.split
 
 
-def notices(table, **options):
-    return [note for note in +TableDataModule(table, **options).corpus.notes if "Notice" in note]
-
-
 @pytest.mark.parametrize(
     ("classes", "labels", "counts"),
     [
@@ -73,7 +69,7 @@ def test_the_steps_of_a_scale_are_numbers(tmp_path):
         (["--data.classes=[Agree, Disagree]", "--data.target=regression"], "lacks 'Neither'"),
         (["--data.target={lable: regression}"], "Did you mean 'label'"),
         (["--data.label=[label, Label]"], "twice"),
-        (["--data.label=[label, same]"], "same: Every bag"),
+        (["--data.label=[label, same]", "--data.types={age: ignore}"], "same: Every bag"),
         (["--data.covariates=[label]"], "both a label and a covariate"),
         (["--data.covariates=[age]"], "row 22: 'forty' in 'age' is not a plain number"),
         (["--data.covariates=[agee]"], "Did you mean 'age'"),
@@ -125,20 +121,21 @@ def test_no_column_of_groups_crosses_a_split(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["classes", "regression"])
-def test_an_unused_id_that_fixes_the_label_gets_a_notice(target):
+def test_an_unused_id_that_fixes_the_label_stops_a_split(target):
     random = np.random.default_rng(0)
     person = random.integers(60, size=200)
     score = random.integers(20, 70, 60)[person]
     label = score if target == "regression" else score > 45
     others = {"dialogue": np.arange(200) // 2, "born": 2020 - score, "half": score / 2}
     table = survey(200, label=label, worker=person, site=["a", "b", "c"], **others)
-    (notice,) = notices(table, target=target)
-    assert "'worker' looks like an id" in notice
-    assert notices(table[["bag", "text"]], labels=table.drop(columns="text"), target=target) == [
-        notice
-    ]
-    assert notices(table, target=target, group="worker") == []
-    assert notices(table, target=target, types={"Worker": "ignore"}) == []
+    for data in (
+        TableDataModule(table, target=target),
+        TableDataModule(table[["bag", "text"]], labels=table.drop(columns="text"), target=target),
+    ):
+        with pytest.raises(InputError, match=r"'worker' looks like an id.*'\{worker: ignore\}'"):
+            _ = data.split
+    for options in ({"group": "worker"}, {"types": {"Worker": "ignore"}}):
+        assert len(TableDataModule(table, target=target, **options).split.corpus) == 200
 
 
 def test_congress_has_several_labels_and_covariates(tmp_path):

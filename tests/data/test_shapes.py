@@ -318,14 +318,15 @@ def test_copies_stay_on_one_side(seed, change):
     ).split
     assert (split.splits[:12] == split.splits[24:]).all()
     assert split.corpus.bags["group"].nunique() == 24
-    assert any("24 bags are copies" in note for note in split.corpus.notes)
+    assert split.corpus.notes["bags that share texts with others, kept in one split"] == 24
 
 
-def test_a_given_split_keeps_its_copies_apart():
+def test_copies_across_a_given_split_stop():
     table = posts(30)
     both = pd.concat([table, table.assign(bag=table["bag"] + "x")])
     both["part"] = np.where(both["bag"].str.endswith("x"), "test", "train")
-    assert "both sides of the split" in read(both, bag="bag", split_column="part")[1]
+    with pytest.raises(InputError, match="both sides of your split"):
+        read(both, bag="bag", split_column="part")
 
 
 def test_notices_reach_the_terminal_the_folder_and_the_report(encoder, cli, run, tmp_path):
@@ -349,11 +350,11 @@ def test_too_many_classes_are_refused():
 
 def test_a_class_named_neutral_is_not_the_neutral_band():
     logits = np.array([[0, 0.1], [0, 9]])
-    assert Classes(("bad", "Neutral")).columns(logits, 0.2)["prediction"].tolist() == [
+    assert Classes(("bad", "Neutral")).columns(logits, neutral_band=0.2)["prediction"].tolist() == [
         "undecided",
         "Neutral",
     ]
-    assert Classes(("bad", "good")).columns(logits, 0.2)["prediction"].tolist() == [
+    assert Classes(("bad", "good")).columns(logits, neutral_band=0.2)["prediction"].tolist() == [
         "neutral",
         "good",
     ]
