@@ -42,6 +42,7 @@ OF_TABLES = {
     **{"batch_size": 4, "folds": 3, "fold": 1, "seed": 5, "classes": ["dog", "cat"]},
     **{"covariates": "site", "min_words": 85, "static": True, "precision": "fp32"},
     **{"time_format": "%y/%m/%d", "types": {"label": "number"}, "id": "at"},
+    **{"sheet": "Posts", "as_typed": "other"},
 }
 OF_DATA_SETS = {
     "ToxicDataModule": {"witnesses": 2, "super_bag_size": 20, "bags_seed": 3},
@@ -130,7 +131,10 @@ def test_each_option_of_a_table(encoder, tmp_path, monkeypatch):
     def fit(**own):
         model = lambda: tasks.ReinforcedMIL(epochs=1, members=1, bag_size=3, blend=[])  # noqa: E731
         return outcome(
-            model, lambda: data.TableDataModule(**{"path": "t.csv", "encoder": encoder} | own)
+            model,
+            lambda: data.TableDataModule(
+                **{"path": "t.csv", "encoder": encoder, "overlap": "allow"} | own
+            ),
         )
 
     assert not changes_nothing(options, fit)

@@ -13,7 +13,7 @@ import torch
 from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.adapting import OPTIONAL_COLUMNS
+from lightning_mil.data.adapting import OPTIONAL_COLUMNS, table_arguments
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.errors import InputError
 from lightning_mil.io.files import write_json, write_table
@@ -205,7 +205,7 @@ def _open(
             raise InputError(f"The model of {run} was trained on all its bags. Give --data.path.")
     if known.path is None:
         raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
-    table = folder.schema.table | {"cache_dir": _usable_cache(stored)}
+    table = table_arguments(folder.schema) | {"cache_dir": _usable_cache(stored)}
     table |= dict.fromkeys(OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
     if command == "monitor":
         table |= settings_of_streams(folder.schema)
@@ -213,6 +213,7 @@ def _open(
     if len(folder.schema.targets) > 1 and labelled:
         table["label"] = folder.schema.targets.names
     table |= {"bag": None, "sentences": False} if command == "sentences" else {}
+    table |= {"covariates": []} if command in ("sentences", "contexts") else {}
     cli = parse_with({"data": {"init_args": table}})
     _refuse_training_options(cli, folder, stored, is_new=True)
     _check_outputs(cli, command, run, stored)
@@ -245,12 +246,9 @@ def _refuse_training_options(
         raise InputError(
             f"--{changed[0]} has no effect: this model is already trained. Leave it out."
         )
-    if (
-        is_new
-        and "data.day_first" in cli.flags()
-        and not (of_data.get("time") or folder.schema.table.get("time"))
-    ):
-        raise InputError("--data.day_first has no effect: --data.time names no column of dates.")
+    if is_new and not (of_data.get("time") or folder.schema.table.get("time")):
+        for flag in sorted({"data.day_first", "data.time_format"} & cli.flags()):
+            raise InputError(f"--{flag} has no effect: --data.time names no column of dates.")
 
 
 def _allowed(names: str | None) -> list[type]:

@@ -29,7 +29,9 @@ class Source(Protocol):
     fold: int
     trains_on_verdicts: bool
     overlap: Overlap
-    embedding: FeatureOptions
+
+    @cached_property
+    def embedding(self) -> FeatureOptions: ...
 
     @cached_property
     def corpus(self) -> Corpus: ...

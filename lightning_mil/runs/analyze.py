@@ -26,10 +26,12 @@ from lightning_mil.reports.study import Study
 from lightning_mil.runs.cells import Cell, Test, claim, refuse_to_mix_releases
 from lightning_mil.runs.compare import require_no_other_folds
 from lightning_mil.runs.console import log_notes, without_epochs
+from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.identity import Identity, begun_by_earlier_release, require_same
 from lightning_mil.runs.outputs import STUDY_CONFIG, OutFolder
 from lightning_mil.runs.pooled import pooled_results
 from lightning_mil.runs.scoring import baseline_names, fit_baseline
+from lightning_mil.runs.size_control import with_size_controlled
 from lightning_mil.runs.trainers import as_list, make_trainer
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
@@ -78,6 +80,7 @@ def analyze(
     by_fold = [replace(recipe, data=recipe.data.with_options(fold=fold)) for fold in range(folds)]
     identities = {cell: cell.identity(by_fold[cell.fold]) for cell in cells}
     identity = identities[cells[len(methods) - 1]]  # the first fold's stands for the final model's
+    log_columns(corpus)
     log_notes(corpus.notes)
     with folder.claimed(shared=True):
         if any(
@@ -108,7 +111,8 @@ def _prepared(new_recipe: Callable[[], Recipe], folds: int) -> Recipe:
     require_no_other_folds(data, folds)
     if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
         model = model.with_options(interval=COVERAGE)
-    return replace(recipe, model=model, data=data.with_options(folds=folds))
+    data = with_size_controlled(data.with_options(folds=folds))
+    return replace(recipe, model=model, data=data)
 
 
 def _work(source: Callable[[], Recipe], cells: list[Cell], job: int) -> None:
@@ -159,7 +163,7 @@ def _finish(
         tables["words"]["word"] = ""
     log.info("Measuring what more data would bring")
     tables["curves"] = learning_curves(view.schema, bags, data.seed)
-    write_json(out / "data.json", +split.corpus.notes)
+    write_data_summary(out, split.corpus)
     write_json(out / "metrics.json", metrics)
     size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
     facts = _facts_of(data, view) | {

@@ -12,10 +12,11 @@ import pandas as pd
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
-from lightning_mil.io.files import write_json, write_table
+from lightning_mil.io.files import write_table
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.cells import Cell, distinct, refuse_to_mix_releases
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.methods import file_names, method_arguments, refuse_unused
 from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.summary import out_of_fold, write_summary
@@ -64,14 +65,15 @@ def _work(cells: dict[Cell, list[str]], any_takes_verdicts: bool, job: int) -> N
         recipe = cli.recipe()
         data = shared.like(recipe.data, cli.as_dict()["data"])
         data.check()
-        notes = data.split.corpus.notes
+        corpus = data.split.corpus
         if any_takes_verdicts and not recipe.model.takes_verdicts:
             data = data.with_options(trains_on_verdicts=False)
         if number == job == 0:
-            log_notes(notes)
+            log_columns(corpus)
+            log_notes(corpus.notes)
         cell.run(replace(recipe, data=data, shares_data=True))
         if number == job == 0:
-            write_json(cell.file.parents[1] / "data.json", +notes)
+            write_data_summary(cell.file.parents[1], corpus)
 
 
 def require_no_other_folds(data: BagDataModule, folds: int) -> None:

@@ -24,6 +24,7 @@ from lightning_mil.recipes.yamls import read_yaml
 from lightning_mil.reports.run import check_evidence, write_report
 from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.identity import (
     begun_by_earlier_release,
@@ -127,6 +128,7 @@ def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> 
             yaml.safe_dump(config | {"hide_text": hide_text or None}, sort_keys=False),
         )
     write_table(out / "splits.csv", split.table())
+    log_columns(split.corpus)
     log_notes(split.corpus.notes)
     known_notes = Counter(split.corpus.notes)
     trained = training.run_alone()
@@ -166,7 +168,7 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
         record["shortfall"] = shortfall
     save_model(task, data.encoder, record, out / "model")
     save_baselines(baselines, out)
-    write_json(out / "data.json", record["notes"])
+    write_data_summary(out, split.corpus)
     write_tables(
         model, output, examined := check_evidence(model, corpus, evidence, labelled=True), out
     )

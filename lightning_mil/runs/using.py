@@ -32,6 +32,7 @@ from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports import figures
 from lightning_mil.reports.run import TestedEvidence, check_evidence, write_report
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.explanation import write_tables
 from lightning_mil.runs.outputs import is_free, is_predictions
 from lightning_mil.runs.scoring import beside_baselines, evaluate
@@ -52,8 +53,9 @@ class Inputs:
     ) -> None:
         self.trainer, self.record = make_trainer(recipe.trainer), folder.record
         self.data, device = recipe.data, self.trainer.strategy.root_device
-        self.task, self.encoder = folder.load(recipe.model, device, self.data.embedding.precision)
-        self.model, self.cache_dir = self.task.model, self.data.embedding.cache_dir
+        embedding = self.data.given_embedding
+        self.task, self.encoder = folder.load(recipe.model, device, embedding.precision)
+        self.model, self.cache_dir = self.task.model, embedding.cache_dir
         self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
         self.cautions: list[str] = []
         self.is_scored = labelled  # against its labels, which must then be new to the model
@@ -81,7 +83,7 @@ class Inputs:
         """All of them, embedded by this process."""
         labels = self.data.labels_of(self.corpus) if self.labelled else None
         bags = bags_for(self.model.schema, self.encoder, self.corpus, self.cache_dir, labels)
-        self._remark_on(bags, bags)
+        self._remark_on(self.corpus, bags, bags)
         log_notes(self.corpus.notes if self.is_new else Counter())
         return bags
 
@@ -118,12 +120,13 @@ class Inputs:
         loader = EmbeddingLoader(bags, lambda: (trainer.global_rank, trainer.world_size), embed)
         results: Any = trainer.predict(self.task, dataloaders=loader)
         if is_first and trainer.is_global_zero:
-            self._remark_on(bags, loader.bags.subset(loader.own))
+            self._remark_on(corpus, bags, loader.bags.subset(loader.own))
         return results[0] if trainer.is_global_zero else None, loader.bags
 
-    def _remark_on(self, bags: BagSet, embedded: BagSet) -> None:
+    def _remark_on(self, corpus: Corpus, bags: BagSet, embedded: BagSet) -> None:
         if not self.is_new:
             return
+        log_columns(corpus)
         self.cautions += cautions_about(self.model, embedded)
         if remark := nothing_selected(self.model.first.network.selection_size, bags):
             log.info("%s", remark)
@@ -203,7 +206,7 @@ def write_explanation(inputs: Inputs, out: Path, hide_text: bool) -> None:
     evidence, tested = write_report_of(inputs, out, hide_text)
     write_table(out / "evidence.csv", evidence_table(model.targets, corpus, evidence, hide_text))
     write_tables(model, ModelOutput.beside([own.output for own in evidence]), tested, out)
-    write_json(out / "data.json", +corpus.notes)
+    write_data_summary(out, corpus)
 
 
 def write_coverage(

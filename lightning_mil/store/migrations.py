@@ -270,6 +270,10 @@ def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[
     """A whole config that trains the model of this run or search."""
     identity, model = record["identity"], config.get("model", {})
     options = model.get("init_args", {})
+    if record["format_version"] < 3 and "init_args" in config.get("data", {}):
+        # Those releases dropped no placeholder, and questioned no cell.
+        as_read = config["data"]["init_args"] | {"as_typed": ["*"]}
+        config = config | {"data": config["data"] | {"init_args": as_read}}
     if record["format_version"] > 1 or "n_samples" not in options:
         return config
     data = config["data"]["init_args"]

@@ -39,7 +39,7 @@ def test_the_saved_config_repeats_the_run_and_says_only_what_matters(run, cli, t
     printed = cli("fit", "--config", run / "config.yaml", "--out", tmp_path)
     assert metrics_of(tmp_path) == metrics_of(run)
     assert all(name in printed.out for name in ("this model", "tfidf", "majority"))
-    expected = ("rows read", "bags read", "epoch", "Fitting the blend", "Testing")
+    expected = ("column '", "rows read", "bags read", "epoch", "Fitting the blend", "Testing")
     assert [line for line in printed.err.splitlines() if not any(e in line for e in expected)] == []
 
 

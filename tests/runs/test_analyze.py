@@ -157,17 +157,17 @@ def test_from_python_without_texts_or_members(tmp_path):
     assert lightning_mil.load(tmp_path).predict([np.zeros((12, 8))]) == ["0"]
 
 
-def test_the_number_of_texts_is_offered_and_serves_as_a_control(
-    encoder, cli, tmp_path, monkeypatch
-):
+def test_the_number_of_texts_is_a_control_by_default(encoder, cli, tmp_path, monkeypatch):
     context = forking()
     monkeypatch.setattr("multiprocessing.get_context", lambda method: context)
     table = people(100).assign(text=lambda t: t["text"].str[:7])
     table[(table["pet"] == "dog") | (table.index % 7 < 3)].to_csv(tmp_path / "t.csv", index=False)
     data = ["--data.path", tmp_path / "t.csv", "--data.encoder", encoder, "--data.label=pet"]
     data += ["--folds=2", "--model.epochs=1", "--trainer.limit_train_batches=3"]
-    assert "Add n_texts" in cli("analyze", *data, "--out", tmp_path / "a").out
-    cli("analyze", *data, "--data.covariates=n_texts", "--jobs=2", "--out", tmp_path / "b")
+    assert (
+        "Add n_texts" in cli("analyze", *data, "--data.covariates=[]", "--out", tmp_path / "a").out
+    )
+    cli("analyze", *data, "--jobs=2", "--out", tmp_path / "b")
     assert table_of(tmp_path / "b", "table").set_index("against").loc["controls", "baseline"] == 1
 
 

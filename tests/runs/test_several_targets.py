@@ -242,5 +242,8 @@ def test_covariates_join_the_language_where_a_table_has_them(blend, encoder, cli
     )
     np.testing.assert_allclose(in_python, predicted, atol=1e-2)
     new.drop(columns="Site").to_csv(tmp_path / "new.csv", index=False)
-    assert "language alone" in cli(*command, "--output", tmp_path / "p.csv").err
+    assert (
+        "language alone"
+        in cli(*command, "--data.covariates=[]", "--output", tmp_path / "p.csv").err
+    )
     assert pd.read_csv(tmp_path / "p.csv")["prediction"].nunique() == 1
