@@ -8,8 +8,8 @@ from sklearn.linear_model import Ridge
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.io import pieces
+from lightning_mil.model.bag_model import BagModel
 from lightning_mil.ridge import sparse_ridge
-from lightning_mil.tasks import BagTask
 from lightning_mil.text import sentences
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.words import Words
@@ -89,7 +89,7 @@ def test_predictions_in_pieces_are_those_of_the_whole(options, run, small_pieces
 def test_an_unfinished_prediction_leaves_no_file(run, small_pieces, cli, tmp_path, monkeypatch):
     shuffled().to_csv(tmp_path / "t.csv", index=False)
     small_pieces()
-    seen, predictions = [], BagTask.predictions
+    seen, predictions = [], BagModel.predictions
 
     def fail_on_the_third(*arguments):
         seen.append([file.name for file in tmp_path.glob("*p.csv")])
@@ -97,7 +97,7 @@ def test_an_unfinished_prediction_leaves_no_file(run, small_pieces, cli, tmp_pat
             raise InterruptedError
         return predictions(*arguments)
 
-    monkeypatch.setattr(BagTask, "predictions", fail_on_the_third)
+    monkeypatch.setattr(BagModel, "predictions", fail_on_the_third)
     with pytest.raises(InterruptedError):
         cli(
             "predict",
@@ -156,7 +156,7 @@ def test_tune_reads_its_table_once(points_arguments, cli, tmp_path, monkeypatch)
 
 def test_counting_in_blocks_gives_the_same_tfidf(monkeypatch):
     def matrices():
-        bags = TableDataModule(posts(40)).bags("train")
+        bags = TableDataModule(posts(40)).split.bags("train")
         words = Words.fit(bags)
         kinds = (words, words.without_pairs(), Characters.fit(bags))
         shares = words.shares(bags, np.ones((len(words.terms), 1)))
