@@ -99,6 +99,7 @@ def test_the_final_model_saw_every_bag_and_its_intervals_cover_new_people(study,
             tmp_path / "new.csv",
             "--output",
             tmp_path / "p.csv",
+            *["--data.covariates=[]"] * ("site" not in columns),
         )
         predicted = pd.read_csv(tmp_path / "p.csv")
         for name in ("mood", "age"):
