@@ -69,6 +69,15 @@ def test_a_greeting_that_everyone_writes_links_nobody():
     assert TableDataModule(table).grouped.bags["group"].nunique() == 60
 
 
+@pytest.mark.parametrize("n_texts", [2, 3, 6])
+def test_nor_do_stock_sentences_that_two_people_share_by_chance(n_texts):
+    stock = np.random.default_rng(0).integers(2000, size=200 * n_texts)
+    table = pd.DataFrame({"text": [f"{n} is what I always say" for n in stock]})
+    table = table.assign(bag=table.index // n_texts, label=table.index // n_texts % 2)
+    assert table["text"].duplicated().sum() > 20
+    assert TableDataModule(table).grouped.bags["group"].nunique() >= 195
+
+
 def copied(n_copies):
     table = habits(120, n_texts=5).rename(columns={"person": "bag"})
     table["split"] = np.where(table.index < 400, "train", "test")

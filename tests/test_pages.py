@@ -25,7 +25,9 @@ def commands_of(page, arguments):
 
 def write_study():
     for name, seed in (("posts", 0), ("new", 1), ("second-sample", 2)):
-        people(40, seed=seed).rename(columns={"pet": "party"}).to_csv(f"{name}.csv", index=False)
+        table = people(40, seed=seed).rename(columns={"pet": "party"})
+        ids = {column: name + table[column] for column in ("bag", "person")}
+        table.assign(**ids).to_csv(f"{name}.csv", index=False)
     pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
 
 

@@ -18,6 +18,7 @@ FEWEST = 6  # runs in common. Two people may well both write "thank you"
 OVERLAP = 0.6  # of the smaller bag
 MOST_HOLDERS = (10, 50)  # a run that more bags hold is a set phrase
 SHARES_OF_TEXTS = (0.1, 0.3)  # of the smaller bag. The first that leaves a fair split is used
+MOST_FOLLOW = 0.7  # by chance it is a half, of bags with two texts
 FEWEST_WORDS = 6  # of a text that two bags share
 BYTES_OF_A_WORD = 8  # for scripts without spaces
 FEW_COPIES = 0.02  # of the test bags. A split that the user gave then only loses their copies
@@ -62,7 +63,8 @@ def with_copies_grouped(corpus: Corpus, has_split: bool, overlap: Overlap = "gro
 def _sharing_texts(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of bags that hold the same texts, as windows on one stream do, and the share of those.
 
-    Short texts, and those that many bags hold, do not count.
+    Short texts, and those that many bags hold, do not count. One text may be shared by chance. So
+    it counts only if it ends one bag and begins the other, and most single ones do.
     """
     if corpus.features is None:
         sizes = np.diff(counted(Chunks, corpus.texts).offsets)
@@ -72,8 +74,12 @@ def _sharing_texts(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     kept = sizes >= FEWEST_WORDS
     held = _rare_only(_held(corpus.short_keys[kept], corpus.owners[kept], len(corpus)))
     shared, n_texts = sparse.triu(held @ held.T, 1).tocoo(), np.diff(corpus.offsets)
-    pairs = np.stack([shared.row, shared.col])
-    return pairs, shared.data / n_texts[pairs].min(0, initial=np.iinfo(int).max)
+    pairs, is_single = np.stack([shared.row, shared.col]), shared.data == 1
+    starts, ends = corpus.short_keys[corpus.offsets[:-1]], corpus.short_keys[corpus.offsets[1:] - 1]
+    follows = is_single & (starts[pairs] == ends[pairs[::-1]]).any(0)
+    counts = ~is_single | (follows & (follows.sum() > MOST_FOLLOW * is_single.sum()))
+    shares = shared.data / n_texts[pairs].min(0, initial=np.iinfo(int).max)
+    return pairs[:, counts], shares[counts]
 
 
 def _held(hashes: np.ndarray, owners: np.ndarray, n_bags: int) -> sparse.csr_array:

@@ -157,7 +157,9 @@ def test_members_answer_with_the_mean_of_their_outputs(pooling):
     task, batch = built(ReinforcedMIL(bag_size=4, pooling=pooling), bags), Batch(bags, np.arange(3))
     chosen = network_of(task).select(batch, features := network_of(task).standardise(batch))
     each = [member(chosen.gather(features), chosen.mask) for member in network_of(task).classifier]
-    torch.testing.assert_close(task(batch).outputs.float(), torch.stack(each).mean(0))
+    shares = torch.tensor(np.bincount(bags.targets) / 3).float()  # which balancing took out
+    expected = torch.stack(each).mean(0).log_softmax(-1) + shares.log()
+    torch.testing.assert_close(task(batch).outputs.float().softmax(-1), expected.softmax(-1))
     torch.testing.assert_close(
         network_of(task).policy.each(features, batch.mask)[3],
         network_of(task).policy[3](features, batch.mask),
