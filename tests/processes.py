@@ -12,6 +12,7 @@ from pathlib import Path
 from lightning_mil.cli.main import main
 
 COMMAND = str(Path(sys.executable).with_name("lightning-mil"))
+STRESS = bool(os.environ.get("STRESS"))  # `make stress` runs the tests of failures at full size
 
 
 def forking():

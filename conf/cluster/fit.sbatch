@@ -11,6 +11,5 @@
 
 # Shortly before the time limit the job queues itself again, and goes on from its last epoch.
 trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
-srun --kill-on-bad-exit lightning-mil fit --config cluster/ddp \
-  --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" "$@" &
+srun --kill-on-bad-exit lightning-mil fit --config cluster/ddp "$@" &
 wait $!

@@ -11,8 +11,9 @@ from importlib import import_module
 from lightning_mil import __version__
 from lightning_mil.cli.help import COMMANDS, check_arguments, help_for, usage
 from lightning_mil.errors import InputError, OutOfTime, causes, first_line, suggest
+from lightning_mil.runs.termination import exiting_at_sigterm
 
-TERMINATED, TRY_AGAIN = 143, 75
+TRY_AGAIN = 75
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -24,13 +25,8 @@ def main(args: Sequence[str] | None = None) -> int:
         print(__version__ if arguments == ["--version"] else usage())
         return 0
     try:
-        _run(arguments[0], arguments[1:])
-    except SystemExit as stop:
-        # Lightning ends a terminated job with status 0, which a scheduler takes for success.
-        if type(stop).__name__ == "SIGTERMException":
-            print("Stopped. Run the same command again to go on.", file=sys.stderr)
-            return TERMINATED
-        raise
+        with exiting_at_sigterm("Stopped. Run the same command again to go on.\n"):
+            _run(arguments[0], arguments[1:])
     except OutOfTime as stop:
         print(f"{stop} Run the same command again to go on.", file=sys.stderr)
         return TRY_AGAIN

@@ -23,6 +23,17 @@ def masked_mean(instances: Tensor, mask: Tensor) -> Tensor:
     return (total / mask.sum(-1, keepdim=True)).to(instances.dtype)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right``, but by elements where a side is a single row or column.
+
+    On CUDA, torch computes a batch of outer products, which the gradient then is, with a kernel
+    that it first compiles. A cluster's node may have no compiler.
+    """
+    if 1 not in (*left.shape[-2:], right.shape[-1]):
+        return left @ right
+    return (left[..., None] * right[..., None, :, :]).sum(-2).to(right.dtype)
+
+
 class Mean(Pooling):
     """The mean of each feature."""
 
@@ -61,7 +72,7 @@ class Attention(Pooling):
     def forward(self, instances: Tensor, mask: Tensor) -> Tensor:
         scores: Tensor = self.score(self.attend(instances)).squeeze(-1).float()
         weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(instances.dtype)
-        return (weights[..., None, :] @ instances).squeeze(-2)
+        return product(weights[..., None, :], instances).squeeze(-2)
 
 
 class GatedAttention(Attention):
@@ -117,11 +128,11 @@ class _Block(nn.Module):
     def forward(self, queries: Tensor, members: Tensor, mask: Tensor | None = None) -> Tensor:
         parts = (self.query(queries), self.key(members), self.value(members))
         query, key, value = (x.unflatten(-1, (self.n_heads, -1)).transpose(-2, -3) for x in parts)
-        scores = (query @ key.mT).float() / key.shape[-1] ** 0.5
+        scores = product(query, key.mT).float() / key.shape[-1] ** 0.5
         if mask is not None:
             scores = scores.masked_fill(~mask[..., None, None, :], -torch.inf)
-        attended = (scores.softmax(-1).to(value.dtype) @ value).transpose(-2, -3).flatten(-2)
-        hidden = self.first(queries + attended)
+        attended = product(scores.softmax(-1).to(value.dtype), value)
+        hidden = self.first(queries + attended.transpose(-2, -3).flatten(-2))
         return self.second(hidden + self.mix(hidden).relu())  # type: ignore[no-any-return]
 
 
@@ -178,9 +189,9 @@ class DSMIL(Pooling):
         instances, padding = instances.masked_fill(~mask[..., None], 0), ~mask[..., None, :]
         highest, critical = self.score(instances).mT.masked_fill(padding, -torch.inf).max(-1)
         queries = self.query(instances)
-        likeness = queries.take_along_dim(critical[..., None], -2) @ queries.mT
+        likeness = product(queries.take_along_dim(critical[..., None], -2), queries.mT)
         weights = (likeness.float() / self.query_size**0.5).masked_fill(padding, -torch.inf)
-        pooled = weights.softmax(-1).to(instances.dtype) @ instances
+        pooled = product(weights.softmax(-1).to(instances.dtype), instances)
         return torch.cat([highest, pooled.flatten(-2)], -1)
 
 

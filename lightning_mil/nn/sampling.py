@@ -1,6 +1,7 @@
 """Ways to select instances by their scores, ``(bags, instances)``. None selects padding."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mil.bags import Selection
@@ -58,9 +59,19 @@ def log_probability(log_weights: Tensor, mask: Tensor, selection: Selection) -> 
     relative = (log_weights - highest).clamp(FAINTEST, 0).expand(len(selection.mask), -1, -1)
     weights = (relative[0].exp() * mask).expand_as(relative)
     never_picked = weights.scatter(-1, selection.positions, 0).sum(-1, keepdim=True)
-    remaining = never_picked + weights.gather(-1, selection.positions).flip(-1).cumsum(-1).flip(-1)
+    remaining = never_picked + _sums_to_the_end(weights.gather(-1, selection.positions))
     steps = relative.gather(-1, selection.positions) - (remaining + ~selection.mask).log()
     return (steps * selection.mask).sum(-1)
+
+
+def _sums_to_the_end(values: Tensor) -> Tensor:
+    """Each value plus all after it. On CUDA, torch has no deterministic ``cumsum`` of floats."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return values.flip(-1).cumsum(-1).flip(-1)
+    reach = 1
+    while reach < values.shape[-1]:
+        values, reach = values + F.pad(values[..., reach:], (0, reach)), 2 * reach
+    return values
 
 
 def entropy(log_weights: Tensor, mask: Tensor) -> Tensor:

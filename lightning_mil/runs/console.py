@@ -14,17 +14,18 @@ from lightning_mil.io.notices import NOTICE
 NOISY = (
     "pytorch_lightning",
     "lightning_fabric",
-    "optuna",
     "torch",
     "bs4",
     "matplotlib",
     "onnxscript",
     "torch.onnx",
 )
-QUIET_ENVIRONMENT = {
+ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
+    # On CUDA, torch would compile some kernels at their first use, and a node may have no compiler.
+    "TORCH_DISABLE_NATIVE_JIT": "1",
 }
 
 
@@ -42,7 +43,7 @@ class _ToStderr(logging.Handler):
 
 def quieten(level: int = logging.INFO) -> None:
     """Set the process up as a command. A library call never does this."""
-    for name, value in QUIET_ENVIRONMENT.items():
+    for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import pytorch_lightning  # noqa: F401  It sets its own log level when first imported.
 

@@ -1,19 +1,13 @@
 """Filling the cache ahead of training."""
 
 import logging
-import os
 from typing import Any
-
-import torch
-from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning_fabric.plugins.environments.lightning import LightningEnvironment
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from lightning_mil.data.embedding import check_script
 from lightning_mil.errors import InputError
 from lightning_mil.recipes.parser import recipe_of
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.launch import launched_ranks
 from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.text.cache import FeatureCache
@@ -22,25 +16,15 @@ log = logging.getLogger(__name__)
 
 
 def launched_shard() -> str:
-    """This process's rank and their number, if torchrun or srun has started several."""
-    environment: ClusterEnvironment = LightningEnvironment()
-    if TorchElasticEnvironment.detect():
-        environment = TorchElasticEnvironment()
-    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:
-        environment = SLURMEnvironment(auto_requeue=False)
-    return f"{environment.global_rank()}/{environment.world_size()}"
+    """This process's share, as ``--shard`` would name it."""
+    return "{}/{}".format(*launched_ranks())
 
 
 def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job: int) -> None:
     """Embed one job's part of one shard."""
     recipe = recipe_of(config)
-    # Whatever launched this process, it works alone.
-    alone = ONE_DEVICE | {"plugins": [LightningEnvironment()]}
     data = recipe.data.with_options(needs_labels=False)
-    device = make_trainer(recipe.trainer | alone).strategy.root_device
-    if device.type == "cuda" and jobs == 1:
-        rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
-        device = torch.device("cuda", rank % torch.cuda.device_count())
+    device = make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
     data.check()
     corpus, embedding = data.corpus, data.embedding
     if corpus.features is not None or corpus.texts is None:

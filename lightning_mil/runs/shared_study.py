@@ -1,28 +1,35 @@
 """An Optuna study that many workers share, any of which may die."""
 
-import itertools
-import json
 import logging
-import os
-import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import optuna
 from filelock import FileLock
-from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import DBAPIError
 
-from lightning_mil.errors import InputError, first_line
+from lightning_mil.errors import InputError, causes, first_line
 from lightning_mil.runs.identity import Identity, begun_by_earlier_release, require_same
+from lightning_mil.runs.journal import open_journal
+from lightning_mil.runs.termination import at_sigterm, wait_if_terminated
 from lightning_mil.store import migrations
 
 log = logging.getLogger(__name__)
 BEATS_PER_GRACE = 6
-JOURNAL_START = b'{"op_code"'
+GRACES_TO_RETRY = 5
+STORAGE_ERRORS = (OSError, DBAPIError, StorageInternalError)
+Result = TypeVar("Result")
+
+
+class StorageLost(InputError):
+    """The study's storage has failed for too long. That is no fault of a trial."""
 
 
 class SharedStudy:
@@ -42,6 +49,7 @@ class SharedStudy:
         identity: Identity,
     ) -> None:
         self.total, self.grace = total, grace
+        self.last_outage = -float("inf")
         out.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(out / "study.lock")
         with self.lock:
@@ -67,44 +75,128 @@ class SharedStudy:
     def trials(self, seed: int) -> Iterator[optuna.Trial]:
         """This worker's trials. It waits for the others' too, in case one must be made up for."""
         while True:
-            with self.lock:
-                counted = self._counted()
-                trial = self.study.ask() if len(counted) < self.total else None
-            if trial:
+            wait_if_terminated()
+            if trial := self.retrying(self._ask):
                 # Workers with one seed would all draw the same parameters.
                 sampler_seed = (seed * 1_000_003 + trial.number) % 2**32
                 self.study.sampler = optuna.samplers.TPESampler(
                     seed=sampler_seed, constant_liar=True
                 )
-                with self._beating(trial):
+                with self._beating(trial), at_sigterm(partial(self.give_up, trial, "terminated")):
                     yield trial
-            elif any(other.state == TrialState.RUNNING for other in counted):
-                time.sleep(min(self.grace / BEATS_PER_GRACE, 2))
-            else:
+            elif self.is_finished():
                 return
+            else:
+                time.sleep(self._pause)
+
+    def is_finished(self) -> bool:
+        trials = self.retrying(partial(self.study.get_trials, deepcopy=False))
+        is_running = any(trial.state == TrialState.RUNNING for trial in trials)
+        return sum(map(_has_ended, trials)) >= self.total and not is_running
+
+    def in_memory(self) -> optuna.Study:
+        """A copy, which needs no storage."""
+        copy = optuna.create_study(direction="maximize")
+        copy.add_trials(self.study.get_trials(deepcopy=False))
+        return copy
 
     def end(self, trial: optuna.Trial, state: TrialState, value: float | None = None) -> None:
-        # It may have been given up for dead, if this worker was suspended.
-        self.study.tell(trial, value, state, skip_if_finished=True)
+        wait_if_terminated()
+        self.retrying(partial(self._end, trial, state, value))
 
-    def _counted(self) -> list[FrozenTrial]:
+    def fail(self, trial: optuna.Trial, cause: str) -> None:
+        """For a fault of its settings. It counts towards the total."""
+        self._fail(trial, "error", cause)
+
+    def give_up(self, trial: optuna.Trial, cause: str) -> None:
+        """For a fault of its worker. Another trial makes up for it."""
+        self._fail(trial, "interruption", cause)
+
+    def retrying(self, use_storage: Callable[[], Result]) -> Result:
+        """Outlast a database's restart or a file server's. A repeated call must do no harm."""
+        patience = GRACES_TO_RETRY * self.grace
+        deadline, has_warned = time.monotonic() + patience, False
+        while True:
+            try:
+                return use_storage()
+            except STORAGE_ERRORS as error:
+                self.last_outage, cause = time.monotonic(), first_line(error)
+                if self.last_outage > deadline:
+                    raise StorageLost(
+                        f"The study's storage has failed for {patience:.0f} seconds ({cause}). "
+                        "Run the same command again to go on."
+                    ) from error
+                if not has_warned:
+                    log.warning("The study's storage failed, and is tried again: %s", cause)
+                has_warned = True
+                time.sleep(self._pause)
+
+    @property
+    def _pause(self) -> float:
+        return min(self.grace / BEATS_PER_GRACE, 2)
+
+    def _ask(self) -> optuna.Trial | None:
+        with self.lock:
+            # During an outage no worker could send its heartbeat.
+            if time.monotonic() - self.last_outage > self.grace:
+                self._fail_silent_trials()
+            return self.study.ask() if self._has_room() else None
+
+    def _has_room(self) -> bool:
+        trials = self.study.get_trials(deepcopy=False)
+        return sum(_has_ended(t) or t.state == TrialState.RUNNING for t in trials) < self.total
+
+    def _fail_silent_trials(self) -> None:
         for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             started = trial.datetime_start.timestamp() if trial.datetime_start else 0
             if time.time() - trial.user_attrs.get("heartbeat", started) > self.grace:
-                with suppress(optuna.exceptions.UpdateFinishedTrialError):
+                with suppress(UpdateFinishedTrialError):
                     self.study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-        trials = self.study.get_trials(deepcopy=False)
-        return [t for t in trials if _has_ended(t) or not t.state.is_finished()]
+
+    def _fail(self, trial: optuna.Trial, kind: str, cause: str) -> None:
+        with suppress(UpdateFinishedTrialError):
+            self.retrying(partial(trial.set_user_attr, kind, cause))
+            self.retrying(partial(self.study.tell, trial, None, TrialState.FAIL, True))
+
+    def _end(self, trial: optuna.Trial, state: TrialState, value: float | None) -> None:
+        with suppress(UpdateFinishedTrialError):
+            self.study.tell(trial, value, state, skip_if_finished=True)
+        stored = self.study.get_trials(deepcopy=False)[trial.number]
+        if value is not None and stored.state == TrialState.FAIL:
+            self._keep_late_score(stored, value)
+
+    def _keep_late_score(self, given_up: FrozenTrial, value: float) -> None:
+        """Its worker was suspended or cut off. Optuna cannot reopen a trial, so it gets a copy."""
+        wait_if_terminated()
+        with self.lock:
+            trials, number = self.study.get_trials(deepcopy=False), given_up.number
+            if any(trial.user_attrs.get("copy_of") == number for trial in trials):
+                return
+            outcome = "The study has all its trials, so its score is left out"
+            if self._has_room():
+                copy = optuna.trial.create_trial(
+                    value=value,
+                    params=given_up.params,
+                    distributions=given_up.distributions,
+                    intermediate_values=given_up.intermediate_values,
+                    user_attrs={"copy_of": number},
+                )
+                self.study.add_trial(copy)
+                outcome = "Its score is kept as a new trial"
+        log.warning("Trial %d was given up for dead by another worker. %s.", number, outcome)
 
     @contextmanager
     def _beating(self, trial: optuna.Trial) -> Iterator[None]:
         done = threading.Event()
 
         def beat() -> None:
-            with suppress(optuna.exceptions.UpdateFinishedTrialError):
-                trial.set_user_attr("heartbeat", time.time())
-                while not done.wait(self.grace / BEATS_PER_GRACE):
-                    trial.set_user_attr("heartbeat", time.time())
+            with suppress(UpdateFinishedTrialError):
+                while not done.is_set():
+                    try:
+                        trial.set_user_attr("heartbeat", time.time())
+                    except STORAGE_ERRORS:
+                        self.last_outage = time.monotonic()
+                    done.wait(self.grace / BEATS_PER_GRACE)
 
         thread = threading.Thread(target=beat, daemon=True)
         thread.start()
@@ -116,44 +208,18 @@ class SharedStudy:
 
 
 def _has_ended(trial: FrozenTrial) -> bool:
-    """One that failed without an error was given up for dead, and is made up for."""
+    """One that failed without an error was given up, and is made up for."""
     was_lost = trial.state == TrialState.FAIL and "error" not in trial.user_attrs
     return trial.state.is_finished() and not was_lost
 
 
 def _open_storage(storage: str) -> optuna.storages.BaseStorage:
     if "://" not in storage:
-        Path(storage).parent.mkdir(parents=True, exist_ok=True)
-        _mend_journal(Path(storage))
-        return optuna.storages.JournalStorage(JournalFileBackend(storage))
+        return open_journal(Path(storage))
     try:
-        return optuna.storages.RDBStorage(storage)
+        return optuna.storages.RDBStorage(storage, engine_kwargs={"pool_pre_ping": True})
     except Exception as error:
-        raise InputError(f"Cannot open the study's database: {first_line(error)}") from error
-
-
-def _mend_journal(path: Path) -> None:
-    """Drop the torn line that a full disk leaves. Optuna would append to it."""
-    if not path.exists():
-        return
-    (lock := JournalFileSymlinkLock(str(path))).acquire()
-    try:
-        content = path.read_bytes()
-        if not (content.startswith(JOURNAL_START) or JOURNAL_START.startswith(content)):
-            raise InputError(f"{path} is not the journal of a study. Choose another --storage.")
-        sound = itertools.takewhile(_is_whole, content.splitlines(keepends=True))
-        if (length := sum(map(len, sound))) < len(content):
-            # What follows a torn line may refer to it, so that goes too. A copy keeps it all.
-            shutil.copy(path, copy := path.with_name(f"{path.name}.torn-{int(time.time())}"))
-            os.truncate(path, length)
-            log.warning(
-                "%s had a torn line, and goes on from before it. %s has all of it.", path, copy.name
-            )
-    finally:
-        lock.release()
-
-
-def _is_whole(line: bytes) -> bool:
-    with suppress(ValueError):
-        return bool(json.loads(line)) and line.endswith(b"\n")
-    return False
+        cause = first_line([*causes(error)][-1] if isinstance(error, ImportError) else error)
+        if isinstance(error, ImportError) and storage.startswith("postgresql://"):
+            cause += ". Install its driver: pip install 'lightning_mil[postgres]'"
+        raise InputError(f"Cannot open the study's database: {cause}") from error

@@ -2,15 +2,22 @@
 
 import logging
 import sys
+import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar, Timer
+from pytorch_lightning.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
+
+from lightning_mil.errors import InputError
+from lightning_mil.runs import termination
+from lightning_mil.runs.launch import launch_settings
 
 LIGHTNINGS_TIPS = "pytorch_lightning.utilities.rank_zero"  # repeated for each Trainer
 
@@ -27,28 +34,51 @@ def muted(logger_name: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
+class _NoSignalHandlers(_SignalConnector):
+    """Lightning's handler of SIGTERM can hang the ranks, and only some of its loops heed it."""
+
+    def register_signal_handlers(self) -> None:
+        pass
+
+
 @muted(LIGHTNINGS_TIPS)
-def make_trainer(settings: dict[str, Any], more_callbacks: Sequence[Callback] = ()) -> Trainer:
+def make_trainer(
+    settings: dict[str, Any], more_callbacks: Sequence[Callback] = (), root: Path | None = None
+) -> Trainer:
+    """``root`` gets whatever the user's callbacks write without naming a folder."""
     given = {name: value for name, value in settings.items() if value is not None}
     callbacks = [*as_list(given.pop("callbacks", None)), *more_callbacks]
     if limit := given.pop("max_time", None):  # a rerun can go on only from an epoch's end
         callbacks.append(Timer(limit, interval="epoch"))
     plugins = as_list(given.pop("plugins", None))
     chosen = [*plugins, getattr(given.get("strategy"), "cluster_environment", None)]
-    is_free = not any(isinstance(plugin, ClusterEnvironment) for plugin in chosen)
-    if is_free and SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
-        # Lightning's own requeue saves wherever the signal lands, even between two optimizers.
-        plugins.append(SLURMEnvironment(auto_requeue=False))
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in chosen):
+        given |= launch_settings(given)
+        plugins += given.pop("plugins", [])
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     ours: dict[str, Any] = {
         "enable_model_summary": False,
         "enable_progress_bar": has_bar or sys.stderr.isatty(),
         "num_sanity_val_steps": 0,
         "logger": False,
+        "default_root_dir": root or Path(tempfile.gettempdir(), f"lightning_mil-{uuid.uuid4()}"),
     }
     saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     given |= {"enable_checkpointing": saves, "plugins": plugins, "callbacks": callbacks}
-    return Trainer(**ours | given)
+    trainer = Trainer(**ours | given)
+    _refuse_requeue_checkpoints(Path(trainer.default_root_dir))
+    trainer._signal_connector = _NoSignalHandlers(trainer)
+    if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
+        termination.launchers.add(launcher)
+    return trainer
+
+
+def _refuse_requeue_checkpoints(root: Path) -> None:
+    for file in root.glob("*hpc_ckpt_*"):
+        raise InputError(
+            f"Under SLURM, Lightning would load {file} in place of this model. "
+            "Move it, or choose another default_root_dir."
+        )
 
 
 def as_list(value: Any) -> list[Any]:

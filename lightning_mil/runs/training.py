@@ -109,4 +109,4 @@ class Training:
         if settings.get("logger") in (None, True):
             settings = settings | {"logger": CSVLogger(self.folder / "logs", name)}
         files = [StageFiles(self.folder, name)] if self.resumable else []
-        return make_trainer(settings, [*callbacks, *files])
+        return make_trainer(settings, [*callbacks, *files], self.folder / "logs")

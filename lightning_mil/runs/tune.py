@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import optuna
 import pandas as pd
+import torch
 import yaml
 from optuna.distributions import (
     BaseDistribution,
@@ -33,13 +35,16 @@ from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import identity_of
 from lightning_mil.runs.outputs import OutFolder, spare_inputs
 from lightning_mil.runs.scoring import evaluate
-from lightning_mil.runs.shared_study import SharedStudy
+from lightning_mil.runs.shared_study import SharedStudy, StorageLost
+from lightning_mil.runs.trainers import make_trainer, muted
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
 from lightning_mil.store.migrations import with_defaults_of
 
 log = logging.getLogger(__name__)
 SPLITTING_KEYS = {"seed_everything", "data.seed", "data.bags_seed", "data.fold", "data.folds"}
+WORKER_FAILURES = 3  # in a row, after which a worker stops
+BRIEFLY = {"max_epochs": 1, "limit_train_batches": 2}
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,7 @@ def read_space(name: str) -> dict[str, Any]:
     return space
 
 
+@muted("optuna")
 def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
     """Work on the study until it has all its trials, and write its results."""
     require_positive(trials=search.trials, seeds=search.seeds, grace=search.grace)
@@ -106,7 +112,7 @@ def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
         search.kept.clear()
     in_parallel(partial(_work, search, distributions), jobs)
     config = with_defaults_of(shared.record, search.config)
-    return _write_results(replace(search, config=config), shared.study)
+    return _write_results(replace(search, config=config), shared.retrying(shared.in_memory))
 
 
 def _distribution(key: str, spec: Any) -> BaseDistribution:
@@ -141,52 +147,120 @@ def _suggest(trial: optuna.Trial, key: str, distribution: Any) -> Any:
 
 
 class _Pruning(Callback):
-    def __init__(self, trial: optuna.Trial) -> None:
-        self.trial = trial
+    def __init__(self, shared: SharedStudy, trial: optuna.Trial) -> None:
+        self.shared, self.trial = shared, trial
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if task.phase.name != "main":
             return
-        self.trial.report(float(trainer.callback_metrics["val/score"]), task.phase_epoch)
-        if self.trial.should_prune():
-            raise optuna.TrialPruned
+        score = float(trainer.callback_metrics["val/score"])
+        # A trial that was given up for dead goes on, since its score may still be kept.
+        with suppress(optuna.exceptions.UpdateFinishedTrialError):
+            self.shared.retrying(partial(self.trial.report, score, task.phase_epoch))
+            if self.shared.retrying(self.trial.should_prune):
+                raise optuna.TrialPruned
 
 
+@muted("optuna")
 def _work(search: Search, distributions: dict[str, BaseDistribution], job: int) -> None:
     shared, split = search.open()
+    if shared.is_finished():
+        return
+    _require_device(search.recipe({}))
+    failures = 0
     for trial in shared.trials(int(search.config["seed_everything"])):
-        try:
-            parameters = {key: _suggest(trial, key, spec) for key, spec in distributions.items()}
-            scores = [_score(search, parameters, n, trial, split) for n in range(search.seeds)]
-            shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
-            log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
-        except optuna.TrialPruned:
-            shared.end(trial, TrialState.PRUNED)
-            log.info("Trial %d: pruned", trial.number)
-        except optuna.exceptions.UpdateFinishedTrialError:
-            log.warning("Trial %d was given up for dead by another worker", trial.number)
-        except Exception as error:
-            trial.set_user_attr("error", first_line(error))
-            shared.end(trial, TrialState.FAIL)
-            log.warning("Trial %d failed: %s", trial.number, first_line(error))
+        cause = _run_trial(search, shared, trial, distributions, split)
+        failures = failures + 1 if cause else 0
+        if failures == WORKER_FAILURES:
+            raise InputError(
+                f"This worker cannot train, and stops. It has used up no trial. {cause}"
+            )
+
+
+def _require_device(recipe: Recipe) -> None:
+    try:
+        device = make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise InputError(f"This worker cannot train: {first_line(error)}") from error
+
+
+def _run_trial(
+    search: Search,
+    shared: SharedStudy,
+    trial: optuna.Trial,
+    distributions: dict[str, BaseDistribution],
+    split: pd.DataFrame,
+) -> str | None:
+    """End the trial in one way or another. If the worker was at fault, return the cause."""
+    try:
+        _complete(search, shared, trial, distributions, split)
+        return None
+    except StorageLost:
+        raise
+    except Exception as error:
+        cause, was_refused = first_line(error), isinstance(error, InputError)
+    # Only here is the traceback gone, and with it the memory of a model that ran out of it.
+    log.warning("Trial %d failed: %s", trial.number, cause)
+    if was_refused or _can_train(search, shared, split):
+        shared.fail(trial, cause)
+        return None
+    shared.give_up(trial, cause)
+    return cause
+
+
+def _complete(
+    search: Search,
+    shared: SharedStudy,
+    trial: optuna.Trial,
+    distributions: dict[str, BaseDistribution],
+    split: pd.DataFrame,
+) -> None:
+    try:
+        parameters = {
+            key: shared.retrying(partial(_suggest, trial, key, spec))
+            for key, spec in distributions.items()
+        }
+        scores = [
+            _score(search, parameters, n, split, [_Pruning(shared, trial)] if n == 0 else [])
+            for n in range(search.seeds)
+        ]
+        log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
+        shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
+    except optuna.TrialPruned:
+        shared.end(trial, TrialState.PRUNED)
+        log.info("Trial %d: pruned", trial.number)
+    except optuna.exceptions.UpdateFinishedTrialError:
+        log.warning("Trial %d was given up for dead before it began", trial.number)
+
+
+def _can_train(search: Search, shared: SharedStudy, split: pd.DataFrame) -> bool:
+    """Try a few batches with settings that have worked before, or else with the user's own."""
+    complete = shared.retrying(partial(shared.study.get_trials, states=[TrialState.COMPLETE]))
+    try:
+        _score(search, complete[-1].params if complete else {}, 0, split, [], BRIEFLY)
+    except Exception:
+        return False
+    return True
 
 
 def _score(
     search: Search,
     parameters: dict[str, Any],
     repeat: int,
-    trial: optuna.Trial,
     split: pd.DataFrame,
+    callbacks: list[Callback],
+    limits: dict[str, Any] | None = None,
 ) -> float:
     (recipe := search.recipe(parameters)).check()
     if not recipe.data.split.table().equals(split):
         raise InputError("These settings change the split, which moves test bags into validation.")
     # Only the training seed changes. Another split would validate on this one's test bags.
     data = recipe.data.with_options(training_seed=recipe.data.seed + repeat)
-    recipe = replace(recipe, data=data, trainer=recipe.trainer | ONE_DEVICE | {"logger": False})
+    trainer = recipe.trainer | ONE_DEVICE | {"logger": False} | (limits or {})
     with tempfile.TemporaryDirectory() as folder, without_epochs():
-        training = Training(recipe, Path(folder), False, [_Pruning(trial)] if repeat == 0 else [])
-        task, view, _ = training.run_alone()
+        recipe = replace(recipe, data=data, trainer=trainer)
+        task, view, _ = Training(recipe, Path(folder), False, callbacks).run_alone()
         metrics = prefixed("val", evaluate(task.model, "val", view.split.corpus, view.bags("val")))
     targets = task.model.targets
     return float(np.mean([selection_score(targets.own(each, metrics, "val")) for each in targets]))
@@ -195,7 +269,7 @@ def _score(
 def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:
     columns = ("number", "state", "value", "params", "duration", "user_attrs")
     table = study.trials_dataframe(columns).drop(columns="user_attrs_heartbeat", errors="ignore")
-    write_table(search.out / "trials.csv", table.rename(columns={"user_attrs_error": "error"}))
+    write_table(search.out / "trials.csv", table.rename(columns=lambda name: name.removeprefix("user_attrs_")))
     complete = study.get_trials(states=[TrialState.COMPLETE])
     if not complete:
         raise InputError(f"No trial finished. The causes are in {search.out / 'trials.csv'}.")

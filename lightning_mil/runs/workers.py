@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from lightning_mil.errors import require_positive
 from lightning_mil.runs.console import quieten
+from lightning_mil.runs.termination import exiting_at_sigterm
 
 ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "enable_progress_bar": False}
 
@@ -40,5 +41,5 @@ def _start(work: Any, job: int, gpu: str | None, threads: int, level: int) -> No
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(threads)
     quieten(level)
-    with threadpool_limits(threads):
+    with exiting_at_sigterm(), threadpool_limits(threads):
         work(job)

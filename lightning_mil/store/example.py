@@ -2,7 +2,8 @@
 
 bags.json is a list of bags, and a bag is a list of texts. This prints a list with each bag's
 probabilities, in the order of the labels in settings.json, or with its predicted number. With
-several targets, each bag has those by the target's name.
+several targets, each bag has those by the target's name. With --columns after the file, it prints
+what the table of `lightning-mil predict` has: the prediction, each probability, and any interval.
 
 It needs numpy, onnxruntime and tokenizers.
 """
@@ -20,14 +21,23 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
+NEWEST_FORMAT = 2
+TOKENS_IN_A_BATCH = 1024
+
 
 class Model:
     def __init__(self, folder: Path) -> None:
         self.settings = settings = json.loads((folder / "settings.json").read_bytes())
+        if settings["format_version"] > NEWEST_FORMAT:
+            raise ValueError(f"{folder} is newer than this script. Use the one beside it.")
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         # From version 1 of tokenizers on, only a compiled one encodes.
         self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"))
+        self.encoders = {
+            name: onnxruntime.InferenceSession(str(folder / f"{name}.onnx"))
+            for name in settings.get("encoders", [])
+        }
         self.places = {
             name: {t: n for n, t in enumerate(own)} for name, own in settings["terms"].items()
         }
@@ -36,19 +46,36 @@ class Model:
         }
 
     def predict(self, bag: list[str]) -> Any:
+        labels = self.settings["targets"]
+        answers = {
+            name: own.tolist() if labels[name] else own.item()
+            for name, own in self.outputs(bag).items()
+        }
+        return answers if len(answers) > 1 else next(iter(answers.values()))
+
+    def columns(self, bag: list[str]) -> Any:
+        answers = {name: self.columns_of(name, own) for name, own in self.outputs(bag).items()}
+        return answers if len(answers) > 1 else next(iter(answers.values()))
+
+    def columns_of(self, target: str, outputs: np.ndarray) -> dict[str, Any]:
+        if labels := self.settings["targets"][target]:
+            each = {f"p_{label}": p for label, p in zip(labels, outputs.tolist(), strict=True)}
+            return {"prediction": labels[outputs.argmax()]} | each
+        columns = {"prediction": (value := outputs.item())}
+        if target in (margins := self.settings.get("margins", {})):
+            margin = margins[target]  # None if there were too few bags to bound the interval
+            columns["low"] = None if margin is None else value - margin
+            columns["high"] = None if margin is None else value + margin
+        return columns
+
+    def outputs(self, bag: list[str]) -> dict[str, np.ndarray]:
         if not isinstance(bag, list) or not (texts := [text for text in bag if text.strip()]):
             raise ValueError("Each bag must be a list with at least one text.")
         settings = self.settings
         texts = texts[: settings["max_texts"]]
         cut = [(settings["prompt"] + text)[: settings["max_characters"]] for text in texts]
         encoded = [list(self.tokenizer.encode(text).ids) for text in cut]
-        lengths = np.array([len(ids) for ids in encoded])
-        width = lengths.max()
-        inputs = {
-            "token_ids": np.array([ids + [0] * (width - len(ids)) for ids in encoded], np.int64),
-            "mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
-            "n_characters": np.array([sum(map(len, texts))], np.float32),
-        }
+        inputs = {"n_characters": np.array([sum(map(len, texts))], np.float32)}
         for name, places in self.places.items():
             terms = self.words if name == "words" else self.runs
             counts = Counter(
@@ -57,10 +84,29 @@ class Model:
             counts[len(places)] = 1  # a term without weight, so that no input is empty
             inputs[f"{name}_ids"] = np.array([*counts], np.int64)
             inputs[f"{name}_counts"] = np.array([*counts.values()], np.float32)
-        wanted = {each.name: inputs[each.name] for each in self.session.get_inputs()}
-        outputs = zip(settings["targets"].items(), self.session.run(None, wanted), strict=True)
-        answers = {name: own.tolist() if labels else own.item() for (name, labels), own in outputs}
-        return answers if len(answers) > 1 else next(iter(answers.values()))
+        if "encoder" in self.encoders:
+            inputs["features"] = self.embed("encoder", encoded)
+        else:  # the graph holds its encoder
+            inputs |= padded(encoded)
+        if "transformer" in self.encoders:  # it reads only the texts that a first pass selects
+            inputs["read"] = np.zeros_like(inputs["features"])
+            selected = np.unique(self.run(inputs)[-1])
+            inputs["read"][selected] = self.embed("transformer", [encoded[n] for n in selected])
+        return dict(zip(settings["targets"], self.run(inputs), strict=False))
+
+    def run(self, inputs: dict[str, np.ndarray]) -> Any:
+        return self.session.run(None, {i.name: inputs[i.name] for i in self.session.get_inputs()})
+
+    def embed(self, encoder: str, encoded: list[list[int]]) -> np.ndarray:
+        """In batches of like length, so that one long text does not pad all the others."""
+        order = np.argsort([-len(ids) for ids in encoded], kind="stable")
+        parts, start = [], 0
+        while start < len(order):
+            size = max(TOKENS_IN_A_BATCH // max(len(encoded[order[start]]), 1), 1)
+            batch = padded([encoded[n] for n in order[start : start + size]])
+            parts.append(self.encoders[encoder].run(None, batch)[0])
+            start += size
+        return np.concatenate(parts)[order.argsort()]
 
     def words(self, text: str) -> list[str]:
         """Words and adjacent pairs. In scripts without spaces, each letter is a word."""
@@ -87,6 +133,15 @@ class Model:
                         yield state
 
 
+def padded(encoded: list[list[int]]) -> dict[str, np.ndarray]:
+    lengths = np.array([max(len(ids), 1) for ids in encoded])
+    width = lengths.max()
+    return {
+        "token_ids": np.array([ids + [0] * (width - len(ids)) for ids in encoded], np.int64),
+        "mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
+    }
+
+
 def chunks(text: str) -> list[str]:
     composed = (unicodedata.normalize("NFC", chunk) for chunk in text.split())
     return ["".join(letter.lower()[0] for letter in chunk) for chunk in composed]
@@ -94,4 +149,5 @@ def chunks(text: str) -> list[str]:
 
 if __name__ == "__main__":
     model = Model(Path(__file__).parent)
-    print(json.dumps([model.predict(bag) for bag in json.loads(Path(sys.argv[1]).read_bytes())]))
+    answer = model.columns if sys.argv[2:] == ["--columns"] else model.predict
+    print(json.dumps([answer(bag) for bag in json.loads(Path(sys.argv[1]).read_bytes())]))

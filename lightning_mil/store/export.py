@@ -1,7 +1,8 @@
-"""The whole model as one ONNX graph of one bag, and what a script needs to feed it."""
+"""The model as ONNX graphs, of a batch of texts and of one bag, and what feeds them."""
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -27,13 +28,16 @@ from lightning_mil.text.tfidf import Vocabulary
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
 from lightning_mil.text.words import UNSPACED
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ANY_SIZE = torch.export.Dim.DYNAMIC
 LARGEST_FILE = 2 << 30  # bytes that ONNX allows
 
 
-def export_model(model: BagModel, encoder: Encoder | None, out: Path) -> None:
+def export_model(
+    model: BagModel, encoder: Encoder | None, out: Path, without_alerts: bool = False
+) -> None:
     """``encoder`` must be in fp32. ``model.onnx`` is written last."""
-    transformer = check_exportable(model, encoder)
+    transformer = check_exportable(model, encoder, without_alerts)
     if isinstance(encoder, StaticEncoder):
         encoder.make(np.arange(len(encoder.table)))
     assert encoder is not None
@@ -41,7 +45,10 @@ def export_model(model: BagModel, encoder: Encoder | None, out: Path) -> None:
     terms = {name: p.view.terms for name, p in parts.items() if isinstance(p.view, Vocabulary)}
     if "characters" in terms:
         terms["characters"] = terms["characters"].view(np.uint64).tolist()
-    program = _traced(_Graph(model, encoder).eval(), list(terms), len(model.targets))
+    encoders = {"encoder": encoder} | ({"transformer": transformer} if model.first.skims else {})
+    programs = {name: _traced_encoder(each) for name, each in encoders.items()}
+    programs["model"] = _traced_bag(model, encoder.n_features, list(terms))
+    margins = {own.target.name: own.margin(model.interval, False) for own in model}
     tokenizer = transformer.tokenizer.backend_tokenizer
     tokenizer.enable_truncation(
         transformer.max_length, direction=transformer.tokenizer.truncation_side
@@ -50,6 +57,12 @@ def export_model(model: BagModel, encoder: Encoder | None, out: Path) -> None:
     settings = {
         "format_version": FORMAT_VERSION,
         "targets": {target.name: target.labels for target in model.targets},
+        "encoders": list(encoders),
+        "margins": {
+            name: margin if math.isfinite(margin) else None
+            for name, margin in margins.items()
+            if margin is not None
+        },
         "max_texts": model.schema.table.get("max_texts"),
         "max_characters": transformer.max_length * CHARACTERS_PER_TOKEN,
         "prompt": getattr(transformer, "prompt", ""),
@@ -57,17 +70,21 @@ def export_model(model: BagModel, encoder: Encoder | None, out: Path) -> None:
         "unspaced": _unspaced_ranges(),
         "terms": terms,
     }
-    (out / "model.onnx").unlink(missing_ok=True)  # it would not suit the new settings
+    for name in ("model", "encoder", "transformer"):  # they would not suit the new settings
+        (out / f"{name}.onnx").unlink(missing_ok=True)
     write_json(out / "settings.json", settings)
     write_text(out / "tokenizer.json", tokenizer.to_str())
     write_text(out / "example.py", Path(__file__).with_name("example.py").read_text())
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # tracebacks, with the paths of this machine
-    with replacing(out / "model.onnx") as partial:
-        program.save(partial, external_data=False)
+    for name, program in programs.items():
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # tracebacks, with the paths of this machine
+        with replacing(out / f"{name}.onnx") as partial:
+            program.save(partial, external_data=False)
 
 
-def check_exportable(model: BagModel, encoder: Encoder | None) -> TransformerEncoder:
+def check_exportable(
+    model: BagModel, encoder: Encoder | None, without_alerts: bool = False
+) -> TransformerEncoder:
     """Refuse a model that cannot be exported, or else return its transformer."""
     transformer = encoder.transformer if isinstance(encoder, StaticEncoder) else encoder
     obstacles = {
@@ -87,18 +104,48 @@ def check_exportable(model: BagModel, encoder: Encoder | None) -> TransformerEnc
         )
     for cause in (cause for cause, applies in obstacles.items() if applies):
         raise InputError(f"This model cannot be exported: {cause}.")
+    if any(own.blend.alarm for own in model) and not without_alerts:
+        raise InputError(
+            "This model has alerts, and an export only predicts whole bags. "
+            "To export it without them, give --without_alerts true."
+        )
     if not find_spec("onnxscript"):
         raise InputError("Exporting needs more packages: pip install 'lightning_mil[export]'.")
     assert isinstance(transformer, TransformerEncoder)
     return transformer
 
 
-def _traced(graph: "_Graph", counted: list[str], n_targets: int) -> Any:
+def _traced_encoder(encoder: Encoder) -> Any:
+    inputs = {name: torch.ones(5, 3, dtype=torch.long) for name in ("token_ids", "mask")}
+    shapes = [{0: ANY_SIZE, 1: ANY_SIZE}] * 2
+    graph = _TextGraph(encoder)
+    return _traced(graph, [*inputs.values()], [*inputs], ["features"], shapes, [encoder])
+
+
+def _traced_bag(model: BagModel, n_features: int, counted: list[str]) -> Any:
     names = [f"{name}_{what}" for name in counted for what in ("ids", "counts")]
     counts = [part for _ in counted for part in (torch.tensor([0, 1, 1]), torch.ones(3))]
-    tokens = (torch.ones(5, 3, dtype=torch.long), torch.ones(5, 3, dtype=torch.long))
-    any_size = torch.export.Dim.DYNAMIC
-    table = {0: any_size, 1: any_size}
+    of_texts = ["features", "read"] if model.first.skims else ["features"]
+    network: Any = model.first.network
+    return _traced(
+        _BagGraph(model),
+        [[torch.ones(5, n_features) for _ in of_texts], torch.ones(1), counts],
+        [*of_texts, "n_characters", *names],
+        [*(f"target_{place}" for place in range(len(model.targets))), "selected"],
+        [[{0: ANY_SIZE}] * len(of_texts), None, [{0: ANY_SIZE}] * len(counts)],
+        [network.policy[0], network.architecture.pooling],
+    )
+
+
+def _traced(
+    graph: nn.Module,
+    example: list[Any],
+    inputs: list[str],
+    outputs: list[str],
+    shapes: list[Any],
+    suspects: list[Any],
+) -> Any:
+    """``suspects`` are the parts that a user can choose, to be named if tracing fails."""
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -106,17 +153,16 @@ def _traced(graph: "_Graph", counted: list[str], n_targets: int) -> Any:
             torch.no_grad(),
         ):
             return torch.onnx.export(
-                graph,
-                (*tokens, torch.ones(1), counts),
-                input_names=["token_ids", "mask", "n_characters", *names],
-                output_names=[f"target_{place}" for place in range(n_targets)],
-                dynamic_shapes=(table, table, None, [{0: any_size}] * len(counts)),
+                graph.eval(),
+                tuple(example),
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_shapes=tuple(shapes),
+                dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        network = graph.heads[0].network
-        each = (graph.encoder, network.policy[0], network.architecture.pooling)  # type: ignore[index,union-attr]
-        parts = " or ".join(type(part).__name__ for part in each)
+        parts = " or ".join(type(part).__name__ for part in suspects)
         raise InputError(
             f"{parts} cannot be exported: {first_line(error.__cause__ or error)}"
         ) from error
@@ -134,30 +180,44 @@ def _constant(array: Any) -> Tensor:
     return torch.from_numpy(np.array(array, dtype=np.float32))
 
 
-class _Graph(nn.Module):
-    def __init__(self, model: BagModel, encoder: Encoder) -> None:
+class _TextGraph(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+        features: Tensor = self.encoder(token_ids, mask > 0)
+        return features.half().float()  # as the cache rounds them
+
+
+class _BagGraph(nn.Module):
+    def __init__(self, model: BagModel) -> None:
         super().__init__()
         first: Any = model.first.network
-        self.encoder, self.heads = encoder, nn.ModuleList(map(_Head, model))
-        self.scaler, self.bag_size, self.skims = first.scaler, first.bag_size, model.first.skims
+        self.heads = nn.ModuleList(map(_Head, model))
+        self.scaler, self.bag_size = first.scaler, first.bag_size
 
     def forward(
-        self, token_ids: Tensor, mask: Tensor, n_characters: Tensor, counts: list[Tensor]
+        self, of_texts: list[Tensor], n_characters: Tensor, counts: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        mask = mask > 0
-        features = self.encoder(token_ids, mask).half().float()  # as the cache rounds them
-        standard, outputs = self.scaler(features), []
+        """Each target's outputs, and then the places that any of them selects.
+
+        ``of_texts`` has the features and, if it skims, the transformer's. Of those, only the rows
+        of the selected texts count.
+        """
+        features, *read = of_texts
+        standard, outputs, selected = self.scaler(features), [], []
+        mask = torch.ones_like(features[None, :, 0], dtype=torch.bool)
         for head in self.heads:
+            scores = head.network.policy(standard[None], mask)[0]  # type: ignore[operator,union-attr]
             # Padding lets a short bag give ``bag_size`` places too.
-            scores = head.network.policy(standard[None], mask[None, :, 0] | True)[0]  # type: ignore[operator,union-attr]
             best = F.pad(scores, (0, self.bag_size), value=-torch.inf).topk(self.bag_size)
             real = best.values > -torch.inf
             places, means = best.indices * real, [features.mean(0)]
-            if self.skims:
-                read = self.encoder.transformer(token_ids[places], mask[places]).half().float()  # type: ignore[operator]
-                means.append(real.float() @ F.normalize(read) / real.sum())
+            means += [real.float() @ F.normalize(own[places]) / real.sum() for own in read]
             outputs.append(head(standard[places], real, means, n_characters, counts))
-        return tuple(outputs)
+            selected.append(places)
+        return *outputs, torch.cat(selected)
 
 
 class _Head(nn.Module):

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mil.errors import InputError, first_line
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.transformer import (
+    NO_HUB_KERNELS,
     SENTENCE_CONFIG,
     TransformerEncoder,
+    cannot_load,
     drop_pooler,
     require_vocabulary,
     stored_json,
     without_bars,
+    without_harmless_reports,
 )
+
+PROMPTS_CONFIG = "config_sentence_transformers.json"
 
 
 def has_own_layers(name: str) -> bool:
@@ -29,7 +33,7 @@ def has_own_layers(name: str) -> bool:
     pooling = stored_json(name, f"{kinds['Pooling']}/config.json") or {}
     modes = [key for key, value in pooling.items() if key.startswith("pooling_mode_") and value]
     is_mean = pooling.get("pooling_mode", modes) in ("mean", ["pooling_mode_mean_tokens"])
-    settings = stored_json(name, "config_sentence_transformers.json") or {}
+    settings = stored_json(name, PROMPTS_CONFIG) or {}
     prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
     return bool(
         prompt or not is_mean or (stored_json(name, SENTENCE_CONFIG) or {}).get("do_lower_case")
@@ -44,10 +48,14 @@ class SentenceEncoder(TransformerEncoder):
     def _load(self, name: str) -> tuple[Any, Any]:
         from sentence_transformers import SentenceTransformer
 
+        for file in (SENTENCE_CONFIG, PROMPTS_CONFIG):  # it would do without one that is not cached
+            stored_json(name, file)
+
         def read(offline: bool) -> Any:
-            with without_bars():
+            options = {"dtype": self.dtype} | NO_HUB_KERNELS
+            with without_bars(), without_harmless_reports():
                 whole = SentenceTransformer(
-                    name, device="cpu", local_files_only=offline, model_kwargs={"dtype": self.dtype}
+                    name, device="cpu", local_files_only=offline, model_kwargs=options
                 )
             require_vocabulary(whole.tokenizer)
             return whole
@@ -59,7 +67,7 @@ class SentenceEncoder(TransformerEncoder):
                 self.whole = read(offline=False)
             model = self.whole[0].auto_model
         except (OSError, ValueError, TypeError, ImportError, AttributeError) as error:
-            raise InputError(f"Cannot load encoder {name!r} ({first_line(error)}).") from error
+            raise cannot_load(name, error) from error
         drop_pooler(model)
         self.whole.to(self.dtype).eval()
         self.prompt = self.whole.prompts.get(self.whole.default_prompt_name) or ""

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,6 +37,8 @@ COMMON_ENCODERS = (
 SENTENCE_CONFIG = "sentence_bert_config.json"
 # No token is this long on average, so the tokenizer is spared the rest of a very long text.
 CHARACTERS_PER_TOKEN = 32
+# On CUDA, transformers would fetch code from the hub at each switch between train and eval.
+NO_HUB_KERNELS = {"use_kernels": False}
 PROBE = "@Ann: We're HERE, see https://example.org"  # shows what a tokenizer normalises
 
 
@@ -57,8 +61,10 @@ class TransformerEncoder(Encoder):
         limit = self._length_limit()
         if max_length is not None and not 3 <= max_length <= limit:
             raise InputError(f"max_length is {max_length}, but {name} reads 3 to {limit} tokens.")
-        trained = (stored_json(name, SENTENCE_CONFIG) or {}).get("max_seq_length")
-        self.max_length = max_length or min(limit, trained or limit)
+        if max_length is None:
+            trained = (stored_json(name, SENTENCE_CONFIG) or {}).get("max_seq_length")
+            max_length = min(limit, trained or limit)
+        self.max_length: int = max_length
         try:
             self.n_features = self.embed(["a"])[0].shape[1]
         except Exception as error:
@@ -183,15 +189,32 @@ class TransformerEncoder(Encoder):
 @contextmanager
 def without_bars() -> Iterator[None]:
     """Reading and writing local weights is quick. Only a download needs a progress bar."""
-    from transformers.utils import logging
+    from transformers.utils import logging as bars
 
-    was_enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    was_enabled = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
     try:
         yield
     finally:
         if was_enabled:
-            logging.enable_progress_bar()
+            bars.enable_progress_bar()
+
+
+@contextmanager
+def without_harmless_reports() -> Iterator[None]:
+    """A missing pooler and a head that is left over do not matter. Other missing weights do."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        if "LOAD REPORT" not in (report := record.getMessage()):
+            return True
+        faulty = re.findall(r"^(\S+).*\|.*(?:MISSING|MISMATCH|CONVERSION)", report, re.MULTILINE)
+        return any("pooler." not in weight for weight in faulty)
+
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
 
 
 def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -202,8 +225,8 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(name, **options)
         has_own_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         loader = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
-        with without_bars() if offline else nullcontext():
-            model = loader.from_pretrained(name, dtype=dtype, **options)
+        with without_bars() if offline else nullcontext(), without_harmless_reports():
+            model = loader.from_pretrained(name, dtype=dtype, **NO_HUB_KERNELS, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         require_vocabulary(tokenizer)
         return tokenizer, model
@@ -214,8 +237,7 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         except (OSError, ValueError, TypeError):  # not downloaded, or not all of it
             tokenizer, model = read(offline=False)
     except (OSError, ValueError, TypeError, ImportError) as error:
-        hint = "" if Path(name).is_dir() else suggest(name, COMMON_ENCODERS)
-        raise InputError(f"Cannot load encoder {name!r} ({first_line(error)}). {hint}") from error
+        raise cannot_load(name, error) from error
     drop_pooler(model)
     return tokenizer, model.eval()
 
@@ -239,17 +261,49 @@ def full_name(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else str(name)
 
 
+def cannot_load(name: str, error: Exception) -> InputError:
+    hint = "" if Path(name).is_dir() else suggest(name, COMMON_ENCODERS)
+    return InputError(f"Cannot load encoder {name!r} ({first_line(error)}). {hint}")
+
+
 def stored_json(name: str, file: str) -> Any:
-    """A small file of a model, or None. The hub is asked once, and its answer is kept."""
+    """None only if the model is known to have no such file, which may set a length or a pooling."""
+    path = Path(name, file) if Path(name).is_dir() else _from_hub(name, file)
+    if path is None or not path.exists():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file} of {name!r} ({first_line(error)}).") from error
+
+
+def _from_hub(name: str, file: str) -> Path | None:
+    """The hub is asked once. Its list of the model's files is cached, for when it is offline."""
     import huggingface_hub as hub
 
-    found: Any = Path(name, file)
+    config = None
     try:
-        if not Path(name).is_dir():
-            found = hub.try_to_load_from_cache(name, file) or hub.hf_hub_download(name, file)
-        return json.loads(Path(found).read_bytes())
-    except (OSError, ValueError, TypeError, hub.errors.EntryNotFoundError):
-        return None
+        if (cached := hub.try_to_load_from_cache(name, file)) is not None:
+            return Path(cached) if isinstance(cached, str) else None  # or else known to be absent
+        config = hub.try_to_load_from_cache(name, "config.json")
+        commit = Path(config).parent.name if isinstance(config, str) else None
+        try:
+            listed = hub.get_cached_repo_tree(name, revision=commit)
+        except hub.errors.CachedRepoTreeNotFoundError:
+            with hub.utils.disable_progress_bars():
+                hub.snapshot_download(name, revision=commit, allow_patterns=[file])
+            listed = hub.get_cached_repo_tree(name, revision=commit)
+        if file not in (each.path for each in listed):
+            return None
+        return Path(hub.hf_hub_download(name, file, revision=commit))
+    except Exception as error:  # the hub's errors share no base
+        if config is None:
+            raise cannot_load(name, error) from error
+        raise InputError(
+            f"The cache does not tell whether {name} has a {file}, which may set its length or "
+            f"its pooling, and the hub does not answer. With a network, run: hf download {name}. "
+            "Or give its folder, or both --data.max_length and --data.token_pooling."
+        ) from error
 
 
 def _script(text: str) -> str | None:

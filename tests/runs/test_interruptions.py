@@ -1,5 +1,6 @@
 """Jobs that are killed, terminated or out of space."""
 
+import os
 import resource
 import signal
 import sys
@@ -7,9 +8,11 @@ import time
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_mil.data import TableDataModule
+from lightning_mil.tasks import BagTask
 from lightning_mil.text import cache
 from tests.corpora import posts
 from tests.processes import finish, start, wait_for
@@ -69,6 +72,33 @@ def test_a_terminated_fit_says_so_and_goes_on(points_arguments, cli, tmp_path):
     printed = cli(*arguments).err
     assert "epoch 0 " not in printed
     assert "epoch 14 " in printed
+
+
+def terminate_in(owner, method):
+    """The signal comes while a call waits outside Python, as for another rank."""
+
+    def wait(*arguments, **options):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+    setattr(owner, method, wait)
+
+
+@pytest.mark.parametrize(
+    ("command", "method"), [("fit", "fit_blend"), ("tune", "fit_blend"), ("predict", "forward")]
+)
+def test_sigterm_is_heeded_outside_training(command, method, points_arguments, run, cli, tmp_path):
+    arguments = [command, *points_arguments, "--trainer.limit_train_batches=2", "--model.epochs=1"]
+    arguments += ["--trials=2", "--out=out"] if command == "tune" else ["--out=out"]
+    arguments = ["predict", "--run", run, "--output=out"] if command == "predict" else arguments
+    process = start(*arguments, prepare=partial(terminate_in, BagTask, method))
+    assert finish(process, seconds=30) == 143
+    cli(*arguments)
+    if command == "tune":  # the rerun has not had to wait for the first trial's heartbeat
+        trials = pd.read_csv("out/trials.csv")
+        assert trials["state"].tolist() == ["FAIL", "COMPLETE", "COMPLETE"]
+        assert trials["interruption"][0] == "terminated"
 
 
 def write_in_small_pieces():

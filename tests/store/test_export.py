@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -35,7 +37,7 @@ ODD_BAGS = [["w1"], ["zzz"], ["PURR, w2!", " ", "bark\tw3 " * 40], ["w4 great"] 
     "options",
     [
         ["--data.label=pet", "--data.target=classes", "--model.pooling=Attention"],
-        ["--config=methods/skim"],
+        ["--config=methods/skim", "--model.interval=0.8"],
     ],
 )
 def test_the_export_matches_predict(options, people_arguments, cli, tmp_path):
@@ -64,6 +66,35 @@ def test_the_export_matches_predict(options, people_arguments, cli, tmp_path):
         np.testing.assert_allclose([bag["mood"] for bag in printed], expected["mood"], atol=1e-3)
         printed = [bag["pet"] for bag in printed]
     np.testing.assert_allclose(printed, expected.filter(regex="p_(cat|dog)"), atol=1e-3)
+
+    columns = pd.json_normalize(json.loads(subprocess.check_output([*command, "--columns"])))
+    expected = expected.drop(columns=["bag", "n_texts"])
+    assert len(expected.columns) == (6 if "--model.interval=0.8" in options else 3)
+    pd.testing.assert_frame_equal(columns.set_axis(expected.columns, axis=1), expected, atol=1e-3)
+    assert n_tokens_fed(out, ["w1"] * 600 + ["w2 " * 40]) < 600 * 4
+
+
+def n_tokens_fed(folder, bag):
+    """With their padding."""
+    fed, run = [], onnxruntime.InferenceSession.run
+
+    def counting(session, outputs, inputs):
+        fed.append(np.size(inputs.get("token_ids", [])))
+        return run(session, outputs, inputs)
+
+    model = example.Model(folder)
+    model.settings["max_texts"] = None
+    with mock.patch.object(onnxruntime.InferenceSession, "run", counting):
+        model.predict(bag)
+    return sum(fed)
+
+
+def test_alerts_are_left_out_only_on_request(posts_arguments, cli, refusal, tmp_path):
+    cli("fit", *posts_arguments, "--alert.label=dog", "--trainer.max_steps=2", "--out=run")
+    assert "--without_alerts" in refusal("export", "--run=run", "--out=out")
+    assert not (tmp_path / "out").exists()
+    cli("export", "--run=run", "--out=out", "--without_alerts=true")
+    assert sum(example.Model(tmp_path / "out").predict(["w1"])) == pytest.approx(1)
 
 
 @pytest.fixture(scope="module")
@@ -105,5 +136,5 @@ def test_what_cannot_be_exported_is_refused_by_name(points_arguments, cli, refus
         tmp_path / "run",
     )
     message = refusal("export", "--run", tmp_path / "run", "--out", tmp_path / "out")
-    assert "SupervisedMIL cannot be exported" in message
+    assert "cannot be exported: only ReinforcedMIL can" in message
     assert not (tmp_path / "out").exists()
