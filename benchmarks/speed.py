@@ -25,7 +25,7 @@ from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL
 from lightning_mil.text.encoder import best_device, has_fast_bf16
 from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.transformer import DEFAULT_ENCODER, TransformerEncoder
+from lightning_mil.text.transformer import DEFAULT_ENCODER
 
 DEVICE = best_device()
 FASTEST = "bf16-mixed" if has_fast_bf16(DEVICE) else "32-true"
@@ -153,14 +153,14 @@ def scaling(given):
     }
 
 
-def _fine_tuning_steps(folder, bag_size, precision=FASTEST, n_steps=4):
+def _fine_tuning_steps(folder, bag_size, n_steps=4):
     data = ToxicDataModule(folder / "toxic/comments.parquet", max_length=96)
     task = FineTunedMIL(bag_size=bag_size, blend=[])
     fit(first := task.first_stage(), data, max_epochs=4)
     task.start_from(first)
     before = peak_megabytes()
     limits = {"limit_train_batches": n_steps, "limit_val_batches": 0}
-    seconds = timed(lambda: fit(task, data, max_epochs=1, precision=precision, **limits))[0]
+    seconds = timed(lambda: fit(task, data, max_epochs=1, precision=FASTEST, **limits))[0]
     return {"seconds a step": seconds / n_steps, "megabytes more": peak_megabytes() - before}
 
 
@@ -170,34 +170,9 @@ def fine_tuning(given):
     return {"10 selected": selected, "all 50": whole, "ratio": ratios}
 
 
-def gpu(given):
-    """Throughput in each precision."""
-    if DEVICE.type != "cuda":
-        return None
-    data = RecipeParser(toxic(given.data)).recipe().data
-    texts, figures = data.corpus.texts[:20_000].to_pylist(), {}
-    precisions = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-    data.embed()
-    for precision, dtype in precisions.items():
-        encoder = TransformerEncoder(dtype=dtype).to(DEVICE)
-        encoder.embed(texts[:2000])
-        epochs = timed(
-            lambda p=precision: fit(
-                ReinforcedMIL(blend=[], patience=10), data, max_epochs=10, precision=p
-            )
-        )[0]
-        step = _fine_tuning_steps(given.data, 10, precision, n_steps=100)["seconds a step"]
-        figures[precision] = {
-            "texts embedded a second": len(texts) / timed(lambda e=encoder: e.embed(texts))[0],
-            "rl bags a second": 10 * len(data.view().bags("train")) / epochs,
-            "rl-finetune bags a second": 8 / step,
-        }
-    return figures
-
-
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (embedding, paper_epoch, default_fit, scaling, fine_tuning, gpu)
+    for part in (embedding, paper_epoch, default_fit, scaling, fine_tuning)
 }
 
 if __name__ == "__main__":
@@ -205,5 +180,4 @@ if __name__ == "__main__":
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
     hardware = {"device": name, "threads": torch.get_num_threads(), "precision": FASTEST}
     for part in given.parts:
-        if figures := PARTS[part](given):
-            record(f"speed-{part}", {"hardware": hardware} | figures)
+        record(f"speed-{part}", {"hardware": hardware} | PARTS[part](given))

@@ -4,7 +4,7 @@ Its tensors do not mix with the CPU's and give no NumPy array. It also refuses w
 may: a batch of outer products, and ``cumsum`` of floats under ``deterministic``. It says nothing of
 kernels, autocast or NCCL.
 
-Importing this changes torch for good, so only a process of its own may, before any other work.
+Importing this changes torch for good, so only a process of its own may.
 """
 
 from dataclasses import replace
@@ -17,6 +17,7 @@ import torch
 import transformers
 from pytorch_lightning.accelerators import CPUAccelerator
 from pytorch_lightning.strategies import SingleDeviceStrategy
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import (
     _DummyBackendModule,
@@ -190,6 +191,9 @@ for name in FACTORIES:
     packet, _, overload = name.partition(".")
     factory = getattr(getattr(aten, packet), overload or "default")
     library.impl(name, partial(compute, factory), "PrivateUse1")
+# torch lists the factories that heed `with torch.device(...)` once. The real one must be on it, or
+# transformers leaves an encoder's buffers uninitialised.
+_device_constructors()
 torch.tensor, transformers.PreTrainedModel.save_pretrained = tensor, save_pretrained
 trainers.Trainer, view.keep_on = trainer_on_device, keep_on
 folder.best_device = lambda: DEVICE

@@ -269,7 +269,10 @@ def _score(
 def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:
     columns = ("number", "state", "value", "params", "duration", "user_attrs")
     table = study.trials_dataframe(columns).drop(columns="user_attrs_heartbeat", errors="ignore")
-    write_table(search.out / "trials.csv", table.rename(columns=lambda name: name.removeprefix("user_attrs_")))
+    write_table(
+        search.out / "trials.csv",
+        table.rename(columns=lambda name: name.removeprefix("user_attrs_")),
+    )
     complete = study.get_trials(states=[TrialState.COMPLETE])
     if not complete:
         raise InputError(f"No trial finished. The causes are in {search.out / 'trials.csv'}.")

@@ -184,7 +184,9 @@ def test_every_launch_of_two_ranks_gives_the_same_model(slurm, points_arguments,
     weights = set()
     for number, (options, launcher) in enumerate(LAUNCHES):
         line = command_line("fit", *points_arguments, *flags, f"--out={tmp_path}/{number}")
-        wait_until_done(slurm, submit_line(slurm, tmp_path, options, f"{launcher} {line}"), tmp_path)
+        wait_until_done(
+            slurm, submit_line(slurm, tmp_path, options, f"{launcher} {line}"), tmp_path
+        )
         weights.add((tmp_path / f"{number}/model/weights.safetensors").read_bytes())
     assert len(weights) == 1
     assert (tmp_path / "log").read_text().count("epoch 2 ") == len(LAUNCHES)
@@ -205,7 +207,11 @@ def test_sigterm_at_any_moment(command, slurm, points_arguments, tmp_path):
     flags = ["--trainer.accelerator=cpu", "--model.members=2", "--trainer.limit_train_batches=4"]
     n_epochs = 400 if STRESS else 15
     flags += {
-        "fit": ["--trainer.devices=2", f"--model.epochs={n_epochs}", f"--model.patience={n_epochs}"],
+        "fit": [
+            "--trainer.devices=2",
+            f"--model.epochs={n_epochs}",
+            f"--model.patience={n_epochs}",
+        ],
         "tune": ["--model.epochs=12", "--trials=60", "--grace=20"],
     }[command]
     line = command_line(command, *points_arguments, *flags, f"--out={out}")
