@@ -1,6 +1,7 @@
 """Trainers, with the user's settings, and ours wherever those leave a choice."""
 
 import logging
+import os
 import sys
 import tempfile
 import uuid
@@ -66,7 +67,8 @@ def make_trainer(
     saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     given |= {"enable_checkpointing": saves, "plugins": plugins, "callbacks": callbacks}
     trainer = Trainer(**ours | given)
-    _refuse_requeue_checkpoints(Path(trainer.default_root_dir))
+    if "SLURM_NTASKS" in os.environ:
+        _refuse_requeue_checkpoints(Path(trainer.default_root_dir))
     trainer._signal_connector = _NoSignalHandlers(trainer)
     if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
         termination.launchers.add(launcher)

@@ -60,7 +60,9 @@ class Model:
     def columns_of(self, target: str, outputs: np.ndarray) -> dict[str, Any]:
         if labels := self.settings["targets"][target]:
             each = {f"p_{label}": p for label, p in zip(labels, outputs.tolist(), strict=True)}
-            return {"prediction": labels[outputs.argmax()]} | each
+            # The shift is added to the logits. Without it, a rare class is seldom named.
+            shift = self.settings.get("decision_shifts", {}).get(target, 0.0)
+            return {"prediction": labels[(outputs * np.exp(shift)).argmax()]} | each
         columns = {"prediction": (value := outputs.item())}
         if target in (margins := self.settings.get("margins", {})):
             margin = margins[target]  # None if there were too few bags to bound the interval

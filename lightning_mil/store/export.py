@@ -58,6 +58,9 @@ def export_model(
         "format_version": FORMAT_VERSION,
         "targets": {target.name: target.labels for target in model.targets},
         "encoders": list(encoders),
+        "decision_shifts": {
+            own.target.name: own.decision_shift().tolist() for own in model if own.target.labels
+        },
         "margins": {
             name: margin if math.isfinite(margin) else None
             for name, margin in margins.items()

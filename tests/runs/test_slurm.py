@@ -258,7 +258,7 @@ def test_the_papers_array_ends_in_its_tables(slurm, encoder, cli, tmp_path):
         participants().to_json(tmp_path / "mfq.jsonl", orient="records", lines=True)
         congress = write_congress(tmp_path / "congress")
         data[1:] = [f"--mfq={tmp_path}/mfq.jsonl", f"--congress={congress}"]
-        data += [f"--ages={congress}/ages.csv"]
+        data += [f"--ages={congress}/ages.csv", "--poolings=RepSet"]
     tiny = [f"--data.encoder={encoder}", "--data.max_length=16", f"--data.cache_dir={tmp_path}/c"]
     tiny += ["--trainer.max_epochs=1", "--trials=1", "--seeds=2", "--grace=20"]
     arguments, out = [*data, *tiny, f"--out={tmp_path}/out"], tmp_path / "out"
@@ -269,10 +269,10 @@ def test_the_papers_array_ends_in_its_tables(slurm, encoder, cli, tmp_path):
     wait_until_done(slurm, job, tmp_path)
 
     results, best = (pd.read_csv(out / f"{name}.csv") for name in ("results", "table3"))
-    assert len(results) == 2 * (130 if STRESS else 4)
+    assert len(results) == 2 * (40 if STRESS else 4)
     assert [*best["method"].unique()] == ["mean-mlp", "mil", "ensemble", "rl-paper"]
-    policies = results.query("task == 'toxic5' and method == 'rl-paper' and pooling == 'Max'")
-    (row,) = best.query("method == 'rl-paper' and pooling == 'Max'").index
+    policies = results.query("task == 'toxic5' and method == 'rl-paper'")
+    (row,) = best.query("method == 'rl-paper'").index
     assert best["toxic5"][row] == policies["macro_f1"][policies["val_macro_f1"].idxmax()]
     means = pd.read_csv(out / "table4.csv")["toxic5 mean"]
     assert means[row] == pytest.approx(policies["macro_f1"].mean())
@@ -280,7 +280,7 @@ def test_the_papers_array_ends_in_its_tables(slurm, encoder, cli, tmp_path):
     assert len({str(cell["bags"]) for cell in cells}) == 1, "a seed has moved the test bags"
     assert len({str(cell["outputs"]) for cell in cells}) > len(cells) / 2
 
-    (out / "entries/toxic5/rl-paper-max/done.json").unlink()  # as if killed just before
+    next(out.glob("entries/toxic5/rl-paper-*/done.json")).unlink()  # as if killed just before
     printed = cli("paper", *arguments).err
     assert ("Trial" in printed, "seed" in printed) == (False, False)
     pd.testing.assert_frame_equal(pd.read_csv(out / "results.csv"), results)

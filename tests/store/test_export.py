@@ -93,8 +93,12 @@ def test_alerts_are_left_out_only_on_request(posts_arguments, cli, refusal, tmp_
     cli("fit", *posts_arguments, "--alert.label=dog", "--trainer.max_steps=2", "--out=run")
     assert "--without_alerts" in refusal("export", "--run=run", "--out=out")
     assert not (tmp_path / "out").exists()
-    cli("export", "--run=run", "--out=out", "--without_alerts=true")
-    assert sum(example.Model(tmp_path / "out").predict(["w1"])) == pytest.approx(1)
+    with mock.patch("lightning_mil.model.target_model.TargetModel.decision_shift") as shift:
+        shift.return_value = np.array([0.0, 40.0])
+        cli("export", "--run=run", "--out=out", "--without_alerts=true")
+    columns = example.Model(tmp_path / "out").columns(["w1 purr purr purr purr"] * 8)
+    assert columns["p_cat"] > 0.5
+    assert columns["prediction"] == "dog"
 
 
 @pytest.fixture(scope="module")
