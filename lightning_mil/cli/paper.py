@@ -20,7 +20,7 @@ def paper(arguments: list[str]) -> None:
                 f"--{flag} cannot be given: the study sets its own tasks and models. "
                 "Their data is --toxic, --congress with --ages, and --mfq."
             )
-    shared = {key: given[key] for key in ("seed_everything", "trainer") if key in given}
+    shared = {key: value for key, value in given.items() if key in ("seed_everything", "trainer")}
     shared["data"] = {"init_args": given["data"].get("init_args", {})}
     paths = {name: options[name] for name in ("toxic", "congress", "ages", "mfq")}
     tasks = task_arguments(paths, _chosen(options.tasks, TASKS))

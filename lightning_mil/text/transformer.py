@@ -262,7 +262,7 @@ def full_name(name: str) -> str:
 
 
 def cannot_load(name: str, error: Exception) -> InputError:
-    hint = "" if Path(name).is_dir() else suggest(name, COMMON_ENCODERS)
+    hint = "" if Path(name).is_dir() or name in COMMON_ENCODERS else suggest(name, COMMON_ENCODERS)
     return InputError(f"Cannot load encoder {name!r} ({first_line(error)}). {hint}")
 
 
@@ -280,6 +280,7 @@ def stored_json(name: str, file: str) -> Any:
 def _from_hub(name: str, file: str) -> Path | None:
     """The hub is asked once. Its list of the model's files is cached, for when it is offline."""
     import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     config = None
     try:
@@ -290,8 +291,8 @@ def _from_hub(name: str, file: str) -> Path | None:
         try:
             listed = hub.get_cached_repo_tree(name, revision=commit)
         except hub.errors.CachedRepoTreeNotFoundError:
-            with hub.utils.disable_progress_bars():
-                hub.snapshot_download(name, revision=commit, allow_patterns=[file])
+            with disable_progress_bars():
+                hub.snapshot_download(name, revision=commit, allow_patterns=["config.json", file])
             listed = hub.get_cached_repo_tree(name, revision=commit)
         if file not in (each.path for each in listed):
             return None

@@ -66,12 +66,12 @@ def test_the_export_matches_predict(options, people_arguments, cli, tmp_path):
         np.testing.assert_allclose([bag["mood"] for bag in printed], expected["mood"], atol=1e-3)
         printed = [bag["pet"] for bag in printed]
     np.testing.assert_allclose(printed, expected.filter(regex="p_(cat|dog)"), atol=1e-3)
+    assert n_tokens_fed(out, ["w1"] * 600 + ["w2 " * 40]) < 600 * 4
 
     columns = pd.json_normalize(json.loads(subprocess.check_output([*command, "--columns"])))
     expected = expected.drop(columns=["bag", "n_texts"])
     assert len(expected.columns) == (6 if "--model.interval=0.8" in options else 3)
     pd.testing.assert_frame_equal(columns.set_axis(expected.columns, axis=1), expected, atol=1e-3)
-    assert n_tokens_fed(out, ["w1"] * 600 + ["w2 " * 40]) < 600 * 4
 
 
 def n_tokens_fed(folder, bag):
