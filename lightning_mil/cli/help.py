@@ -88,7 +88,7 @@ COMMANDS = {
         "using",
         "Write a model that runs on onnxruntime, without torch",
         "--run RUN --out DIR",
-        (*RUN, "out"),
+        (*RUN, "out", "without_alerts"),
     ),
     "sentences": Command(
         "using",
@@ -124,6 +124,16 @@ COMMANDS = {
         f"{TABLE} --data.label party --trials 50 --out DIR",
         ("out", "trials", "space", "seeds", "storage", "study", "grace", "jobs"),
         TRAINING,
+    ),
+    "paper": Command(
+        "paper",
+        "Repeat the RL-MIL paper's study, and write its tables",
+        "--toxic train.csv --congress hein-daily --ages congress-terms.csv --out DIR",
+        (
+            *("out", "toxic", "congress", "ages", "mfq", "tasks", "poolings"),
+            *("paper_trials", "paper_seeds", "grace"),
+        ),
+        ("data.encoder",),
     ),
 }
 COMMON = {

@@ -33,9 +33,18 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "storage": {"type": str | None, "help": "A journal file or a database URL. Default: in --out."},
     "study": {"type": str | None, "help": "The study's name in a shared storage."},
     "grace": {"type": float, "default": 120.0, "help": "Seconds of silence that end a trial."},
+    "without_alerts": {"type": bool, "default": False, "help": "Leave out the model's alerts."},
+    "toxic": {"type": str | None, "help": "Jigsaw's comments, for Toxic-5 and Toxic-10."},
+    "congress": {"type": str | None, "help": "The hein-daily folder of speeches."},
+    "ages": {"type": str | None, "help": "The birthdays of the members of Congress."},
+    "mfq": {"type": str | None, "help": "Posts with scores on the five moral foundations."},
+    "tasks": {"type": str | None, "help": "Such as toxic5,mfq-care. Default: all that have data."},
+    "poolings": {"type": str | None, "help": "Default: Attention,Max,Mean,RepSet."},
+    "paper_trials": {"type": int, "default": 50, "help": "The trials of each search."},
+    "paper_seeds": {"type": int, "default": 10, "help": "Training seeds after each search."},
 }
 
 
 def flag_of(option: str) -> str:
-    """``analyze`` has --folds too, with another default."""
-    return option.removeprefix("study_")
+    """``analyze`` and ``paper`` have some of the flags of others, with their own defaults."""
+    return option.removeprefix("study_").removeprefix("paper_")

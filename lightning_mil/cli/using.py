@@ -80,9 +80,9 @@ def export(arguments: list[str]) -> None:
         raise InputError(f"--{flag} has no effect: a model is exported as it was trained.")
     folder = ModelFolder(required_path(cli, "run"), _allowed(cli.config.allow))
     task, encoder = folder.load(device=torch.device("cpu"), precision="fp32")
-    check_exportable(task.model, encoder)
+    check_exportable(task.model, encoder, cli.config.without_alerts)
     with _claimed(cli, "export") as out:
-        export_model(task.model, encoder, out)
+        export_model(task.model, encoder, out, cli.config.without_alerts)
     print(f"Try it with: python {out / 'example.py'} bags.json")
 
 

@@ -36,7 +36,10 @@ WRITES = {
         STUDY_CONFIG,
     ),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
-    "export": ("model.onnx", "tokenizer.json", "settings.json", "example.py"),
+    "export": (
+        *("model.onnx", "encoder.onnx", "transformer.onnx"),
+        *("tokenizer.json", "settings.json", "example.py"),
+    ),
     "sentences": ("coverage.csv", "coverage.png", "sentences.json"),
     "contexts": ("contexts.csv", "contexts-[0-9]*.png"),
     "compare": (
@@ -48,11 +51,13 @@ WRITES = {
         "predictions.csv",
     ),
     "tune": ("trials.csv", "best.yaml", "history.png", "importance.png", "study.journal"),
+    "paper": ("entries", "results.csv", "table[234].csv"),
 }
 # Two commands that write the same files cannot share a folder. Only that command writes its mark.
 RIVALS = {
     "fit": {"analyze": "words.csv"},
-    "compare": {"analyze": "words.csv"},
+    "compare": {"analyze": "words.csv", "paper": "entries"},
+    "paper": {"compare": "cells"},
     "explain": {"analyze": "words.csv"},
     "analyze": {"fit": "run.json", "compare": "results.csv"},
 }
