@@ -95,7 +95,10 @@ def test_a_person_gets_one_prediction(several, cli, tmp_path):
 
 def test_a_second_sample_gets_intervals_baselines_and_a_file(several, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    people(40, 2, seed=2).to_csv("second.csv", index=False)
+    others = people(40, 2, seed=2)
+    others.assign(bag="n" + others["bag"], person="n" + others["person"]).to_csv(
+        "second.csv", index=False
+    )
     printed = cli("test", "--run", several, "--data.path=second.csv")
     assert "tfidf" in printed.out
     assert "unlike" not in printed.err
