@@ -20,12 +20,10 @@ def by_person(tested: ScoredBags, people: np.ndarray | None) -> ScoredBags | Non
     """
     if people is None:
         return None
-    bags = pd.DataFrame({"truth": tested.truth, "group": tested.groups}).groupby(people, sort=False)
-    steady, n_with_several = bags["truth"].nunique().to_numpy() == 1, (bags.size() > 1).sum()
+    labels = pd.Series(tested.truth).groupby(people, sort=False)
+    steady, n_with_several = labels.nunique().to_numpy() == 1, (labels.size() > 1).sum()
     if not n_with_several or (~steady).sum() > MOST_CHANGING * n_with_several:
         return None
     outputs = np.stack([mean_by_person(draw, people).to_numpy() for draw in tested.outputs])
-    first = bags.first()
-    return ScoredBags(outputs, first["truth"].to_numpy(), first["group"].to_numpy(object)).of(
-        steady
-    )
+    first_bags = np.flatnonzero(~pd.Series(people).duplicated())
+    return tested.of(first_bags)._replace(outputs=outputs).of(steady)

@@ -59,7 +59,8 @@ def _pooled(tests: list[Test], bags: BagSet, is_shifted: bool = True) -> dict[st
             [np.add(t["outputs"], t["shift"] if is_shifted else 0) for t in folds]
         )
         truth = np.concatenate([test["targets"] for test in folds])
-        pooled[method] = ScoredBags(outputs[None, order], truth[order], bags.groups)
+        numbers = np.arange(len(folds)).repeat([len(test["bags"]) for test in folds])
+        pooled[method] = ScoredBags(outputs[None, order], truth[order], bags.groups, numbers[order])
     return pooled
 
 

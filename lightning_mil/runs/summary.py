@@ -1,10 +1,12 @@
 """The tables and the plot of a comparison."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from lightning_mil.blend.conformal import Margin
 from lightning_mil.evaluation.intervals import ScoredBags, gain_interval, interval
 from lightning_mil.io.files import write_table
 from lightning_mil.model.predictions import columns_of
@@ -47,13 +49,19 @@ def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
         target, row = target_of(cell), cell["row"]
         columns = {"bag": cell["bags"], "target": target.name, "method": row["method"]}
         columns |= {"fold": row["fold"], "truth": target.decode(np.array(cell["targets"]))}
-        columns |= columns_of(target, np.array(cell["outputs"]), cell.get("margin"), cell["shift"])
+        columns |= columns_of(target, np.array(cell["outputs"]), _margin(cell), cell["shift"])
         columns |= {"seed": row["seed"]} | ({"group": cell["people"]} if cell["people"] else {})
         tables.append(pd.DataFrame(columns))
     if not tables:
         return None
     table = pd.concat(tables, ignore_index=True)
     return table[sorted(table, key=lambda name: name in ("seed", "group"))]
+
+
+def _margin(cell: Test) -> Margin | None:
+    if cell.get("margin") is None:
+        return None
+    return Margin(**{key: cell[key] for key in Margin._fields if key in cell})
 
 
 def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
@@ -75,15 +83,24 @@ def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
             "worst_seed": own.groupby("seed")[metric].mean().min(),
             "best_validation": chosen[metric].mean(),
         }
-        tests = [_tested(target, cell) for cell in cells if cell["row"]["method"] == method]
-        row["low"], row["high"] = interval(target, metric, *tests)
-        row["chance"] = np.mean([target.chance(tested.truth) for tested in tests])
+        tests = [cell for cell in cells if cell["row"]["method"] == method]
+        low, high = interval(target, metric, *_by_seed(target, tests))
+        row["low"], row["high"] = min(low, means[method]), max(high, means[method])
+        row["chance"] = np.mean([target.chance(np.array(cell["targets"])) for cell in tests])
         row |= own.filter(["witness_recall", "tokens_read", "seconds"]).mean().to_dict()
         other = "controls" if method.endswith("+controls") and "controls" in means else against
         if other and other != method:
             row |= {"against": other, **_paired_gain(target, cells, method, other)}
         rows.append(row)
     return pd.DataFrame(rows)
+
+
+def _by_seed(target: Target, cells: Sequence[Test]) -> list[ScoredBags]:
+    """Each seed's folds are pooled, since the scores of small folds are biased one by one."""
+    folds: dict[int, list[ScoredBags]] = {}
+    for cell in cells:
+        folds.setdefault(cell["row"]["seed"], []).append(_tested(target, cell))
+    return [*map(ScoredBags.pooled, folds.values())]
 
 
 def _tested(target: Target, cell: Test) -> ScoredBags:
@@ -102,7 +119,7 @@ def _paired_gain(target: Target, cells: list[Test], method: str, other: str) -> 
     pairs = [(ours, theirs) for ours, theirs in pairs if ours["groups"] == theirs["groups"]]
     if not pairs:
         return {}
-    sides = ([_tested(target, cell) for cell in side] for side in zip(*pairs, strict=True))
+    sides = (_by_seed(target, side) for side in zip(*pairs, strict=True))
     low, high = gain_interval(target, *sides)
     gain = float(np.mean([a["row"][target.headline] - b["row"][target.headline] for a, b in pairs]))
-    return {"gain": gain, "gain_low": low, "gain_high": high}
+    return {"gain": gain, "gain_low": min(low, gain), "gain_high": max(high, gain)}

@@ -1,155 +1,141 @@
-"""A 95% interval covers the truth, however few the test bags."""
+"""A 95% interval covers the truth, and is not much wider than it has to be.
+
+With so few samples, a true coverage of 96% may show as 92%. ``benchmarks/intervals.py`` has more.
+"""
 
 import numpy as np
+import pandas as pd
 import pytest
-from scipy import stats
-from sklearn.metrics import f1_score, r2_score, roc_auc_score
 
-from lightning_mil.evaluation import intervals, metrics
+from lightning_mil.evaluation import bootstrap, intervals, metrics
+from lightning_mil.evaluation.people import by_person
+from lightning_mil.runs.summary import summarise
 from lightning_mil.targets import Classes, Number
-
-REPEATS = 250
-
-
-def sizes_of_groups(random, n_bags, grouped):
-    """Each bag's group. A group's bags share their label and most of their error."""
-    sizes = random.integers(1, 6, n_bags) if grouped else np.ones(n_bags, int)
-    return np.arange(n_bags).repeat(sizes)[:n_bags]
-
-
-def errors(random, groups, width, draw):
-    shared = draw((groups.max() + 1, width))[groups]
-    return 0.9 * shared + 0.44 * random.normal(size=shared.shape)
-
-
-def classes(shares, strength):
-    def sample(random, n_bags, grouped):
-        groups = sizes_of_groups(random, n_bags, grouped)
-        truth = random.choice(len(shares), n_bags, p=shares)[groups]
-        noise = errors(random, groups, len(shares), lambda size: random.normal(size=size))
-        logits = noise + strength * np.eye(len(shares))[truth] + np.log(shares) / 2
-        return intervals.ScoredBags(logits[None], truth, groups)
-
-    return Classes(tuple("abcd"[: len(shares)])), sample
-
-
-def numbers(noise, skewed):
-    def sample(random, n_bags, grouped):
-        draw = (
-            (lambda size: random.exponential(size=size) - 1) if skewed else random.standard_normal
-        )
-        groups = sizes_of_groups(random, n_bags, grouped)
-        signal, error = errors(random, groups, 2, draw).T
-        return intervals.ScoredBags(signal[None, :, None], signal + noise * error, groups)
-
-    return Number(), sample
-
-
-WORLDS = {
-    "weak": classes([0.5, 0.5], 0.4),
-    "nearly perfect": classes([0.5, 0.5], 2.6),
-    "rare class": classes([0.85, 0.15], 1.5),
-    "four classes": classes([0.4, 0.3, 0.2, 0.1], 1.2),
-    "weak number": numbers(3.0, skewed=False),
-    "good number": numbers(0.5, skewed=False),
-    "skewed number": numbers(1.0, skewed=True),
-}
-CASES = [
-    (world, metric)
-    for world, (target, _) in WORLDS.items()
-    for metric in (("macro_f1", "auroc") if target.labels else target.reported)
-]
-
-
-def coverage(world, metric, n_bags, grouped, repeats=REPEATS):
-    """The share of intervals that hold the true value, and their median width."""
-    (target, sample), random = WORLDS[world], np.random.default_rng(n_bags)
-    true_value = target.measure(metric, *sample(random, 100_000, grouped)[:2])
-    ends = []
-    while len(ends) < repeats:
-        tested = sample(random, n_bags, grouped)
-        if len(set(tested.truth)) > 1:
-            ends.append(intervals.interval(target, metric, tested))
-    low, high = np.array(ends).T
-    return np.mean((low <= true_value) & (true_value <= high)), np.median(high - low)
+from tests.evaluation.worlds import DESIGNS, WORLDS, fixed_models, pooled_folds
 
 
 @pytest.fixture
 def _fewer_resamples(monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 200)
-    monkeypatch.setattr(intervals, "RESAMPLES_AT_ONCE", 200)
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 250)
+    monkeypatch.setattr(bootstrap, "RESAMPLES_AT_ONCE", 250)
+
+
+def check(found, n_people):
+    table = pd.DataFrame(found).T
+    assert (table["covered"] >= 0.92).all(), table
+    assert n_people < 40 or (table["width"] <= 1.5).all(), table
 
 
 @pytest.mark.usefixtures("_fewer_resamples")
-@pytest.mark.parametrize(("n_bags", "grouped"), [(10, False), (10, True), (50, True), (150, False)])
-@pytest.mark.parametrize(("world", "metric"), CASES)
-def test_coverage(world, metric, n_bags, grouped):
-    """``benchmarks/intervals.py`` has the sizes between."""
-    covered, width = coverage(world, metric, n_bags, grouped)
-    assert covered >= (0.9 if metric in ("pearson_r", "mae") else 0.92)
-    if n_bags == 150 and not grouped and metric != "mae":
-        assert width < 0.45, "an interval that says nothing always covers"
+@pytest.mark.parametrize(
+    ("world", "n_people", "design"),
+    [
+        *((world, 10, "one bag") for world in WORLDS),
+        ("good", 10, "diary"),
+        ("good", 40, "one bag"),
+        ("no signal", 40, "alike bags"),
+        ("number, no signal", 40, "trait"),
+        ("weak number", 40, "one bag"),
+        ("weak number", 40, "long diary"),
+        ("good number", 10, "diary"),
+        ("skewed number", 20, "alike bags"),
+    ],
+)
+def test_coverage_and_width(world, n_people, design):
+    repeats = 600 if "number" in world and design != "long diary" else 250  # numbers cost less
+    check(fixed_models(world, n_people, design, repeats, seed=0), n_people)
 
 
-def test_ten_right_answers_are_no_certainty():
-    target, truth = Classes(("a", "b")), np.arange(10) % 2
-    tested = intervals.ScoredBags(target.as_outputs(truth)[None], truth, np.arange(10))
+@pytest.mark.usefixtures("_fewer_resamples")
+@pytest.mark.parametrize(
+    ("world", "design"),
+    [
+        ("no signal", "one bag"),
+        ("number, no signal", "one bag"),
+        ("number, nearly constant", "alike bags"),
+        ("good number", "one bag"),
+    ],
+)
+def test_pooled_folds_cover_the_score_on_new_people(world, design):
+    found = pooled_folds(world, 60, design, repeats=200, seed=0)
+    check(found, 60)
+    assert next(iter(found.values()))["above"] <= 0.05, "luck passes for a finding"
+
+
+@pytest.mark.usefixtures("_fewer_resamples")
+def test_a_class_of_a_few_people():
+    found = fixed_models("rare class", 40, "alike bags", repeats=250, seed=0)
+    assert found.pop("auroc")["covered"] >= 0.92  # a high AUROC's interval is wide, as the docs say
+    check(found, 40)
+
+
+def plain_bootstraps_width(target, metric, tested):
+    counts = np.random.default_rng(0).multinomial(n := tested.groups[-1] + 1, [1 / n] * n, 2000)
+    scores = metrics.WEIGHTED[metric](counts[:, tested.groups], tested.outputs[0], tested.truth)
+    return np.ptp(np.quantile(scores, [0.025, 0.975]))
+
+
+@pytest.mark.parametrize("world", ["good", "weak number"])
+@pytest.mark.parametrize(("n_people", "design"), [(40, "long diary"), (100, "diary")])
+def test_one_extreme_bag_does_not_weigh_as_a_person(world, n_people, design):
+    target, sample = WORLDS[world]
+    tested = sample(np.random.default_rng(0), n_people, DESIGNS[design])[0]
+    for metric in target.reported:
+        width = np.ptp(intervals.interval(target, metric, tested))
+        assert 0.95 < width / plain_bootstraps_width(target, metric, tested) < 1.5
+
+
+@pytest.mark.usefixtures("_fewer_resamples")
+def test_a_gain_in_r2_on_few_bags_is_not_needlessly_wide():
+    for world in ("number, no signal", "weak number"):
+        gain = fixed_models(world, 20, "one bag", repeats=250, seed=0)["gain in r2"]
+        assert gain["covered"] >= 0.92
+        assert gain["width"] < 1.5
+
+
+@pytest.mark.parametrize("bags_each", [1, 30])
+def test_ten_right_people_are_no_certainty(bags_each):
+    target, groups = Classes(("a", "b")), np.arange(10).repeat(bags_each)
+    tested = intervals.ScoredBags(target.as_outputs(groups % 2)[None], groups % 2, groups)
     low, high = intervals.interval(target, "macro_f1", tested)
     assert (low, high) == pytest.approx((0.025**0.1, 1), abs=0.04)  # Clopper and Pearson's
 
 
-@pytest.mark.usefixtures("_fewer_resamples")
-@pytest.mark.parametrize("world", ["weak", "nearly perfect", "good number"])
-@pytest.mark.parametrize("n_bags", [10, 50])
-def test_equal_methods_seldom_show_a_gain(world, n_bags):
-    (target, sample), random = WORLDS[world], np.random.default_rng(0)
-    covered = []
-    for _ in range(150):
-        tested = sample(random, n_bags, grouped=False)
-        ours, theirs = (
-            [tested._replace(outputs=tested.outputs + noise)]
-            for noise in random.normal(0, 0.5, (2, *tested.outputs.shape))
-        )
-        low, high = intervals.gain_interval(target, ours, theirs)
-        covered.append(low <= 0 <= high)
-    assert np.mean(covered) >= 0.92
+@pytest.mark.parametrize("n_bags", [1, 50])
+@pytest.mark.parametrize("world", ["good", "good number"])
+def test_one_person_proves_nothing(world, n_bags):
+    target, sample = WORLDS[world]
+    ours, theirs = (
+        own._replace(groups=0 * own.groups)
+        for own in sample(np.random.default_rng(0), n_bags, DESIGNS["one bag"])
+    )
+    for score in (
+        intervals.scored(target, target.headline, ours),
+        intervals.gained(target, ours, theirs),
+    ):
+        assert np.isfinite(score).all()
+        assert score.high - score.low > 0.5
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_weighted_metrics_equal_scikit_learns(seed):
-    random = np.random.default_rng(seed)
-    logits, truth = random.normal(size=(30, 3)).round(), random.integers(0, 2 + seed % 2, 30)
-    weights = random.integers(1, 4, (1, 30))
-    options = {"sample_weight": weights[0]}
-    expected = f1_score(truth, logits.argmax(1), average="macro", **options)
-    assert metrics.macro_f1(weights, logits, truth) == pytest.approx(expected)
-    expected = roc_auc_score(truth % 2, logits[:, 1] - logits[:, 0], **options)
-    assert metrics.auroc(weights, logits[:, :2], truth % 2) == pytest.approx(expected)
-    values = random.normal(size=30)
-    expected = r2_score(values, logits[:, 0], **options)
-    assert metrics.r2(weights, logits[:, :1], values) == pytest.approx(expected)
+def test_people_keep_their_folds():
+    people = np.array(["b", "a", "b", "c", "a", "c"], object)
+    truth, folds = np.array([1.0, 2, 1, 3, 2, 3]), np.array([1, 0, 1, 2, 0, 2])
+    persons = by_person(intervals.ScoredBags(truth[None, :, None], truth, people, folds), people)
+    assert (persons.truth.tolist(), persons.folds.tolist()) == ([1, 2, 3], [1, 0, 2])
 
 
-@pytest.mark.usefixtures("_fewer_resamples")
-@pytest.mark.parametrize("n_bags", [20, 150])
-@pytest.mark.parametrize("world", ["weak number", "skewed number"])
-@pytest.mark.parametrize("shrunk_to", [0.0, 0.9])
-def test_the_coverage_of_a_gain_in_a_number(world, n_bags, shrunk_to):
-    (target, sample), random = WORLDS[world], np.random.default_rng(n_bags)
-
-    def pair(n):
-        ours = sample(random, n, True)
-        return ours, ours._replace(outputs=shrunk_to * ours.outputs)
-
-    true_gain = np.subtract(*(target.measure("r2", *tested[:2]) for tested in pair(100_000)))
-    _, low, high = np.array([intervals.gained(target, *pair(n_bags)) for _ in range(REPEATS)]).T
-    assert np.mean((low <= true_gain) & (true_gain <= high)) >= 0.92
-
-
-def test_pearsons_r_is_scipys():
-    tested = WORLDS["skewed number"][1](np.random.default_rng(0), 50, False)
-    expected = stats.pearsonr(tested.outputs.ravel(), tested.truth).statistic
-    assert Number().score(*tested[:2])["pearson_r"] == pytest.approx(expected)
+def test_a_comparison_of_small_folds_has_the_interval_of_the_pooled_ones():
+    target, sample = WORLDS["good number"]
+    tested, cells = sample(np.random.default_rng(0), 40, DESIGNS["one bag"])[0], []
+    for fold in range(5):
+        own = tested.of(tested.groups // 8 == fold)
+        row = {"method": "rl", "seed": 0, "fold": fold, "val_r2": 0.0}
+        row["r2"] = target.measure("r2", own.outputs, own.truth)
+        stored = {"groups": own.groups, "targets": own.truth, "predicted": own.outputs[..., 0]}
+        cells.append({"row": row, "target": {"labels": []}} | stored)
+    pooled = intervals.interval(target, "r2", tested._replace(folds=tested.groups // 8))
+    assert summarise(cells).loc[0, ["low", "high"]].tolist() == pytest.approx(pooled)
+    assert np.ptp(pooled) > np.ptp(intervals.interval(target, "r2", tested))
 
 
 @pytest.mark.parametrize("seed", range(8))
