@@ -19,7 +19,7 @@ from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import InstanceTransfer
 
-PHRASE, DRAWS, POOL, LONGEST = "acting", 10, 400, 900
+PHRASE, POOL, LONGEST = "acting", 220, 900
 SHARES = np.linspace(0.1, 0.9, 8)  # of the reviews with the phrase, those that are positive
 MENTIONING = 0.3
 READING = {"sentences": True, "max_length": 64}
@@ -32,15 +32,15 @@ def trained(reviews, seed=0, **settings):
     return task.model, data.embedding
 
 
-def mixed(pools, size, shares, random):
+def mixed(pools, sizes, shares, random):
     """The reviews without the phrase lean the other way, and outweigh those with it."""
     chosen = []
-    for share in shares:
+    for size, share in zip(sizes, shares, strict=True):
         n_with = round(MENTIONING * size)
         for mentions, n, positive in ((True, n_with, share), (False, size - n_with, 1 - share)):
             labels = np.bincount(random.random(n) < positive, minlength=2)
             chosen += [random.choice(pools[mentions, k], labels[k], replace=False) for k in (0, 1)]
-    return np.concatenate(chosen), np.arange(len(shares)).repeat(size).astype(str).astype(object)
+    return np.concatenate(chosen), np.arange(len(shares)).repeat(sizes).astype(str).astype(object)
 
 
 def contexts(train, test):
@@ -52,22 +52,24 @@ def contexts(train, test):
     bags = bags_for(model.schema, embedding.loaded, corpus, embedding.cache_dir, corpus.labels)
     pools, random, figures = (
         test.groupby(["mentions", "label"]).indices,
-        np.random.default_rng(0),
+        np.random.default_rng(1),
         {},
     )
     cases = {
-        "300 reviews": (300, SHARES),
-        "30 reviews": (30, SHARES),
-        "30, all alike": (30, [0.5] * 8),
+        "300 reviews": ([300] * 8, SHARES, 10),
+        "30 reviews": ([30] * 8, SHARES, 10),
+        "30, all alike": ([30] * 8, [0.5] * 8, 150),
+        "10 to 100, all alike": ([10, 15, 20, 30, 50, 100], [0.5] * 6, 60),
     }
-    for name, (size, shares) in cases.items():
+    for name, (sizes, shares, draws) in cases.items():
         rows = []
-        for _ in range(DRAWS):
-            chosen, names = mixed(pools, size, shares, random)
+        for _ in range(draws):
+            chosen, names = mixed(pools, sizes, shares, random)
             table = score_contexts(model, embedding.loaded, bags.subset(chosen), names, [PHRASE])
             table = table.set_index("context").sort_index()
             table["overall"] = pd.Series(bags.targets[chosen]).groupby(names).mean()
-            rows.append({"unranked": table["rank"].isna().mean()})
+            has_rank = table["rank"].notna()
+            rows.append({"unranked": 1 - has_rank.mean(), "any ranked": float(has_rank.any())})
             if len(set(shares)) > 1:
                 true_ranks = stats.rankdata(-shares)
                 holds = (table["best_rank"] <= true_ranks) & (true_ranks <= table["worst_rank"])
@@ -110,7 +112,7 @@ if __name__ == "__main__":
     short = reviews[reviews["text"].str.len() < LONGEST].drop_duplicates("text")  # for time
     test, train = (own for _, own in short.groupby("split"))
     if "contexts" in given.parts:
-        contexts(train[:1500], test)
+        contexts(train[:600], test)
     if "similarity" in given.parts:
         labelled = given.data / "reviews/imdb_labelled.txt"
         similarity(

@@ -153,16 +153,26 @@ def contexts():
         "Of `phrase_score`",
         "Of overall sentiment",
         "Share without a rank",
+        "Draws with any rank",
     )
     for name, own in stored("contexts").items():
-        yield name, *(spread(*own[key].values(), 2) if key in own else "" for key in keys)
+        cells = (spread(*own[key].values(), 2) if key in own else "" for key in keys)
+        yield name, *cells, f"{own['any ranked']['mean']:.1%}"
 
 
 def intervals():
-    least = csv("intervals").pivot_table("covered", "metric", "bags", aggfunc="min")
-    yield "Test bags", *least.columns
-    for metric, row in least.iterrows():
-        yield f"`{metric}`", *(f"{value:.3f}" for value in row)
+    table = csv("intervals")
+    people = table["people"].map(lambda n: "10 to 20" if n < 40 else "40 to 150")
+    columns = {f"One test, {size} people": (people == size) & ~table["pooled"] for size in people}
+    columns["Pooled folds, 40 to 150 people"] = table["pooled"]
+    yield "Metric", *columns
+
+    def cell(own):
+        widths = own.loc[own["world"] != "nearly perfect", "width"]
+        return f"{own['covered'].min():.3f}; {widths.median():.2f} (up to {widths.max():.2f})"
+
+    for metric, own in table.groupby("metric", sort=False):
+        yield f"`{metric}`", *(cell(own[chosen[own.index]]) for chosen in columns.values())
 
 
 def skim_scores():

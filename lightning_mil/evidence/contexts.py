@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,32 +18,82 @@ from lightning_mil.text.encoder import Encoder
 
 PENALTY = 0.005  # towards the global classifier, for each feature
 NEWTON_STEPS = 8
+MOST_REVIEWS_FOR_PRIOR = 5000
+FOLDS = 5
 FEW_REVIEWS = 10
 SMALLEST_SIDE = 0.1
 COLUMNS = ("phrase", "rank", "context", "score", "low", "high", "reviews", "mentions")
 LATER_COLUMNS = ("global_score", "flag", "sentences", "best_rank", "worst_rank", "phrase_score")
 
 
-def fit_context(features: Tensor, owners: Tensor, scores: Tensor, start: Tensor) -> Tensor:
-    """Minimise the group-average cost plus ``|weights - start|^2``, by damped Gauss-Newton steps.
+class Classifiers(NamedTuple):
+    """Of one context."""
 
-    A few dozen reviews cannot train hundreds of weights, so the global classifier is the prior.
-    """
-    sizes = owners.bincount()[:, None]
-    penalty = PENALTY * features.shape[1]
+    weights: Tensor  # fitted to all its reviews
+    without: Tensor  # for each review, those of the fold that left it out
+    pulls: Tensor  # what each review adds to ``weights``, by one Newton step
 
-    def mean_by_review(values: Tensor) -> Tensor:
-        return values.new_zeros(len(scores), values.shape[1]).index_add_(0, owners, values) / sizes
 
-    shift = torch.zeros_like(start)
-    for _ in range(NEWTON_STEPS):
-        predictions = (features @ (start + shift)).sigmoid()[:, None]
-        residuals = scores - mean_by_review(predictions)[:, 0]
-        jacobian = mean_by_review(predictions * (1 - predictions) * features)
-        left, singular, right = torch.linalg.svd(jacobian, full_matrices=False)
-        solver = (left * singular / (singular**2 + penalty)) @ right
-        shift = (shift + (residuals + jacobian @ shift) @ solver) / 2
-    return start + shift
+class Reviews(NamedTuple):
+    features: Tensor  # (sentences, features)
+    owners: Tensor  # each sentence's review
+    scores: Tensor  # each review's, from 0 to 1
+
+    def mean_by_review(self, values: Tensor) -> Tensor:
+        totals = values.new_zeros(len(self.scores), values.shape[1])
+        sizes = self.owners.bincount(minlength=len(totals)).clamp(min=1)
+        return totals.index_add_(0, self.owners, values) / sizes[:, None]
+
+    def linearised(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each review's residual and gradient, and the ridge's change of weights per residual."""
+        predictions = (self.features @ weights).sigmoid()[:, None]
+        jacobian = self.mean_by_review(predictions * (1 - predictions) * self.features)
+        penalty = PENALTY * len(weights) * torch.eye(min(jacobian.shape))
+        if len(jacobian) < len(weights):  # the same solution, from the smaller system
+            solver = torch.linalg.solve(jacobian @ jacobian.T + penalty, jacobian)
+        else:
+            solver = torch.linalg.solve(jacobian.T @ jacobian + penalty, jacobian.T).T
+        return self.scores - self.mean_by_review(predictions)[:, 0], jacobian, solver
+
+    def fit(self, start: Tensor) -> Tensor:
+        """Minimise the group-average cost plus ``|weights - start|^2``, by damped Gauss-Newton.
+
+        A few dozen reviews cannot train hundreds of weights, so ``start`` is the prior.
+        """
+        shift = torch.zeros_like(start)
+        for _ in range(NEWTON_STEPS):
+            residuals, jacobian, solver = self.linearised(start + shift)
+            shift = (shift + (residuals + jacobian @ shift) @ solver) / 2
+        return start + shift
+
+    def of(self, chosen: Tensor) -> "Reviews":
+        kept, places = chosen[self.owners], chosen.cumsum(0) - 1
+        return Reviews(self.features[kept], places[self.owners[kept]], self.scores[chosen])
+
+    def cross_fit(self, start: Tensor) -> Classifiers:
+        weights, folds = self.fit(start), torch.arange(len(self.scores)) % FOLDS
+        of_folds = torch.stack([self.of(folds != fold).fit(start) for fold in folds.unique()])
+        residuals, jacobian, solver = self.linearised(weights)
+        leverage = (jacobian * solver).sum(1)
+        pulls = solver * (residuals / (1 - leverage).clamp(min=1e-3))[:, None]
+        return Classifiers(weights, of_folds[folds], pulls)
+
+    def held_out(self, found: Tensor, fitted: Classifiers) -> tuple[np.ndarray, float]:
+        """Each review's mean on the ``found`` sentences, by a classifier fitted without it.
+
+        Also the jackknife's variance of their mean. A review moves that through its own value, and
+        through the classifiers that score the others.
+        """
+        own = self._replace(features=self.features[found], owners=self.owners[found])
+        mentioning = own.owners.unique()
+        predictions = (own.features * fitted.without[own.owners]).sum(1, keepdim=True).sigmoid()
+        values = own.mean_by_review(predictions)[mentioning, 0]
+        if len(values) < 2:
+            return values.double().numpy(), 0.0
+        gradients = own.mean_by_review(predictions * (1 - predictions) * own.features)
+        moves = ((gradients.sum(0) - gradients) * fitted.pulls).sum(1) / len(values)
+        moves[mentioning] += (values - values.mean()) / (len(values) * (len(values) - 1)) ** 0.5
+        return values.double().numpy(), float((moves - moves.mean()).square().sum())
 
 
 def score_contexts(
@@ -55,6 +106,7 @@ def score_contexts(
     """Each phrase's score, from 0 to 1, in each context, best context first.
 
     It is the mean, over the reviews, of the context's classifier on the sentences with the phrase.
+    No review is scored by a classifier that its context fitted to it.
     """
     network = model.first.network
     if not isinstance(network, InstanceNetwork) or encoder is None or bags.texts is None:
@@ -69,29 +121,32 @@ def score_contexts(
         standard = network.scaler(features.to(network.device)).cpu()
         return torch.nn.functional.pad(standard, (0, 1), value=1.0)
 
+    def reviews_of(own: BagSet) -> Reviews:
+        scores = network.group_scores(torch.from_numpy(own.targets).float().to(network.device))
+        features = inputs(own.instance_features(slice(None)))
+        return Reviews(features, torch.from_numpy(own.owners), scores.cpu())
+
     start = torch.cat([network.classifier.weight[0], network.classifier.bias]).detach().cpu()
     queries = inputs(torch.from_numpy(encoder.embed(phrases)[0]))
     patterns = [re.compile(rf"(?<!\w){re.escape(p.strip())}(?!\w)", re.IGNORECASE) for p in phrases]
+    # Otherwise large contexts would mend the model's bias more than small ones, and stand apart.
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(contexts != ""))
+    common = reviews_of(bags.subset(sample[:MOST_REVIEWS_FOR_PRIOR])).fit(start)
     rows = []
     for context, members in pd.Series(contexts).groupby(contexts).indices.items():
         if context == "":
             continue
-        reviews = bags.subset(members)
-        scores = network.group_scores(
-            torch.from_numpy(reviews.targets).float().to(network.device)
-        ).cpu()
-        features = inputs(reviews.instance_features(slice(None)))
-        weights = fit_context(features, torch.from_numpy(reviews.owners), scores, start)
-        texts, sentiment = bags.texts.take(reviews.rows).to_pylist(), (features @ weights).sigmoid()
+        reviews = reviews_of(own := bags.subset(members))
+        texts, fitted = bags.texts.take(own.rows).to_pylist(), reviews.cross_fit(common)
         for phrase, pattern, query in zip(phrases, patterns, queries, strict=True):
-            found = np.array([bool(pattern.search(text)) for text in texts])
-            values = pd.Series(sentiment.numpy()[found]).groupby(reviews.owners[found]).mean()
+            found = torch.tensor([bool(pattern.search(text)) for text in texts])
+            values, variance = reviews.held_out(found, fitted)
             rows.append(
-                {"phrase": phrase, "context": context, "values": values.to_numpy(float)}
-                | {"reviews": len(reviews), "mentions": len(values), "sentences": found.sum()}
-                | {"phrase_score": float((query @ weights).sigmoid())}
+                {"phrase": phrase, "context": context, "values": values, "variance": variance}
+                | {"reviews": len(own), "mentions": len(values), "sentences": int(found.sum())}
+                | {"phrase_score": float((query @ fitted.weights).sigmoid())}
                 | {"global_score": float((query @ start).sigmoid())}
-                | {"flag": _flag(scores, len(values))}
+                | {"flag": _flag(reviews.scores, len(values))}
             )
     tables = [_in_order(own) for _, own in pd.DataFrame(rows).groupby("phrase")]
     return pd.concat(tables, ignore_index=True)[[*COLUMNS, *LATER_COLUMNS]]
@@ -99,7 +154,8 @@ def score_contexts(
 
 def _in_order(table: pd.DataFrame) -> pd.DataFrame:
     """Of one phrase. A context that cannot be told from any other gets no rank."""
-    table = table.reset_index(drop=True).join(ranked(table["values"].tolist()))
+    ranks = ranked(table["values"].tolist(), table["variance"].to_numpy())
+    table = table.reset_index(drop=True).join(ranks)
     table["score"] = table["score"].fillna(table["phrase_score"])  # if no context mentions it
     table = table.sort_values("score", ascending=False, ignore_index=True)
     alike = ~table["is_apart"] & (len(table) > 1)

@@ -11,10 +11,11 @@ BORROWED_VALUES = 4  # a context's variance counts the usual one as so many valu
 LARGEST_VARIANCE = 0.25  # of values from 0 to 1
 
 
-def ranked(samples: Sequence[np.ndarray]) -> pd.DataFrame:
+def ranked(samples: Sequence[np.ndarray], variances: np.ndarray | None = None) -> pd.DataFrame:
     """For each sample of values from 0 to 1: a shrunk mean, its 95% interval, and possible ranks.
 
     ``is_apart`` says that it differs from some other, by Tukey and Kramer's test of all pairs.
+    ``variances`` are those of the samples' means, where a sample's values are not independent.
     """
     sizes = np.array([len(sample) for sample in samples])
     means = np.array([sample.sum() for sample in samples]) / sizes.clip(1)
@@ -22,11 +23,15 @@ def ranked(samples: Sequence[np.ndarray]) -> pd.DataFrame:
         [np.square(own - mean).sum() for own, mean in zip(samples, means, strict=True)]
     )
     freedom, known = (sizes - 1).clip(0), sizes > 0
+    if variances is not None:
+        squares = variances * sizes * freedom
     usual = (squares.sum() + LARGEST_VARIANCE) / (freedom.sum() + 1)
     noise = (squares + BORROWED_VALUES * usual) / (freedom + BORROWED_VALUES) / sizes.clip(1e-9)
     margins = stats.t.ppf(0.975, freedom + BORROWED_VALUES) * np.sqrt(noise)
     scores = _shrunk(means, noise, known)
     bar = _tukeys_bar(max(known.sum(), 2), freedom.sum() + BORROWED_VALUES)
+    # A sample that is extreme by luck also varies little, so none may claim less than the usual.
+    noise = np.maximum(noise, usual / sizes.clip(1e-9))
     gaps = (
         (mean - means) / np.sqrt((own + noise) / 2) for mean, own in zip(means, noise, strict=True)
     )

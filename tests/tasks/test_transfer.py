@@ -10,6 +10,7 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.bags import Batch
 from lightning_mil.data import TableDataModule
+from lightning_mil.evidence.contexts import Reviews
 from lightning_mil.evidence.ranking import ranked
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
@@ -172,6 +173,42 @@ def test_contexts_give_one_phrase_opposite_signs(encoder, cli, tmp_path):
         ["acting", "music"], table["text"], table["label"], table["film"]
     )
     np.testing.assert_allclose(in_python["score"], scores["score"], atol=2e-3)
+
+
+def simulated_context(random, n_reviews, positive=0.5, n_features=32):
+    """Reviews of four sentences, and the sentences that hold the phrase."""
+    labels, owners = random.random(n_reviews) < positive, np.arange(n_reviews).repeat(4)
+    features = random.normal(size=(len(owners), n_features))
+    features[:, 0] += np.where(labels[owners] == (random.random(len(owners)) < 0.75), 1, -1)
+    found = (np.arange(len(owners)) % 4 == 0) & (owners % 5 < 2)
+    features[found, 1:6] += 2
+    features[:, -1] = 1
+    own = Reviews(torch.tensor(features), torch.tensor(owners), torch.tensor(labels).double())
+    return own, torch.tensor(found)
+
+
+@pytest.mark.parametrize("n_reviews", [1, 20, 60])
+def test_a_reviews_own_label_does_not_move_its_value(n_reviews):
+    own, found = simulated_context(np.random.default_rng(0), n_reviews)
+    flipped = own._replace(scores=torch.cat([1 - own.scores[:1], own.scores[1:]]))
+    start = torch.eye(32, dtype=torch.double)[0]
+    before, after = (each.held_out(found, each.cross_fit(start))[0] for each in (own, flipped))
+    assert before[0] == after[0]
+    assert n_reviews == 1 or before[1] != after[1]
+
+
+def test_the_luck_of_a_contexts_classifier_earns_no_rank():
+    random, start = np.random.default_rng(0), 1.5 * torch.eye(32, dtype=torch.double)[0]
+
+    def is_ranked(shares, n_reviews):
+        scored = []
+        for own, found in (simulated_context(random, n_reviews, share) for share in shares):
+            scored.append(own.held_out(found, own.cross_fit(start)))
+        values, variances = zip(*scored, strict=True)
+        return ranked(values, np.array(variances))["is_apart"].any()
+
+    assert np.mean([is_ranked([0.5] * 4, 30) for _ in range(100)]) <= 0.08
+    assert all(is_ranked([0.1, 0.9], 100) for _ in range(5))
 
 
 def test_contexts_that_are_alike_get_no_rank_and_thin_ones_are_shrunk():
