@@ -70,7 +70,7 @@ def test_a_class_of_a_few_people():
 
 
 def plain_bootstraps_width(target, metric, tested):
-    counts = np.random.default_rng(0).multinomial(n := tested.groups[-1] + 1, [1 / n] * n, 2000)
+    counts = np.random.default_rng(0).multinomial(n := tested.groups[-1] + 1, [1 / n] * n, 1000)
     scores = metrics.WEIGHTED[metric](counts[:, tested.groups], tested.outputs[0], tested.truth)
     return np.ptp(np.quantile(scores, [0.025, 0.975]))
 
@@ -78,11 +78,13 @@ def plain_bootstraps_width(target, metric, tested):
 @pytest.mark.parametrize("world", ["good", "weak number"])
 @pytest.mark.parametrize(("n_people", "design"), [(40, "long diary"), (100, "diary")])
 def test_one_extreme_bag_does_not_weigh_as_a_person(world, n_people, design):
-    target, sample = WORLDS[world]
-    tested = sample(np.random.default_rng(0), n_people, DESIGNS[design])[0]
+    """Over several samples, since a plain bootstrap's own width varies by a tenth."""
+    (target, sample), random = WORLDS[world], np.random.default_rng(0)
+    tests = [sample(random, n_people, DESIGNS[design])[0] for _ in range(3)]
     for metric in target.reported:
-        width = np.ptp(intervals.interval(target, metric, tested))
-        assert 0.95 < width / plain_bootstraps_width(target, metric, tested) < 1.5
+        width = sum(np.ptp(intervals.interval(target, metric, tested)) for tested in tests)
+        plain = sum(plain_bootstraps_width(target, metric, tested) for tested in tests)
+        assert 0.95 < width / plain < 1.5
 
 
 @pytest.mark.usefixtures("_fewer_resamples")
