@@ -70,7 +70,9 @@ def fit_blend(
         if networks.frozen:
             mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws)
     controls, controlled = fit_controls(target, train.bags, mixed.bags, mixed.outputs)
-    conformal = None if target.labels else Conformal.fit(mixed.bags, mixed.outputs, controlled)
+    conformal = None
+    if not target.labels:
+        conformal = Conformal.fit(train.bags, mixed.bags, mixed.outputs, controlled)
     return replace(mixed.blend, controls=controls, conformal=conformal, alarm=alarm)
 
 

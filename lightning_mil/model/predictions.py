@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_mil.blend.conformal import Margin
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.people import mean_by_person
 from lightning_mil.model.output import ModelOutput
@@ -15,20 +16,20 @@ from lightning_mil.targets import Target, Targets
 def columns_of(
     target: Target,
     outputs: np.ndarray,
-    margin: float | None,
+    margin: Margin | None,
     shift: np.ndarray | float = 0.0,
     neutral_band: float = 0.0,
 ) -> dict[str, Any]:
     columns = target.columns(outputs, shift, neutral_band)
     if margin is not None:
-        columns |= {"low": outputs[:, 0] - margin, "high": outputs[:, 0] + margin}
+        columns |= margin.columns(outputs[:, 0])
     return columns
 
 
 def predictions_table(
     targets: Targets,
     output: ModelOutput,
-    margins: Sequence[float | None],
+    margins: Sequence[Margin | None],
     shifts: Sequence[np.ndarray],
     neutral_band: float,
     by_group: bool,

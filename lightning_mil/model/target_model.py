@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_mil.alerts.alarm import Alarm, StreamScores
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import Blend
+from lightning_mil.blend.conformal import Margin
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.alerts import alert_scores
 from lightning_mil.model.network import Network
@@ -72,8 +73,8 @@ class TargetModel(nn.Module):
             metrics["tokens_read"] = float(read / tokens.sum())
         return metrics
 
-    def margin(self, level: float | None, is_controlled: bool) -> float | None:
-        """Half the width of the interval round its predictions, if they get one."""
+    def margin(self, level: float | None, is_controlled: bool) -> Margin | None:
+        """Of the interval round its predictions, if they get one."""
         if level is None or self.target.labels:
             return None
         if self.blend.conformal is None:

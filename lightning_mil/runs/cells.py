@@ -137,7 +137,8 @@ class Cell:
                 name = names[part] if len(parts) > 1 else self.method
                 test = self._test(name, target, bags, parts[part], checked, len(targets))
                 if part != "controls":
-                    test["margin"] = own.margin(model.interval, is_controlled=name != self.method)
+                    if margin := own.margin(model.interval, is_controlled=name != self.method):
+                        test |= margin._asdict()
                     test["epochs"] = _best_epoch(epochs, task.main_phase.warmup_epochs) + 1
                     scores = targets.own(target, metrics, "test")
                     test["row"] |= {key: scores[key] for key in OF_MODELS if key in scores}

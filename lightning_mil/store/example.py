@@ -64,10 +64,12 @@ class Model:
             shift = self.settings.get("decision_shifts", {}).get(target, 0.0)
             return {"prediction": labels[(outputs * np.exp(shift)).argmax()]} | each
         columns = {"prediction": (value := outputs.item())}
-        if target in (margins := self.settings.get("margins", {})):
-            margin = margins[target]  # None if there were too few bags to bound the interval
-            columns["low"] = None if margin is None else value - margin
-            columns["high"] = None if margin is None else value + margin
+        if own := self.settings.get("margins", {}).get(target):
+            margin = own["margin"]  # None if there were too few bags to bound the interval
+            for name, sign in (("low", -1), ("high", 1)):
+                columns[name] = margin and float(
+                    np.clip(value + sign * margin, own["lowest"], own["highest"])
+                )
         return columns
 
     def outputs(self, bag: list[str]) -> dict[str, np.ndarray]:

@@ -62,7 +62,7 @@ def export_model(
             own.target.name: own.decision_shift().tolist() for own in model if own.target.labels
         },
         "margins": {
-            name: margin if math.isfinite(margin) else None
+            name: {key: n if math.isfinite(n) else None for key, n in margin._asdict().items()}
             for name, margin in margins.items()
             if margin is not None
         },

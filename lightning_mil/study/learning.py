@@ -88,4 +88,4 @@ def _cross_validated(
             for p in PENALTIES
         ]
         outputs[folds == fold] = predict(rest[chosen], folds == fold, PENALTIES[np.argmin(errors)])
-    return ScoredBags(outputs[None], truth, bags.groups)
+    return ScoredBags(outputs[None], truth, bags.groups, folds)

@@ -19,7 +19,6 @@ from lightning_mil.nn.losses import CrossEntropy, Objective, SquaredError
 MOST_CLASSES = 300
 CERTAIN = 1e4  # a logit
 Shift = np.ndarray | float  # added to logits to choose a class, and not for its probability
-FAR = 2.5  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -114,19 +113,6 @@ class Target(ABC):
     @abstractmethod
     def chance(self, truth: np.ndarray) -> float:
         """The best headline score that guessing can expect."""
-
-    @abstractmethod
-    def pseudo_bags(
-        self, outputs: np.ndarray, truth: np.ndarray, right: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs and the truth of bags that an interval should allow for."""
-
-    def adverse_pseudo_bags(
-        self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Two models' outputs, and the truth, of bags on which the first does worse."""
-        outputs, pseudo_truth = self.pseudo_bags(ours, truth, right=False)
-        return outputs, self.as_outputs(pseudo_truth), pseudo_truth
 
     def measure(self, metric: str, draws: np.ndarray, truth: np.ndarray) -> float:
         """One metric of ``(draws, bags, outputs)``, as the mean over the draws."""
@@ -255,12 +241,6 @@ class Classes(Target):
         # Guessing does best with the classes' own shares, and each class's F1 is then its share.
         return 1 / len(set(truth))
 
-    def pseudo_bags(
-        self, outputs: np.ndarray, truth: np.ndarray, right: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        classes = np.arange(self.n_outputs)
-        return self.as_outputs(classes if right else np.roll(classes, 1)), classes
-
     def _score(self, outputs: np.ndarray, truth: np.ndarray, shift: Shift) -> dict[str, float]:
         right = (decided := self.decide(outputs + shift)) == truth
         scores = {
@@ -335,25 +315,6 @@ class Number(Target):
     def chance(self, truth: np.ndarray) -> float:
         return 0.0
 
-    def pseudo_bags(
-        self, outputs: np.ndarray, truth: np.ndarray, right: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """An extreme value that is hit, or a usual one that is missed by far."""
-        gaps = truth - (truth.mean() if right else self.decide(outputs))
-        far = truth.mean(keepdims=True) + _farthest(gaps)
-        return self.as_outputs(far), far if right else truth.mean(keepdims=True)
-
-    def adverse_pseudo_bags(
-        self, ours: np.ndarray, theirs: np.ndarray, truth: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Both miss by far, and the first by as much more as the two ever differ."""
-        usual = truth.mean(keepdims=True)
-        worse, far = (
-            usual - _farthest(ours - theirs),
-            usual + _farthest(truth - self.decide(theirs)),
-        )
-        return self.as_outputs(worse), self.as_outputs(usual), far
-
     def _score(self, outputs: np.ndarray, truth: np.ndarray, shift: Shift) -> dict[str, float]:
         errors = self.decide(outputs) - truth
         return {
@@ -362,10 +323,6 @@ class Number(Target):
             "mae": self.measure("mae", outputs[None], truth),
             "rmse": np.sqrt(np.mean(errors**2)),
         }
-
-
-def _farthest(gaps: np.ndarray) -> float:
-    return float(max(np.abs(gaps).max(), FAR * np.sqrt(np.mean(gaps**2))))
 
 
 def margins(logits: np.ndarray) -> np.ndarray:

@@ -248,6 +248,7 @@ def test_an_analysis_predicts_and_tests_a_second_sample(cli):
     assert_same_table("again.csv", "other-predictions.csv")
     cli("test", *write.SECOND_SAMPLE, "--output=again.json")
     found, stored = (json.loads(Path(f).read_text()) for f in ("again.json", "other-scores.json"))
+    stored = {name: stored[name] for name in stored if not name.endswith(("_low", "_high"))}
     assert {name: found[name] for name in stored} == pytest.approx(stored, abs=1e-3)
 
 
