@@ -86,7 +86,7 @@ def _result(
             (predictions["target"] == target.name) & (predictions["method"] == "default")
         ]
         coverage = float(own["truth"].between(own["low"], own["high"]).mean())
-    n_people = len(set(bags.ids if bags.people is None else bags.people))
+    n_people = len(set(bags.groups if bags.people is None else bags.people))
     is_controlled = N_TEXTS in bags.covariates
     return Result(
         target,

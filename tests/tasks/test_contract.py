@@ -199,7 +199,10 @@ def test_new_data_is_read_as_the_model_needs_it(data, tmp_path):
             posts(60, classes=("cat", "dog", "owl")), encoder=data.embedding.encoder.name
         ),
     )
-    two_classes = TableDataModule(posts(60, classes=("dog", "owl"), seed=1))
+    others = posts(60, classes=("dog", "owl"), seed=1)
+    with pytest.raises(InputError, match="people with their ids"):
+        plain_trainer().test(task, TableDataModule(others))
+    two_classes = TableDataModule(others.assign(bag="new " + others["bag"]))
     assert plain_trainer().test(task, two_classes, verbose=False)[0]["test/macro_f1"] == 1
     assert len(plain_trainer().predict(task, two_classes)[0].bags) == 60
     with pytest.raises(InputError, match="encoder gives others"):

@@ -157,9 +157,9 @@ def test_a_script_that_the_encoder_cannot_read(real_encoder):
         real_encoder.unread_script(["Caf\xe9 \U0001f642", "Thanks", "Hi", "No", "\u0434\u0430"])
         is None
     )
-    data = TableDataModule(
-        posts(12).assign(text=lambda t: "\u0441\u043b\u043e\u0432\u043e " + t.index.astype(str))
-    )
+    table = posts(12).assign(text=lambda t: "\u0441\u043b\u043e\u0432\u043e " + t.index.astype(str))
+    assert "multilingual" in TableDataModule(table).embedding.encoder.name
+    data = TableDataModule(table, as_typed=["text"])
     data.embed()
     assert any("(Cyrillic)" in note and "multilingual" in note for note in data.split.corpus.notes)
 
