@@ -82,6 +82,7 @@ def test_an_option_without_effect(name, model, data):
         ("predict", "--model.interval=0.8", "model.interval"),
         ("test", "--data.max_length=8", "data.max_length"),
         ("test", "--data.folds=3", "data.folds"),
+        ("predict", "--data.overlap=drop", "data.overlap"),
         ("predict", "--data.day_first", "data.day_first"),
         ("export", "--model.bag_size=2", "model.bag_size"),
     ],

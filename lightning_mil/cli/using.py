@@ -58,7 +58,6 @@ def test(arguments: list[str]) -> None:
 
 def predict(arguments: list[str]) -> None:
     cli, inputs = _open("predict", arguments, "test", False)
-    inputs.is_scored = False
     using.write_predictions(inputs, _output(cli), cli.config.neutral_band, cli.config.coverage)
 
 
@@ -106,7 +105,6 @@ def sentences(arguments: list[str]) -> None:
 
 def contexts(arguments: list[str]) -> None:
     cli, inputs = _open("contexts", arguments, None, True)
-    inputs.is_scored = False
     with _claimed(cli, "contexts") as out:
         table = using.write_contexts(inputs, cli.config.phrase, out)
     top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
@@ -217,7 +215,10 @@ def _open(
     cli = parse_with({"data": {"init_args": table}})
     _refuse_training_options(cli, folder, stored, is_new=True)
     _check_outputs(cli, command, run, stored)
-    return cli, Inputs(folder, cli.recipe(), labelled)
+    is_scored = labelled and command not in ("predict", "monitor", "contexts")
+    if not is_scored and "data.overlap" in cli.flags():
+        raise InputError("--data.overlap has no effect: nothing is scored against labels.")
+    return cli, Inputs(folder, cli.recipe(), labelled, is_scored=is_scored)
 
 
 def _refuse_training_options(
@@ -239,7 +240,8 @@ def _refuse_training_options(
     of_run = stored.get("data", {}).get("init_args", {})
     of_encoder = vars(encoder) | {"encoder": encoder.name} if encoder else {}
     defaults, of_data = defaults_of(TableDataModule), given["data"]["init_args"]
-    for name in [name for name in OF_TRAINING_DATA if f"data.{name}" in cli.flags()]:
+    fixed = OF_TRAINING_DATA if is_new else (*OF_TRAINING_DATA, "overlap")
+    for name in [name for name in fixed if f"data.{name}" in cli.flags()]:
         usual = [of_run.get(name, defaults[name]), of_encoder.get(name, defaults[name])]
         changed += [f"data.{name}"] * (of_data[name] not in usual)
     if changed:

@@ -49,7 +49,12 @@ class Inputs:
     """A stored model, and the bags that it is to read. Without ``corpus``, the recipe's table."""
 
     def __init__(
-        self, folder: ModelFolder, recipe: Recipe, labelled: bool, corpus: Corpus | None = None
+        self,
+        folder: ModelFolder,
+        recipe: Recipe,
+        labelled: bool,
+        corpus: Corpus | None = None,
+        is_scored: bool = True,
     ) -> None:
         self.trainer, self.record = make_trainer(recipe.trainer), folder.record
         self.data, device = recipe.data, self.trainer.strategy.root_device
@@ -58,7 +63,7 @@ class Inputs:
         self.model, self.cache_dir = self.task.model, embedding.cache_dir
         self.labelled, self.is_new, self.run = labelled, corpus is None, folder.run
         self.cautions: list[str] = []
-        self.is_scored = labelled  # against its labels, which must then be new to the model
+        self.is_scored = is_scored  # against its labels, which must then be new to the model
         if corpus is None:
             data = with_table_options(self.data, self.model.schema, OPTIONAL_COLUMNS)
             self.data = with_labels_as(data, self.model.targets)
