@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lightning_mil.io.files import write_table
+from lightning_mil.runs.outputs import OutFolder
 from tests.corpora import filler, posts
 
 pytestmark = pytest.mark.usefixtures("short_epochs")
@@ -85,3 +87,14 @@ def test_texts_stay_hidden_until_they_are_asked_for(command, cli, encoder, tmp_p
     assert not shows("run") + shows("elsewhere") + shows("again")
     cli(*command, "--out=run", "--hide_text=false")
     assert shows("run")
+
+
+def test_hiding_changes_nothing_else_in_the_evidence(tmp_path):
+    table = pd.DataFrame({"bag": ["007", "=a", "NA"], "text": SECRET, "selected": True})
+    table["score_yes"] = [-1e-05, -0.5, 0.1 + 0.2]
+    write_table(tmp_path / "expected.csv", table.assign(text=""))
+    folder = OutFolder(tmp_path / "out", "explain", inputs=[])
+    with folder.claimed():
+        write_table(tmp_path / "out/evidence.csv", table)
+        folder.keep_hiding(True)
+    assert (tmp_path / "out/evidence.csv").read_text() == (tmp_path / "expected.csv").read_text()

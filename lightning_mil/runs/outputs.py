@@ -197,7 +197,10 @@ class OutFolder:
             and "evidence.csv" in self._ours()
             and (file := self.path / "evidence.csv").exists()
         ):
-            write_table(file, pd.read_csv(file, dtype=object, na_filter=False).assign(text=""))
+            # Scores are read as numbers: as text, -1e-05 would be escaped like a formula.
+            as_text = dict.fromkeys(("bag", "text", "file", "column"), object)
+            table = pd.read_csv(file, dtype=as_text, na_filter=False, float_precision="round_trip")
+            write_table(file, table.assign(text=""))
 
     def _ours(self) -> set[str]:
         # A ledger that cannot be read counts as none.
