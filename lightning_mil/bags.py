@@ -22,19 +22,21 @@ SHARED_TEXTS = 0.25  # unrelated corpora have fewer in common
 class Batch:
     """Bags, padded and gathered in one read. Padding repeats a bag's first instance.
 
+    Its instances are passages, where texts are cut into those.
     It is no tuple or dataclass, whose features and targets Lightning would round to bf16.
     """
 
     def __init__(self, source: "BagSet", chosen: np.ndarray) -> None:
-        places = np.arange(source.sizes[chosen].max())
-        mask = places < source.sizes[chosen, None]
-        rows = source.rows[source.offsets[chosen, None] + places * mask]
+        instances = source.in_passages
+        places = np.arange(instances.sizes[chosen].max())
+        mask = places < instances.sizes[chosen, None]
+        rows = instances.rows[instances.offsets[chosen, None] + places * mask]
         targets = torch.from_numpy(source.targets[chosen])
         self.source, self.chosen = source, chosen
-        self.features: Tensor = source.gather(rows.ravel()).unflatten(0, rows.shape)
+        self.features: Tensor = instances.gather(rows.ravel()).unflatten(0, rows.shape)
         self.mask = torch.from_numpy(mask)  # (bags, instances): True where an instance is real
-        self.rows = torch.from_numpy(rows)  # positions in ``source.texts``
-        self.keys = torch.from_numpy(source.keys[rows])  # for randomness that follows an instance
+        self.rows = torch.from_numpy(rows)  # positions in ``source.in_passages.texts``
+        self.keys = torch.from_numpy(instances.keys[rows])  # for randomness that follows each
         self.targets = targets.float() if targets.is_floating_point() else targets
 
     def changed(self, **tensors: Tensor) -> "Batch":
@@ -47,8 +49,9 @@ class Batch:
         return self.changed(**{name: part.to(device, **options) for name, part in tensors.items()})
 
     def texts(self, rows: Tensor) -> list[str]:
-        assert self.source.texts is not None
-        return list(self.source.texts.take(rows.cpu().numpy()).to_pylist())
+        texts = self.source.in_passages.texts
+        assert texts is not None
+        return list(texts.take(rows.cpu().numpy()).to_pylist())
 
 
 class Selection(NamedTuple):
@@ -75,11 +78,29 @@ class FeatureSource(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class Passages:
+    """A corpus's texts in short pieces. Text ``r`` has the pieces ``offsets[r]:offsets[r + 1]``."""
+
+    offsets: np.ndarray
+    starts: np.ndarray  # the character of its text at which each one starts
+    texts: pa.Array
+    hashes: np.ndarray  # 16 bytes each
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return np.ascontiguousarray(self.hashes.view(np.int64)[::2])
+
+
+@dataclass(frozen=True, eq=False)
 class BagSet:
-    """Bags over a corpus. Bag ``i`` holds the corpus rows ``rows[offsets[i]:offsets[i + 1]]``."""
+    """Bags over a corpus. Bag ``i`` holds the corpus rows ``rows[offsets[i]:offsets[i + 1]]``.
+
+    An instance is one of the user's texts. A model reads ``in_passages``, and gives what it finds
+    back ``by_text``.
+    """
 
     features: Tensor  # (distinct instances, features), often memory-mapped
-    feature_rows: np.ndarray  # for each corpus row, its row in ``features``
+    feature_rows: np.ndarray  # for each corpus row, or each passage, its row in ``features``
     keys: np.ndarray  # for each corpus row, an int64 hash
     texts: pa.Array | None  # for each corpus row
     rows: np.ndarray
@@ -92,6 +113,7 @@ class BagSet:
     transformer_features: FeatureSource | None = None  # where ``features`` are static
     release: Callable[[], None] | None = None  # gives a large map's pages back to the system
     verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
+    passages: Passages | None = None  # if any text has several
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -109,6 +131,36 @@ class BagSet:
     def places(self) -> np.ndarray:
         """Each instance's place in its bag."""
         return np.asarray(np.arange(len(self.rows)) - self.offsets[self.owners])
+
+    @property
+    def in_passages(self) -> "BagSet":
+        """The same bags, with each passage as an instance."""
+        return self if self.passages is None else self._passage_bags
+
+    @cached_property
+    def _passage_bags(self) -> "BagSet":
+        assert self.passages is not None
+        rows, starts = take_ranges(self.passages.offsets, self.rows)
+        own = {"keys": self.passages.keys, "texts": self.passages.texts, "verdicts": None}
+        return replace(self, rows=rows, offsets=starts[self.offsets], passages=None, **own)
+
+    @cached_property
+    def passage_offsets(self) -> np.ndarray:
+        """Where each instance starts among those of ``in_passages``, and where the last ends."""
+        if self.passages is None:
+            return np.arange(len(self.rows) + 1)
+        return offsets_of(self.passages.offsets[self.rows + 1] - self.passages.offsets[self.rows])
+
+    def by_text(self, values: np.ndarray) -> np.ndarray:
+        """Add the values of ``in_passages`` up by text. Of True and False, any True counts."""
+        if self.passages is None or not len(values):
+            return values
+        return np.asarray(np.add.reduceat(values, self.passage_offsets[:-1], dtype=values.dtype))
+
+    def best_passages(self, scores: np.ndarray) -> np.ndarray:
+        """For each text, the instance of ``in_passages`` that has its highest score."""
+        texts = np.repeat(np.arange(len(self.rows)), np.diff(self.passage_offsets))
+        return np.asarray(np.lexsort((-scores, texts))[self.passage_offsets[:-1]])
 
     def each_instance_alone(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
         """Read each instance as a bag of its own. ``read`` also gets the bags they are from."""
@@ -171,7 +223,12 @@ class BagSet:
         return self.gather(self.rows[instances]).float().cpu()
 
     def gather(self, rows: np.ndarray) -> Tensor:
-        """The features of these rows of the corpus."""
+        """The features of these rows of the corpus. A text's are the mean of its passages'."""
+        if self.passages is not None:
+            members, starts = take_ranges(self.passages.offsets, rows)
+            features = self.in_passages.gather(members).float()
+            lengths = torch.from_numpy(np.diff(starts)).to(features.device)
+            return torch.segment_reduce(features, "mean", lengths=lengths, unsafe=True)
         wanted, parts = torch.from_numpy(self.feature_rows[rows]).to(self.features.device), []
         if self.release is None:
             return self.features.index_select(0, wanted)
@@ -181,8 +238,9 @@ class BagSet:
         return torch.cat(parts)
 
     def sample_features(self, most: int) -> Tensor:
-        """The features of at most ``most`` evenly spaced instances."""
-        return self.instance_features(slice(None, None, -(-len(self.rows) // most)))
+        """The features of at most ``most`` evenly spaced passages."""
+        own = self.in_passages
+        return own.instance_features(slice(None, None, -(-len(own.rows) // most)))
 
     def folds(self, strata: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
         """Each bag's fold. No group is in two, and each stratum is dealt out evenly."""
@@ -192,8 +250,9 @@ class BagSet:
     def by_size(self, most: int = INSTANCES_PER_BATCH) -> Iterator[np.ndarray]:
         """Every bag once, in groups of like size that pad to at most ``most`` instances."""
         group: list[int] = []
-        for bag in np.argsort(self.sizes, kind="stable").tolist():
-            if group and (len(group) + 1) * self.sizes[bag] > most:
+        sizes = self.in_passages.sizes
+        for bag in np.argsort(sizes, kind="stable").tolist():
+            if group and (len(group) + 1) * sizes[bag] > most:
                 yield np.array(group)
                 group = []
             group.append(bag)

@@ -8,6 +8,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.targets import Target, Targets
 
 TokenPooling = Literal["mean", "first", "last"]
+Layers = Literal["several", "lower", "last"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class EncoderChoice:
     is_transformer: bool = True
     identity: str | None = None  # the same wherever it is kept, and in either precision
     static: bool = False
+    # A DataModule leaves these at None for the model to choose.
+    layers: Layers | None = "last"
+    passages: bool | None = False
 
 
 @dataclass(frozen=True)

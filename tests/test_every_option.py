@@ -37,6 +37,7 @@ OF_TABLES = {
         "missing": "owl",
         "time": "at",
     },
+    **{"layers": "lower", "passages": False},
     **{"day_first": True, "split_by_time": True, "instance_label": "witness", "max_length": 3},
     **{"token_pooling": "first", "target": "median", "bins": [1.5], "min_texts": 9, "max_texts": 4},
     **{"batch_size": 4, "folds": 3, "fold": 1, "seed": 5, "classes": ["dog", "cat"]},

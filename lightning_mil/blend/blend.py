@@ -54,7 +54,7 @@ class Blend:
         for place, part in enumerate(self.parts.values(), 1):
             if self.mix and isinstance(part, LinearPart) and isinstance(part.view, Words):
                 own = np.split(self.mix.matrix, len(self.parts) + 1)[place]
-                usage = part.view.transform(bags).sum(0)[:, None]
+                usage = part.view.transform(bags.in_passages).sum(0)[:, None]
                 return part.view.terms, usage * part.weights @ own
         return [], np.zeros((0, 1))
 

@@ -194,6 +194,7 @@ class _Mixing:
 
     def _beside(self, network: np.ndarray, parts: Mapping[str, Part], bags: BagSet) -> np.ndarray:
         """The frozen network, which alone reads a selection here, makes that selection itself."""
+        bags = bags.in_passages
         return side_by_side(network, parts, bags, np.ones(len(bags.rows), dtype=bool))
 
     def _held_out(

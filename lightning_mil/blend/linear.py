@@ -130,10 +130,10 @@ class LinearPart:
     intercept: np.ndarray
 
     def outputs(self, bags: BagSet) -> np.ndarray:
-        return np.asarray(self.view.transform(bags) @ self.weights + self.intercept)
+        return np.asarray(self.view.transform(bags.in_passages) @ self.weights + self.intercept)
 
     def shares(self, bags: BagSet) -> np.ndarray:
-        return self.view.shares(bags, self.weights)
+        return self.view.shares(bags.in_passages, self.weights)
 
     @property
     def reads_selection(self) -> bool:
@@ -159,7 +159,7 @@ class CrossFitted(NamedTuple):
 
     def out_of_fold(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
         """The outputs of bags that were cut from the training bags ``origins``."""
-        bags = bags.keep(self.select(bags, origins)) if self.select else bags
+        bags = bags.in_passages.keep(self.select(bags, origins)) if self.select else bags
         outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
         return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
@@ -230,7 +230,7 @@ def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> Cros
 
 def fit_on_selection(train: BagSet, target: Target, select: OfTrainingBags) -> CrossFitted:
     """Out-of-fold selections are no better than those from new bags will be."""
-    selected = train.keep(select(train, places := np.arange(len(train))))
+    selected = train.in_passages.keep(select(train, places := np.arange(len(train))))
     inputs = inputs_of("reader", selected)
     assert inputs is not None
     return fit_part(inputs, LabelledBags(places, selected), target)._replace(select=select)
@@ -246,6 +246,7 @@ def inputs_for(wanted: Collection[str], train: BagSet, has_encoder: bool) -> dic
 
 def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
     """None if no term is used by enough people."""
+    train = train.in_passages
     if name in ("words", "characters"):
         if train.texts is None:
             return None

@@ -22,7 +22,7 @@ class Part(Protocol):
         """``(bags, outputs)``."""
 
     def shares(self, bags: BagSet) -> np.ndarray:
-        """``(instances, outputs)``: what each adds to its bag's outputs, without the constants."""
+        """``(passages, outputs)``: what each adds to its bag's outputs, without the constants."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """What a blend must store of it."""
@@ -32,7 +32,7 @@ class OutOfFold(NamedTuple):
     """A cross-fitted network, which reads each training bag by the member that left it out."""
 
     outputs: OfTrainingBags  # to ``(bags, outputs)``
-    selected: OfTrainingBags  # to a mask of the instances
+    selected: OfTrainingBags  # to a mask of the passages
 
 
 def input_of(part: Part, bags: BagSet, selected: np.ndarray) -> BagSet:

@@ -40,7 +40,17 @@ from lightning_mil.store.folder import ModelFolder, task_config
 
 AT_TEST_TIME = ("interval", "bag_size", "average_probabilities", "selection", "sampler")
 OF_TRAINING_DATA = (
-    *("encoder", "token_pooling", "max_length", "static", "target", "bins", "batch_size"),
+    *(
+        "encoder",
+        "token_pooling",
+        "max_length",
+        "layers",
+        "passages",
+        "static",
+        "target",
+        "bins",
+        "batch_size",
+    ),
     *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label"),
 )
 CONTEXTS_TO_PRINT = 10

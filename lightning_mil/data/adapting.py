@@ -18,6 +18,8 @@ ENCODER_DEFAULTS = {
     "token_pooling": None,
     "max_length": None,
     "static": False,
+    "layers": None,
+    "passages": None,
 }
 OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, not the user
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)

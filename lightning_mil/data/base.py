@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -26,17 +27,26 @@ from lightning_mil.io.cells import fold_name
 from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.io.folders import files_of
 from lightning_mil.options import check_options, refuse_ignored
-from lightning_mil.schema import EncoderChoice, TokenPooling
+from lightning_mil.schema import EncoderChoice, Layers, TokenPooling
 from lightning_mil.text.loading import Precision
 from lightning_mil.text.transformer import DEFAULT_ENCODER, full_name
 
-ENCODER_OPTIONS = ("encoder", "token_pooling", "max_length", "static", "precision")
+ENCODER_OPTIONS = (
+    "encoder",
+    "token_pooling",
+    "max_length",
+    "layers",
+    "passages",
+    "static",
+    "precision",
+)
 # What a copy must work out again if an option changes. Any other option changes all of it.
 DERIVED = ("corpus", "labelled", "grouped", "split")
 DEPENDENTS: dict[str, tuple[str, ...]] = {
     "folds": ("grouped", "split"),
     "fold": ("split",),
     "held_out": ("split",),
+    "given_embedding": ("embedding",),
 } | dict.fromkeys(
     ("embedding", "training_seed", "trains_on_verdicts", "needs_labels", "optional_columns"), ()
 )
@@ -53,7 +63,12 @@ class BagDataModule(LightningDataModule):
             default gives way to a multilingual one for texts that are not English.
         token_pooling: Use the mean of a text's tokens, the first or the last. By default, what a
             sentence-transformers model does itself, with its prompt and layers, or else the mean.
-        max_length: The most tokens read of a text. By default, the model's own limit.
+        max_length: Read only the first so many tokens of each text, and make no passages.
+        layers: The encoder's layers that make the features: several, from the first to the last;
+            those of its lower half, which takes half the time; or the last alone. By default
+            several, but the last for the papers' methods.
+        passages: Cut long texts into passages, each of which is an instance. By default true, but
+            false for the papers' methods, which read a text up to the encoder's limit.
         static: Add up what the encoder makes of each token alone. It is far faster than a pass.
         precision: Embed in bf16 where the hardware has it, or always in fp32.
         cache_dir: Where features are kept. By default, the user's cache folder.
@@ -106,10 +121,18 @@ class BagDataModule(LightningDataModule):
         precision: Precision = "fastest",
         overlap: Overlap = "group",
         as_typed: list[str] | str | None = None,
+        layers: Layers | None = None,
+        passages: bool | None = None,
     ) -> None:
         super().__init__()
         check_options(BagDataModule, locals())
-        choice = EncoderChoice(full_name(encoder), token_pooling, max_length, static=static)
+        if passages and max_length:
+            raise InputError("Give --data.passages or --data.max_length, which cuts each text.")
+        if layers == "lower" and token_pooling not in (None, "mean"):
+            raise InputError("--data.token_pooling is for the last layer, which lower leaves out.")
+        reading: dict[str, Any] = {"static": static, "layers": layers, "passages": passages}
+        choice = EncoderChoice(full_name(encoder), token_pooling, max_length, **reading)
+        self.given_reading = reading  # a model may fill in the choice's
         self.given_embedding = FeatureOptions(choice, precision, cache_folder(cache_dir))
         self.as_typed = as_list(as_typed)
         self.target, self.bins, self.classes, self.min_words = target, bins, classes, min_words
@@ -142,6 +165,13 @@ class BagDataModule(LightningDataModule):
         vars(data).update(changes)
         return data
 
+    def with_default_features(self, are_papers: bool) -> Self:
+        """The papers' are one vector for each text, of the last layer. The user's choices stay."""
+        embedding, given = self.given_embedding, self.given_reading
+        papers = {"layers": given["layers"] or "last", "passages": bool(given["passages"])}
+        choice = replace(embedding.encoder, **papers if are_papers else given)
+        return self.with_options(given_embedding=replace(embedding, encoder=choice))
+
     def check(self) -> None:
         """Refuse the options that would have no effect."""
         if self.corpus.features is not None:
@@ -153,6 +183,7 @@ class BagDataModule(LightningDataModule):
             "encoder": choice.name,
             "precision": self.given_embedding.precision,
         }
+        values |= self.given_reading
         refuse_ignored("data", BagDataModule, values, dict.fromkeys(ENCODER_OPTIONS, reason))
 
     def table_settings(self) -> dict[str, Any]:

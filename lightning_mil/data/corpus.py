@@ -4,19 +4,22 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
-from lightning_mil.bags import BagSet, offsets_of, take_ranges
+from lightning_mil.bags import BagSet, Passages, offsets_of, take_ranges
 from lightning_mil.covariates import N_TEXTS
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import as_number
 from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.text.cache import text_keys
+from lightning_mil.text.passages import passage_edges
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +111,18 @@ class Corpus:
             contents["text"] = text_keys(text.as_py() for text in self.texts).tobytes()
         return {role: hashlib.sha256(content).hexdigest() for role, content in contents.items()}
 
+    def passages(self, longest: int | None) -> Passages | None:
+        """Of at most so many bytes each. None if no text is longer."""
+        if longest is None or self.texts is None:
+            return None
+        if longest not in self._passages:
+            self._passages[longest] = _cut_up(self.texts, self.keys, longest)
+        return self._passages[longest]
+
+    @cached_property
+    def _passages(self) -> dict[int, Passages | None]:
+        return {}
+
     def as_bags(self, targets: np.ndarray | None = None) -> BagSet:
         """All of its bags, with its own features or none."""
         n, bags = len(self.instances), self.bags
@@ -157,3 +172,24 @@ class Corpus:
             texts=None if self.texts is None else self.texts.take(members),
             features=None if self.features is None else self.features[members],
         )
+
+
+def _cut_up(texts: pa.Array, keys: np.ndarray, longest: int) -> Passages | None:
+    is_long = np.asarray(pc.binary_length(texts)) > longest
+    if not is_long.any():
+        return None
+    counts, starts, pieces = np.ones(len(texts), np.int64), list[int](), list[str]()
+    for row in np.flatnonzero(is_long).tolist():
+        edges = passage_edges(text := texts[row].as_py(), longest)
+        counts[row] = len(edges) - 1
+        starts += edges[:-1]
+        pieces += [text[start:end] for start, end in pairwise(edges)]
+    # A short text is its own passage. The pieces of the others are numbered after all texts.
+    places = np.repeat(np.arange(len(texts)), counts)
+    places[is_long[places]] = len(texts) + np.arange(len(pieces))
+    return Passages(
+        offsets_of(counts),
+        np.append(np.zeros(len(texts), np.int64), starts)[places],
+        pa.concat_arrays([texts, pa.array(pieces, texts.type)]).take(places),
+        np.append(keys, text_keys(pieces))[places],
+    )

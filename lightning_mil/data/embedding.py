@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import platformdirs
+import pyarrow as pa
 import torch
 
 from lightning_mil.bags import BagSet
@@ -66,6 +67,29 @@ class FeatureOptions:
         return cls(choice, "fastest", cache_dir, {choice: encoder})
 
 
+def with_passages(corpus: Corpus, bags: BagSet, encoder: Encoder | None) -> BagSet:
+    return replace(bags, passages=corpus.passages(encoder.longest_passage) if encoder else None)
+
+
+def texts_to_embed(corpus: Corpus, encoder: Encoder) -> tuple[pa.Array, np.ndarray]:
+    """The passages, or else the whole texts, and their keys in a cache."""
+    passages = corpus.passages(encoder.longest_passage)
+    return (passages.texts, passages.hashes) if passages else (corpus.texts, corpus.keys)
+
+
+def note_lengths(corpus: Corpus, encoder: Encoder, cut: np.ndarray) -> None:
+    """``cut`` says which of those that were embedded were too long for the encoder."""
+    if passages := corpus.passages(encoder.longest_passage):
+        counts = np.diff(passages.offsets)
+        what = f"long texts read as {counts[counts > 1].sum():,} passages"
+        corpus.notes[what] = int((counts > 1).sum())
+    if cut.any():
+        what = "passages" if passages else "texts"
+        corpus.notes[f"{what} cut at {encoder.max_length} tokens ({cut.mean():.1%})"] = int(
+            cut.sum()
+        )
+
+
 def embed(
     corpus: Corpus,
     bags: BagSet,
@@ -75,22 +99,18 @@ def embed(
     wait_for_others: Callable[[], None] = lambda: None,
 ) -> BagSet:
     """Give ``bags`` their features, embedding only the texts that the cache lacks."""
-    assert corpus.texts is not None
     check_script(corpus, encoder)
-    cache = FeatureCache(cache_dir, encoder)
-    progress, bags = shard[0] == 0, _with_transformer(corpus, bags, encoder, cache_dir)
-    could_skim = bags.transformer_features is None and len(corpus.keys) > LONG_BAG * len(corpus)
-    if progress and could_skim and (n_new := (cache.find(corpus.keys) < 0).sum()) > LONG_JOB:
+    cache, (texts, keys) = FeatureCache(cache_dir, encoder), texts_to_embed(corpus, encoder)
+    progress, bags = shard[0] == 0, _for_encoder(corpus, bags, encoder, cache_dir)
+    could_skim = bags.transformer_features is None and len(keys) > LONG_BAG * len(corpus)
+    if progress and could_skim and (n_new := (cache.find(keys) < 0).sum()) > LONG_JOB:
         log.info("%s texts are to be embedded. %s", f"{n_new:,}", SKIM_HINT)
-    cache.fill(corpus.texts, corpus.keys, shard, progress)
+    cache.fill(texts, keys, shard, progress)
     if shard[1] > 1:
         wait_for_others()
-        cache.fill(corpus.texts, corpus.keys, progress=progress)  # nodes may not share the folder
-    rows = cache.find(corpus.keys)
-    cut = cache.records()["cut"][rows]
-    if cut.any():
-        what = f"texts cut at {encoder.max_length} tokens ({cut.mean():.1%})"
-        corpus.notes[what] = int(cut.sum())
+        cache.fill(texts, keys, progress=progress)  # nodes may not share the folder
+    rows = cache.find(keys)
+    note_lengths(corpus, encoder, cache.records()["cut"][rows])
     features = cache.features()
     if len(rows) > LARGE_CORPUS:
         bags = replace(bags, release=partial(release_pages, features))
@@ -98,18 +118,14 @@ def embed(
         return replace(bags, features=torch.from_numpy(features), feature_rows=rows)
 
 
-def _with_transformer(
-    corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None
-) -> BagSet:
+def _for_encoder(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None) -> BagSet:
+    """With its passages and, if it is static, a way to its transformer's features."""
+    bags = with_passages(corpus, bags, encoder)
     if not isinstance(encoder, StaticEncoder):
         return bags
-    device = next(encoder.parameters()).device
-    return replace(
-        bags,
-        transformer_features=LazyFeatures(
-            encoder.transformer, corpus.texts, corpus.keys, cache_dir, device
-        ),
-    )
+    device, texts = next(encoder.parameters()).device, texts_to_embed(corpus, encoder)
+    lazy = LazyFeatures(encoder.transformer, *texts, cache_dir, device)
+    return replace(bags, transformer_features=lazy)
 
 
 def _sample(corpus: Corpus) -> list[str]:
@@ -182,13 +198,16 @@ def bags_for(
     if cache_dir is not None and not isinstance(encoder, StaticEncoder):  # those are quickly made
         return embed(corpus, bags, encoder, cache_dir)
     check_script(corpus, encoder)
-    features = np.empty((len(corpus.texts), encoder.n_features), np.float16)
+    texts = texts_to_embed(corpus, encoder)[0]
+    encoder.expect(texts)
+    features = np.empty((len(texts), encoder.n_features), np.float16)
+    cut = np.empty(len(texts), dtype=bool)
     for start in range(0, len(features), TEXTS_PER_WRITE):
         chunk = slice(start, start + TEXTS_PER_WRITE)
-        features[chunk] = encoder.embed(corpus.texts[chunk].to_pylist())[0]
-    return replace(
-        _with_transformer(corpus, bags, encoder, cache_dir), features=torch.from_numpy(features)
-    )
+        features[chunk], cut[chunk] = encoder.embed(texts[chunk].to_pylist())
+    note_lengths(corpus, encoder, cut)
+    bags = _for_encoder(corpus, bags, encoder, cache_dir)
+    return replace(bags, features=torch.from_numpy(features), feature_rows=np.arange(len(texts)))
 
 
 def with_features_of(
@@ -202,11 +221,8 @@ def with_features_of(
     """``bags``, of which only the ``own`` have features: a rank embeds only what it reads."""
     if encoder is None or len(own) == len(corpus):
         return replace(bags_for(schema, encoder, corpus, cache_dir, None), targets=bags.targets)
-    part, rows = (
-        bags_for(schema, encoder, corpus.subset(own), cache_dir, None),
-        np.zeros_like(bags.rows),
-    )
-    rows[bags.subset(own).rows] = part.feature_rows
-    return _with_transformer(
-        corpus, replace(bags, features=part.features, feature_rows=rows), encoder, cache_dir
-    )
+    part = bags_for(schema, encoder, corpus.subset(own), cache_dir, None)
+    bags = _for_encoder(corpus, bags, encoder, cache_dir)
+    rows = np.zeros_like(bags.in_passages.rows)
+    rows[bags.subset(own).in_passages.rows] = part.feature_rows
+    return replace(bags, features=part.features, feature_rows=rows)

@@ -110,6 +110,8 @@ class DataView:
                 token_pooling=pooling,
                 is_transformer=not isinstance(encoder, ConvNetEncoder),
                 identity=encoder.identity,
+                layers=encoder.layers,
+                passages=encoder.longest_passage is not None,
             )
         width = self.all_bags.features.shape[1] if self.has_features else 0
         return Schema(self.split.targets, width, choice, self.source.table_settings())
@@ -171,6 +173,7 @@ class DataView:
         elif self.encoder and choice.identity not in (None, self.encoder.identity):
             raise InputError(
                 f"The model was trained on the features of {choice.name}, with "
-                f"{choice.token_pooling or 'its own'} pooling and max_length "
-                f"{choice.max_length}. This data's encoder gives others."
+                f"{choice.token_pooling or 'its own'} pooling, max_length {choice.max_length}, "
+                f"layers {choice.layers} and passages {choice.passages}. "
+                "This data's encoder gives others."
             )

@@ -44,7 +44,7 @@ class Baseline:
     @classmethod
     def of(cls, arrays: dict[str, np.ndarray]) -> "Baseline":
         vocabularies = {
-            name: build(arrays[f"{name}_terms"], arrays[f"{name}_idf"])
+            name: build(**{k.removeprefix(f"{name}_"): v for k, v in arrays.items() if name in k})
             for name, build in VOCABULARIES.items()
             if f"{name}_idf" in arrays
         }

@@ -33,7 +33,7 @@ def shift_of(model: BagModel, bags: BagSet) -> float:
     bags = bags.subset(np.unique(bags.groups, return_index=True)[1])
     if len(bags) < FEWEST_GROUPS or (scaler := model.first.network.input_scaler) is None:
         return 0.0
-    means = _Standardised(scaler).transform(bags.cut(MOST_TEXTS, seed=0))
+    means = _Standardised(scaler).transform(bags.in_passages.cut(MOST_TEXTS, seed=0))
     with_others = (means * (means.sum(0) - means)).mean(1) / (len(means) - 1)
     return float(with_others.mean() - 4 * with_others.std(ddof=1) / np.sqrt(len(means)))
 
@@ -59,7 +59,7 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
 
 def nothing_selected(size: int | None, bags: BagSet) -> str | None:
     """A remark, if a model was to select ``size`` texts and had no choice."""
-    if size is None or bags.sizes.max() > size:
+    if size is None or bags.in_passages.sizes.max() > size:
         return None
     return (
         f"No bag has more than {size} texts, the model's bag_size, so nothing is selected: every "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from lightning_mil.bags import BagSet, take_ranges
 from lightning_mil.data.corpus import Corpus
@@ -24,11 +25,14 @@ class Evidence:
     shift: np.ndarray  # added to the outputs to choose a class
     is_exact: bool
     is_skimmed: bool  # whether only the selected texts went through the transformer
+    # (instances, 2): in a text of several passages, the characters of the one that most supports
+    # the bag's prediction. Otherwise -1.
+    marked: np.ndarray
 
     def of(self, labelled: LabelledBags) -> "Evidence":
         """That of the bags with one target's label."""
         kept = take_ranges(self.bags.offsets, labelled.places)[0]
-        of_instances = {"scores": self.scores[kept], "neutral": self.neutral[kept]}
+        of_instances = {name: getattr(self, name)[kept] for name in ("scores", "neutral", "marked")}
         return replace(
             self, bags=labelled.bags, output=self.output.subset(labelled.places), **of_instances
         )
@@ -66,6 +70,23 @@ def explain(model: TargetModel, bags: BagSet) -> Evidence:
 
     They are exact for additive models, and otherwise found by leaving each text out.
     """
+    found = _of_instances(model, bags.in_passages)
+    if bags.passages is None:
+        return found
+    best = found.bags.rows[bags.best_passages(found.support)]
+    starts, lengths = bags.passages.starts[best], np.asarray(pc.utf8_length(found.bags.texts))[best]
+    is_long = np.diff(bags.passage_offsets)[:, None] > 1
+    return replace(
+        found,
+        bags=bags,
+        output=found.output.by_text(bags),
+        scores=bags.by_text(found.scores),
+        neutral=bags.by_text(found.neutral),
+        marked=np.where(is_long, np.column_stack([starts, starts + lengths]), -1),
+    )
+
+
+def _of_instances(model: TargetModel, bags: BagSet) -> Evidence:
     network, blend = model.active, model.blend
     of_network = network.read(bags)
     output, neutral = model.blended(bags, of_network), np.zeros((len(bags.rows), 1))
@@ -82,9 +103,8 @@ def explain(model: TargetModel, bags: BagSet) -> Evidence:
         constants = output.of_language[0].numpy() - bags.sums(scores)
         scores = scores + bags.equal_shares(read) * constants[bags.owners]
     shift = model.decision_shift(output.is_controlled)
-    return Evidence(
-        bags, output, model.target.centred(scores), neutral, shift, is_exact, model.skims
-    )
+    scores, unmarked = model.target.centred(scores), np.full((len(bags.rows), 2), -1)
+    return Evidence(bags, output, scores, neutral, shift, is_exact, model.skims, unmarked)
 
 
 def evidence_table(
@@ -101,6 +121,9 @@ def evidence_table(
         names = [f"score_{label}" for label in target.labels] or ["score"]
         scores = dict(zip(names, own.scores.T + 0.0, strict=True))
         columns |= targets.headed(target, {"selected": own.selected} | scores)
+        if own.bags.passages:
+            ends = pd.DataFrame(own.marked, columns=["passage_start", "passage_end"], dtype="Int64")
+            columns |= targets.headed(target, dict(ends.mask(ends < 0).items()))
     if any(own.is_skimmed for own in evidence):
         columns["read"] = np.any([own.selected for own in evidence], axis=0)
     table = pd.DataFrame(columns)

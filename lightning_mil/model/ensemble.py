@@ -64,7 +64,8 @@ class EnsembleNetwork(MILNetwork):
 
     @torch.no_grad()
     def _selected_by(self, bags: BagSet, members: np.ndarray) -> np.ndarray:
-        """Which instances are selected, in each bag by its own one of the members."""
+        """Which passages are selected, in each bag by its own one of the members."""
+        bags = bags.in_passages
         selected = np.zeros(len(bags.rows), dtype=bool)
         with evaluating(self):
             for chosen in bags.by_size():

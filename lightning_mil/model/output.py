@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mil.bags import Batch, offsets_of, take_ranges
+from lightning_mil.bags import BagSet, Batch, offsets_of, take_ranges
 from lightning_mil.targets import Targets
 
 OF_DRAWS = ("outputs", "language")
@@ -15,6 +15,8 @@ OF_DRAWS = ("outputs", "language")
 
 class ModelOutput(NamedTuple):
     """Of a batch or of a whole table. Values of instances are flat, bag after bag.
+
+    A network's instances are passages. Those of the whole model are the user's texts.
 
     A sampled selector makes several draws, and the details describe the first. The outputs of
     several targets lie side by side, and ``selected`` then has a column for each.
@@ -55,7 +57,7 @@ class ModelOutput(NamedTuple):
             representations.float().cpu(),
             None if scores is None else scores[batch.mask].cpu().double(),
             batch.source.ids[batch.chosen],
-            batch.source.sizes[batch.chosen],
+            batch.source.in_passages.sizes[batch.chosen],
             None if batch.source.people is None else batch.source.people[batch.chosen],
         )
 
@@ -84,6 +86,13 @@ class ModelOutput(NamedTuple):
             scores=None,
             language=torch.cat([part.of_language for part in parts], -1) if is_controlled else None,
         )
+
+    def by_text(self, bags: BagSet) -> "ModelOutput":
+        """Of a network's output on these bags. A text is selected if any of its passages is."""
+        if bags.passages is None:
+            return self
+        selected = torch.from_numpy(bags.by_text(self.selected.numpy()))
+        return self._replace(selected=selected, scores=None, sizes=bags.sizes)
 
     def of_target(self, targets: Targets, place: int) -> "ModelOutput":
         own = targets.outputs_of(place)

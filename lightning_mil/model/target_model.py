@@ -42,12 +42,13 @@ class TargetModel(nn.Module):
         """The whole model's output, from the network's."""
         controls = self.blend.controls
         if self.blend.mix:
-            mixed = self.blend(bags, output.outputs.detach().numpy(), output.selected.numpy())
+            of_network = output.outputs.detach().numpy(), output.selected.numpy()
+            mixed = self.blend(bags.in_passages, *of_network)
             output = output._replace(outputs=torch.from_numpy(mixed), scores=None)
         if controls and not controls.lacking(bags):
             both = controls.joint(controls.columns(bags), output.outputs.detach().numpy())
             output = output._replace(outputs=torch.from_numpy(both), language=output.outputs)
-        return output
+        return output.by_text(bags)
 
     def decision_shift(self, is_controlled: bool = False) -> np.ndarray:
         """Added to the logits to choose a class. Without it, a rare class is seldom named."""
@@ -68,8 +69,9 @@ class TargetModel(nn.Module):
             truth = bags.targets == self.alarm.label
             metrics |= alert_scores(self.score_streams(bags).delays, truth, bags.sizes)
         if split == "test" and bags.transformer_features:
-            tokens = bags.transformer_features.n_tokens(bags.rows)
-            read = tokens[output.selected.numpy()].sum() if self.skims else 0
+            tokens = bags.transformer_features.n_tokens(bags.in_passages.rows)
+            selected = (self.active.read(bags) if bags.passages else output).selected.numpy()
+            read = tokens[selected].sum() if self.skims else 0
             metrics["tokens_read"] = float(read / tokens.sum())
         return metrics
 

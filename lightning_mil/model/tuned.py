@@ -66,6 +66,7 @@ class TunedNetwork(MILNetwork):
 
     @torch.no_grad()
     def fit_scaler(self, train: BagSet) -> None:
+        train = train.in_passages
         assert train.texts is not None
         rows = train.rows[:: -(-len(train.rows) // TEXTS_TO_MEASURE)]
         with evaluating(self.transformer):

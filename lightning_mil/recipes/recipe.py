@@ -25,6 +25,11 @@ class Recipe:
     trainer: dict[str, Any] = field(default_factory=dict)
     shares_data: bool = False  # with other methods, which may use an encoder that it does not
 
+    def __post_init__(self) -> None:
+        if not self.model.is_built:  # a trained one brings its features with it
+            data = self.data.with_default_features(self.model.has_papers_features)
+            object.__setattr__(self, "data", data)
+
     def check(self) -> None:
         """Refuse what would fail later or be ignored, before anything is embedded or written."""
         if isinstance(self.model, DocumentConvNet):

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from lightning_mil.data.embedding import check_script
+from lightning_mil.data.embedding import check_script, note_lengths, texts_to_embed
 from lightning_mil.errors import InputError
 from lightning_mil.recipes.parser import recipe_of
 from lightning_mil.runs.console import log_notes
@@ -33,10 +33,10 @@ def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job
     check_script(corpus, encoder)
     cache = FeatureCache(embedding.cache_dir, encoder.to(device))
     part = (shard + job * n_shards, n_shards * jobs)
-    count = cache.fill(corpus.texts, corpus.keys, part, progress=job == 0)
+    texts, keys = texts_to_embed(corpus, encoder)
+    count = cache.fill(texts, keys, part, progress=job == 0)
     if job == 0:
-        rows = cache.find(corpus.keys)
-        cut = cache.records()["cut"][rows[rows >= 0]]
-        corpus.notes[f"texts cut at {encoder.max_length} tokens"] = int(cut.sum())
+        rows = cache.find(keys)
+        note_lengths(corpus, encoder, cache.records()["cut"][rows[rows >= 0]])
         log_notes(corpus.notes)
     log.info("Embedded %s new texts into %s", f"{count:,}", cache.folder)

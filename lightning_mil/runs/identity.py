@@ -95,6 +95,7 @@ def _encoder_identity(recipe: Recipe) -> Identity:
             choice.max_length,
             *["static"] * choice.static,
         ],
+        **{f"data.{name}": recipe.data.given_reading[name] for name in ("layers", "passages")},
         "data.encoder weights": encoder.identity,
         "data.precision": None if embedding.precision == "fastest" else embedding.precision,
     }

@@ -14,7 +14,7 @@ import pandas as pd
 from lightning_mil.bags import BagSet
 from lightning_mil.data.adapting import OPTIONAL_COLUMNS, with_labels_as, with_table_options
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import bags_for, with_features_of
+from lightning_mil.data.embedding import bags_for, with_features_of, with_passages
 from lightning_mil.data.loaders import EmbeddingLoader
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.metrics import prefixed
@@ -113,7 +113,7 @@ class Inputs:
     def _read(self, corpus: Corpus, is_first: bool) -> tuple[ModelOutput | None, BagSet]:
         trainer, schema = self.trainer, self.model.schema
         truth = schema.targets.encode(self.data.labels_of(corpus)) if self.labelled else None
-        bags = corpus.as_bags(truth)
+        bags = with_passages(corpus, corpus.as_bags(truth), self.encoder)
         embed = partial(
             with_features_of,
             schema=schema,

@@ -8,7 +8,9 @@ what the table of `lightning-mil predict` has: the prediction, each probability,
 It needs numpy, onnxruntime and tokenizers.
 """
 
+import html
 import json
+import re
 import sys
 import unicodedata
 from collections import Counter
@@ -20,6 +22,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
+
+from lightning_mil.text.passages import passage_edges
 
 NEWEST_FORMAT = 2
 TOKENS_IN_A_BATCH = 1024
@@ -38,11 +42,9 @@ class Model:
             name: onnxruntime.InferenceSession(str(folder / f"{name}.onnx"))
             for name in settings.get("encoders", [])
         }
+        self.spelling = settings.get("spelling") or runs_of_letters(settings["unspaced"])
         self.places = {
             name: {t: n for n, t in enumerate(own)} for name, own in settings["terms"].items()
-        }
-        self.unspaced = {
-            chr(code) for first, last in settings["unspaced"] for code in range(first, last + 1)
         }
 
     def predict(self, bag: list[str]) -> Any:
@@ -77,6 +79,8 @@ class Model:
             raise ValueError("Each bag must be a list with at least one text.")
         settings = self.settings
         texts = texts[: settings["max_texts"]]
+        if longest := settings.get("longest_passage"):
+            texts = [t[a:b] for t in texts for a, b in pairwise(passage_edges(t, longest))]
         cut = [(settings["prompt"] + text)[: settings["max_characters"]] for text in texts]
         encoded = [list(self.tokenizer.encode(text).ids) for text in cut]
         inputs = {"n_characters": np.array([sum(map(len, texts))], np.float32)}
@@ -93,7 +97,8 @@ class Model:
         else:  # the graph holds its encoder
             inputs |= padded(encoded)
         if "transformer" in self.encoders:  # it reads only the texts that a first pass selects
-            inputs["read"] = np.zeros_like(inputs["features"])
+            width = next(i.shape[1] for i in self.session.get_inputs() if i.name == "read")
+            inputs["read"] = np.zeros((len(texts), width), np.float32)
             selected = np.unique(self.run(inputs)[-1])
             inputs["read"][selected] = self.embed("transformer", [encoded[n] for n in selected])
         return dict(zip(settings["targets"], self.run(inputs), strict=False))
@@ -113,15 +118,14 @@ class Model:
         return np.concatenate(parts)[order.argsort()]
 
     def words(self, text: str) -> list[str]:
-        """Words and adjacent pairs. In scripts without spaces, each letter is a word."""
-        spaced, stands_alone = "", False
-        for letter in " ".join(chunks(text)):
-            kind = unicodedata.category(letter)[0]
-            if not (stands_alone and kind == "M"):
-                spaced += " " * (stands_alone or letter in self.unspaced)
-                stands_alone = letter in self.unspaced
-            spaced += letter if kind in "LMN" or letter == "_" else " "
-        words = spaced.split()
+        """Words and adjacent pairs."""
+        spelling, words = self.spelling, []
+        for chunk in chunks(text):
+            for _ in range(2 * bool(spelling["entity"])):
+                chunk = re.sub(spelling["entity"], lambda found: html.unescape(found[0]), chunk)
+            for old, new in spelling["rewrites"]:
+                chunk = re.sub(old, new, chunk)
+            words += re.findall(spelling["word"], chunk)
         return [*words, *map(" ".join, pairwise(words))]
 
     def runs(self, text: str) -> Iterator[int]:
@@ -144,6 +148,14 @@ def padded(encoded: list[list[int]]) -> dict[str, np.ndarray]:
         "token_ids": np.array([ids + [0] * (width - len(ids)) for ids in encoded], np.int64),
         "mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
     }
+
+
+def runs_of_letters(unspaced: list[list[int]]) -> dict[str, Any]:
+    """What a word is in an export of version 1."""
+    marks = "".join(c for c in map(chr, range(0x110000)) if unicodedata.category(c)[0] == "M")
+    alone = "[" + "".join(f"{chr(first)}-{chr(last)}" for first, last in unspaced) + "]"
+    word = rf"(?=[\w{marks}]){alone}[{marks}]*|(?:(?!{alone})[\w{marks}])+"
+    return {"entity": None, "rewrites": [], "word": word}
 
 
 def chunks(text: str) -> list[str]:

@@ -1,17 +1,14 @@
 """The model as ONNX graphs, of a batch of texts and of one bag, and what feeds them."""
 
-import contextlib
-import io
+import inspect
 import math
-import warnings
 from collections.abc import Iterator
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,16 +18,14 @@ from lightning_mil.io.files import replacing, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.model.target_model import TargetModel
-from lightning_mil.text import characters
+from lightning_mil.text import characters, passages, spelling
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.onnx_graph import ANY_SIZE, LARGEST_GRAPH, traced
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.tfidf import Vocabulary
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
-from lightning_mil.text.words import UNSPACED
 
 FORMAT_VERSION = 2
-ANY_SIZE = torch.export.Dim.DYNAMIC
-LARGEST_FILE = 2 << 30  # bytes that ONNX allows
 
 
 def export_model(
@@ -47,7 +42,9 @@ def export_model(
         terms["characters"] = terms["characters"].view(np.uint64).tolist()
     encoders = {"encoder": encoder} | ({"transformer": transformer} if model.first.skims else {})
     programs = {name: _traced_encoder(each) for name, each in encoders.items()}
-    programs["model"] = _traced_bag(model, encoder.n_features, list(terms))
+    programs["model"] = _traced_bag(
+        model, [own.n_features for own in encoders.values()], list(terms)
+    )
     margins = {own.target.name: own.margin(model.interval, False) for own in model}
     tokenizer = transformer.tokenizer.backend_tokenizer
     tokenizer.enable_truncation(
@@ -70,14 +67,15 @@ def export_model(
         "max_characters": transformer.max_length * CHARACTERS_PER_TOKEN,
         "prompt": getattr(transformer, "prompt", ""),
         "runs": [characters.SHORTEST, characters.LONGEST, int(characters.MULTIPLIER)],
-        "unspaced": _unspaced_ranges(),
+        "longest_passage": encoder.longest_passage,
+        "spelling": _spelling("words" in parts and parts["words"].view.as_written),
         "terms": terms,
     }
     for name in ("model", "encoder", "transformer"):  # they would not suit the new settings
         (out / f"{name}.onnx").unlink(missing_ok=True)
     write_json(out / "settings.json", settings)
     write_text(out / "tokenizer.json", tokenizer.to_str())
-    write_text(out / "example.py", Path(__file__).with_name("example.py").read_text())
+    write_text(out / "example.py", _example())
     for name, program in programs.items():
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # tracebacks, with the paths of this machine
@@ -103,7 +101,7 @@ def check_exportable(
             transformer.tokenizer, "backend_tokenizer"
         )
         obstacles["its encoder is over 2 GB"] = (
-            sum(p.nbytes for p in transformer.parameters()) > LARGEST_FILE
+            sum(p.nbytes for p in transformer.parameters()) > LARGEST_GRAPH
         )
     for cause in (cause for cause, applies in obstacles.items() if applies):
         raise InputError(f"This model cannot be exported: {cause}.")
@@ -112,8 +110,6 @@ def check_exportable(
             "This model has alerts, and an export only predicts whole bags. "
             "To export it without them, give --without_alerts true."
         )
-    if not find_spec("onnxscript"):
-        raise InputError("Exporting needs more packages: pip install 'lightning_mil[export]'.")
     assert isinstance(transformer, TransformerEncoder)
     return transformer
 
@@ -125,14 +121,14 @@ def _traced_encoder(encoder: Encoder) -> Any:
     return _traced(graph, [*inputs.values()], [*inputs], ["features"], shapes, [encoder])
 
 
-def _traced_bag(model: BagModel, n_features: int, counted: list[str]) -> Any:
+def _traced_bag(model: BagModel, widths: list[int], counted: list[str]) -> Any:
     names = [f"{name}_{what}" for name in counted for what in ("ids", "counts")]
     counts = [part for _ in counted for part in (torch.tensor([0, 1, 1]), torch.ones(3))]
     of_texts = ["features", "read"] if model.first.skims else ["features"]
     network: Any = model.first.network
     return _traced(
         _BagGraph(model),
-        [[torch.ones(5, n_features) for _ in of_texts], torch.ones(1), counts],
+        [[torch.ones(5, width) for width in widths], torch.ones(1), counts],
         [*of_texts, "n_characters", *names],
         [*(f"target_{place}" for place in range(len(model.targets))), "selected"],
         [[{0: ANY_SIZE}] * len(of_texts), None, [{0: ANY_SIZE}] * len(counts)],
@@ -150,20 +146,7 @@ def _traced(
 ) -> Any:
     """``suspects`` are the parts that a user can choose, to be named if tracing fails."""
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stderr(io.StringIO()),
-            torch.no_grad(),
-        ):
-            return torch.onnx.export(
-                graph.eval(),
-                tuple(example),
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_shapes=tuple(shapes),
-                dynamo=True,
-                verbose=False,
-            )
+        return traced(graph, example, shapes, input_names=inputs, output_names=outputs)
     except torch.onnx.OnnxExporterError as error:
         parts = " or ".join(type(part).__name__ for part in suspects)
         raise InputError(
@@ -171,12 +154,28 @@ def _traced(
         ) from error
 
 
-def _unspaced_ranges() -> list[list[int]]:
-    codes = np.r_[1:0xD800, 0xE000:0x110000]
-    is_one = pc.match_substring_regex(pa.array([*map(chr, codes.tolist())]), f"[{UNSPACED}]")
-    codes = codes[np.asarray(is_one)]
-    runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
-    return [[int(run[0]), int(run[-1])] for run in runs]
+def _example() -> str:
+    """One file, which needs nothing of this package."""
+    source, own = Path(__file__).with_name("example.py").read_text(), inspect.getsource(passages)
+    return source.replace(
+        f"from {passages.__name__} import passage_edges\n", own.partition("\n")[2]
+    )
+
+
+def _spelling(as_written: bool) -> dict[str, Any]:
+    """The patterns of words, for Python's ``re``, which knows no Unicode properties."""
+    pattern = spelling.AS_WRITTEN if as_written else spelling.RUNS_OF_LETTERS
+    return {
+        "entity": spelling.ENTITY if as_written else None,
+        "rewrites": spelling.REWRITES if as_written else [],
+        "word": regex.sub(r"\\p\{\w+\}", lambda found: _ranges_of(found[0]), pattern),
+    }
+
+
+@cache
+def _ranges_of(kind: str) -> str:
+    runs = regex.finditer(f"{kind}+", "".join(map(chr, range(0x110000))))
+    return "".join(f"\\U{run.start():08x}-\\U{run.end() - 1:08x}" for run in runs)
 
 
 def _constant(array: Any) -> Tensor:

@@ -273,6 +273,8 @@ def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[
     if record["format_version"] < 3 and "init_args" in config.get("data", {}):
         # Those releases dropped no placeholder, and questioned no cell.
         as_read = config["data"]["init_args"] | {"as_typed": ["*"]}
+        if record["identity"].get("data.encoder") and not as_read.get("features"):
+            as_read |= {} if config.get("convnet") else {"layers": "last", "passages": False}
         config = config | {"data": config["data"] | {"init_args": as_read}}
     if record["format_version"] > 1 or "n_samples" not in options:
         return config

@@ -60,6 +60,7 @@ class BagTask(LightningModule):
     takes_several_targets: ClassVar[bool] = False
     takes_verdicts: ClassVar[bool] = False
     reads_features: ClassVar[bool] = True
+    has_papers_features: ClassVar[bool] = False  # the last layer's, without passages
     has_pretraining: ClassVar[bool] = False
     batch_spec = BatchSpec()
     members, warmup_epochs = 1, 0
@@ -207,7 +208,8 @@ class BagTask(LightningModule):
         self._take_training_data()
 
     def _start_afresh(self) -> None:
-        self._data = data = self._new_view(self._datamodule, Placement.of(self.trainer))
+        given = self._datamodule.with_default_features(self.has_papers_features)
+        self._data = data = self._new_view(given, Placement.of(self.trainer))
         self.build(self.schema_for(data), data.training_seed)
         self.model.fit_statistics(data.bags("train"))
         for model in self.model:

@@ -12,7 +12,7 @@ from lightning_mil.model.fitting import NO_ALERTS
 from lightning_mil.model.tuned import TunedNetwork, TunedSelection
 from lightning_mil.nn import Additive, Policy, Pooling, Reward
 from lightning_mil.options import check_options, parameters_of
-from lightning_mil.schema import BatchSpec, Schema, TokenPooling
+from lightning_mil.schema import BatchSpec, Layers, Schema, TokenPooling
 from lightning_mil.targets import Target
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
@@ -131,11 +131,14 @@ class FineTunedMIL(BagTask):
         cached = schema.encoder if schema.has_embeddings else None
         if not (name := self.encoder_name or (cached and cached.name)):
             raise InputError("Fine-tuning needs texts, and a transformer in --model.encoder.")
-        transformer = TransformerEncoder(name, options["token_pooling"])
+        # The lower half alone would leave out the layers that are trained.
+        layers: Layers = "several" if cached and cached.layers == "several" else "last"
+        transformer = TransformerEncoder(name, options["token_pooling"], layers=layers)
         transformer.prepare_training(
             options["max_length"], options["frozen_layers"], options["gradient_checkpointing"]
         )
         is_cached = cached and cached.name == name and cached.token_pooling and not cached.static
+        is_cached = is_cached and cached and cached.layers == layers
         return TunedNetwork(frozen, transformer, options["selection"], bool(is_cached))
 
     @property

@@ -64,7 +64,7 @@ class PaperRLMIL(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
-    has_pretraining = True
+    has_pretraining = has_papers_features = True
 
     def __init__(
         self,

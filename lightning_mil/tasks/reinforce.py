@@ -37,7 +37,7 @@ class Reinforce:
         self.verdicts = Verdicts.of(train, first.scaler, first.device)
         self.n_samples, self.feature_dropout = options["n_samples"], options["feature_dropout"]
         self.reward = (task.components["reward"] or LogLikelihood()).unbuilt_copy().to(first.device)
-        self.size = _selection_size(first.bag_size, train.sizes, policy_epochs)
+        self.size = _selection_size(first.bag_size, train.in_passages.sizes, policy_epochs)
 
     def step(self, batch: Batch, warming_up: bool) -> Tensor:
         """One policy update, then one classifier update on a selection that the policy drew."""

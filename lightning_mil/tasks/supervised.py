@@ -37,7 +37,7 @@ class SupervisedMIL(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
-    takes_several_targets = True
+    takes_several_targets = has_papers_features = True
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class MeanMLP(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
-    takes_several_targets = True
+    takes_several_targets = has_papers_features = True
 
     def __init__(
         self,

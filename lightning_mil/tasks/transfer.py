@@ -29,6 +29,7 @@ class InstanceTransfer(BagTask):
         similarity: Whether to include the similarity term.
     """
 
+    has_papers_features = True
     batch_spec = BatchSpec(min_batches=24)
 
     def __init__(

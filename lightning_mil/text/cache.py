@@ -94,6 +94,7 @@ class FeatureCache:
         # Sharding by key gives every job the same shares, however late it starts.
         mine = distinct.view(np.uint64)[::2] % shard[1] == shard[0]
         missing = np.sort(positions[mine & (self.find(distinct) < 0)])  # a bag's rows lie together
+        self.encoder.expect(texts, missing)
         hidden = not progress or not len(missing)
         with tqdm(total=len(missing), desc="Embedding", unit="text", disable=hidden) as bar:
             for start in range(0, len(missing), TEXTS_PER_WRITE):

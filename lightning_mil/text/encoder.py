@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 from lightning_mil.bags import TrainingHashes
+from lightning_mil.schema import Layers
 from lightning_mil.store.migrations import TRAINED_ON_FILE
 
 PAD_TO_MULTIPLE = 8
@@ -49,6 +51,8 @@ class Encoder(nn.Module, ABC):
     n_features: int
     max_length: int
     pad_id: int
+    layers: Layers = "last"
+    longest_passage: int | None = None  # in bytes, if long texts are cut into passages
     dtype: torch.dtype | None = None  # if it follows the device
     cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
     trained_on = TrainingHashes()  # the bags whose labels it was trained on
@@ -71,6 +75,9 @@ class Encoder(nn.Module, ABC):
         if self.trained_on.bags:
             (folder / TRAINED_ON_FILE).write_text(json.dumps(asdict(self.trained_on)))
 
+    def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
+        """These are about to be embedded, so a long job may be worth a faster engine."""
+
     def knows(self, text: str) -> bool:
         """Whether any part of the text is in the vocabulary."""
         return True
@@ -87,7 +94,9 @@ class Encoder(nn.Module, ABC):
     @cached_property
     def identity(self) -> str:
         """A hash that is the same in fp32 and in bf16."""
-        reading = {name: self.settings().get(name) for name in ("token_pooling", "max_length")}
+        settings = self.settings() | {"longest_passage": self.longest_passage}
+        reading = {name: settings.get(name) for name in ("token_pooling", "max_length")}
+        reading |= {k: settings[k] for k in ("layers_read", "longest_passage") if settings.get(k)}
         return _digest(reading, {k: v.bfloat16() for k, v in self.state_dict().items()})
 
     def encode_tokens(self, tokens: Sequence[list[int]], pad_to: int = PAD_TO_MULTIPLE) -> Tensor:
@@ -111,12 +120,17 @@ class Encoder(nn.Module, ABC):
         """Features in float16, as the cache holds them, and which texts were cut."""
         tokens, cut = self.tokenize(texts)
         limit = torch.finfo(torch.float16).max
-        # GPUs and bf16 kernels gain from few, round shapes. In fp32 on a CPU, padding is waste.
-        weight = next(self.parameters())
-        is_plain = weight.is_cpu and weight.dtype == torch.float32
-        features = self.encode_tokens(tokens, 1 if is_plain else PAD_TO_MULTIPLE)
-        features = features.clamp(-limit, limit).half()
+        features = self._features_of(tokens).clamp(-limit, limit).half()
         return features.cpu().numpy(), np.array(cut, dtype=bool)
+
+    @property
+    def is_fp32_on_cpu(self) -> bool:
+        weight = next(self.parameters())
+        return weight.is_cpu and weight.dtype == torch.float32
+
+    def _features_of(self, tokens: Sequence[list[int]]) -> Tensor:
+        # GPUs and bf16 kernels gain from few, round shapes. In fp32 on a CPU, padding is waste.
+        return self.encode_tokens(tokens, 1 if self.is_fp32_on_cpu else PAD_TO_MULTIPLE)
 
     def _batches(
         self, tokens: Sequence[list[int]], budget: int, pad_to: int

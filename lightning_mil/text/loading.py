@@ -9,11 +9,13 @@ from lightning_mil.errors import InputError
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.text.convnet import SETTINGS_FILE, ConvNetEncoder
 from lightning_mil.text.encoder import Encoder, has_fast_bf16
+from lightning_mil.text.passages import LONGEST_PASSAGE
 from lightning_mil.text.sentence_encoder import SentenceEncoder, has_own_layers
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.transformer import TransformerEncoder
 
 Precision = Literal["fastest", "fp32"]
+BYTES_PER_TOKEN = 3  # seldom fewer, so a passage fits an encoder that reads few tokens
 
 
 def dtype_for(device: torch.device, precision: Precision) -> torch.dtype:
@@ -33,9 +35,14 @@ def load_encoder(
             ConvNetEncoder.max_length,
         ):
             raise InputError(f"{name} is a ConvNet, which takes no token_pooling or max_length.")
+        if choice.layers not in (None, "last") or choice.passages:
+            raise InputError(f"{name} is a ConvNet, which takes no layers or passages.")
         return ConvNetEncoder.load(Path(name))
+    options = (choice.max_length, dtype, choice.layers or "several")
     if choice.token_pooling is None and has_own_layers(name):
-        encoder: TransformerEncoder = SentenceEncoder(name, choice.max_length, dtype)
+        encoder: TransformerEncoder = SentenceEncoder(name, *options)
     else:
-        encoder = TransformerEncoder(name, choice.token_pooling or "mean", choice.max_length, dtype)
+        encoder = TransformerEncoder(name, choice.token_pooling or "mean", *options)
+    if choice.passages or (choice.passages is None and choice.max_length is None):
+        encoder.longest_passage = min(LONGEST_PASSAGE, BYTES_PER_TOKEN * encoder.max_length)
     return StaticEncoder(encoder, Path(name)) if choice.static else encoder

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mil.schema import Layers
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.layers import recording_states
 from lightning_mil.text.transformer import (
     NO_HUB_KERNELS,
     SENTENCE_CONFIG,
@@ -41,8 +43,10 @@ def has_own_layers(name: str) -> bool:
 
 
 class SentenceEncoder(TransformerEncoder):
-    def __init__(self, name: str, max_length: int | None, dtype: torch.dtype) -> None:
-        super().__init__(name, "mean", max_length, dtype)
+    def __init__(
+        self, name: str, max_length: int | None, dtype: torch.dtype, layers: Layers = "last"
+    ) -> None:
+        super().__init__(name, "mean", max_length, dtype, layers)
         self.token_pooling = None
 
     def _load(self, name: str) -> tuple[Any, Any]:
@@ -82,10 +86,11 @@ class SentenceEncoder(TransformerEncoder):
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
         return super().tokenize([self.prompt + text for text in texts])
 
-    def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+    def _last_layer(self, token_ids: Tensor, mask: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         inputs = self._extras | {"input_ids": token_ids, "attention_mask": mask.long()}
-        features: Tensor = self.whole(inputs)["sentence_embedding"]
-        return features[:, : self.whole.truncate_dim].float()
+        with recording_states(self.text_model, bool(self._lower)) as states:
+            features: Tensor = self.whole(inputs)["sentence_embedding"]
+        return features[:, : self.whole.truncate_dim].float(), states
 
     def settings(self) -> dict[str, object]:
         layers = [(type(part).__name__, part.get_config_dict()) for part in list(self.whole)[1:]]

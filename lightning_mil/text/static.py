@@ -26,7 +26,7 @@ LARGEST_WHOLE_TABLE = 65536  # of a larger vocabulary, only the tokens that were
 class StaticEncoder(Encoder):
     """Each token's row is centred, and counts by its rarity and the root of its count.
 
-    A row is made when its token is first met.
+    A row is made when its token is first met, from the highest layer that the transformer reads.
     """
 
     def __init__(self, transformer: TransformerEncoder, folder: Path) -> None:
@@ -36,11 +36,9 @@ class StaticEncoder(Encoder):
             transformer.dtype,
             transformer.trained_on,
         )
-        self.n_features, self.max_length, self.pad_id = (
-            transformer.n_features,
-            transformer.max_length,
-            transformer.pad_id,
-        )
+        self.max_length, self.pad_id = transformer.max_length, transformer.pad_id
+        self.layers, self.longest_passage = transformer.layers, transformer.longest_passage
+        self.n_features = transformer.top_layer().n_features
         self.table = np.zeros((len(transformer.tokenizer), self.n_features), np.float32)
         self.is_made = np.zeros(len(self.table), dtype=bool)
         self.special_tokens = before, after = special_tokens_of(transformer.tokenizer)
@@ -106,7 +104,7 @@ class StaticEncoder(Encoder):
         texts = [
             [*self.special_tokens[0], token, *self.special_tokens[1]] for token in tokens.tolist()
         ]
-        return self.transformer.encode_tokens(texts, pad_to=1).cpu()
+        return self.transformer.top_layer().encode_tokens(texts, pad_to=1).cpu()
 
     def settings(self) -> dict[str, object]:
         return self.transformer.settings()

@@ -1,5 +1,6 @@
 """Any model that ``transformers`` can load, as an encoder."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -12,14 +13,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mil.bags import TrainingHashes
 from lightning_mil.errors import InputError, first_line, suggest
-from lightning_mil.schema import TokenPooling
+from lightning_mil.schema import Layers, TokenPooling
 from lightning_mil.store.migrations import training_hashes_of
 from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.layers import layers_to_read, only_lowest, stacks_of
+from lightning_mil.text.onnx_graph import LARGEST_GRAPH, OnnxEngine
+
+log = logging.getLogger(__name__)
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -41,9 +50,16 @@ CHARACTERS_PER_TOKEN = 32
 NO_HUB_KERNELS = {"use_kernels": False}
 PROBE = "@Ann: We're HERE, see https://example.org"  # shows what a tokenizer normalises
 
+WORTH_AN_ENGINE = 1_000_000  # characters. Building one takes as long as embedding a sixth of that
+TOKENS_FOR_A_THREAD = 256
+
 
 class TransformerEncoder(Encoder):
-    """A pretrained transformer whose last layer is pooled over tokens."""
+    """A pretrained transformer, pooled over tokens.
+
+    Of several layers, each is scaled to length 1, and they lie side by side from the lowest up.
+    ``token_pooling`` is that of the last layer. The others take the mean.
+    """
 
     def __init__(
         self,
@@ -51,8 +67,12 @@ class TransformerEncoder(Encoder):
         token_pooling: TokenPooling = "mean",
         max_length: int | None = None,
         dtype: torch.dtype = torch.float32,
+        layers: Layers = "last",
     ) -> None:
         super().__init__()
+        self.layers = layers
+        self._engine: OnnxEngine | None = None
+        self._characters_expected = 0
         self.token_pooling: TokenPooling | None = token_pooling
         self.dtype: torch.dtype = dtype
         self.tokenizer, self.model = self._load(name)
@@ -66,6 +86,7 @@ class TransformerEncoder(Encoder):
             max_length = min(limit, trained or limit)
         self.max_length: int = max_length
         try:
+            self._lower = [] if layers == "last" else self._lower_layers()
             self.n_features = self.embed(["a"])[0].shape[1]
         except Exception as error:
             kind = type(self.model).__name__
@@ -102,13 +123,84 @@ class TransformerEncoder(Encoder):
         sides = (getattr(self.model, name, None) for name in ("text_model", "language_model"))
         return next(filter(None, sides), self.model)
 
+    @torch.no_grad()
+    def _lower_layers(self) -> list[int]:
+        """The places of the hidden states that it reads besides the last."""
+        token_ids = torch.tensor(self.tokenizer([PROBE])["input_ids"])[:, : self.max_length]
+        inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+        states = self.text_model(**inputs, output_hidden_states=True).hidden_states
+        places = layers_to_read(self.layers, states)
+        return places if self.layers == "lower" else places[:-1]
+
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
-        states: Tensor = self.text_model(input_ids=token_ids, attention_mask=mask.long())[0].float()
+        if self.layers == "lower":
+            with only_lowest(self.text_model, max(self._lower[-1], 1)):
+                pooled, states = [], self._pass(token_ids, mask).hidden_states
+        else:
+            last, states = self._last_layer(token_ids, mask)
+            if self.layers == "last":
+                return last
+            pooled = [last]
+        pooled = [*(_mean(states[place], mask) for place in self._lower), *pooled]
+        return torch.cat([F.normalize(each) for each in pooled], 1)
+
+    def _pass(self, token_ids: Tensor, mask: Tensor) -> Any:
+        options = {"output_hidden_states": True} if self._lower else {}
+        return self.text_model(input_ids=token_ids, attention_mask=mask.long(), **options)
+
+    def _last_layer(self, token_ids: Tensor, mask: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """Pooled, and the hidden states if they are needed."""
+        output = self._pass(token_ids, mask)
+        last, states = output[0].float(), output.hidden_states if self._lower else ()
         if self.token_pooling == "first":
-            return states[:, 0]
+            return last[:, 0], states
         if self.token_pooling == "last":
-            return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
-        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+            return last[torch.arange(len(last), device=last.device), mask.sum(1) - 1], states
+        return _mean(last, mask), states
+
+    def top_layer(self) -> "TransformerEncoder":
+        """An encoder with the same weights, whose features are of the highest of these layers."""
+        top = copy.copy(self)
+        top.layers, top._lower = (
+            ("lower", self._lower[-1:]) if self.layers == "lower" else ("last", [])
+        )
+        top.n_features = top.embed(["a"])[0].shape[1]
+        return top
+
+    def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
+        before = self._characters_expected
+        lengths = np.asarray(pc.binary_length(texts))[rows]
+        self._characters_expected += int(lengths.clip(max=4 * self.max_length).sum())
+        is_small = sum(weight.nbytes for weight in self.parameters()) < LARGEST_GRAPH
+        is_due = before < WORTH_AN_ENGINE <= self._characters_expected
+        if is_due and is_small and self.is_fp32_on_cpu:
+            self._engine = self._checked_engine()
+
+    def _checked_engine(self) -> OnnxEngine | None:
+        """None for an architecture that ONNX cannot run, or not with the same result."""
+        probes = [" ".join([PROBE] * times) for times in (1, self.max_length)]
+        batches = [np.array([ids] * 2) for ids in self.tokenize(probes)[0]]
+        try:
+            engine = OnnxEngine(self)
+            for batch, features in zip(batches, engine(batches), strict=True):
+                with torch.no_grad():
+                    wanted = self.encode_tokens(batch.tolist(), pad_to=1)
+                np.testing.assert_allclose(features, wanted, atol=1e-4 * float(wanted.abs().max()))
+        except Exception as error:  # the exporter's and the runtime's errors share no base
+            log.info("Embedding with torch, since ONNX Runtime failed: %s", first_line(error))
+            return None
+        return engine
+
+    def _features_of(self, tokens: Sequence[list[int]]) -> Tensor:
+        if self._engine is None or not self.is_fp32_on_cpu:
+            return super()._features_of(tokens)
+        groups = [members for members, _ in self._batches(tokens, TOKENS_FOR_A_THREAD, 1)]
+        batches = [np.array([tokens[n] or [self.pad_id] for n in group]) for group in groups]
+        features = np.concatenate(self._engine(batches))
+        return torch.from_numpy(features[np.concatenate(groups).argsort()])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engine": None, "_characters_expected": 0}
 
     def unread_script(self, texts: Sequence[str]) -> str | None:
         scripts = Counter(filter(None, (_script(text[:200]) for text in texts)))
@@ -140,7 +232,7 @@ class TransformerEncoder(Encoder):
             "config": config,
             "token_pooling": self.token_pooling,
             "max_length": self.max_length,
-        }
+        } | ({} if self.layers == "last" else {"layers_read": [self.layers, *self._lower]})
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -157,10 +249,10 @@ class TransformerEncoder(Encoder):
         if frozen_layers >= depth:
             raise InputError(f"frozen_layers is {frozen_layers}; the encoder has {depth} layers.")
         self.max_length = min(max_length, self._length_limit())
-        stacks = [
+        lists = (
             part for part in self.text_model.modules() if isinstance(part, torch.nn.ModuleList)
-        ]
-        layers = next((stack for stack in stacks if len(stack) == depth), stacks[0])
+        )
+        layers = [*stacks_of(self.text_model), *lists][0]
         self.model.requires_grad_(False)
         layers[frozen_layers:].requires_grad_(True)
         for part in self.model.modules():
@@ -184,6 +276,10 @@ class TransformerEncoder(Encoder):
         padding = getattr(embeddings, "padding_idx", None)
         offset = 0 if padding is None else padding + 1
         return int(min(self.tokenizer.model_max_length, positions - offset))
+
+
+def _mean(states: Tensor, mask: Tensor) -> Tensor:
+    return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
 @contextmanager

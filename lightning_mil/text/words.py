@@ -1,12 +1,14 @@
 """Counting words and pairs of words."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from lightning_mil.bags import offsets_of
 from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.text.spelling import UNSPACED, words_in
 from lightning_mil.text.tfidf import (
     INSTANCES_IN_A_BLOCK,
     Chunks,
@@ -17,19 +19,17 @@ from lightning_mil.text.tfidf import (
     stacked,
 )
 
-NOT_A_WORD = r"[^\pL\pM\pN_]+"
-# These scripts put no spaces between words, so each letter counts as one, and pairs do the rest.
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-UNSPACED_LETTER = rf"([{UNSPACED}]\pM*)"
 # As a reader counts them: "don't" is one.
-A_WORD = rf"{UNSPACED_LETTER}|[^\s\pZ\pP\pS\pC{UNSPACED}][^\s\pZ{UNSPACED}]*"
+A_WORD = rf"[{UNSPACED}]\pM*|[^\s\pZ\pP\pS\pC{UNSPACED}][^\s\pZ{UNSPACED}]*"
 
 
 class TermCounts:
     """How often each word, and each pair of adjacent words, occurs in each text."""
 
+    as_written = True
+
     def __init__(self, texts: pa.Array) -> None:
-        self.words, word_ids, owners = _tokenize(texts)
+        self.words, word_ids, owners = _tokenize(texts, self.as_written)
         adjacent = owners[1:] == owners[:-1]
         pairs = pc.dictionary_encode(self._pair_keys(word_ids[:-1], word_ids[1:])[adjacent])
         self.pair_keys, pair_ids = pairs.dictionary, pairs.indices.to_numpy()
@@ -73,15 +73,19 @@ class TermCounts:
         return np.asarray(left.astype(np.int64) * len(self.words) + right)
 
 
-def _tokenize(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+class LetterRunCounts(TermCounts):
+    """The same, where any run of letters is a word."""
+
+    as_written = False
+
+
+def _tokenize(texts: pa.Array, as_written: bool) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """The distinct words, the number of each token among them, and each token's text."""
     chunks = counted(Chunks, texts)
-    spaced = pc.replace_substring_regex(chunks.distinct, UNSPACED_LETTER, r" \1 ")
-    pieces = pc.split_pattern_regex(spaced, NOT_A_WORD)
-    real = pc.not_equal(pieces.flatten(), "").to_numpy(zero_copy_only=False)
-    words = pc.dictionary_encode(pieces.flatten().filter(real))
-    piece_offsets = offsets_of(real)[pieces.offsets.to_numpy()]
-    tokens = pa.LargeListArray.from_arrays(piece_offsets, words.indices).take(chunks.ids)
+    each = (words_in(chunk.as_py(), as_written) for chunk in chunks.distinct)
+    pieces = pa.array(each, pa.large_list(texts.type))
+    words = pc.dictionary_encode(pieces.flatten())
+    tokens = pa.LargeListArray.from_arrays(pieces.offsets, words.indices).take(chunks.ids)
     text_offsets = tokens.offsets.to_numpy()[chunks.offsets]
     owners = np.repeat(np.arange(len(texts), dtype=np.int32), np.diff(text_offsets))
     return words.dictionary, tokens.flatten().to_numpy(), owners
@@ -97,6 +101,10 @@ class Words(Vocabulary):
     terms: list[str]
     most_terms = 200_000
 
+    def __init__(self, terms: list[str], idf: np.ndarray, as_written: bool = True) -> None:
+        super().__init__(terms, idf)
+        self.as_written = as_written
+
     @classmethod
     def all_counts(cls, texts: pa.Array | None) -> list[sparse.csr_array]:
         return [counted(TermCounts, texts).matrix]
@@ -106,7 +114,8 @@ class Words(Vocabulary):
         return counted(TermCounts, texts).terms(columns)
 
     def own_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
-        return [counted(TermCounts, texts).restricted_to(self.terms)]
+        counter = TermCounts if self.as_written else LetterRunCounts
+        return [counted(counter, texts).restricted_to(self.terms)]
 
     def weighing_pairs(self, weight: float) -> "Words":
         """Make pairs of words count ``weight`` times as much."""
@@ -116,13 +125,14 @@ class Words(Vocabulary):
 
     def without_pairs(self) -> "Words":
         single = np.flatnonzero([" " not in term for term in self.terms])
-        words = Words([self.terms[place] for place in single], self.idf[single])
+        words = Words([self.terms[place] for place in single], self.idf[single], self.as_written)
         words._last = self._last and (self._last[0], only(self._last[1], single))
         return words
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"terms": as_bytes(self.terms), "idf": self.idf}
+        as_written = np.array(self.as_written)
+        return {"terms": as_bytes(self.terms), "idf": self.idf, "as_written": as_written}
 
     @classmethod
-    def of(cls, terms: np.ndarray, idf: np.ndarray) -> "Words":
-        return cls(from_bytes(terms), idf)
+    def of(cls, terms: np.ndarray, idf: np.ndarray, as_written: Any = False) -> "Words":
+        return cls(from_bytes(terms), idf, bool(as_written))

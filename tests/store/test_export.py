@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from lightning_mil.data.given import corpus_of
 from lightning_mil.store import example
-from lightning_mil.store.export import _unspaced_ranges
+from lightning_mil.store.export import _spelling
 from lightning_mil.text import characters
-from lightning_mil.text.words import TermCounts
+from lightning_mil.text.words import LetterRunCounts, TermCounts
 from tests.corpora import people
 
 pytestmark = [
@@ -31,6 +31,7 @@ sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 ODD_BAGS = [["w1"], ["zzz"], ["PURR, w2!", " ", "bark\tw3 " * 40], ["w4 great"] * 30]
+ODD_BAGS += [["w5 w6 w7 w8. " * 30 + "purr purr purr. " + "w9 " * 90, "can't &amp; \U0001f600"]]
 
 
 @pytest.mark.parametrize(
@@ -101,25 +102,24 @@ def test_alerts_are_left_out_only_on_request(posts_arguments, cli, refusal, tmp_
     assert columns["prediction"] == "dog"
 
 
-@pytest.fixture(scope="module")
-def counter():
+@pytest.fixture(scope="module", params=[TermCounts, LetterRunCounts])
+def counter(request):
     model = object.__new__(example.Model)
-    model.unspaced = {
-        chr(code) for first, last in _unspaced_ranges() for code in range(first, last + 1)
-    }
+    model.kind, model.spelling = request.param, _spelling(request.param.as_written)
     model.settings = {"runs": [characters.SHORTEST, characters.LONGEST, int(characters.MULTIPLIER)]}
     return model
 
 
-@given(
-    st.text(
-        "ab \u0130\u03a3e\u0301\u732b\u306e\u0e01\u0e34_-'7\xa0\n\U0001f600\u2028\x1c\u200b",
-        max_size=30,
-    )
-)
+PIECES = [
+    *"ab \u0130\u03a3e\u0301\u732b\u306e\u0e01\u0e34_-'7\xa0\n\U0001f600\u2028\x1c\u200b",
+    *("#", "@", "\u2019", "&amp;", "&#39;", " :) ", "http://a.b/c", "\u200d", "\u2764\ufe0f"),
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
 def test_the_example_counts_the_terms_that_the_model_counts(counter, text):
     texts = corpus_of([["x" + text]]).as_bags().texts
-    words, grams = TermCounts(texts), characters.GramCounts(texts)
+    words, grams = counter.kind(texts), characters.GramCounts(texts)
     terms = np.repeat(
         words.terms(np.arange(words.matrix.shape[1])), words.matrix.toarray()[0].astype(int)
     )

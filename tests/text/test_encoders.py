@@ -1,9 +1,11 @@
 """Encoders of many families, sentence-transformers' own layers, and devices."""
 
+import copy
 import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -78,14 +80,64 @@ def test_a_family_embeds_is_saved_and_trains_without_dropout(family, encoder, tm
     np.testing.assert_allclose(ours.encode_tokens(tokens, pad_to=16).detach(), features, atol=3e-3)
 
     ours.save(tmp_path / "copy")
-    copy = TransformerEncoder(str(tmp_path / "copy"), max_length=20)
-    np.testing.assert_array_equal(copy.embed(TEXTS)[0], features)
-    assert (copy.identity, len(copy.fingerprint)) == (ours.identity, 32)
+    saved = TransformerEncoder(str(tmp_path / "copy"), max_length=20)
+    np.testing.assert_array_equal(saved.embed(TEXTS)[0], features)
+    assert (saved.identity, len(saved.fingerprint)) == (ours.identity, 32)
 
     ours.prepare_training(20, None, checkpointing=False)
     trained = ours.encode_tokens(tokens)
     assert trained.requires_grad
     np.testing.assert_allclose(trained.detach(), features, atol=3e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gives_several_layers_or_its_lower_half(family, encoder, tmp_path):
+    name = write_family(family, tmp_path, encoder)
+    last, several, lower = (
+        TransformerEncoder(name, max_length=20, layers=layers).embed(TEXTS)[0].astype(float)
+        for layers in ("last", "several", "lower")
+    )
+    assert several.shape == (4, 3 * 16)
+    unit = last / np.linalg.norm(last, axis=1, keepdims=True)
+    np.testing.assert_allclose(several[:, -16:], unit, atol=2e-3)
+    np.testing.assert_allclose(several[:, :16], lower[:, :16], atol=2e-3)
+    assert not np.allclose(lower[:, -16:], unit, atol=2e-3)
+
+
+def test_the_lower_half_skips_the_upper_layers_and_keeps_them(encoder, tmp_path):
+    lower, passes = TransformerEncoder(encoder, layers="lower"), []
+    for place, layer in enumerate(lower.model.encoder.layer):
+        layer.register_forward_hook(lambda *_, place=place: passes.append(place))
+    several = TransformerEncoder(encoder, layers="several").embed(TEXTS)[0]
+    np.testing.assert_allclose(lower.embed(TEXTS)[0], several[:, :64], atol=1e-3)
+    assert set(passes) == {0}
+    lower.save(tmp_path)
+    np.testing.assert_array_equal(
+        TransformerEncoder(str(tmp_path), layers="several").embed(TEXTS)[0], several
+    )
+
+
+def test_a_long_job_runs_in_onnx_runtime_with_the_same_features(encoder, monkeypatch):
+    ours, texts = TransformerEncoder(encoder, layers="several"), [*TEXTS, *posts(20)["text"]]
+    ours.expect(pa.array(texts))
+    by_torch, fingerprint = ours.embed(texts)[0], ours.fingerprint
+    assert ours._engine is None
+    ours.expect(pa.array(texts * 1000))
+    monkeypatch.setattr(ours.model, "forward", None)
+    np.testing.assert_allclose(ours.embed(texts)[0], by_torch, atol=5e-4)
+    monkeypatch.undo()
+    assert TransformerEncoder(encoder, layers="several").fingerprint == fingerprint
+    np.testing.assert_array_equal(copy.deepcopy(ours).embed(texts)[0], by_torch)
+
+
+def test_an_engine_that_gives_other_features_is_not_used(encoder, monkeypatch):
+    def wrong(_):
+        return lambda batches: [np.ones((len(batch), 32)) for batch in batches]
+
+    monkeypatch.setattr("lightning_mil.text.transformer.OnnxEngine", wrong)
+    before = (ours := TransformerEncoder(encoder)).embed(TEXTS)[0]
+    ours.expect(pa.array(TEXTS * 10_000))
+    np.testing.assert_array_equal(ours.embed(TEXTS)[0], before)
 
 
 def test_a_model_of_images_is_refused_by_name(encoder, tmp_path):
@@ -123,8 +175,9 @@ def test_features_are_those_of_sentence_transformers(kind, encoder, tmp_path):
     expected = SentenceTransformer(name).encode(TEXTS, convert_to_tensor=True).cpu()
     ours = TableDataModule(posts(6), encoder=name).view().encoder
     ours.save(tmp_path / "copy")
-    for each in (ours, load_encoder(EncoderChoice(str(tmp_path / "copy"), None), CPU)):
-        found = torch.tensor(each.embed(TEXTS)[0]).float()
+    choice = EncoderChoice(str(tmp_path / "copy"), None, layers="several", passages=True)
+    for each in (ours, load_encoder(choice, CPU)):
+        found = torch.tensor(each.embed(TEXTS)[0][:, 2 * 32 :]).float()
         assert torch.cosine_similarity(found, expected).min() > 0.999
         assert each.identity == ours.identity
     plain = TableDataModule(posts(6), encoder=encoder).view().encoder
@@ -147,7 +200,7 @@ def test_a_saved_model_keeps_its_encoders_layers(encoder, tmp_path):
         json.loads((tmp_path / "run/model/manifest.json").read_text())["model"]["schema"][
             "n_features"
         ]
-        == 12
+        == 2 * 32 + 12
     )
 
 

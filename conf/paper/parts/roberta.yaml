@@ -2,5 +2,6 @@
 data:
   init_args:
     encoder: FacebookAI/roberta-base
+    layers: last
     token_pooling: last
     max_length: 512

@@ -1,0 +1,64 @@
+"""Which of a transformer's layers make its features."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_mil.schema import Layers
+
+# As shares of the depth. 0 is the token embeddings.
+DEPTHS: dict[Layers, tuple[float, ...]] = {
+    "several": (0, 1 / 2, 1),
+    "lower": (0, 1 / 2),
+    "last": (1,),
+}
+
+
+def layers_to_read(layers: Layers, states: Sequence[torch.Tensor]) -> list[int]:
+    """Places among the hidden states. Some models shorten the text in their middle layers."""
+    usable = [place for place, state in enumerate(states) if state.shape[1] == states[0].shape[1]]
+    return sorted({usable[round(share * (len(usable) - 1))] for share in DEPTHS[layers]})
+
+
+def stacks_of(model: Any) -> list[nn.ModuleList]:
+    """The lists of modules that have one for each layer."""
+    lists = (part for part in model.modules() if isinstance(part, nn.ModuleList))
+    return [each for each in lists if len(each) == getattr(model.config, "num_hidden_layers", 0)]
+
+
+@contextmanager
+def only_lowest(model: Any, n_layers: int) -> Iterator[None]:
+    """Within this, a pass skips the other layers, if the model keeps its layers in one list."""
+    if len(stacks := stacks_of(model)) != 1:
+        yield
+        return
+    upper = stacks[0][n_layers:]
+    del stacks[0][n_layers:]
+    try:
+        yield
+    finally:
+        stacks[0].extend(upper)
+
+
+@contextmanager
+def recording_states(model: nn.Module, are_needed: bool) -> Iterator[list[torch.Tensor]]:
+    """The hidden states of a pass that some other module starts."""
+    states: list[torch.Tensor] = []
+    if not are_needed:
+        yield states
+        return
+    forward = model.forward
+
+    def recorded(*inputs: Any, **options: Any) -> Any:
+        output = forward(*inputs, **options | {"output_hidden_states": True, "return_dict": True})
+        states[:] = output.hidden_states
+        return output
+
+    model.forward = recorded
+    try:
+        yield states
+    finally:
+        del model.forward

@@ -1,0 +1,127 @@
+"""Long texts are read whole, as passages, and results still speak of the user's rows."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lightning_mil
+from lightning_mil import InputError, tasks
+from lightning_mil.data import TableDataModule
+from lightning_mil.text.passages import passage_edges
+from lightning_mil.text.spelling import words_in
+from tests.corpora import SIGNALS, filler, trained
+
+pytestmark = pytest.mark.usefixtures("without_reports")
+PIECES = ["word ", "x" * 50, ". ", ", ", "\n", " " * 70, "\u732b" * 9, "\u3002", "\U0001f600"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=80).map("".join), st.integers(9, 200))
+def test_passages_are_short_and_make_up_the_text(text, longest):
+    edges = passage_edges(text := f"{text}end", longest)
+    passages = [text[start:end] for start, end in pairwise(edges)]
+    assert "".join(passages) == text
+    assert all(0 < len(passage.strip().encode()) <= longest for passage in passages)
+    assert (len(passages) == 1) >= (len(text.encode()) <= longest)
+
+
+@pytest.mark.parametrize("sentence", ["A few plain words, and more. ", "\u732b\u3067\u3059\u3002"])
+def test_passages_end_where_sentences_do(sentence):
+    edges = passage_edges(sentence * 100, 360)
+    assert len(edges) > 4
+    assert not any(edge % len(sentence) for edge in edges)
+
+
+def long_posts(n_bags, seed=0):
+    """Of each bag's three posts, the second gives its class away, far past the encoder's limit."""
+    random, rows = np.random.default_rng(seed), []
+    for bag in range(n_bags):
+        label = ("cat", "dog")[bag % 2]
+        sentences = [f"{filler(random, 12)} ." for _ in range(14)]
+        sentences[random.integers(8, 14)] = f"{SIGNALS[label]} " * 10 + "."
+        texts = [filler(random), " ".join(sentences), filler(random, 60)]
+        rows += [(f"u{bag}", text, label, int(place == 1)) for place, text in enumerate(texts)]
+    return pd.DataFrame(rows, columns=["bag", "text", "label", "witness"])
+
+
+def test_the_encoder_reads_the_end_of_a_long_text_unless_given_a_budget(encoder):
+    scores, notes = {}, {}
+    for budget in (None, 32):
+        data = TableDataModule(long_posts(120), encoder=encoder, max_length=budget, folds=3)
+        model = trained(tasks.ReinforcedMIL(bag_size=2, epochs=6, blend=[]), data).model
+        test = data.view().bags("test")
+        scores[budget] = model.only.metrics("test", test, model.read(test))["auroc"]
+        notes[budget] = " ".join(data.corpus.notes)
+    assert scores[None] > 0.95
+    assert scores[32] < 0.75
+    assert "passages" in notes[None]
+    assert "cut at" not in notes[None]
+    assert "texts cut at 32 tokens" in notes[32]
+
+
+@pytest.mark.parametrize("method", ["fast", "skim", "rl-finetune"])
+def test_results_speak_of_rows_and_mark_the_passage(method, encoder, cli):
+    long_posts(60).to_csv("old.csv", index=False)
+    (new := long_posts(10, seed=1)).to_csv("new.csv", index=False)
+    options = [f"--config=methods/{method}", "--model.bag_size=2", "--data.witness=witness"]
+    cli("fit", "--data.path=old.csv", f"--data.encoder={encoder}", *options, "--out=run")
+    cli("explain", "--run=run", "--data.path=new.csv", "--out=out")
+    cli("predict", "--run=run", "--data.path=new.csv", "--output=p.csv")
+    evidence, predicted = pd.read_csv("out/evidence.csv"), pd.read_csv("p.csv")
+    assert evidence["text"].tolist() == new["text"].tolist()
+    assert (predicted["n_texts"] == 3).all()
+    assert predicted["prediction"].tolist() == ["cat", "dog"] * 5
+    assert evidence["passage_start"].isna().tolist() == [True, False, False] * 10
+    for row, label in zip(evidence[1::3].itertuples(), predicted["prediction"], strict=True):
+        assert SIGNALS[label] in row.text[int(row.passage_start) : int(row.passage_end)]
+    logits = evidence.groupby("bag", sort=False)[["score_cat", "score_dog"]].sum()
+    chances = 1 / (1 + np.exp(logits["score_cat"] - logits["score_dog"]))
+    np.testing.assert_allclose(chances, predicted["p_dog"], atol=1e-3)
+    bags = new.groupby("bag", sort=False)["text"].agg(list)
+    of_python = lightning_mil.load("run").predict_proba(bags)[:, 1]
+    np.testing.assert_allclose(of_python, predicted["p_dog"], atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["PaperRLMIL", "SupervisedMIL", "MeanMLP", "InstanceTransfer"])
+def test_the_papers_methods_keep_the_papers_features(name, encoder):
+    def features(kind, **options):
+        data = TableDataModule(long_posts(24), encoder=encoder, **options)
+        schema = trained(kind(), data, max_epochs=1).model.schema
+        return schema.n_features, schema.encoder.passages
+
+    assert features(getattr(tasks, name)) == (32, False)
+    assert features(getattr(tasks, name), layers="lower", passages=True) == (64, True)
+
+
+def test_passages_and_a_budget_exclude_each_other():
+    with pytest.raises(InputError, match="max_length"):
+        TableDataModule(long_posts(4), passages=True, max_length=20)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "words"),
+    [
+        ("can't,", ["can't"]),
+        ("i\u2019m", ["i'm"]),
+        ("'quoted'", ["quoted"]),
+        ("it&#39;s", ["it's"]),
+        ("&amp;", []),
+        ("&amp;amp;", []),
+        ("r&amp;b", ["r&b"]),
+        ("(#metoo)", ["#metoo"]),
+        ("@ann:", ["@ann"]),
+        ("see:https://t.co/a?b=1&amp;c=2", ["see", "[link]"]),
+        ("www.example.org/page", ["[link]"]),
+        ("sad\U0001f62d\U0001f62d", ["sad", "\U0001f62d", "\U0001f62d"]),
+        ("\u2764\ufe0f", ["\u2764"]),
+        ("\U0001f469\U0001f3fd\u200d\U0001f4bb", ["\U0001f469\U0001f3fd\u200d\U0001f4bb"]),
+        ("\U0001f1eb\U0001f1f7", ["\U0001f1eb\U0001f1f7"]),
+        (":-)", [":-)"]),
+        ("end.<br", ["end"]),
+    ],
+)
+def test_words_are_as_people_write_them(chunk, words):
+    assert words_in(chunk, as_written=True) == words
