@@ -1,0 +1,1 @@
+"""What needs a web server. It takes the extra ``serve``, and only its commands import it."""

@@ -1,0 +1,192 @@
+"""A FastAPI app that is safe by default, and the server that runs it."""
+
+import hmac
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lightning_mil import __version__
+from lightning_mil.errors import InputError
+
+TOKEN_VARIABLE = "LIGHTNING_MIL_TOKEN"
+SHORTEST_TOKEN = 16  # characters
+LARGEST_REQUEST = 4 * 2**20  # bytes
+STATIC = Path(__file__).with_name("static")
+MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+# A page may load scripts and styles only from files of this server, so markup in a text cannot run.
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a server listens, and the token that requests must bring. Port 0 is any free one."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    token: str | None = field(
+        default_factory=lambda: os.environ.get(TOKEN_VARIABLE) or None, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port < 2**16:
+            raise InputError(f"--port must be from 0 to 65535, not {self.port}.")
+        if self.token is None and not is_loopback(self.host):
+            raise InputError(
+                f"Other machines could reach {self.host!r}, so it needs a token. Set "
+                f"{TOKEN_VARIABLE} to a secret of {SHORTEST_TOKEN} or more characters."
+            )
+        if self.token is not None and not (
+            len(self.token) >= SHORTEST_TOKEN and all("!" <= each <= "~" for each in self.token)
+        ):
+            raise InputError(
+                f"{TOKEN_VARIABLE} must have {SHORTEST_TOKEN} or more ASCII characters, and no "
+                "spaces."
+            )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def guarded_app(
+    title: str,
+    address: Address,
+    page: str | None = None,
+    largest_request: int = LARGEST_REQUEST,
+) -> FastAPI:
+    """An app to add routes to. An ``InputError`` in one of them is answered with status 422.
+
+    ``page`` names files in ``static``: ``PAGE.html`` is served at ``/``, and ``PAGE.js`` and
+    ``PAGE.css`` beside it. They hold no data, so they need no token, and nor does ``/health``.
+    """
+    # FastAPI's own pages of documentation would load scripts from another site.
+    app = FastAPI(title=title, version=__version__, docs_url=None, redoc_url=None)
+    files = {f"/{page}{suffix}": f"{page}{suffix}" for suffix in (".js", ".css") if page}
+    files |= {"/": f"{page}.html"} if page else {}
+    for path, name in files.items():
+        app.get(path, include_in_schema=False)(_sender_of(STATIC / name))
+
+    @app.exception_handler(InputError)
+    def refuse(request: Request, error: InputError) -> Response:
+        return JSONResponse({"detail": str(error)}, 422)
+
+    app.add_middleware(
+        Guard, token=address.token, public={*files, "/health"}, largest_request=largest_request
+    )
+    return app
+
+
+def _sender_of(file: Path) -> Callable[[], Response]:
+    content = file.read_bytes()
+    return lambda: Response(content, media_type=MEDIA_TYPES[file.suffix])
+
+
+@dataclass
+class Guard:
+    """Refuses the requests of other sites, those without the token, and those too large."""
+
+    app: ASGIApp
+    token: str | None
+    public: set[str]  # the paths that need no token
+    largest_request: int
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        n_bytes = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal n_bytes
+            message = await receive()
+            n_bytes += len(message.get("body", b""))
+            self._require_small(n_bytes)  # a request in chunks states no length
+            return message
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(HEADERS)
+            await send(message)
+
+        try:
+            self._check(scope["path"], Headers(scope=scope))
+        except HTTPException as refusal:
+            answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+            return await answer(scope, receive, send_with_headers)
+        await self.app(scope, receive_within_limit, send_with_headers)
+
+    def _check(self, path: str, headers: Headers) -> None:
+        host = headers.get("host", "").lower()
+        # Another site can point its own name at this machine. It cannot know a token.
+        if self.token is None and not is_loopback(_name_in(host)):
+            raise HTTPException(403, f"Without {TOKEN_VARIABLE}, only localhost is served.")
+        if headers.get("origin", f"http://{host}").lower() not in (
+            f"http://{host}",
+            f"https://{host}",
+        ) or (
+            path not in self.public
+            and headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        ):
+            raise HTTPException(403, "Requests from other sites are refused.")
+        if self.token and path not in self.public:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(given.strip().encode(), self.token.encode())
+            if scheme.lower() != "bearer" or not is_right:
+                advice = "Send the header 'Authorization: Bearer TOKEN', with the server's token."
+                raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+        self._require_small(int(headers.get("content-length", 0)))
+
+    def _require_small(self, n_bytes: int) -> None:
+        if n_bytes > self.largest_request:
+            raise HTTPException(413, f"A request may hold up to {self.largest_request:,} bytes.")
+
+
+def _name_in(host: str) -> str:
+    """A Host header without its port."""
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def run(app: FastAPI, address: Address) -> None:
+    """Print the page's URL, and serve until Ctrl-C or SIGTERM."""
+    is_ipv6 = ":" in address.host
+    try:
+        listener = socket.create_server(
+            (address.host, address.port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        )
+    except OSError as error:
+        cause = f"Cannot listen on port {address.port} of {address.host} ({error.strerror})."
+        raise InputError(f"{cause} Choose another --port.") from error
+    # Or each answer's body would wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    name = f"[{address.host}]" if is_ipv6 else address.host
+    print(f"Serving at http://{name}:{listener.getsockname()[1]}/ (Ctrl-C stops it)", flush=True)
+    # A log of requests would keep the ids of people who are later erased.
+    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
+    with listener:
+        try:
+            uvicorn.Server(config).run([listener])
+        except KeyboardInterrupt:
+            return
