@@ -19,7 +19,7 @@ ENCODER_DEFAULTS = {
     "max_length": None,
     "static": False,
 }
-OPTIONAL_COLUMNS = ("group", "covariates", "time")  # a model names them, not the user
+OPTIONAL_COLUMNS = ("group", "covariates", "time", "id")  # a model names them, not the user
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)
 
 

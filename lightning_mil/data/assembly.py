@@ -43,6 +43,7 @@ class Columns:
     covariates: Names = None
     time: str | None = None
     verdict: str | None = None
+    id: str | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -79,7 +80,7 @@ def assemble(
     ``elsewhere`` names those of ``columns.of_bags`` that another table will give.
     """
     own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
-    of_texts = filter(None, (columns.witness, columns.time, columns.verdict))
+    of_texts = filter(None, (columns.witness, columns.time, columns.verdict, columns.id))
     used = [*columns.texts, *as_list(columns.bag), *own.values(), *of_texts]
     taken = {table.require(name) for name in used}
     notes = table.notes

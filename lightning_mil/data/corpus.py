@@ -29,7 +29,7 @@ class Corpus:
     ``covariate:NAME``. ``instances`` has ``row``, the place in the
     user's file, and may have ``witness``, ``verdict``, and ``start`` and ``end`` for a sentence
     in a document. With times it has ``time``, ``when`` (as typed) and ``tie``, which orders those
-    of one time. ``at`` is the place in the table that was read.
+    of one time. ``at`` is the place in the table that was read, and ``id`` that row's own id.
     """
 
     bags: pd.DataFrame
@@ -101,7 +101,7 @@ class Corpus:
         """A hash of each column that was read and that ``fingerprint`` leaves out, by its role."""
         columns = {
             **dict(self.bags.filter(["subgroup", "context"]).items()),
-            **dict(self.instances.filter(["witness", "time"]).items()),
+            **dict(self.instances.filter(["witness", "time", "id"]).items()),
         }
         contents = {role: cells.to_json().encode() for role, cells in columns.items()}
         if self.features is not None and self.texts is not None:

@@ -25,6 +25,7 @@ from lightning_mil.data.covariate_checks import refuse_numbered_categories, with
 from lightning_mil.data.deciding import ONLY_TIME, Survey, decide
 from lightning_mil.data.declared import Declared, DeclaredKind, Role, is_among
 from lightning_mil.data.groups import notice_unnamed_groups
+from lightning_mil.data.post_ids import with_post_ids
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.tidying import read_id, tidy, tidy_features
 from lightning_mil.data.timeline import in_time_order, split_by_time
@@ -72,6 +73,7 @@ class TableDataModule(BagDataModule):
             An unused column that only looks like an id takes ignore.
         time_format: The pattern of the times, in the codes of Python's strptime.
         sheet: The sheet of a workbook, if several have your columns.
+        id: The column of the rows' own ids, such as a post's. They need differ only within a bag.
     """
 
     whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
@@ -100,6 +102,7 @@ class TableDataModule(BagDataModule):
         types: dict[str, DeclaredKind] | None = None,
         time_format: str | None = None,
         sheet: str | None = None,
+        id: str | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(TableDataModule, locals())
@@ -109,7 +112,7 @@ class TableDataModule(BagDataModule):
         self.path, self.labels_path, self.sentences = path, labels, sentences
         self.header, self.encoding = header, encoding
         self.missing, self.types, self.time_format = missing, types or {}, time_format
-        self.sheet = sheet
+        self.sheet, self.id = sheet, id
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
@@ -168,6 +171,8 @@ class TableDataModule(BagDataModule):
         else:
             corpus = self._assemble(table, columns, features)
         corpus = with_blanks_filled(replace(corpus, column_types=types), self._declared)
+        if columns.id:
+            corpus = with_post_ids(corpus, table, columns.id, self.trained_types is not None)
         if columns.time:
             corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
@@ -242,6 +247,7 @@ class TableDataModule(BagDataModule):
     @property
     def _wanted(self) -> list[str]:
         named = [*as_list(self.group), *as_list(self.covariates), *as_list(self.time)]
+        named += as_list(self.id)
         return [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
 
     @property
@@ -280,6 +286,7 @@ class TableDataModule(BagDataModule):
 
         covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
         columns = replace(columns, group=self.group, covariates=covariates, time=self.time)
+        columns = replace(columns, id=self.id)
         if self.trained_types is not None or "covariates" in self.optional_columns:
             for name in (name for name in covariates if not has(name)):
                 raise InputError(
@@ -291,7 +298,7 @@ class TableDataModule(BagDataModule):
             optional |= {*BAG_ROLES, "verdict"}
         absent = [
             role
-            for role in optional.intersection([*BAG_ROLES, "time", "verdict"])
+            for role in optional.intersection([*BAG_ROLES, "time", "id", "verdict"])
             if not all(map(has, as_list(getattr(columns, role))))
         ]
         return replace(columns, **dict.fromkeys(absent))
@@ -300,10 +307,10 @@ class TableDataModule(BagDataModule):
         return replace(self.columns, bag=self.columns.bag or table.find("bag"))
 
     def table_settings(self) -> dict[str, Any]:
-        timed = {"time": self.time} if self.time else {}
+        of_posts = {role: name for role in ("time", "id") if (name := getattr(self, role))}
         return (
             super().table_settings()
-            | timed
+            | of_posts
             | {
                 "bag": self.columns.bag,
                 "text": self.columns.text,

@@ -17,7 +17,7 @@ from lightning_mil.io.times import read_times, time_cells
 def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -> Corpus:
     """The file's order decides nothing: rows of one time follow a hash of what they say.
 
-    A row that repeats another's bag, time and texts counts once.
+    A row that repeats another's bag, time and texts counts once, unless their ids differ.
     """
     used, first, row_of = np.unique(corpus.instances["at"], return_index=True, return_inverse=True)
     typed = np.array(time_cells(table, name), dtype=object)[used]
@@ -26,6 +26,8 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
     within = np.arange(len(row_of)) - first[row_of]  # a row may hold several texts
     keys = np.zeros(len(used), np.int64)
     np.add.at(keys, row_of, corpus.short_keys)
+    if "id" in corpus.instances:  # two posts may say the same at the same time
+        keys += pd.util.hash_array(corpus.instances["id"].to_numpy(object)[first]).view(np.int64)
     instances = corpus.instances.assign(
         time=times[row_of],
         when=typed[row_of],
