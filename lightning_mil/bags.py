@@ -70,6 +70,8 @@ class Selection(NamedTuple):
 class FeatureSource(Protocol):
     """Costly features of a corpus's rows, which are made when they are asked for."""
 
+    layer_widths: Sequence[int]
+
     def fill(self, rows: np.ndarray) -> None: ...
 
     def features(self, rows: np.ndarray) -> Tensor: ...
@@ -114,6 +116,7 @@ class BagSet:
     release: Callable[[], None] | None = None  # gives a large map's pages back to the system
     verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
     passages: Passages | None = None  # if any text has several
+    layer_widths: Sequence[int] = ()  # of an encoder's layers, which lie side by side in features
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -2,14 +2,14 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import sparse
+from scipy import linalg, sparse
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import OfTrainingBags
@@ -23,6 +23,8 @@ FOLDS = 5
 FEW_GROUPS, FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a fifth
 PAIR_WEIGHT = 0.4  # word pairs are many and rare, and at full weight their noise drowns the words
 INSTANCES_AT_ONCE = 4096
+INSTANCES_TO_WHITEN = 12_000
+WHITENING_SHRINKAGE = 0.3  # of the mean variance, added in each direction
 MOST_LANDMARKS = 1024
 SHARPNESS = (0.5, 1.0, 2.0, 4.0)  # a mix of bandwidths, so that none has to be chosen
 PENALTIES = (0.1, 1.0, 10.0, 100.0)  # times the inputs' total variance
@@ -45,7 +47,10 @@ class View(Protocol):
 
 class MeanFeatures:
     reads_selection: ClassVar[bool] = False
-    prior_count: ClassVar[float] = 0.5
+    prior_count: ClassVar[float] = 3.0
+
+    def layer_widths(self, bags: BagSet) -> Sequence[int]:
+        return bags.layer_widths
 
     def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
         return bags.instance_features(instances)
@@ -77,6 +82,10 @@ class MeanOfSelection(MeanFeatures):
     """The mean of the transformer's features, of bags that hold only their selected texts."""
 
     reads_selection, prior_count = True, 1.0
+
+    def layer_widths(self, bags: BagSet) -> Sequence[int]:
+        assert bags.transformer_features is not None
+        return bags.transformer_features.layer_widths
 
     def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
         assert bags.transformer_features is not None
@@ -261,7 +270,7 @@ def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
         return RidgeInputs(vocabulary, factor.inputs, factor.restore, factor.products)
     if name in ("features", "reader"):
         means = (view := VIEWS[name]()).transform(train)
-        basis = sparse.diags_array(1 / np.where(means.std(0) > 1e-6, means.std(0), np.inf))
+        basis = _whitening(view, train, means)
     else:
         points = train.sample_features(MOST_LANDMARKS)
         deviation = points.std(0, correction=0)
@@ -270,3 +279,23 @@ def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
         kept = values > 1e-5 * values.max()
         means, basis = view.transform(train), vectors[:, kept] / np.sqrt(values[kept])
     return RidgeInputs(view, means @ basis, basis.__matmul__)
+
+
+def _whitening(view: MeanFeatures, train: BagSet, means: np.ndarray) -> np.ndarray:
+    """A basis that favours the directions in which bags differ steadily. It uses no label.
+
+    Each layer is whitened by the covariance of instances round their own bag's mean, and then
+    all layers get the same variance between bags.
+    """
+    some = slice(0, None, -(-len(train.rows) // INSTANCES_TO_WHITEN))
+    deviations = view.features(train, some).numpy() - means[train.owners[some]].astype(np.float32)
+    edges, blocks = np.cumsum(view.layer_widths(train), dtype=int)[:-1], []
+    for within, between in zip(np.hsplit(deviations, edges), np.hsplit(means, edges), strict=True):
+        scatter, width = (within.T @ within).astype(float), within.shape[1]
+        # A few imagined deviations, alike in all directions, serve where bags have one text.
+        floor = WHITENING_SHRINKAGE * np.trace(scatter) / width + between.var(0).sum() + 1e-12
+        scatter[np.diag_indices(width)] += floor
+        block = linalg.solve_triangular(linalg.cholesky(scatter), np.eye(width))
+        spread = np.sqrt((between @ block).var(0).sum())
+        blocks.append(block / spread if between.std(0).max() > 1e-6 else 0 * block)
+    return np.asarray(linalg.block_diag(*blocks))

@@ -120,7 +120,7 @@ def embed(
 
 def _for_encoder(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path | None) -> BagSet:
     """With its passages and, if it is static, a way to its transformer's features."""
-    bags = with_passages(corpus, bags, encoder)
+    bags = replace(with_passages(corpus, bags, encoder), layer_widths=encoder.layer_widths)
     if not isinstance(encoder, StaticEncoder):
         return bags
     device, texts = next(encoder.parameters()).device, texts_to_embed(corpus, encoder)

@@ -75,6 +75,11 @@ class Encoder(nn.Module, ABC):
         if self.trained_on.bags:
             (folder / TRAINED_ON_FILE).write_text(json.dumps(asdict(self.trained_on)))
 
+    @property
+    def layer_widths(self) -> Sequence[int]:
+        """Of the layers that lie side by side in its features."""
+        return [self.n_features]
+
     def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
         """These are about to be embedded, so a long job may be worth a faster engine."""
 

@@ -25,6 +25,7 @@ class LazyFeatures:
     ) -> None:
         self.encoder, self.texts, self.keys = encoder, texts, keys
         self.cache_dir, self.device = cache_dir, device
+        self.layer_widths = encoder.layer_widths
         self._held: dict[int, np.ndarray] = {}
 
     @cached_property

@@ -86,7 +86,7 @@ class TransformerEncoder(Encoder):
             max_length = min(limit, trained or limit)
         self.max_length: int = max_length
         try:
-            self._lower = [] if layers == "last" else self._lower_layers()
+            self._lower = {} if layers == "last" else self._lower_layers()
             self.n_features = self.embed(["a"])[0].shape[1]
         except Exception as error:
             kind = type(self.model).__name__
@@ -124,17 +124,23 @@ class TransformerEncoder(Encoder):
         return next(filter(None, sides), self.model)
 
     @torch.no_grad()
-    def _lower_layers(self) -> list[int]:
-        """The places of the hidden states that it reads besides the last."""
+    def _lower_layers(self) -> dict[int, int]:
+        """The places of the hidden states that it reads besides the last, and their widths."""
         token_ids = torch.tensor(self.tokenizer([PROBE])["input_ids"])[:, : self.max_length]
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
         states = self.text_model(**inputs, output_hidden_states=True).hidden_states
         places = layers_to_read(self.layers, states)
-        return places if self.layers == "lower" else places[:-1]
+        lower = places if self.layers == "lower" else places[:-1]
+        return {place: states[place].shape[-1] for place in lower}
+
+    @property
+    def layer_widths(self) -> Sequence[int]:
+        lower = [*self._lower.values()]
+        return lower if self.layers == "lower" else [*lower, self.n_features - sum(lower)]
 
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
         if self.layers == "lower":
-            with only_lowest(self.text_model, max(self._lower[-1], 1)):
+            with only_lowest(self.text_model, max(*self._lower, 1)):
                 pooled, states = [], self._pass(token_ids, mask).hidden_states
         else:
             last, states = self._last_layer(token_ids, mask)
@@ -162,7 +168,7 @@ class TransformerEncoder(Encoder):
         """An encoder with the same weights, whose features are of the highest of these layers."""
         top = copy.copy(self)
         top.layers, top._lower = (
-            ("lower", self._lower[-1:]) if self.layers == "lower" else ("last", [])
+            ("lower", dict([*self._lower.items()][-1:])) if self.layers == "lower" else ("last", {})
         )
         top.n_features = top.embed(["a"])[0].shape[1]
         return top
