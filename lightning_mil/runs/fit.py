@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 
 from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.verdicts import Unlabelled
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
@@ -40,6 +42,9 @@ from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import ModelFolder, check_files, save_model
 from lightning_mil.targets import Target
+from lightning_mil.tasks.verdict_part import Knowledge, with_optional_labels
+from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.summary import UNCHECKED, Summary
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +53,7 @@ def fit_run(
     recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool | None = None
 ) -> dict[str, float] | None:
     """Train, test once and write the run, or go on with it. Only the first process gets metrics."""
+    recipe = replace(recipe, data=with_optional_labels(recipe.model, recipe.data))
     folder = OutFolder(out, "fit", recipe.data.sources(), without=[] if config else ["config.yaml"])
     training = Training(recipe, out)
     is_first = training.trainer.is_global_zero
@@ -134,7 +140,34 @@ def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> 
     trained = training.run_alone()
     trained.data.bags("test")  # a resumed run may not have embedded yet
     log_notes(split.corpus.notes - known_notes)
-    return _finish(trained, run, out, hide_text)
+    finish = _finish if trained.data.has_labels else _finish_without_labels
+    return finish(trained, run, out, hide_text)
+
+
+def _finish_without_labels(
+    trained: Trained, run: dict[str, Any], out: Path, hide_text: bool
+) -> dict[str, float]:
+    """Every bag is predicted, and the verdicts' estimates take the place of a test."""
+    task, data, _ = trained
+    model, knowledge = task.model, Knowledge.of(data, task.description)
+    corpus, n_verdicts = knowledge.corpus, len(knowledge.pool.judged)
+    summary = Summary.of(Learned.fit(knowledge.pool, knowledge.space))
+    about = {"estimates": summary.estimates, "remarks": summary.remarks}
+    record: dict[str, Any] = run | {
+        "metrics": summary.metrics,
+        "notes": dict(+corpus.notes),
+        "splits": {"train": len(corpus)},
+        "verdicts": {"n": n_verdicts, "description": task.description} | about,
+        "warnings": [UNCHECKED] * (not n_verdicts),
+    }
+    save_model(task, data.encoder, record, out / "model")
+    write_data_summary(out, corpus)
+    evidence = explain(model.only, data.all_bags)
+    examined = check_evidence(model, corpus, [evidence], labelled=False)
+    write_tables(model, evidence.output, examined, out)
+    write_report(out / "report.html", model, record, examined, {}, [], False, hide_text)
+    write_json(out / "metrics.json", summary.metrics)  # last, since it marks the run as finished
+    return summary.metrics
 
 
 def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -> dict[str, float]:
@@ -186,9 +219,9 @@ def _write_report_again(recipe: Recipe, out: Path, hide_text: bool) -> None:
     own = [type(each) for each in (recipe.model, *recipe.model.components.values())]
     folder = ModelFolder(out, own)
     alone = Recipe(recipe.data, folder.task, trainer=recipe.trainer | ONE_DEVICE)
-    write_report_of(
-        Inputs(folder, alone, True, recipe.data.split.corpus_of("test")), out, hide_text
-    )
+    has_labels = not isinstance(split := recipe.data.split, Unlabelled)
+    corpus = split.corpus_of("test") if has_labels else split.corpus
+    write_report_of(Inputs(folder, alone, has_labels, corpus), out, hide_text)
     if "config.yaml" in written_in(out) and is_there(file := out / "config.yaml"):
         config = yaml.safe_load(file.read_bytes()) | {"hide_text": hide_text or None}
         write_text(file, yaml.safe_dump(config, sort_keys=False))

@@ -12,7 +12,6 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.bags import Batch
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
@@ -20,7 +19,6 @@ from lightning_mil.data.adapting import for_model
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.bag_model import BagModel
-from lightning_mil.model.fitting import fit_blends
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.target_model import TargetModel
@@ -30,7 +28,7 @@ from lightning_mil.schema import BatchSpec, Schema, epochs_ended
 from lightning_mil.storable import as_bytes, from_bytes, plain
 from lightning_mil.store import migrations
 from lightning_mil.targets import Target
-from lightning_mil.tasks import checks, leakage
+from lightning_mil.tasks import checks, leakage, verdict_part
 from lightning_mil.tasks.best_epoch import KeepBestEpoch
 from lightning_mil.tasks.components import COMPONENT_OPTIONS, component_of
 from lightning_mil.tasks.epoch_log import EpochLog, from_all_ranks
@@ -59,6 +57,7 @@ class BagTask(LightningModule):
     default_blend: ClassVar[tuple[BlendPart, ...]] = ()
     takes_several_targets: ClassVar[bool] = False
     takes_verdicts: ClassVar[bool] = False
+    needs_bag_labels: ClassVar[bool] = True  # or a description or verdicts will do
     reads_features: ClassVar[bool] = True
     has_papers_features: ClassVar[bool] = False  # the last layer's, without passages
     has_pretraining: ClassVar[bool] = False
@@ -66,6 +65,7 @@ class BagTask(LightningModule):
     members, warmup_epochs = 1, 0
     searches_rate = False  # for ``Tuner.lr_find``, with only the optimizer of ``learning_rate``
     alert: dict[str, Any] | None = None
+    description: str | None = None
     model: BagModel
 
     def __init__(
@@ -98,6 +98,7 @@ class BagTask(LightningModule):
         self.has_loaded_weights = False  # which the next fit trains on
         self.epoch_state: Any = None  # what a subclass's steps share within an epoch
         self._data: DataView | None = None
+        self._fitted_data: BagDataModule | None = None  # while it fits
 
     # What a subclass provides, besides its optimizers and its training step.
 
@@ -164,7 +165,8 @@ class BagTask(LightningModule):
         view = self._new_view(for_model(data, schema, split), placement)
         if not schema.table and data.needs_labels:  # it was stored without its classes' names
             self.model.adopt(view.schema)
-        return replace(view, trained=self.model.schema, trained_corpus=split.get("corpus"))
+        tested = "" if self.model.first.blend.without_labels else split.get("corpus")  # no split
+        return replace(view, trained=self.model.schema, trained_corpus=tested)
 
     def _new_view(self, data: BagDataModule, placement: Placement) -> DataView:
         batches = {"batch_spec": lambda: self.phase.batch_spec, "epoch": lambda: self.phase_epoch}
@@ -178,7 +180,7 @@ class BagTask(LightningModule):
     def _datamodule(self) -> BagDataModule:
         if not isinstance(data := getattr(self.trainer, "datamodule", None), BagDataModule):
             raise InputError("Give the Trainer a lightning_mil DataModule as `datamodule`.")
-        return data
+        return self._fitted_data or data
 
     def build(self, schema: Schema, seed: int = 0) -> None:
         """A new model. Each target's layers start from the seed."""
@@ -192,10 +194,11 @@ class BagTask(LightningModule):
 
     def prepare(self, stage: str) -> None:
         """Lightning's ``setup``, but before that of any callback."""
-        self._data = self.epoch_state = None
+        self._data = self.epoch_state = self._fitted_data = None
         self.epoch_log, trainer = EpochLog(), self.trainer
         if stage != "fit":
             return
+        self._fitted_data = verdict_part.with_optional_labels(self, self._datamodule)
         self.check(self._datamodule)
         if not self._goes_on():
             if not self.has_loaded_weights:
@@ -214,6 +217,7 @@ class BagTask(LightningModule):
         self.model.fit_statistics(data.bags("train"))
         for model in self.model:
             model.is_pretraining = self.has_pretraining
+        verdict_part.start_policies(self)
 
     def _goes_on(self) -> bool:
         """Whether this Trainer has already trained these weights on this data."""
@@ -259,7 +263,7 @@ class BagTask(LightningModule):
         ours = (Preparation, *CALLBACKS)
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]
         self.limits.apply(trainer)
-        self._data = self.epoch_state = None
+        self._data = self.epoch_state = self._fitted_data = None
 
     @property
     def main_phase(self) -> Phase:
@@ -334,12 +338,6 @@ class BagTask(LightningModule):
         if most := self.phase.max_grad_norm:  # only here are fp16 gradients unscaled
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             torch.nn.utils.clip_grad_norm_(weights, most)
-
-    def fit_blend(self) -> None:
-        train, val = self.data.bags("train"), self.data.bags("val")
-        alert = None if self.alert is None else AlertGoal.of(self.alert)
-        features_saw_labels = self.data.encoder_trained_on.among(train) > 0
-        fit_blends(self.model, self.blend_parts, alert, train, val, features_saw_labels)
 
     # Evaluating and predicting.
 
@@ -443,6 +441,7 @@ class BagTask(LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
             "_data": None,
+            "_fitted_data": None,
             "epoch_state": None,
             "epoch_log": EpochLog(),
         }

@@ -8,12 +8,16 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, Timer
 
+from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.blend.blend import Blend
 from lightning_mil.errors import ModelWarning
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.fitting import fit_blends
 from lightning_mil.tasks.averaging import replace_averages
 from lightning_mil.tasks.best_epoch import restore_best
 from lightning_mil.tasks.schedule import is_over
+from lightning_mil.tasks.verdict_part import Knowledge, blend_alone, fit_alone
+from lightning_mil.verdicts.part import VERDICTS
 
 
 class Finishing(Callback):
@@ -36,8 +40,7 @@ class Finishing(Callback):
         progress = task.progress
         progress.last_weights = progress.last_weights or [own.copy_weights() for own in task.model]
         restore_best(task.model, progress)
-        if trainer.is_global_zero:
-            task.fit_blend()
+        _fit_blends(trainer, task)
         if trainer.world_size > 1:
             _broadcast_blends(trainer, task.model)
         task.status = "out of time" if out_of_time else "finished"
@@ -51,6 +54,21 @@ class Finishing(Callback):
     def on_fit_end(self, trainer: Trainer, task: Any) -> None:
         if task.status == "training":  # resumed after its last epoch, so none ran
             self.on_train_end(trainer, task)
+
+
+def _fit_blends(trainer: Trainer, task: Any) -> None:
+    """All ranks embed and set their weights. The first fits the blend."""
+    data, alert = task.data, None if task.alert is None else AlertGoal.of(task.alert)
+    knowledge = Knowledge.of_task(task) if task.blend_parts else None
+    if knowledge and not data.has_labels:
+        learned = fit_alone(knowledge, task.model.only)
+        if trainer.is_global_zero:
+            task.model.only.blend = blend_alone(learned, task.model.only, alert)
+    elif trainer.is_global_zero:
+        train, val = data.bags("train"), data.bags("val")
+        features_saw_labels = data.encoder_trained_on.among(train) > 0
+        given = {VERDICTS: knowledge.cross_fitted(task.model.only, train)} if knowledge else {}
+        fit_blends(task.model, task.blend_parts, alert, train, val, features_saw_labels, given)
 
 
 def _broadcast_blends(trainer: Trainer, model: BagModel) -> None:

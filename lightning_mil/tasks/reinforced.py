@@ -49,6 +49,8 @@ class ReinforcedMIL(BagTask):
         {REINFORCE_OPTIONS}
         {CLASSIFIER_OPTIONS}
         alert: Also learn to alert early on a stream. A dict of the ``--alert`` options.
+        description: A sentence that says which texts are sought. With it, or with verdicts on
+            single texts, the bags need no labels.
     """
 
     default_blend: ClassVar[tuple[BlendPart, ...]] = (
@@ -58,6 +60,7 @@ class ReinforcedMIL(BagTask):
         "calibration",
     )
     takes_several_targets = takes_verdicts = True
+    needs_bag_labels = False
     batch_spec = BatchSpec(min_batches=24)  # a small corpus still gets enough steps
 
     def __init__(
@@ -81,6 +84,7 @@ class ReinforcedMIL(BagTask):
         policy: Policy | None = None,
         reward: Reward | None = None,
         average_probabilities: bool = False,
+        description: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
@@ -89,6 +93,7 @@ class ReinforcedMIL(BagTask):
         if n_samples < 2:
             raise InputError("n_samples must be at least 2: the others are each one's baseline.")
         AlertGoal.of(alert or {})
+        self.description = description
         self.automatic_optimization, self.alert = False, alert
         self.warmup_epochs, self.members = warmup_epochs, members or DEFAULT_MEMBERS
 
@@ -113,7 +118,10 @@ class ReinforcedMIL(BagTask):
     def configure_optimizers(self) -> Any:
         return optimizers_for(self, self.networks)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+        if not self.data.has_labels:  # no bag gives a reward. The verdicts are fitted as it ends
+            self.trainer.should_stop = True
+            return None
         if batch_idx == 0 or self.epoch_state is None:  # a fit may resume within an epoch
             policy_epochs = self.phase_epoch - self.warmup_epochs
             self.epoch_state = Reinforce(self, self.networks, batch.source, policy_epochs)

@@ -1,0 +1,1 @@
+"""Learning from a description and from verdicts on single texts, and choosing texts to judge."""

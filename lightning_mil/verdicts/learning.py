@@ -1,0 +1,133 @@
+"""All that is learned from a pool's verdicts: calibrated scores, and thresholds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from lightning_mil.blend.stacking import shift_for_macro_f1
+from lightning_mil.verdicts.part import Spread, VerdictPart
+from lightning_mil.verdicts.pool import Pool
+from lightning_mil.verdicts.scorer import (
+    WRONG_VERDICTS,
+    Scorer,
+    Space,
+    fit_scorers,
+    noisy_or,
+    verdict_loss,
+)
+
+FOLDS = 5
+LATEST_SHARE = 0.25  # of the verdicts, whose effect shows whether more would help
+# Priors of the calibration. A regularised scorer is too unsure, so the slope is over 1.
+LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    """``scorers`` has that of all verdicts, that without the latest, and one for each fold."""
+
+    pool: Pool
+    scorers: Scorer
+    folds: np.ndarray  # of the texts
+
+    @classmethod
+    def fit(
+        cls,
+        pool: Pool,
+        space: Space,
+        folds: np.ndarray | None = None,
+        is_harmless: np.ndarray | None = None,
+    ) -> "Learned":
+        """``folds`` and ``is_harmless`` are of the bags."""
+        folds = _even_folds(pool) if folds is None else folds[pool.owners]
+        learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)
+        learns_from[_latest(pool), 1] = False
+        is_harmless = None if is_harmless is None else is_harmless[pool.owners]
+        raw = cls(pool, fit_scorers(pool, space, learns_from, is_harmless), folds)
+        return replace(raw, scorers=raw.scorers.rescaled(*raw._calibration()))
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.scorers.some(slice(1))
+
+    @property
+    def of_folds(self) -> Scorer:
+        return self.scorers.some(slice(2, None))
+
+    @cached_property
+    def passage_logits(self) -> np.ndarray:
+        """``(passages, scorers)``, of ``pool.texts``."""
+        return self.scorers.logits(self.pool.texts)
+
+    @cached_property
+    def text_logits(self) -> np.ndarray:
+        """A judged text's is that of the scorer which left it out."""
+        pool, each = self.pool, noisy_or(self.pool.texts, self.passage_logits)
+        return np.asarray(
+            each[np.arange(len(pool)), np.where(pool.verdicts < 0, 0, 2 + self.folds)]
+        )
+
+    @cached_property
+    def text_threshold(self) -> float:
+        """The logit from which a text is flagged, for the best F1 that the scores expect."""
+        logits = np.sort(self.text_logits)[::-1]
+        hits = expit(logits).cumsum()
+        return float(logits[np.argmax(hits / (hits[-1] + np.arange(1, len(logits) + 1)))])
+
+    @cached_property
+    def spread(self) -> Spread:
+        return Spread.fit(self.pool.bags, self.passage_logits[:, 0])
+
+    @cached_property
+    def bag_logits(self) -> np.ndarray:
+        """``(bags, scorers)``."""
+        return self.spread.bag_logits(self.pool.bags, self.passage_logits)
+
+    @cached_property
+    def decision_shift(self) -> float:
+        """Added to a bag's logit to flag it, for the best macro-F1 that the scores expect."""
+        return float(np.diff(shift_for_macro_f1(self.bag_logits[:, :1] * [0, 1]))[0])
+
+    def part(self, direction: np.ndarray, stands_alone: bool) -> VerdictPart:
+        return VerdictPart(self.scorer, self.spread, direction, len(self.pool.judged), stands_alone)
+
+    def _calibration(self) -> tuple[float, float]:
+        """Platt's slope and shift, from verdicts that each scorer left out.
+
+        A text is chosen by its score and not by its verdict, so the verdicts need no weights here.
+        """
+        pool, judged = self.pool, self.pool.judged
+        if not len(judged):
+            return 1.0, 0.0
+        texts, is_yes = pool.texts.subset(judged).in_passages, pool.verdicts[judged] == 1
+        own = self.folds[judged][texts.owners, None]
+        logits = np.take_along_axis(self.of_folds.logits(texts), own, 1)
+
+        def unpacked(standard: np.ndarray) -> tuple[float, float]:
+            slope = np.exp(LOG_SLOPE_MEAN + LOG_SLOPE_DEVIATION * standard[0])
+            return float(slope), float(SHIFT_DEVIATION * standard[1])
+
+        def cost(standard: np.ndarray) -> float:
+            (slope, shift), ones = unpacked(standard), np.ones((len(judged), 1))
+            wrong = expit(logit(2 * WRONG_VERDICTS) + standard[2]) / 2
+            loss = verdict_loss(texts, slope * logits + shift, is_yes, ones, wrong)[0]
+            return float(loss + standard @ standard / 2)
+
+        return unpacked(minimize(cost, np.zeros(3), method="L-BFGS-B").x)
+
+
+def _even_folds(pool: Pool) -> np.ndarray:
+    """By person, unless few were judged. A text that is not judged may be in any."""
+    judged = pool.judged
+    units = pool.people if len(set(pool.people[judged])) >= 2 * FOLDS else pool.originals
+    return np.asarray(np.unique(units[judged]).searchsorted(units) % FOLDS)
+
+
+def _latest(pool: Pool) -> np.ndarray:
+    """Where their order is not known, any of them."""
+    judged = pool.judged
+    order = np.lexsort((pool.texts.bag_keys[judged], pool.rounds[judged]))[::-1]
+    return judged[order[: round(LATEST_SHARE * len(judged))]]

@@ -1,0 +1,85 @@
+"""From the scores of single texts to those of bags."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, logit
+
+from lightning_mil.bags import BagSet
+from lightning_mil.verdicts.scorer import Scorer, noisy_or
+
+VERDICTS = "verdicts"  # its name among the parts of a blend
+HIGHEST_RATE = 0.99
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How the sought passages are spread over bags.
+
+    A share ``prone`` of the bags has them, at one ``rate``, and the other bags have none. With a
+    share of 1, a bag's probability is the plain noisy-or of its passages'.
+    """
+
+    prone: float
+    rate: float
+
+    @classmethod
+    def fit(cls, bags: BagSet, logits: np.ndarray) -> "Spread":
+        """By maximum likelihood, from calibrated scores of passages. It needs no label."""
+        share = float(np.clip(expit(logits).mean(), 1e-6, HIGHEST_RATE - 0.01))
+        bags = bags.in_passages
+
+        def of(prone: float) -> Spread:
+            return cls(float(prone), share / float(prone))
+
+        def cost(prone: float) -> float:
+            own = of(prone)
+            ratios = bags.sums(np.logaddexp(0, logits + own.shift) + np.log1p(-own.rate))
+            return float(-np.logaddexp(np.log1p(-prone), np.log(prone) + ratios).sum())
+
+        return of(minimize_scalar(cost, bounds=(share / HIGHEST_RATE, 0.999), method="bounded").x)
+
+    @property
+    def shift(self) -> float:
+        """What a passage's log-odds gain if its bag is known to be prone."""
+        return float(logit(self.rate) - logit(self.prone * self.rate))
+
+    def bag_logits(self, bags: BagSet, logits: np.ndarray) -> np.ndarray:
+        """The log-odds that each bag holds a sought passage. ``logits`` has a column a scorer."""
+        sizes = bags.in_passages.sizes[:, None]
+        against = np.logaddexp(0, -logit(self.prone) - sizes * np.log1p(-self.rate))
+        return np.asarray(noisy_or(bags, logits + self.shift) - against)
+
+
+@dataclass(frozen=True, eq=False)
+class VerdictPart:
+    """A ``Part`` whose output is the log-odds that a bag holds a text of the sought kind."""
+
+    reads_selection: ClassVar[bool] = False
+    prior_count: ClassVar[float] = 6.0  # its weight in the mix's Dirichlet prior
+    scorer: Scorer
+    spread: Spread
+    direction: np.ndarray  # (outputs,): 1 for the class whose bags hold such texts, and else 0
+    n_verdicts: int
+    stands_alone: bool  # whether the model has learned from no label of a bag
+
+    def outputs(self, bags: BagSet) -> np.ndarray:
+        """Those of several scorers lie side by side."""
+        return np.kron(self.spread.bag_logits(bags, self.scorer.logits(bags)), self.direction)
+
+    def shares(self, bags: BagSet) -> np.ndarray:
+        return np.kron(
+            np.logaddexp(0, self.scorer.logits(bags) + self.spread.shift), self.direction
+        )
+
+    def arrays(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("direction", "n_verdicts", "stands_alone")}
+        return vars(self.scorer) | vars(self.spread) | own
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> "VerdictPart":
+        own: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
+        scorer = Scorer(*map(own.pop, ("weights", "bias", "unit_length")))
+        return cls(scorer, Spread(own.pop("prone"), own.pop("rate")), **own)

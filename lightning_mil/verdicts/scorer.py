@@ -1,0 +1,144 @@
+"""A logistic regression of single texts, from a description and from verdicts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from lightning_mil.bags import BagSet
+from lightning_mil.verdicts.pool import Pool
+
+INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
+# Priors, in logits for each standard deviation of the pool's texts.
+FEATURES_DEVIATION = 3.0
+DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 1.0, 0.5
+USUAL_LOGIT, BIAS_DEVIATION = -3.0, 3.0
+WRONG_VERDICTS = 0.03  # the share that is expected, so that no single one can bend the model
+UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.03  # random unread texts count a little, as harmless
+KNOWN_HARMLESS_WEIGHT = 0.3
+
+
+def features_of(bags: BagSet, instances: np.ndarray | slice, unit_length: bool) -> np.ndarray:
+    """The length of a transformer's embedding mostly tells how short the text is."""
+    features = bags.in_passages.instance_features(instances)
+    return (F.normalize(features) if unit_length else features).numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """Each passage's log-odds of being of the kind that is sought."""
+
+    weights: np.ndarray  # (features, scorers): there may be several, side by side
+    bias: np.ndarray  # (scorers,)
+    unit_length: bool
+
+    def logits(self, bags: BagSet) -> np.ndarray:
+        """``(passages, scorers)``."""
+        bags = bags.in_passages
+        weights, logits = (
+            self.weights.astype(np.float32),
+            np.empty((len(bags.rows), len(self.bias))),
+        )
+        for start in range(0, len(bags.rows), INSTANCES_AT_ONCE):
+            chunk = slice(start, start + INSTANCES_AT_ONCE)
+            logits[chunk] = features_of(bags, chunk, self.unit_length) @ weights
+        return np.asarray(logits + self.bias)
+
+    def some(self, places: slice) -> "Scorer":
+        return Scorer(self.weights[:, places], self.bias[places], self.unit_length)
+
+    def rescaled(self, slope: float, shift: float) -> "Scorer":
+        return Scorer(slope * self.weights, slope * self.bias + shift, self.unit_length)
+
+
+def noisy_or(bags: BagSet, logits: np.ndarray) -> np.ndarray:
+    """The log-odds that any passage of each bag is of the sought kind."""
+    total = bags.in_passages.sums(np.logaddexp(0, logits.clip(min=-50)))
+    return np.asarray(total + np.log(-np.expm1(-total)))
+
+
+class Space(NamedTuple):
+    """Standardised features, as measured on a pool. It knows no verdict."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    unit_length: bool
+    description: np.ndarray  # weights that give the standardised likeness to it, or zeros
+
+    @classmethod
+    def of(cls, bags: BagSet, unit_length: bool, description: np.ndarray | None) -> "Space":
+        spaced = slice(None, None, -(-len(bags.in_passages.rows) // INSTANCES_TO_MEASURE))
+        sample = features_of(bags, spaced, unit_length)
+        mean, deviation = sample.mean(0), sample.std(0)
+        scale, weights = np.where(deviation > 1e-6, deviation, 1), np.zeros_like(mean)
+        if description is not None:
+            direction = description.astype(np.float32) / np.linalg.norm(description.astype(float))
+            direction = (direction - mean).astype(np.float32)
+            weights = direction * scale / max((sample @ direction).std(), 1e-6)
+        return cls(mean, scale, unit_length, weights)
+
+    def standardised(self, bags: BagSet) -> np.ndarray:
+        features = features_of(bags, slice(None), self.unit_length)
+        return np.asarray((features - self.mean) / self.scale)
+
+
+def verdict_loss(
+    texts: BagSet, logits: np.ndarray, is_yes: np.ndarray, weights: np.ndarray, wrong: float
+) -> tuple[float, np.ndarray]:
+    """Minus the log-likelihood of verdicts on texts, and its gradient by their passages' logits.
+
+    A text is of the sought kind if any of its passages is. A verdict is wrong by chance ``wrong``.
+    """
+    none = np.exp(-texts.sums(np.logaddexp(0, logits)))
+    signs = np.where(is_yes, -1, 1)[:, None] * (1 - 2 * wrong)
+    likelihood = 0.5 + signs * (none - 0.5)
+    gradient = (weights * signs * none / likelihood)[texts.owners] * expit(logits)
+    return float(-(weights * np.log(likelihood)).sum()), gradient
+
+
+def fit_scorers(
+    pool: Pool, space: Space, learns_from: np.ndarray, is_harmless: np.ndarray | None = None
+) -> Scorer:
+    """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each.
+
+    ``is_harmless`` marks the texts whose bag's label clears them.
+    """
+    unread, trust = np.flatnonzero(~pool.with_copies(judged := pool.judged)), UNREAD_WEIGHT
+    if is_harmless is not None and is_harmless[unread].any():
+        unread, trust = unread[is_harmless[unread]], KNOWN_HARMLESS_WEIGHT
+    # By their hashes, so that the choice depends on no seed and on no order of the rows.
+    unread = unread[np.argsort(pool.texts.bag_keys[unread], kind="stable")[:UNREAD_TEXTS]]
+    used = np.append(judged, unread if len(judged) else judged)
+    weights = np.where(np.arange(len(used)) < len(judged), 1.0, trust)[:, None]
+    weights = weights * learns_from[used]
+    texts, is_yes = pool.texts.subset(used).in_passages, pool.verdicts[used] == 1
+    width, n_scorers = len(space.mean), learns_from.shape[1]
+    deviation = FEATURES_DEVIATION / np.sqrt(width)
+
+    def unpacked(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values are in units of their priors."""
+        own = standard.reshape(width + 2, n_scorers)
+        of_description = DESCRIPTION_MEAN + DESCRIPTION_DEVIATION * own[-2]
+        slopes = deviation * own[:-2] + space.description[:, None] * of_description
+        return slopes, USUAL_LOGIT + BIAS_DEVIATION * own[-1]
+
+    def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
+        slopes, bias = unpacked(standard)
+        logits = inputs @ slopes.astype(np.float32) + bias
+        loss, by_logit = verdict_loss(texts, logits, is_yes, weights, WRONG_VERDICTS)
+        by_slope = (by_logit.T.astype(np.float32) @ inputs).T
+        by_description = DESCRIPTION_DEVIATION * space.description @ by_slope
+        parts = [deviation * by_slope, by_description, BIAS_DEVIATION * by_logit.sum(0)]
+        return loss + standard @ standard / 2, np.vstack(parts).ravel() + standard
+
+    best = np.zeros((width + 2) * n_scorers)
+    if len(used):
+        inputs = space.standardised(texts)
+        limits = {"maxiter": 100, "ftol": 1e-6}
+        best = minimize(cost, best, jac=True, method="L-BFGS-B", options=limits).x
+    slopes, bias = unpacked(best)
+    slopes = slopes / space.scale[:, None]
+    return Scorer(slopes, bias - space.mean @ slopes, space.unit_length)
