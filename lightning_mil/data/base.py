@@ -21,6 +21,7 @@ from lightning_mil.data.embedding import FeatureOptions, cache_folder, for_langu
 from lightning_mil.data.groups import UNUSED, Overlap, with_groups_linked
 from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
 from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.verdicts import Unlabelled, lacks_labels
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
@@ -46,6 +47,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
     "folds": ("grouped", "split"),
     "fold": ("split",),
     "held_out": ("split",),
+    "may_lack_labels": ("split",),
     "given_embedding": ("embedding",),
 } | dict.fromkeys(
     ("embedding", "training_seed", "trains_on_verdicts", "needs_labels", "optional_columns"), ()
@@ -97,6 +99,7 @@ class BagDataModule(LightningDataModule):
     # Options that only ``with_options`` sets.
     held_out: tuple[str, ...] = ("val", "test")  # bags of any other split join the last of these
     needs_labels = trains_on_verdicts = True
+    may_lack_labels = False  # for a model that can learn from a description or verdicts alone
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
     trained_types: ColumnTypes | None = None  # those of the model that is to read this data
 
@@ -205,6 +208,10 @@ class BagDataModule(LightningDataModule):
         return [file for path in paths for file in files_of(path) or [Path(path).expanduser()]]
 
     @property
+    def has_verdicts(self) -> bool:
+        return "verdict" in self.corpus.instances
+
+    @property
     def outcomes(self) -> list[Outcome]:
         return outcomes_of(as_list(self.label) or ["label"], self.target, self.bins, self.classes)
 
@@ -252,6 +259,9 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def split(self) -> SplitCorpus:
         """Check the labels and split the bags. This embeds nothing."""
+        if self.may_lack_labels and lacks_labels(self.corpus, self.outcomes):
+            name = self.outcomes[0].name
+            return Unlabelled.all_of(self.corpus, name, self.min_texts, self.min_words)
         for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
             if self.trained_types is None:  # a later table may lack a class
                 outcome.require_listed(labels)

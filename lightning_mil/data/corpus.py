@@ -104,7 +104,7 @@ class Corpus:
         """A hash of each column that was read and that ``fingerprint`` leaves out, by its role."""
         columns = {
             **dict(self.bags.filter(["subgroup", "context"]).items()),
-            **dict(self.instances.filter(["witness", "time", "id"]).items()),
+            **dict(self.instances.filter(["witness", "time", "id", "chance", "round"]).items()),
         }
         contents = {role: cells.to_json().encode() for role, cells in columns.items()}
         if self.features is not None and self.texts is not None:

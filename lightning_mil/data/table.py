@@ -29,9 +29,11 @@ from lightning_mil.data.post_ids import with_post_ids
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.tidying import read_id, tidy, tidy_features
 from lightning_mil.data.timeline import in_time_order, split_by_time
+from lightning_mil.data.verdict_tables import as_sources, with_verdict_tables
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table, fold_name
 from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
+from lightning_mil.io.folders import files_of
 from lightning_mil.io.ids import matching
 from lightning_mil.io.pieces import in_pieces
 from lightning_mil.io.readers import read_table
@@ -74,6 +76,8 @@ class TableDataModule(BagDataModule):
         time_format: The pattern of the times, in the codes of Python's strptime.
         sheet: The sheet of a workbook, if several have your columns.
         id: The column of the rows' own ids, such as a post's. They need differ only within a bag.
+        verdicts: Tables of ``suggest`` or ``review`` whose verdicts are filled in: a file, a glob
+            or a list.
     """
 
     whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
@@ -103,6 +107,7 @@ class TableDataModule(BagDataModule):
         time_format: str | None = None,
         sheet: str | None = None,
         id: str | None = None,
+        verdicts: Any = None,
         **kwargs: Any,
     ) -> None:
         check_options(TableDataModule, locals())
@@ -112,7 +117,7 @@ class TableDataModule(BagDataModule):
         self.path, self.labels_path, self.sentences = path, labels, sentences
         self.header, self.encoding = header, encoding
         self.missing, self.types, self.time_format = missing, types or {}, time_format
-        self.sheet, self.id = sheet, id
+        self.sheet, self.id, self.verdicts = sheet, id, verdicts
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
@@ -175,12 +180,22 @@ class TableDataModule(BagDataModule):
             corpus = with_post_ids(corpus, table, columns.id, self.trained_types is not None)
         if columns.time:
             corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
+        if self.verdicts is not None:
+            corpus = with_verdict_tables(corpus, self.verdicts)
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():
             ids = source.names(columns.bag) if columns.bag else row_ids(source)
             notice_unnamed_groups(corpus, source, ids, [*columns.names, *ignored])
         return corpus
+
+    @property
+    def has_verdicts(self) -> bool:
+        return bool(self.columns.verdict) or self.verdicts is not None
+
+    def sources(self) -> list[Path]:
+        given = (each for each in as_sources(self.verdicts) if isinstance(each, str | Path))
+        return [*super().sources(), *(file for each in given for file in files_of(each))]
 
     def ignores(self, column: str) -> bool:
         return self._declared.kind_of(column) == "ignore"
@@ -296,6 +311,8 @@ class TableDataModule(BagDataModule):
         optional = set(self.optional_columns)
         if not self.needs_labels and self.labels_path is None:
             optional |= {*BAG_ROLES, "verdict"}
+        if self.may_lack_labels and self.label == "label" and self.labels_path is None:
+            optional.add("label")
         absent = [
             role
             for role in optional.intersection([*BAG_ROLES, "time", "id", "verdict"])

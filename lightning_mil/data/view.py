@@ -13,7 +13,7 @@ from lightning_mil.data.embedding import FeatureOptions, embed, in_models_order,
 from lightning_mil.data.groups import Overlap
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.data.verdicts import verdicts_of
+from lightning_mil.data.verdicts import Unlabelled, verdicts_of
 from lightning_mil.errors import InputError
 from lightning_mil.schema import BatchSpec, Schema
 from lightning_mil.text.convnet import ConvNetEncoder
@@ -79,6 +79,10 @@ class DataView:
         return self.source.split
 
     @property
+    def has_labels(self) -> bool:
+        return not isinstance(self.split, Unlabelled)
+
+    @property
     def training_seed(self) -> int:
         return self.source.seed if (seed := self.source.training_seed) is None else seed
 
@@ -130,7 +134,7 @@ class DataView:
         if self.trained and not self.trained.targets.is_like(split.targets):
             truth = self.trained.targets.encode(self.source.labels_of(split.corpus))
             bags = replace(bags, targets=truth)
-        return self._with_features(split.corpus, bags)
+        return self.with_features(split.corpus, bags)
 
     def bags(self, split: str) -> BagSet:
         return self.all_bags.subset(self.split.members(split))
@@ -152,9 +156,9 @@ class DataView:
         is_own = self.trained_corpus in (None, corpus.fingerprint)
         if is_own and any(map(any, corpus.labels.values())):
             corpus = self.split.corpus_of("test")
-        return EvaluationLoader(self._with_features(corpus, corpus.as_bags()), self.placement.ranks)
+        return EvaluationLoader(self.with_features(corpus, corpus.as_bags()), self.placement.ranks)
 
-    def _with_features(self, corpus: Corpus, bags: BagSet) -> BagSet:
+    def with_features(self, corpus: Corpus, bags: BagSet) -> BagSet:
         placement = self.placement
         if not self.has_features:
             return bags

@@ -24,7 +24,7 @@ from lightning_mil.recipes.yamls import config_argument, expand_configs
 from lightning_mil.storable import class_path
 
 RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", "trainer")
-PATH_KEYS = ("path", "labels", "ages", "encoder", "cache_dir")
+PATH_KEYS = ("path", "labels", "verdicts", "ages", "encoder", "cache_dir")
 ALERT_OPTIONS: tuple[tuple[str, Any, str], ...] = (
     ("label", str | bool | int, "The class to alert on early."),
     (

@@ -35,6 +35,8 @@ def data_identity(data: BagDataModule) -> Identity:
     columns = data.table_settings() | {"targets": [*map(asdict, split.targets)]}
     identity = {"seed": data.seed, "data": split.fingerprint, "data.columns": columns}
     hashes = {f"data.{role}": digest for role, digest in split.corpus.further_hashes.items()}
+    if "verdict" in data.corpus.instances and len(data.corpus) > len(split.corpus):
+        hashes["data.verdicts"] = data.corpus.fingerprint  # bags without a label may have some
     return dict(json.loads(json.dumps(identity | hashes, default=plain)))
 
 

@@ -9,6 +9,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
 from lightning_mil.options import refuse_ignored
+from lightning_mil.tasks.verdict_checks import check_knowledge
 
 
 def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
@@ -18,9 +19,11 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     refuse_ignored(section, type(task), task.options, ignored_options(task, data))
     if data.trains_on_verdicts and "verdict" in split.corpus.instances and not task.takes_verdicts:
         raise InputError(
-            f"--data.instance_label has no effect: {name} does not learn from verdicts. Leave it "
-            "out, or use the default model."
+            f"--data.{'instance_label' if 'chance' not in split.corpus.instances else 'verdicts'} "
+            f"has no effect: {name} does not learn from verdicts. Leave it out, or use the default "
+            "model."
         )
+    check_knowledge(task, data)
     is_chosen = task.blend_parts != list(task.default_blend)
     if is_chosen and split.corpus.texts is None and {"words", "characters"} & {*task.blend_parts}:
         raise InputError("The blend's words and characters need texts. Name them with --data.text.")

@@ -111,7 +111,9 @@ class FineTunedMIL(BagTask):
             "members": self.members,
             "blend": [],
         }
-        shared: dict[str, Any] = {name: options[name] for name in parameters_of(ReinforcedMIL)}
+        shared: dict[str, Any] = {
+            k: v for k, v in options.items() if k in parameters_of(ReinforcedMIL)
+        }
         return ReinforcedMIL(**shared | own)
 
     @property

@@ -5,6 +5,7 @@ import numpy as np
 from lightning_mil.bags import BagSet
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.groups import has_ids
+from lightning_mil.data.verdicts import hashes_of_judged
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
 from lightning_mil.schema import Provenance
@@ -20,7 +21,10 @@ def after_training_on(data: DataView, before: Provenance) -> Provenance:
             "These weights were trained on labels of bags that this split tests. Use their "
             "own seed and fold, or a new model."
         )
-    return Provenance(split, inherited | data.split.training_hashes(), inherited)
+    learned = data.split.training_hashes()
+    if data.source.trains_on_verdicts and "verdict" in data.source.corpus.instances:
+        learned |= hashes_of_judged(data.source.corpus, data.split)
+    return Provenance(split, inherited | learned, inherited)
 
 
 def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
