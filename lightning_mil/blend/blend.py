@@ -14,6 +14,7 @@ from lightning_mil.blend.linear import VIEWS, LinearPart
 from lightning_mil.blend.mix import Mix, lengths_of
 from lightning_mil.blend.part import Part, input_of
 from lightning_mil.text.words import Words
+from lightning_mil.verdicts.part import VERDICTS, VerdictPart
 
 FROZEN = "frozen"  # the name of a fine-tuned model's first network, as a part
 
@@ -59,6 +60,12 @@ class Blend:
         return [], np.zeros((0, 1))
 
     @property
+    def without_labels(self) -> VerdictPart | None:
+        """Its only part, if it has learned from no label of a bag."""
+        part = self.parts.get(VERDICTS)
+        return part if isinstance(part, VerdictPart) and part.stands_alone else None
+
+    @property
     def decision_shift(self) -> np.ndarray | float:
         """What is added to the logits to choose a class, and not to give its probability."""
         return self.mix.decision_shift if self.mix else 0.0
@@ -100,6 +107,7 @@ class Blend:
             groups.setdefault(group, {})[name] = array
         parts: dict[str, Part] = {FROZEN: frozen} if frozen and FROZEN in groups else {}
         parts |= {name: LinearPart.of(name, groups[name]) for name in VIEWS if name in groups}
+        parts |= {VERDICTS: VerdictPart.of(groups[VERDICTS])} if VERDICTS in groups else {}
         reads_texts = bool(groups.get("mix", {}).pop("reads_texts", False))
         return cls(
             Mix(**groups["mix"]) if "mix" in groups else None,

@@ -52,12 +52,14 @@ def fit_blend(
     networks: Networks,
     reads_texts: bool,
     alert: AlertGoal | None = None,
+    given: Mapping[str, CrossFitted] | None = None,
 ) -> Blend:
     """With members, on all training bags. Otherwise validation must say what the network adds."""
     out_of_fold, alarm = networks.out_of_fold, None
     ridges = {name: fit_part(own, train, target) for name, own in inputs.items()}
     if "reader" in wanted and out_of_fold:
         ridges["reader"] = fit_on_selection(train.bags, target, out_of_fold.selected)
+    ridges |= given or {}  # parts that have learned from something else than these labels
     mixing = _Mixing(target, train.bags, val, ridges, reads_texts, "calibration" in wanted)
     if not wanted:
         mixed = Mixed(Blend(), val, networks.draws(val)[0])
@@ -190,7 +192,7 @@ class _Mixing:
 
     @property
     def _prior_counts(self) -> list[float]:
-        return [ridge.part.view.prior_count for ridge in self.ridges.values()]
+        return [ridge.part.prior_count for ridge in self.ridges.values()]
 
     def _beside(self, network: np.ndarray, parts: Mapping[str, Part], bags: BagSet) -> np.ndarray:
         """The frozen network, which alone reads a selection here, makes that selection itself."""

@@ -18,6 +18,7 @@ from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.tfidf import GramFactor
 from lightning_mil.text.words import Words
+from lightning_mil.verdicts.part import VerdictPart
 
 FOLDS = 5
 FEW_GROUPS, FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a fifth
@@ -148,6 +149,10 @@ class LinearPart:
     def reads_selection(self) -> bool:
         return self.view.reads_selection
 
+    @property
+    def prior_count(self) -> float:
+        return self.view.prior_count
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()
 
@@ -160,9 +165,9 @@ class LinearPart:
 class CrossFitted(NamedTuple):
     """A part, and what lets it read a training bag as if it had not learned from it."""
 
-    part: LinearPart
+    part: LinearPart | VerdictPart
     held_out: np.ndarray  # (training bags, outputs)
-    by_fold: LinearPart  # the outputs of each fold's model, side by side
+    by_fold: LinearPart | VerdictPart  # the outputs of each fold's model, side by side
     folds: np.ndarray
     select: OfTrainingBags | None = None  # if it reads a selection
 

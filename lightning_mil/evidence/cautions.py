@@ -10,6 +10,7 @@ from lightning_mil.blend.linear import MeanFeatures
 from lightning_mil.errors import ModelWarning
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.nn.scaling import Scaler
+from lightning_mil.verdicts.summary import UNCHECKED
 
 UNLIKE = 0.05  # the mean squared shift of a standardised feature. Other corpora give 0.15 or more
 FEWEST_GROUPS, MOST_BAGS, MOST_TEXTS = 5, 500, 50
@@ -52,6 +53,8 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
             f"The model also reads the covariates {lacking}. They are not given, so "
             "these bags are predicted from their language alone."
         )
+    if (part := model.first.blend.without_labels) and not part.n_verdicts:
+        messages.append(UNCHECKED)
     for message in messages:
         warnings.warn(message, ModelWarning, stacklevel=3)
     return messages

@@ -1,12 +1,12 @@
 """Giving each target's trained network its blend."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import BlendPart, Networks, fit_blend
-from lightning_mil.blend.linear import inputs_for
+from lightning_mil.blend.linear import CrossFitted, inputs_for
 from lightning_mil.errors import InputError
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.network import Network
@@ -31,6 +31,7 @@ def fit_blends(
     train: BagSet,
     val: BagSet,
     features_saw_labels: bool,
+    given: Mapping[str, CrossFitted],
 ) -> None:
     if wanted:
         log.info("Fitting the blend: %s", ", ".join(wanted))
@@ -55,7 +56,7 @@ def fit_blends(
             if alert and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
             own.blend = fit_blend(
-                wanted, inputs, own.target, trained, validated, networks, reads_texts, alert
+                wanted, inputs, own.target, trained, validated, networks, reads_texts, alert, given
             )
 
 

@@ -36,6 +36,7 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
     }
     sections = {
         "Model": about,
+        **({"Without labels": _of_verdicts(record["verdicts"])} if "verdicts" in record else {}),
         "Data": record.get("notes", {}),
         "Bags in each split": record.get("splits", {}),
         "Scores": {name: f"{value:.3f}" for name, value in record.get("metrics", {}).items()},
@@ -48,6 +49,10 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
             lines.append("<tr><td>{}</td><td>{}</td></tr>".format(*cells))
         lines += ["</table>", ""]
     return "\n".join([*lines, LIMITS])
+
+
+def _of_verdicts(about: dict[str, Any]) -> dict[str, Any]:
+    return {"Sought": about["description"] or "", "Remarks": " ".join(about["remarks"])}
 
 
 def _shift(model: TargetModel) -> str:

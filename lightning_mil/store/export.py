@@ -18,12 +18,14 @@ from lightning_mil.io.files import replacing, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.store.verdict_graph import VerdictGraph
 from lightning_mil.text import characters, passages, spelling
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.onnx_graph import ANY_SIZE, LARGEST_GRAPH, traced
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.tfidf import Vocabulary
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
+from lightning_mil.verdicts.part import VERDICTS
 
 FORMAT_VERSION = 2
 
@@ -37,7 +39,8 @@ def export_model(
         encoder.make(np.arange(len(encoder.table)))
     assert encoder is not None
     parts: Any = model.first.blend.parts
-    terms = {name: p.view.terms for name, p in parts.items() if isinstance(p.view, Vocabulary)}
+    views = {name: part.view for name, part in parts.items() if name != VERDICTS}
+    terms = {name: view.terms for name, view in views.items() if isinstance(view, Vocabulary)}
     if "characters" in terms:
         terms["characters"] = terms["characters"].view(np.uint64).tolist()
     encoders = {"encoder": encoder} | ({"transformer": transformer} if model.first.skims else {})
@@ -217,7 +220,7 @@ class _BagGraph(nn.Module):
             real = best.values > -torch.inf
             places, means = best.indices * real, [features.mean(0)]
             means += [real.float() @ F.normalize(own[places]) / real.sum() for own in read]
-            outputs.append(head(standard[places], real, means, n_characters, counts))
+            outputs.append(head(features, standard[places], real, means, n_characters, counts))
             selected.append(places)
         return *outputs, torch.cat(selected)
 
@@ -229,11 +232,14 @@ class _Head(nn.Module):
         super().__init__()
         self.network: Any = model.network
         self.has_classes, self.mix = bool(model.target.labels), model.blend.mix
-        self.ridges = [*map(_Ridge, model.blend.parts.values())]
+        parts: Any = dict(model.blend.parts)
+        self.of_verdicts = [VerdictGraph(parts.pop(VERDICTS))] if VERDICTS in parts else []
+        self.ridges = [*map(_Ridge, parts.values())]
         self.constants = {k: _constant(v) for k, v in vars(self.mix).items()} if self.mix else {}
 
     def forward(
         self,
+        features: Tensor,
         selected: Tensor,
         real: Tensor,
         means: list[Tensor],
@@ -246,6 +252,7 @@ class _Head(nn.Module):
         outputs: Tensor = self.network.objective.to_target_units(read)[0]
         if self.mix:
             each = torch.cat([outputs, *(ridge(means, remaining) for ridge in self.ridges)])
+            each = torch.cat([each, *(part(features) for part in self.of_verdicts)])
             confidence = (n_characters / own["usual_length"]).clamp(max=1) ** own[
                 "shrinkage_exponent"
             ]
