@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 
 if TYPE_CHECKING:
-    from lightning_mil.api import Predictor, analyze, fit, load
+    from lightning_mil.api import Predictor, analyze, fit, load, suggest
     from lightning_mil.estimator import MILClassifier
 
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "analyze",
     "fit",
     "load",
+    "suggest",
 ]
 
 

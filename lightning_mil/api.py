@@ -28,6 +28,7 @@ from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.monitor import review_queue, settings_of_streams
+from lightning_mil.runs.suggest import suggest as suggest_texts
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.text.encoder import Encoder
@@ -72,6 +73,11 @@ def analyze(
     recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
     study = run_study(lambda: recipe, folds, Path(out).expanduser(), hide_text=hide_text)
     return {**study.tables, "table": study.headline} if study else {}
+
+
+def suggest(data: BagDataModule, description: str | None = None, n: int = 20) -> pd.DataFrame:
+    """The table that the ``suggest`` command writes: the texts that are most worth a verdict."""
+    return suggest_texts(data, description, n)[0]
 
 
 def load(run: str | os.PathLike[str], allow: Iterable[type] = ()) -> "Predictor":

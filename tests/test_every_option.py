@@ -1,6 +1,7 @@
 """Each public option, set alone, changes the result or is refused."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_mil import InputError, data, nn, tasks
@@ -26,6 +27,7 @@ OF_MODELS = {
     **{"update_policy": True, "instance_weight": 0.1, "alpha": 1e-3, "similarity": False},
     **{"vocabulary_size": 20, "word_size": 3, "n_maps": 3, "word_window": 2, "k": 1},
     **{"sentence_window": 2, "decay": 0.1, "rescale_words": False, "selection": "random"},
+    "description": "purr",
 }
 OF_TABLES = {
     **{"bag": "site_bag", "text": "other", "label": "size", "group": "site_bag", "features": "at"},
@@ -44,6 +46,7 @@ OF_TABLES = {
     **{"covariates": "site", "min_words": 85, "static": True, "precision": "fp32"},
     **{"time_format": "%y/%m/%d", "types": {"label": "number"}, "id": "at"},
     **{"sheet": "Posts", "as_typed": "other"},
+    "verdicts": pd.DataFrame({"id": [2, 3], "verdict": ["yes", "no"]}),
 }
 OF_DATA_SETS = {
     "ToxicDataModule": {"witnesses": 2, "super_bag_size": 20, "bags_seed": 3},

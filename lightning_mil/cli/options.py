@@ -15,6 +15,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
     "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
     "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
+    "n": {"type": int, "default": 20, "help": "How many texts."},
+    "port": {"type": int, "default": 8000, "help": "The port to listen on; 0 for any free one."},
     "shard": {
         "type": str | None,
         "help": "Embed only share I/N. By default, that of a rank under srun.",

@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 
+from lightning_mil.verdicts.summary import Summary
+
 
 def print_scores(metrics: Mapping[str, float]) -> None:
     """Each target's test score, beside its baselines'."""
+    if "verdicts/yes" in metrics:
+        print(*Summary(dict(metrics)).lines(), sep="\n")
     for key in metrics:
         start, found, metric = key.rpartition("/majority_")
         if found and start.startswith("test") and metric in ("macro_f1", "r2"):

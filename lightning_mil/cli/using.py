@@ -51,7 +51,7 @@ OF_TRAINING_DATA = (
         "bins",
         "batch_size",
     ),
-    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label"),
+    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label", "verdicts"),
 )
 CONTEXTS_TO_PRINT = 10
 USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}
@@ -195,8 +195,20 @@ def _open(
     def parse_with(data: dict[str, Any]) -> RecipeParser:
         return parse(command, [config_argument(defaults | data), *arguments])
 
+    has_split = "verdicts" not in folder.record
+    if stored and not has_split and known.path is None:
+        if labelled:
+            raise InputError(
+                f"{run} was trained without labels. Give labelled bags in --data.path."
+            )
+        cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
+        _refuse_training_options(cli, folder, stored, is_new=False)
+        _check_outputs(cli, command, run, stored)
+        recipe = cli.recipe()
+        whole = recipe.data.with_options(may_lack_labels=True).split.corpus
+        return cli, Inputs(folder, recipe, False, whole)
     # Scoring the training file as a new table would score the training bags too.
-    if stored and (known.path is None or command in ("validate", "test")):
+    if stored and has_split and (known.path is None or command in ("validate", "test")):
         corpus = None
         with suppress(*([] if known.path is None else [InputError])):
             cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
@@ -243,7 +255,7 @@ def _refuse_training_options(
     changed = [
         "alert.*" if name == "alert" else f"model.{name}"
         for name, value in asked["init_args"].items()
-        if name not in free and value != options.get(name)
+        if name not in free and _as_parsed(value) != _as_parsed(options.get(name))
     ]
     changed += ["model"] * (asked["class_path"] != trained["class_path"])
     changed += ["convnet"] * (given["convnet"] not in (None, stored.get("convnet")))
@@ -261,6 +273,12 @@ def _refuse_training_options(
     if is_new and not (of_data.get("time") or folder.schema.table.get("time")):
         for flag in sorted({"data.day_first", "data.time_format"} & cli.flags()):
             raise InputError(f"--{flag} has no effect: --data.time names no column of dates.")
+
+
+def _as_parsed(value: Any) -> Any:
+    """The parser turns the label "1" in a stored dict into a number."""
+    has_label = isinstance(value, dict) and "label" in value
+    return value | {"label": str(value["label"]).lower()} if has_label else value
 
 
 def _allowed(names: str | None) -> list[type]:

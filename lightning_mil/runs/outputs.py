@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SECONDS_TO_WAIT = 3  # a requeued job may start before the last one is quite gone
 STUDY_CONFIG = "study.yaml"
+VERDICTS_FILE = "verdicts.csv"
 _REPORT = ("predictions.csv", "groups.csv", "subgroups.csv", "data.json", "report.html")
 _MODEL = ("metrics.json", "model", BASELINES_FILE)
 _RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
@@ -35,6 +36,7 @@ WRITES = {
         "figures",
         STUDY_CONFIG,
     ),
+    "review": (VERDICTS_FILE, "review.json"),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
     "export": (
         *("model.onnx", "encoder.onnx", "transformer.onnx"),
@@ -127,7 +129,7 @@ def parts_of_run(run: Path) -> list[Path]:
     kept = (
         [run]
         if (run / "manifest.json").exists()
-        else [run / name for name in (*_RUN, STUDY_CONFIG)]
+        else [run / name for name in (*_RUN, STUDY_CONFIG, VERDICTS_FILE)]
     )
     return [file for part in kept for file in (part.rglob("*") if part.is_dir() else [part])]
 
