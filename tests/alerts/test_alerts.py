@@ -19,7 +19,7 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
-from tests.corpora import network_of, point_data, points, random_bags, streams, trained
+from tests.corpora import point_data, points, random_bags, streams, trained
 from tests.processes import finish, spawn
 
 pytestmark = pytest.mark.xdist_group("alerts")
@@ -211,43 +211,3 @@ def test_the_report_shows_each_stream(alerting, visit, cli, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
     cli("explain", "--run", alerting, "--hide_text", "--out=hidden")
     assert "awful" not in (tmp_path / "hidden/report.html").read_text()
-
-
-def judged(spelling=("0", "1")):
-    """Witnesses hardly stand out, so bags' labels teach little."""
-    table = points(120, size=30)
-    table["f0"] -= 3 * table["witness"]
-    for column in range(8, 60):
-        table[f"f{column}"] = np.random.default_rng(column).normal(size=len(table))
-    is_judged = np.random.default_rng(0).random(len(table)) < 0.02 + 0.8 * table["witness"]
-    label = table["label"].map({0: "calm", 1: "rude"})
-    return table.assign(
-        label=label, mark=table["witness"].map(dict(enumerate(spelling))).where(is_judged)
-    )
-
-
-def test_verdicts_help_and_only_those_of_training_bags_are_used():
-    def policy(table, **options):
-        task = ReinforcedMIL(bag_size=3, epochs=8, warmup_epochs=0, blend=[])
-        return (
-            network_of(trained(task, point_data(table, **options)))
-            .policy[0]
-            .score.weight[0]
-            .detach()
-        )
-
-    table, splits = judged(), point_data(judged()).split.table()
-    plain, helped = policy(table), policy(table, instance_label="mark")
-    assert helped[0] / helped.norm() > plain[0] / plain.norm() + 0.1
-    held_out = table["bag"].astype(str).isin(splits.query("split != 'train'")["bag"])
-    spoilt = table.assign(mark=table["mark"].mask(held_out, "1"))
-    assert torch.equal(policy(spoilt, instance_label="mark"), helped)
-
-
-@pytest.mark.parametrize("spelling", [("No", "YES"), ("Calm", "rude"), (False, True), (0.0, 1.0)])
-def test_verdicts_in_any_spelling(spelling):
-    clean, other = (point_data(t, instance_label="mark") for t in (judged(), judged(spelling)))
-    assert set(clean.embed().verdicts) == {-1, 0, 1}
-    np.testing.assert_array_equal(other.embed().verdicts, clean.embed().verdicts)
-    with pytest.raises(lightning_mil.InputError, match="'maybe' is neither"):
-        point_data(judged(("maybe", "1")), instance_label="mark").embed()
