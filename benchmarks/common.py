@@ -37,19 +37,19 @@ def congress(data, label):
     ]
 
 
-def _by_gender(people, file, n_people=None, seed=0):
-    """Labels of men and women. With ``n_people``, equally many of both, with one bag each."""
-    people = people[people["gender"].str.lower().isin(["male", "female"])]
-    if n_people:
-        once = people.sample(frac=1, random_state=seed).drop_duplicates("person")
-        people = once.groupby("gender").head(n_people // 2)
-    write_table(file, people)
+def mfq(data):
+    labels = ["--data.label=[Loyalty, Authority, Purity]"]  # the other two have next to no signal
+    return ["--config=mfq-all", f"--data.path={data}/mfq/participants.jsonl.gz", *labels]
+
+
+def _by_gender(people, file):
+    """Labels of men and women."""
+    write_table(file, people[people["gender"].str.lower().isin(["male", "female"])])
     return [f"--data.labels={file}", "--data.label=gender"]
 
 
-def casino(data, work, n_people=None, seed=0):
-    people, file = pd.read_csv(data / "casino/people.csv"), work / f"casino-{n_people}-{seed}.csv"
-    labels = _by_gender(people, file, n_people, seed)
+def casino(data, work):
+    labels = _by_gender(pd.read_csv(data / "casino/people.csv"), work / "casino.csv")
     return [f"--data.path={data}/casino/turns.parquet", *labels, "--data.group=person"]
 
 

@@ -4,26 +4,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import f1_score
-from transformers import AutoModel, AutoTokenizer
 
 from lightning_mil.data.loaders import TrainingLoader
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.tasks.reinforce import Reinforce
-from lightning_mil.text.transformer import DEFAULT_ENCODER
-
-
-@torch.no_grad()
-def embed(texts, device):
-    """Batches of 50, in file order."""
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_ENCODER)
-    model = AutoModel.from_pretrained(DEFAULT_ENCODER, dtype=torch.float32).to(device)
-    features = []
-    for start in range(0, len(texts), 50):
-        options = {"padding": True, "truncation": True, "max_length": 512, "return_tensors": "pt"}
-        tokens = tokenizer(texts[start : start + 50], **options).to(device)
-        mask = tokens["attention_mask"][..., None]
-        features.append((model(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))
-    return torch.cat(features).cpu()
 
 
 def algorithm_1(task, data, epochs):

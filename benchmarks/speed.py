@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import plain_loops
+import pyarrow as pa
 import torch
 from common import options, record, toxic
 
@@ -73,36 +74,28 @@ class Noise(BagDataModule):
 
 
 def embedding(given):
+    """All in fp32, and on the same tokens: each text is cut where sentence-transformers cuts it."""
     from sentence_transformers import SentenceTransformer
 
-    comments = pd.read_parquet(given.data / "toxic/comments.parquet")
-    texts = comments["comment_text"][:2000].tolist()
-    encoder = load_encoder(EncoderChoice(DEFAULT_ENCODER, "mean", 512), DEVICE).to(DEVICE)
-    encoder.embed(texts[:20])
-    ours, (features, _) = timed(lambda: encoder.embed(texts))
-    plain, reference = timed(lambda: plain_loops.embed(texts, DEVICE))
-    theirs = SentenceTransformer(DEFAULT_ENCODER)
-    theirs.max_seq_length = 512
-    figures = {
-        "texts a second": len(texts) / ours,
-        "against the plain loop": plain / ours,
-        "least cosine": torch.cosine_similarity(torch.tensor(features).float(), reference)
-        .min()
-        .item(),
-        "against sentence-transformers": timed(lambda: theirs.encode(texts))[0] / ours,
+    comments = pd.read_parquet(given.data / "toxic/comments.parquet")["comment_text"]
+    texts, theirs = comments[:1000].tolist(), SentenceTransformer(DEFAULT_ENCODER)
+    ways, setup = {"sentence-transformers": theirs.encode}, {}
+    for name, layers in (("default", "several"), ("fast", "lower")):
+        choice = EncoderChoice(DEFAULT_ENCODER, layers=layers)
+        encoder = load_encoder(choice, DEVICE, "fp32").to(DEVICE)
+        setup[name] = timed(lambda own=encoder: own.expect(pa.array(comments)))[0]
+        ways[name] = lambda texts, own=encoder: own.embed(texts)[0]
+    seconds, features = {}, {}
+    for name, embed in ways.items():
+        embed(texts[:50])
+        seconds[name], features[name] = timed(lambda own=embed: own(texts))
+    last = torch.tensor(features["default"][:, -theirs.get_embedding_dimension() :]).float()
+    cosines = torch.cosine_similarity(last, torch.tensor(features["sentence-transformers"]))
+    return {
+        "texts a second": {name: len(texts) / own for name, own in seconds.items()},
+        "seconds to set up": setup,
+        "least cosine of the last layer": cosines.min().item(),
     }
-    if has_fast_bf16(DEVICE):
-        theirs.bfloat16()
-        figures["against it in bf16"] = timed(lambda: theirs.encode(texts))[0] / ours
-
-    config, dtype = encoder.model.config, encoder.model.dtype
-    lengths = np.array([len(ids) for ids in encoder.tokenize(texts)[0]])
-    width = config.hidden_size
-    per_token = 8 * width**2 + 4 * width * config.intermediate_size + 4 * width * lengths
-    square = torch.randn(2048, 2048, dtype=dtype, device=DEVICE)
-    rate = 2 * 2048**3 / min(timed(lambda: square @ square)[0] for _ in range(5))
-    useful = config.num_hidden_layers * float(lengths @ per_token)
-    return figures | {"share of the matrix-multiply rate": useful / ours / rate}
 
 
 def paper_epoch(given):

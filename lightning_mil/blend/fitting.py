@@ -23,7 +23,8 @@ CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
 MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
-TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.5), GaussianPrior(0.7, 0.5))
+# Narrow, since a hundred validation bags are a weak judge of a model that thousands have fitted.
+TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.2), GaussianPrior(0.8, 0.2))
 NETWORK_PRIOR_COUNT = 1.0
 
 

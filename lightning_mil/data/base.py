@@ -47,6 +47,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
     "fold": ("split",),
     "held_out": ("split",),
     "given_embedding": ("embedding",),
+    "given_reading": (),
 } | dict.fromkeys(
     ("embedding", "training_seed", "trains_on_verdicts", "needs_labels", "optional_columns"), ()
 )

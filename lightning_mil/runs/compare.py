@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from lightning_mil.data import BagDataModule
+from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.io.files import write_table
@@ -21,6 +22,8 @@ from lightning_mil.runs.methods import file_names, method_arguments, refuse_unus
 from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.summary import out_of_fold, write_summary
 from lightning_mil.runs.workers import in_parallel
+
+SAME_CORPUS = ("fold", *ENCODER_OPTIONS)  # whatever these options are
 
 
 def compare(
@@ -88,12 +91,9 @@ class _SharedData:
         self.last: tuple[BagDataModule, dict[str, Any]] | None = None
 
     def like(self, data: BagDataModule, config: dict[str, Any]) -> BagDataModule:
-        if self.last:
-            previous, previous_config = self.last
-            if config == previous_config:
-                return previous
-            same_fold = config["init_args"] | {"fold": previous.fold}
-            if config | {"init_args": same_fold} == previous_config:
-                data = previous.with_options(fold=data.fold)
+        config = config | {"init_args": config["init_args"] | dict.fromkeys(SAME_CORPUS)}
+        if self.last and config == self.last[1]:
+            names = ("fold", "given_embedding", "given_reading")
+            data = self.last[0].with_options(**{name: getattr(data, name) for name in names})
         self.last = (data, config)
         return data
