@@ -49,6 +49,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
     "held_out": ("split",),
     "may_lack_labels": ("split",),
     "given_embedding": ("embedding",),
+    "given_reading": (),
 } | dict.fromkeys(
     ("embedding", "training_seed", "trains_on_verdicts", "needs_labels", "optional_columns"), ()
 )
