@@ -11,7 +11,10 @@ from lightning_mil.bags import BagSet
 from lightning_mil.verdicts.scorer import Scorer, noisy_or
 
 VERDICTS = "verdicts"  # its name among the parts of a blend
-HIGHEST_RATE = 0.99
+HIGHEST_RATE, NEARLY_ALL = 0.99, 0.999
+# How much of the variance of being prone the scores must explain, for a fitted share to count
+# at all, and to count in full.
+EXPLAINED = (0.35, 0.55)
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,28 @@ class Spread:
 
     @classmethod
     def fit(cls, bags: BagSet, logits: np.ndarray) -> "Spread":
-        """By maximum likelihood, from calibrated scores of passages. It needs no label."""
+        """By maximum likelihood, from calibrated scores of passages. It needs no label.
+
+        Where bags are too short to be told apart, a person's style would pass for being prone.
+        All bags then count as prone.
+        """
         share = float(np.clip(expit(logits).mean(), 1e-6, HIGHEST_RATE - 0.01))
         bags = bags.in_passages
 
         def of(prone: float) -> Spread:
             return cls(float(prone), share / float(prone))
 
-        def cost(prone: float) -> float:
-            own = of(prone)
-            ratios = bags.sums(np.logaddexp(0, logits + own.shift) + np.log1p(-own.rate))
-            return float(-np.logaddexp(np.log1p(-prone), np.log(prone) + ratios).sum())
+        def log_ratios(own: Spread) -> np.ndarray:
+            """How much likelier each bag's scores are if it is prone."""
+            return bags.sums(np.logaddexp(0, logits + own.shift) + np.log1p(-own.rate))
 
-        return of(minimize_scalar(cost, bounds=(share / HIGHEST_RATE, 0.999), method="bounded").x)
+        def cost(prone: float) -> float:
+            return float(-np.logaddexp(np.log1p(-prone), np.log(prone) + log_ratios(of(prone))).sum())
+
+        prone = minimize_scalar(cost, bounds=(share / HIGHEST_RATE, NEARLY_ALL), method="bounded").x
+        chances = expit(logit(prone) + log_ratios(of(prone)))
+        explained = 1 - (chances * (1 - chances)).mean() / (prone * (1 - prone))
+        return of(np.interp(explained, EXPLAINED, (NEARLY_ALL, prone)))
 
     @property
     def shift(self) -> float:

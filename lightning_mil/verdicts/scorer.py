@@ -75,8 +75,9 @@ class Space(NamedTuple):
         mean, deviation = sample.mean(0), sample.std(0)
         scale, weights = np.where(deviation > 1e-6, deviation, 1), np.zeros_like(mean)
         if description is not None:
+            # Only the last layer was trained to tell what a text is about.
             direction = description.astype(np.float32) / np.linalg.norm(description.astype(float))
-            direction = (direction - mean).astype(np.float32)
+            direction[: sum(bags.layer_widths[:-1])] = 0
             weights = direction * scale / max((sample @ direction).std(), 1e-6)
         return cls(mean, scale, unit_length, weights)
 
