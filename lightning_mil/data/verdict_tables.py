@@ -1,6 +1,7 @@
 """The table that ``suggest`` and ``review`` write, and its way back from a spreadsheet."""
 
 import re
+import unicodedata
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -129,7 +130,8 @@ def _are_named(names: np.ndarray, name: str) -> np.ndarray:
 
 def _is_same_text(saved: str, own: str) -> bool:
     """By the first ASCII letters, which outlast any encoding. A cell may have become a date."""
-    first, second = (re.sub("[^a-z]", "", text[:2000].lower()) for text in (saved, own))
+    starts = (unicodedata.normalize("NFC", text[:2000]).lower() for text in (saved, own))
+    first, second = (re.sub("[^a-z]", "", start) for start in starts)
     is_lost = len(saved) < 12 and (saved[:1] == "#" or any(map(str.isdigit, saved)))
     most = LETTERS_TO_COMPARE
     return is_lost or not first or not second or first[:most] == second[:most]

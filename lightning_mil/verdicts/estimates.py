@@ -9,7 +9,7 @@ from lightning_mil.verdicts.pool import Pool
 
 FEWEST_DRAWS = 10
 RESAMPLES, PRIOR_DRAWS = 2000, 0.5  # Jeffreys' prior, so that what was never drawn stays possible
-FEWEST_TO_SETTLE = 100  # verdicts
+FEWEST_TO_SETTLE, FEWEST_BAGS = 100, 10  # verdicts; flagged bags, and as many others
 SETTLED = 0.05  # the share of the flagged bags that the latest verdicts may change
 NAMES = {
     "share": "share of positive texts",

@@ -46,7 +46,9 @@ class Spread:
             return bags.sums(np.logaddexp(0, logits + own.shift) + np.log1p(-own.rate))
 
         def cost(prone: float) -> float:
-            return float(-np.logaddexp(np.log1p(-prone), np.log(prone) + log_ratios(of(prone))).sum())
+            return float(
+                -np.logaddexp(np.log1p(-prone), np.log(prone) + log_ratios(of(prone))).sum()
+            )
 
         prone = minimize_scalar(cost, bounds=(share / HIGHEST_RATE, NEARLY_ALL), method="bounded").x
         chances = expit(logit(prone) + log_ratios(of(prone)))

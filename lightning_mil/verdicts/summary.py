@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from scipy.special import expit
 
 from lightning_mil.verdicts.estimates import (
+    FEWEST_BAGS,
     FEWEST_DRAWS,
     FEWEST_TO_SETTLE,
     NAMES,
@@ -73,7 +74,7 @@ class Summary:
         n_yes, n_no, n_drawn = (int(self.metrics[f"verdicts/{n}"]) for n in ("yes", "no", "drawn"))
         if not (n_yes and n_no):
             return [one_kind(n_yes, n_no) or UNCHECKED]
-        remarks = [NO_LABELS, _progress(n_yes + n_no, self.metrics["bags/latest_change"])]
+        remarks = [NO_LABELS, _progress(self.metrics)]
         if not self.estimates:
             remarks.append(
                 f"Precision and recall are not known. They take {FEWEST_DRAWS} verdicts on texts "
@@ -99,10 +100,13 @@ def _keys_of(name: str) -> list[str]:
     return [f"texts/{name}{end}" for end in ("", "_low", "_high")]
 
 
-def _progress(n_verdicts: int, change: float) -> str:
+def _progress(metrics: dict[str, float]) -> str:
+    change, n_flagged = metrics["bags/latest_change"], metrics["bags/flagged"]
     effect = f"The latest quarter of the verdicts changed {change:.0%} of the flagged people"
     if change > SETTLED:
         return f"{effect}, so more verdicts should still help."
-    if n_verdicts < FEWEST_TO_SETTLE:
+    if min(n_flagged, metrics["bags/all"] - n_flagged) < FEWEST_BAGS:
+        return f"{effect}. They are too few to say whether more verdicts would help."
+    if metrics["verdicts/yes"] + metrics["verdicts/no"] < FEWEST_TO_SETTLE:
         return f"{effect}. It takes {FEWEST_TO_SETTLE} verdicts to say whether more would help."
     return f"{effect}, so more verdicts have stopped helping much."

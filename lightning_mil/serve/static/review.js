@@ -28,9 +28,9 @@ function drawText(shown) {
   byId("text").textContent = shown.text;
   byId("text").dataset.place = shown.place;
   for (const side of ["before", "after"]) byId(side).replaceChildren(...shown[side].map((text) => element("p", text)));
-  const card = byId("card");
-  card.scrollTop = 0;
-  card.scrollTop = byId("text").offsetTop - card.offsetTop - card.clientHeight / 2;
+  // The text stands in the middle of its context or, if it is long, from its first line on.
+  const card = byId("card"), text = byId("text");
+  card.scrollTop = text.offsetTop - card.offsetTop - Math.max(card.clientHeight - text.offsetHeight, 0) / 2;
 }
 
 function draw() {
