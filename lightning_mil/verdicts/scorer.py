@@ -13,11 +13,11 @@ from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
 # Priors, in logits for each standard deviation of the pool's texts.
-FEATURES_DEVIATION = 3.0
-DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 1.0, 0.5
+FEATURES_DEVIATION = 2.0
+DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 0.5, 0.5
 USUAL_LOGIT, BIAS_DEVIATION = -3.0, 3.0
-WRONG_VERDICTS = 0.03  # the share that is expected, so that no single one can bend the model
-UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.03  # random unread texts count a little, as harmless
+WRONG_VERDICTS = 0.06  # the share that is expected, so that no single one can bend the model
+UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as harmless
 KNOWN_HARMLESS_WEIGHT = 0.3
 
 
