@@ -1,5 +1,6 @@
 """A model from verdicts on single texts. The public labels of the texts play the reviewer."""
 
+import copy
 import os
 import time
 from dataclasses import replace
@@ -129,8 +130,7 @@ def fitted(world, seed, people, n_labelled, pool=None):
     if pool is not None:
         verdicts = np.append(pool.verdicts, np.full(len(corpus.instances) - len(pool), -1))
         corpus.instances["verdict"] = np.array(["0", "1", ""], object)[verdicts]
-    data = world.data.with_options(seed=seed, overlap="allow" if n_labelled else "group")
-    data = data.with_options(optional_columns=frozenset({"unused"}))  # a copy, whatever the seed
+    data = copy.copy(world.data).with_options(seed=seed, overlap="allow" if n_labelled else "group")
     for name in ("labelled", "grouped", "split"):
         vars(data).pop(name, None)
     data.corpus = replace(corpus)
@@ -186,6 +186,9 @@ def mixed(world, seed):
     for method, n_people in (("verdicts", 0), ("both", LABELLED_PEOPLE)):
         model = fitted(world, seed, people, n_people, pool)
         yield {"method": method} | scores_of_model(world, model, world.bags.subset(tested))
+    everything = pool.with_verdicts(np.arange(len(pool)), world.truth[pool.bags.rows])
+    model = fitted(world, seed, people, 0, everything)
+    yield {"method": "every text"} | scores_of_model(world, model, world.bags.subset(tested))
 
 
 def coverage(world, seed):
@@ -259,7 +262,7 @@ def draw():
 
 
 if __name__ == "__main__":
-    parts = {"curves": curves, "labelled": labelled, "mixed": mixed, "coverage": coverage}
+    parts = {"curves": curves, "mixed": mixed, "labelled": labelled, "coverage": coverage}
     given = options(__doc__, [*parts, "speed", "figure"])
     worlds = [World(name, given.data) for name in SETS if given.parts != ["figure"]]
     for part in (name for name in parts if name in given.parts):

@@ -75,11 +75,11 @@ class Knowledge:
         of_people = np.arange(people.max() + 1) % (own.max() + 1)
         of_people[people[: len(own)]] = own
         folds, bags = np.append(own, of_people[people[len(own) :]]), np.arange(len(own))
-        first = Learned.fit(self.pool, self.space, folds)
-        ranks = rankdata(first.bag_logits[bags, 2 + own])
-        label = int(np.argmax(np.bincount(train.targets, ranks) / np.bincount(train.targets)))
-        is_harmless = np.append(train.targets != label, np.zeros(len(folds) - len(own), bool))
-        return Learned.fit(self.pool, self.space, folds, is_harmless), label
+        learned = Learned.fit(self.pool, self.space, folds)
+        ranks = rankdata(learned.bag_logits[bags, 2 + own])
+        return learned, int(
+            np.argmax(np.bincount(train.targets, ranks) / np.bincount(train.targets))
+        )
 
     def cross_fitted(self, model: TargetModel, train: BagSet) -> CrossFitted:
         learned, label = self.learned_beside(model, train)

@@ -34,19 +34,12 @@ class Learned:
     folds: np.ndarray  # of the texts
 
     @classmethod
-    def fit(
-        cls,
-        pool: Pool,
-        space: Space,
-        folds: np.ndarray | None = None,
-        is_harmless: np.ndarray | None = None,
-    ) -> "Learned":
-        """``folds`` and ``is_harmless`` are of the bags."""
+    def fit(cls, pool: Pool, space: Space, folds: np.ndarray | None = None) -> "Learned":
+        """``folds`` are of the bags."""
         folds = _even_folds(pool) if folds is None else folds[pool.owners]
         learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)
         learns_from[_latest(pool), 1] = False
-        is_harmless = None if is_harmless is None else is_harmless[pool.owners]
-        raw = cls(pool, fit_scorers(pool, space, learns_from, is_harmless), folds)
+        raw = cls(pool, fit_scorers(pool, space, learns_from), folds)
         return replace(raw, scorers=raw.scorers.rescaled(*raw._calibration()))
 
     @property

@@ -18,7 +18,6 @@ DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 0.5, 0.5
 USUAL_LOGIT, BIAS_DEVIATION = -3.0, 3.0
 WRONG_VERDICTS = 0.06  # the share that is expected, so that no single one can bend the model
 UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as harmless
-KNOWN_HARMLESS_WEIGHT = 0.3
 
 
 def features_of(bags: BagSet, instances: np.ndarray | slice, unit_length: bool) -> np.ndarray:
@@ -100,20 +99,13 @@ def verdict_loss(
     return float(-(weights * np.log(likelihood)).sum()), gradient
 
 
-def fit_scorers(
-    pool: Pool, space: Space, learns_from: np.ndarray, is_harmless: np.ndarray | None = None
-) -> Scorer:
-    """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each.
-
-    ``is_harmless`` marks the texts whose bag's label clears them.
-    """
-    unread, trust = np.flatnonzero(~pool.with_copies(judged := pool.judged)), UNREAD_WEIGHT
-    if is_harmless is not None and is_harmless[unread].any():
-        unread, trust = unread[is_harmless[unread]], KNOWN_HARMLESS_WEIGHT
+def fit_scorers(pool: Pool, space: Space, learns_from: np.ndarray) -> Scorer:
+    """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
+    unread = np.flatnonzero(~pool.with_copies(judged := pool.judged))
     # By their hashes, so that the choice depends on no seed and on no order of the rows.
     unread = unread[np.argsort(pool.texts.bag_keys[unread], kind="stable")[:UNREAD_TEXTS]]
     used = np.append(judged, unread if len(judged) else judged)
-    weights = np.where(np.arange(len(used)) < len(judged), 1.0, trust)[:, None]
+    weights = np.where(np.arange(len(used)) < len(judged), 1.0, UNREAD_WEIGHT)[:, None]
     weights = weights * learns_from[used]
     texts, is_yes = pool.texts.subset(used).in_passages, pool.verdicts[used] == 1
     width, n_scorers = len(space.mean), learns_from.shape[1]
