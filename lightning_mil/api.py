@@ -29,6 +29,7 @@ from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.monitor import review_queue, settings_of_streams
 from lightning_mil.store.folder import ModelFolder
+from lightning_mil.study.questions import File, Questions
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.text.encoder import Encoder
 
@@ -65,12 +66,16 @@ def analyze(
     model: BagTask | None = None,
     *,
     folds: int = 5,
+    dictionary: File | Sequence[File] | None = None,
+    concepts: File | dict[str, Any] | None = None,
+    estimate: str | Sequence[str] | None = None,
     hide_text: bool | None = None,
     trainer: dict[str, Any] | None = None,
 ) -> dict[str, pd.DataFrame]:
     """Do what the ``analyze`` command does, and return its tables by the names of their files."""
     recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
-    study = run_study(lambda: recipe, folds, Path(out).expanduser(), hide_text=hide_text)
+    asked = Questions.read(dictionary, concepts, estimate)
+    study = run_study(lambda: recipe, asked, folds, Path(out).expanduser(), hide_text=hide_text)
     return {**study.tables, "table": study.headline} if study else {}
 
 

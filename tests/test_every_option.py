@@ -43,7 +43,7 @@ OF_TABLES = {
     **{"batch_size": 4, "folds": 3, "fold": 1, "seed": 5, "classes": ["dog", "cat"]},
     **{"covariates": "site", "min_words": 85, "static": True, "precision": "fp32"},
     **{"time_format": "%y/%m/%d", "types": {"label": "number"}, "id": "at"},
-    **{"sheet": "Posts", "as_typed": "other"},
+    **{"sheet": "Posts", "as_typed": "other", "weight": "at"},
 }
 OF_DATA_SETS = {
     "ToxicDataModule": {"witnesses": 2, "super_bag_size": 20, "bags_seed": 3},

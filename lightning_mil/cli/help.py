@@ -50,8 +50,8 @@ COMMANDS = {
         "training",
         "Run a whole study: cross-validation, controls, findings, a report",
         f"{TABLE} --data.label '[party, gender]' --out DIR",
-        ("out", "study_folds", "jobs", "hide_text"),
-        TRAINING,
+        ("out", "dictionary", "concepts", "estimate", "study_folds", "jobs", "hide_text"),
+        (*TRAINING, "data.weight"),
     ),
     "validate": Command(
         "using", "Score a run on its validation bags", "--run RUN", (*RUN, "output")
@@ -146,6 +146,7 @@ COMMON = {
     "data.covariates": "Columns to control for.",
     "data.types": "What columns hold, where in doubt: '{site: category, income: number}'.",
     "data.missing": "Codes for no answer: '[-99]', or '{health: [9]}' for one column.",
+    "data.weight": "The column of survey weights.",
     "data.context": "The column of contexts.",
     "data.encoder": "A transformers model's name or folder.",
     "data.time": "The column of turn numbers or dates, which orders each bag.",

@@ -8,7 +8,6 @@ from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.recipes.parser import recipe_of
-from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.runs.embed import fill_cache, launched_shard
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.workers import in_parallel
@@ -64,27 +63,19 @@ def compare(arguments: list[str]) -> None:
 
 def analyze(arguments: list[str]) -> None:
     from lightning_mil.runs.analyze import analyze as run_study
-    from lightning_mil.study.findings import FOUND
+    from lightning_mil.study.questions import Questions
 
     cli = parse("analyze", arguments)
     out, options, config = required_path(cli, "out"), cli.config, cli.as_dict()
     new_recipe = cli.recipe if options.jobs == 1 else partial(recipe_of, config)
-    study = run_study(new_recipe, options.folds, out, options.jobs, config, options.hide_text)
+    asked = Questions.read(options.dictionary, options.concepts, options.estimate)
+    study = run_study(
+        new_recipe, asked, options.folds, out, options.jobs, config, options.hide_text
+    )
     if study is None:
         print("Other workers are still busy. The last of them finishes the study.")
         return
-    print(study.headline.to_string(index=False, float_format="%.3f"))
-    for result in study.results:
-        target = result.target
-        words, themes = (
-            (table["q"][table["target"] == target.name] < FOUND).sum()
-            // (1 + (len(target.labels) == 2))
-            for table in (study.tables["words"], study.tables["themes"])
-        )
-        found = f"Words found: {words:,}; themes: {themes}" if words or themes else "No findings"
-        print(f"{conclusion(target, result.scores).headline}. {found} (q < {FOUND}).")
-        if result.length_matters:
-            print("  The number of texts alone goes with it. Add n_texts to --data.covariates.")
+    print(study.in_brief())
     print(f"Report: {out / 'report.html'}")
 
 

@@ -91,6 +91,7 @@ class BagDataModule(LightningDataModule):
             or, for a model that was trained on this data, the model's.
         overlap: What to do about bags that share texts or people. Keep them in one split, or stop
             where that cannot be done; drop those that would flatter a score; or allow them.
+        weight: A column of survey weights, for the tests and estimates of ``analyze``.
     """
 
     label: Names = "label"
@@ -99,6 +100,7 @@ class BagDataModule(LightningDataModule):
     needs_labels = trains_on_verdicts = True
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
     trained_types: ColumnTypes | None = None  # those of the model that is to read this data
+    study_columns: tuple[str, ...] = ()  # those that a study reads and its model does not
 
     def __init__(
         self,
@@ -123,6 +125,7 @@ class BagDataModule(LightningDataModule):
         as_typed: list[str] | str | None = None,
         layers: Layers | None = None,
         passages: bool | None = None,
+        weight: str | None = None,
     ) -> None:
         super().__init__()
         check_options(BagDataModule, locals())
@@ -143,7 +146,7 @@ class BagDataModule(LightningDataModule):
         self.min_texts, self.max_texts, self.batch_size = min_texts, max_texts, batch_size
         self.folds, self.fold, self.has_own_seed = folds, fold, seed is not None
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self.overlap = overlap
+        self.overlap, self.weight = overlap, weight
         self.training_seed: int | None = None  # of the weights and batches, if not ``seed``
 
     def read(self) -> Corpus:
@@ -215,6 +218,8 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def corpus(self) -> Corpus:
         """All bags, cut to ``max_texts``."""
+        if self.weight is not None:  # a study takes it out of its copy
+            raise InputError("--data.weight has no effect: only analyze uses it. Leave it out.")
         corpus = self.read()
         if self.max_texts and (extra := (np.diff(corpus.offsets) - self.max_texts).clip(0)).any():
             corpus.notes[f"texts after a bag's first {self.max_texts} dropped"] += int(extra.sum())

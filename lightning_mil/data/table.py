@@ -158,7 +158,8 @@ class TableDataModule(BagDataModule):
         features = feature_columns(table, self.features, taken)
         roles = self._roles(columns)
         others = [N_TEXTS, "split", *(name for each in tables for name in each.columns)]
-        self._declared.check(roles | dict.fromkeys(features, "feature"), others)
+        studied: dict[str, Role] = dict.fromkeys(self.study_columns, "covariate")
+        self._declared.check(studied | roles | dict.fromkeys(features, "feature"), others)
         types = self._tidy(table, roles)
         types.update(tidy_features(table, features, self._declared))
         if table.named_split and columns.label and not (columns.split or self.ignores("split")):
@@ -174,7 +175,7 @@ class TableDataModule(BagDataModule):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():
             ids = source.names(columns.bag) if columns.bag else row_ids(source)
-            notice_unnamed_groups(corpus, source, ids, [*columns.names, *ignored])
+            notice_unnamed_groups(corpus, source, ids, [*columns.names, *ignored, *studied])
         return corpus
 
     def ignores(self, column: str) -> bool:

@@ -7,7 +7,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from lightning_mil.data.view import DataView, Placement
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import read_json, write_json, write_text
+from lightning_mil.model.bag_model import BagModel
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import (
@@ -48,6 +49,7 @@ OF_MODELS: tuple[str, ...] = (
 )
 OF_MODELS += ("erde_5", "erde_50", "latency_f1")
 Test = dict[str, Any]  # one method's outputs for one target on one split, as stored
+Addition = Callable[[BagModel, DataView], Test]  # what else to store with a model's first test
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,12 @@ class Cell:
             recipe.check()
         return identity_of(recipe)
 
-    def run(self, recipe: Recipe) -> None:
+    def run(self, recipe: Recipe, addition: Addition | None = None) -> None:
         """Unless it is done, or another worker has it."""
         claim({self: (identity := self.identity(recipe))})
         with suppress(Timeout), FileLock(self.file.with_suffix(".lock"), blocking=False):
             if not self.file.exists():
-                result = {"tests": self._timed(recipe, self.started.parent)}
+                result = {"tests": self._timed(recipe, self.started.parent, addition)}
                 write_text(self.file, json.dumps(migrations.record_of("cell", identity) | result))
             shutil.rmtree(self.started.parent, ignore_errors=True)
 
@@ -83,7 +85,7 @@ class Cell:
         """None yet, if it is not done."""
         return migrations.tests_in(stored) if (stored := read_json(self.file)) else []
 
-    def _timed(self, recipe: Recipe, work: Path) -> list[Test]:
+    def _timed(self, recipe: Recipe, work: Path, addition: Addition | None) -> list[Test]:
         alone = ONE_DEVICE | {"logger": recipe.trainer.get("logger") or False}
         training = None
         if self.method not in BASELINES:
@@ -91,7 +93,8 @@ class Cell:
         if training and not recipe.convnet:  # shared by all methods, so it counts towards none
             DataView(recipe.data, Placement(training.trainer.strategy.root_device)).bags("train")
         started = time.perf_counter()
-        tests = list(self._of_model(training) if training else self._of_baseline(recipe.data.split))
+        split = recipe.data.split
+        tests = list(self._of_model(training, addition) if training else self._of_baseline(split))
         seconds, shown = round(time.perf_counter() - started, 2), []
         for test in tests:
             row, metric = test["row"], target_of(test).headline
@@ -116,7 +119,7 @@ class Cell:
                 len(targets),
             )
 
-    def _of_model(self, training: Training) -> Iterator[Test]:
+    def _of_model(self, training: Training, addition: Addition | None) -> Iterator[Test]:
         """With covariates, the method's own name stands for the language alone."""
         with without_epochs():
             task, data, history = training.run_alone()
@@ -124,6 +127,7 @@ class Cell:
         output = model.read(tested := data.bags("test"))
         metrics = prefixed("val", evaluate(model, "val", corpus, data.bags("val")))
         metrics |= prefixed("test", evaluate(model, "test", corpus, tested, output))
+        added = addition(model, data) if addition else {}
         for own, bags, own_output in model.by_target(tested, output):
             target, parts = own.target, answers_by_part(own, bags, own_output)
             epochs = [targets.own(target, each, "val") for each in history.get("main", [])]
@@ -144,7 +148,8 @@ class Cell:
                     test["row"] |= {key: scores[key] for key in OF_MODELS if key in scores}
                 if name != self.method:  # validation scores the language alone
                     del test["row"][f"val_{target.headline}"]
-                yield test
+                yield test | added
+                added = {}
 
     def _test(
         self,

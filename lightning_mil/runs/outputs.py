@@ -23,14 +23,18 @@ STUDY_CONFIG = "study.yaml"
 _REPORT = ("predictions.csv", "groups.csv", "subgroups.csv", "data.json", "report.html")
 _MODEL = ("metrics.json", "model", BASELINES_FILE)
 _RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
-_STUDY = ("summary", "table", "confusion", "words", "themes", "curves")
+STUDY_TABLES = (
+    *("summary", "table", "confusion", "words", "themes", "curves", "descriptives", "coefficients"),
+    *("measures", "planned", "within", "themes-within", "planned-within", "quotes"),
+    *("estimates", "population"),
+)
 # What each command writes, as patterns.
 WRITES = {
     "fit": (*_RUN, *_REPORT, "faithfulness.json"),
     "analyze": (
         *_MODEL,
         *_REPORT,
-        *(f"{name}.csv" for name in _STUDY),
+        *(f"{name}.csv" for name in STUDY_TABLES),
         "cells",
         "figures",
         STUDY_CONFIG,

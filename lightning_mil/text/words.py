@@ -29,7 +29,7 @@ class TermCounts:
     as_written = True
 
     def __init__(self, texts: pa.Array) -> None:
-        self.words, word_ids, owners = _tokenize(texts, self.as_written)
+        self.words, word_ids, owners = tokenize(texts, self.as_written)
         adjacent = owners[1:] == owners[:-1]
         pairs = pc.dictionary_encode(self._pair_keys(word_ids[:-1], word_ids[1:])[adjacent])
         self.pair_keys, pair_ids = pairs.dictionary, pairs.indices.to_numpy()
@@ -79,7 +79,7 @@ class LetterRunCounts(TermCounts):
     as_written = False
 
 
-def _tokenize(texts: pa.Array, as_written: bool) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+def tokenize(texts: pa.Array, as_written: bool) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """The distinct words, the number of each token among them, and each token's text."""
     chunks = counted(Chunks, texts)
     each = (words_in(chunk.as_py(), as_written) for chunk in chunks.distinct)
