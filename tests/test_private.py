@@ -1,6 +1,8 @@
 """What a folder holds of people's words and ids."""
 
+import base64
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -8,7 +10,7 @@ import pytest
 
 from lightning_mil.io.files import write_table
 from lightning_mil.runs.outputs import OutFolder
-from tests.corpora import filler, posts
+from tests.corpora import filler, posts, streams
 
 pytestmark = pytest.mark.usefixtures("short_epochs")
 SECRET = "quillfeather"
@@ -87,6 +89,43 @@ def test_texts_stay_hidden_until_they_are_asked_for(command, cli, encoder, tmp_p
     assert not shows("run") + shows("elsewhere") + shows("again")
     cli(*command, "--out=run", "--hide_text=false")
     assert shows("run")
+
+
+def readable(folder):
+    """All of a folder's pages, tables and figures, with the images that are in the pages."""
+    files = (file for file in folder.rglob("*.*") if file.suffix in (".html", ".csv", ".svg"))
+    content = "\n".join(file.read_text() for file in files)
+    images = re.findall(r"base64,([^\"]*)", content)
+    return re.sub(r"base64,[^\"]*", "", content) + "".join(
+        base64.b64decode(own).decode() for own in images
+    )
+
+
+def test_no_kind_of_report_holds_a_hidden_text(cli, encoder, tmp_path):
+    """Each kind is also made without hiding, to show that the search would find them."""
+    table = streams(120, size=4)
+    table["text"] = table["text"].str.replace("awful", SECRET) + " marmalade"
+    table.assign(person=table["bag"].str[1:].astype(int) // 3).to_csv("t.csv", index=False)
+    (tmp_path / "words.csv").write_text(f"term,category\n{SECRET},rudeness\n")
+    data = ["--data.path=t.csv", f"--data.encoder={encoder}", "--model.epochs=1"]
+    commands = {
+        "alerts": ["fit", *data, "--data.time=at", "--alert.label=rude", "--model.bag_size=2"],
+        "labelled": [
+            "explain",
+            "--run=alerts",
+            data[0],
+            "--data.label=label",
+            "--data.overlap=allow",
+        ],
+        "unlabelled": ["explain", "--run=alerts", data[0]],
+        "study": ["analyze", *data, "--folds=2", "--data.group=person", "--dictionary=words.csv"],
+    }
+    for hides in (False, True):
+        for name, command in commands.items():
+            cli(*command, f"--out={name}", f"--hide_text={hides}")
+            content = readable(tmp_path / name)
+            assert bool(re.search(rf"{SECRET}|marmalade|\bw\d+ w\d+", content)) != hides
+            assert ('id="alerts"' if name != "study" else "Findings within people") in content
 
 
 def test_hiding_changes_nothing_else_in_the_evidence(tmp_path):

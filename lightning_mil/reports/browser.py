@@ -46,7 +46,9 @@ def browser_data(
     n_bags = min(len(corpus), MOST_BAGS)
     # With two classes one colour scale serves all bags. With more, each bag's is its prediction.
     scores = evidence.signed[:, -1] if len(labels) <= 2 else evidence.support
-    ranks = evidence.bags.ranks(np.abs(scores))
+    is_wrong = evidence.shifted[0].argmax(1) != evidence.bags.targets
+    misleads = (is_wrong & bool(labelled and labels))[evidence.bags.owners]
+    ranks = evidence.bags.ranks(np.where(misleads, evidence.support, np.abs(scores)))
     texts = None if hide_text else corpus.texts
     rows, selected = corpus.instances["row"].to_numpy(), evidence.selected
 
@@ -102,7 +104,9 @@ def _prediction(
         "prediction": shorten(labels[predicted], 80),
         "probability": round(float(softmax(outputs)[predicted]), 3),
         "truth": None if target is None else shorten(labels[target], 80),
-        "wrong": bool(target is not None and target != predicted),
+        "wrong": (is_wrong := bool(target is not None and target != predicted)),
+        # The sign of the scores that led to a mistake.
+        "misleading": is_wrong * (-1 if len(labels) == 2 and predicted == 0 else 1),
     }
 
 

@@ -136,7 +136,7 @@ def _section(
         "tests": tests,
         "alerts": streams_data(model, corpus, bags, labelled, hide_text),
         "is_skimmed": evidence.is_skimmed,
-        "deletion": _deletion_figures(tests, bool(target.labels)),
+        "deletion": _deletion(tests, bool(target.labels), bags.sizes),
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),
         "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow
         "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
@@ -196,18 +196,22 @@ def _curves(history: Mapping[str, list[dict[str, float]]]) -> list[dict[str, str
     return curves
 
 
-def _deletion_figures(tests: dict[str, Any], has_classes: bool) -> dict[str, str]:
-    images = {}
+def _deletion(tests: dict[str, Any], has_classes: bool, sizes: np.ndarray) -> dict[str, Any]:
+    """The figures, and a number of texts that most bags can lose. Nothing if none has two."""
+    if not (possible := [size for size in SIZES if size < sizes.max()]):
+        return {}
+    usual = max(size for size in SIZES if size == 1 or size <= min(5, np.median(sizes) / 2))
+    images: dict[str, Any] = {"size": usual, "n_smaller": int((sizes <= usual).sum())}
     for action, x, measure, y in (
-        ("deleting", "Texts deleted", "probability", "Probability of the answer"),
-        ("keeping", "Texts kept", "flipped", "Share of answers that change"),
+        ("deleting", "Texts deleted, at most", "probability", "Probability of the answer"),
+        ("keeping", "Texts kept, at most", "flipped", "Share of answers that change"),
     ):
         if not has_classes:
             measure, y = "mean_change", "Mean change in the prediction"
         start = {0: tests["whole"]} if action == "deleting" else {}
         series = {}
         for order in ("top", "random"):
-            effects = start | {size: tests[f"{action}_{order}"][str(size)] for size in SIZES}
+            effects = start | {size: tests[f"{action}_{order}"][str(size)] for size in possible}
             series[f"{order} texts"] = (list(effects), [e[measure] for e in effects.values()])
         images[action] = figures.inline(figures.lines(series, x, y))
     return images
@@ -237,15 +241,19 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
 
 
 def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, str]:
-    chosen = np.random.default_rng(0).permutation(len(evidence.bags))[: BAGS_TO_MAP[-1]]
+    """A map of random texts is drawn only of bags in which those are mostly other texts."""
+    chosen = np.random.default_rng(0).permutation(len(evidence.bags))
+    size, sizes = model.network.selection_size, evidence.bags.in_passages.sizes[chosen]
+    large = chosen[sizes >= 2 * size] if size else chosen[:0]
+    is_compared = len(large) >= max(BAGS_TO_MAP[0], len(chosen) / 4)
+    chosen = (large if is_compared else chosen)[: BAGS_TO_MAP[-1]]
     if len(chosen) not in BAGS_TO_MAP:
         return {}
     bags, outputs = evidence.bags.subset(chosen), evidence.shifted[0, chosen]
     values = bags.targets if labelled else model.target.decide(outputs)
-    representations = {"the texts that it selects": evidence.output.representations.numpy()[chosen]}
-    if not evidence.selected.all():
-        size = int(evidence.bags.sums(evidence.selected.astype(int)).max())
-        at_random = model.active.read(bags.cut(size, seed=0))
+    representations = {"the texts that it reads": evidence.output.representations.numpy()[chosen]}
+    if is_compared and size:
+        at_random = model.active.read(bags.in_passages.cut(size, seed=0))
         representations["as many random texts"] = at_random.representations.numpy()
     return {
         title: figures.inline(figures.bag_map(points, values, model.target.labels))

@@ -1,8 +1,9 @@
 """The results of a cross-validated study: its tables, its figures and its report."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +16,15 @@ from lightning_mil.io.files import replacing, write_table
 from lightning_mil.reports import figures
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import confusion_of, write_page
-from lightning_mil.study.findings import FOUND
-from lightning_mil.study.themes import Themes
+from lightning_mil.study.comparisons import Level
+from lightning_mil.study.findings import FOUND, TABLES
+from lightning_mil.study.quotes import strongest
 from lightning_mil.targets import Target
 
-FINDINGS_TO_DRAW, THEMES_TO_QUOTE = 16, 6
+MOST_PLANNED = 100  # rows in the report
 AXES = {"people": "Labelled people in training", "texts": "Mean texts in a bag"}
+KINDS = {"measure": "planned tests", "word": "words", "theme": "themes"}
+Keep = Callable[[str, Any], str]  # saves a figure under a name, and gives its address
 
 
 class Result(NamedTuple):
@@ -38,8 +42,7 @@ class Result(NamedTuple):
 class Study:
     results: list[Result]
     tables: Mapping[str, pd.DataFrame]  # by the name of their files
-    themes: Themes
-    facts: Mapping[str, Any]  # for the methods paragraph
+    facts: Mapping[str, Any]  # for the methods section
     hide_text: bool
 
     def write(self, out: Path) -> None:
@@ -52,8 +55,10 @@ class Study:
             folder.mkdir()
             for name, content in drawn.items():
                 (folder / name).write_bytes(content)
-        page = {"sections": sections, "rows": self.headline.to_dict("records"), **self.facts}
-        write_page(out / "report.html", "study.html", page | {"hide_text": self.hide_text})
+        shown = ("table", "descriptives", "estimates")
+        page = {name: tables[name].to_dict("records") for name in shown if name in tables}
+        page |= {"sections": sections, "hide_text": self.hide_text}
+        write_page(out / "report.html", "study.html", {**page, **self.facts})
 
     @property
     def headline(self) -> pd.DataFrame:
@@ -77,6 +82,43 @@ class Study:
                     )
         return pd.DataFrame(rows)
 
+    def in_brief(self) -> str:
+        """For the terminal."""
+        lines = [self.headline.to_string(index=False, float_format="%.3f")]
+        for result in self.results:
+            lines.append(f"{conclusion(result.target, result.scores).headline}.")
+            for level in self._levels(result.target):
+                found = [
+                    f"{(tests['q'] < FOUND).sum():,} of {len(tests):,} {name}"
+                    for kind, name in KINDS.items()
+                    if len(tests := self._tests(result.target, level, kind))
+                ]
+                lines.append(
+                    f"  Findings {level} people (q < {FOUND}): {', '.join(found) or 'none'}"
+                )
+            if result.length_matters:
+                lines.append(
+                    "  The number of texts alone goes with it. Add n_texts to --data.covariates."
+                )
+        if "estimates" in self.tables:
+            estimates = self.tables["estimates"].drop(
+                columns=["n_labelled", "n_unlabelled", "lambda"]
+            )
+            lines.append(estimates.to_string(index=False, float_format="%.3f"))
+        return "\n".join(lines)
+
+    def _own(self, name: str, target: Target) -> pd.DataFrame:
+        table = self.tables.get(name, pd.DataFrame(columns=["target", "label", "q"]))
+        return table[table["target"] == target.name]
+
+    def _levels(self, target: Target) -> list[Level]:
+        return [level for level in TABLES if (target.name, level) in self.facts["comparisons"]]
+
+    def _tests(self, target: Target, level: Level, kind: str) -> pd.DataFrame:
+        """Of two classes, those of the second."""
+        tests = self._own(TABLES[level][kind], target)
+        return tests[tests["label"] == target.labels[1]] if len(target.labels) == 2 else tests
+
     def _confusion(self) -> pd.DataFrame:
         rows = [
             (target.name, target.labels[true], target.labels[predicted], count)
@@ -94,58 +136,65 @@ class Study:
             drawn[f"{stem}-{kind}.svg"] = figures.svg(axes)
             return figures.inline(drawn[f"{stem}-{kind}.svg"])
 
-        def own(name: str) -> pd.DataFrame:
-            table = self.tables.get(name)
-            return pd.DataFrame() if table is None else table[table["target"] == target.name]
-
         section: dict[str, Any] = result._asdict() | {
             "conclusion": conclusion(target, scores),
             "confusion": (counts := confusion_of(target, tested)),
-            "summary": own("summary").to_dict("records"),
-            "subgroups": own("subgroups").to_dict("records"),
             "curves": {},
+            "levels": {
+                level: {kind: self._findings(target, level, kind, keep) for kind in KINDS}
+                for level in self._levels(target)
+            },
         }
+        for name in ("summary", "subgroups", "coefficients"):
+            section[name] = self._own(name, target).to_dict("records")
         if counts is not None:
             keep("confusion", figures.confusion(counts, target.labels))
         elif not target.labels:
             section["fit"] = keep(
                 "fit", figures.predicted_against_true(tested.outputs[0, :, 0], tested.truth)
             )
-        for axis, points in own("curves").groupby("axis"):
+        for axis, points in self._own("curves", target).groupby("axis"):
             if len(points) > 1:
                 axes = figures.growth(
                     points, target.chance(tested.truth), AXES[axis], NAMES[target.headline]
                 )
                 section["curves"][axis] = keep(axis, axes)
-        for kind in ("word", "theme"):
-            section[f"{kind}s"] = self._findings(target, own(f"{kind}s"), kind, keep)
         return section
 
-    def _findings(
-        self, target: Target, tests: pd.DataFrame, kind: str, keep: Any
-    ) -> dict[str, Any]:
-        if len(target.labels) == 2:
-            tests = tests[tests["label"] == target.labels[1]]
-        found = tests[tests["q"] < FOUND]
-        about = {"n_tests": len(tests), "n_found": len(found), "n_people": tests["n_people"].max()}
-        if found.empty or (self.hide_text and kind == "word"):
+    def _findings(self, target: Target, level: Level, kind: str, keep: Keep) -> dict[str, Any]:
+        tests = self._tests(target, level, kind)
+        about: dict[str, Any] = {"n_tests": len(tests), "n_found": int((tests["q"] < FOUND).sum())}
+        if kind == "measure" and TABLES[level][kind] in self.tables:
+            planned = self.tables["measures"].columns[1 : -self.facts["n_themes"]]
+            about["untested"] = [*planned.difference(tests[kind], sort=False)]
+            about["rows"] = tests[:MOST_PLANNED].to_dict("records")
+        if not about["n_found"] or (self.hide_text and kind == "word"):
             return about
-        # The strongest on each side, so that one class does not fill the figure.
-        sides = found.groupby([found["label"], found["effect"] > 0])
-        shown = found.iloc[
-            np.argsort(sides.cumcount().to_numpy(), kind="stable")[:FINDINGS_TO_DRAW]
-        ]
-        shown = shown.sort_values(["label", "effect"], ascending=[True, False])
-        names = shown[kind].str[:46]
-        if len(target.labels) > 2:
-            names = shown["label"].str[:14] + ": " + names.str[:32]
-        axes = figures.ranking(
-            names.tolist(), shown["effect"], shown["low"], shown["high"], "Effect"
-        )
-        axes.axvline(0, color="grey", linestyle=":")
-        about["image"] = keep(f"{kind}s", axes)
-        if kind == "theme":
-            quoted = found.drop_duplicates("theme")[:THEMES_TO_QUOTE].to_dict("records")
-            examples = dict(zip(self.themes.names, self.themes.examples, strict=True))
-            about["quoted"] = [row | {"examples": examples[row["theme"]]} for row in quoted]
+        shown = strongest(tests, target.labels, kind)
+        about["quoted"] = [*self._with_quotes(target, level, kind, shown)]
+        if kind != "measure":
+            about["rows"], names = shown.to_dict("records"), shown[kind].str[:46]
+            if len(target.labels) > 2:
+                names = shown["label"].str[:14] + ": " + names.str[:32]
+            axes = figures.ranking([*names], shown["effect"], shown["low"], shown["high"], "Effect")
+            axes.axvline(0, color="grey", linestyle=":")
+            about["image"] = keep(f"{kind}s" + "-within" * (level == "within"), axes)
         return about
+
+    def _with_quotes(
+        self, target: Target, level: Level, kind: str, shown: pd.DataFrame
+    ) -> Iterator[dict[str, Any]]:
+        """Each quote is in parts, of which every second one is marked."""
+        keys = {"level": level, "kind": kind}
+        for test in shown.to_dict("records"):
+            wanted = (keys | {"label": test["label"], "finding": test[kind]}).items()
+            quotes = [
+                own
+                for own in self._own("quotes", target).to_dict("records")
+                if wanted <= own.items()
+            ]
+            for own in quotes:
+                edges = [0, *map(int, re.findall(r"\d+", own["marks"])), None]
+                own["parts"] = [own["quote"][start:end] for start, end in pairwise(edges)]
+            if quotes:
+                yield test | {"quotes": quotes}

@@ -5,22 +5,18 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 from filelock import FileLock
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
-from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.metrics import prefixed
-from lightning_mil.evidence.cautions import nothing_selected
 from lightning_mil.io.files import write_json, write_text
-from lightning_mil.io.notices import NOTICE
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports.study import Study
 from lightning_mil.runs.cells import Cell, Test, claim, refuse_to_mix_releases
@@ -28,26 +24,37 @@ from lightning_mil.runs.compare import require_no_other_folds
 from lightning_mil.runs.console import log_notes, without_epochs
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.identity import Identity, begun_by_earlier_release, require_same
-from lightning_mil.runs.outputs import STUDY_CONFIG, OutFolder
+from lightning_mil.runs.language import Language
+from lightning_mil.runs.outputs import STUDY_CONFIG, STUDY_TABLES, OutFolder
 from lightning_mil.runs.pooled import pooled_results
+from lightning_mil.runs.population import Population, further_columns, weights_of
 from lightning_mil.runs.scoring import baseline_names, fit_baseline
 from lightning_mil.runs.size_control import with_size_controlled
+from lightning_mil.runs.study_facts import facts_of
 from lightning_mil.runs.trainers import as_list, make_trainer
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
-from lightning_mil.study.findings import findings
 from lightning_mil.study.learning import learning_curves
-from lightning_mil.study.themes import find_themes
+from lightning_mil.study.questions import Questions
+from lightning_mil.study.sampling import Sampling
 
 log = logging.getLogger(__name__)
 COVERAGE = 0.9  # of a predicted number's interval, unless the model has its own
 
 
+class _Prepared(NamedTuple):
+    recipe: Recipe
+    weight: str | None  # the column of survey weights
+    sampling: Sampling  # of the labelled bags
+    population: Population | None  # if there are formulas to estimate
+
+
 def analyze(
     new_recipe: Callable[[], Recipe],
+    questions: Questions,
     folds: int,
     out: Path,
     jobs: int = 1,
@@ -57,8 +64,9 @@ def analyze(
     """Run what is missing. None while other workers still hold folds."""
     if folds < 2:
         raise InputError(f"A study needs 2 or more folds, not {folds}.")
-    recipe = _prepared(new_recipe, folds)
-    folder = OutFolder(out, "analyze", recipe.data.sources(), [] if config else [STUDY_CONFIG])
+    recipe, *_, population = prepared = _prepared(new_recipe, questions, folds)
+    inputs = [*recipe.data.sources(), *questions.files]
+    folder = OutFolder(out, "analyze", inputs, [] if config else [STUDY_CONFIG])
     folder.check()
     recipe.check_targets()
     corpus, seed = recipe.data.split.corpus, recipe.data.seed
@@ -90,36 +98,63 @@ def analyze(
             raise InputError(f"{out} holds work with another seed. Choose another --out.")
         _has_final_model(out, identity, is_earlier)
         claim(identities)
+        for cell in _without_population(cells, population):
+            if is_earlier:
+                raise begun_by_earlier_release(out)
+            log.info("Fold %s is trained again, to predict the unlabelled bags", cell.fold)
+            cell.file.unlink(missing_ok=True)
         hide_text = folder.hides_text(hide_text)
-        source = (lambda: recipe) if jobs == 1 else partial(_prepared, new_recipe, folds)
+        source = (
+            (lambda: prepared) if jobs == 1 else partial(_prepared, new_recipe, questions, folds)
+        )
         in_parallel(partial(_work, source, cells), jobs)
-        if not all(finished := [cell.tests() for cell in cells]):
+        if not all(finished := [cell.tests() for cell in cells]) or _without_population(
+            cells, population
+        ):
             return None
         with FileLock(out / "cells" / "final.lock"):
             folder.keep_hiding(hide_text)
             if config:
-                options = {"folds": folds, "hide_text": hide_text or None}
+                options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
                 write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
             tests = [test for own in finished for test in own]
             trains = not _has_final_model(out, identity, is_earlier)
-            return _finish(recipe, tests, out, identity if trains else None, hide_text)
+            return _finish(prepared, questions, tests, out, identity if trains else None, hide_text)
 
 
-def _prepared(new_recipe: Callable[[], Recipe], folds: int) -> Recipe:
+def _prepared(new_recipe: Callable[[], Recipe], questions: Questions, folds: int) -> _Prepared:
     recipe = new_recipe()
     model, data = recipe.model, recipe.data
     require_no_other_folds(data, folds)
     if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
         model = model.with_options(interval=COVERAGE)
-    data = with_size_controlled(data.with_options(folds=folds))
-    return replace(recipe, model=model, data=data)
+    weight, formulas = data.weight, questions.formulas
+    names = [*filter(None, [weight]), *(name for own in formulas for name in own.variables)]
+    data = data.with_options(folds=folds, weight=None, study_columns=(*dict.fromkeys(names),))
+    questions.check(data.corpus)
+    data = with_size_controlled(data)
+    corpus, columns = data.split.corpus, further_columns(data)
+    return _Prepared(
+        replace(recipe, model=model, data=data),
+        weight,
+        Sampling.of(corpus, weights_of(corpus, columns, weight)),
+        Population(data, formulas, columns, weight) if formulas else None,
+    )
 
 
-def _work(source: Callable[[], Recipe], cells: list[Cell], job: int) -> None:
-    recipe = source()
+def _without_population(cells: list[Cell], population: Population | None) -> list[Cell]:
+    """The finished folds that lack the predictions which the estimates need."""
+    finished = (cell for cell in cells if cell.method == "default" and cell.file.exists())
+    return [
+        cell for cell in finished if population and not population.is_predicted_in(cell.tests())
+    ]
+
+
+def _work(source: Callable[[], _Prepared], cells: list[Cell], job: int) -> None:
+    recipe, *_, population = source()
     for cell in cells:
         recipe = replace(recipe, data=recipe.data.with_options(fold=cell.fold))
-        cell.run(recipe)
+        cell.run(recipe, population.predict if population else None)
 
 
 def _has_final_model(out: Path, identity: Identity, has_earlier_cells: bool) -> bool:
@@ -136,9 +171,15 @@ def _has_final_model(out: Path, identity: Identity, has_earlier_cells: bool) -> 
 
 
 def _finish(
-    recipe: Recipe, tests: list[Test], out: Path, identity: Identity | None, hide_text: bool
+    prepared: _Prepared,
+    questions: Questions,
+    tests: list[Test],
+    out: Path,
+    identity: Identity | None,
+    hide_text: bool,
 ) -> Study:
     """With an ``identity``, the final model is trained."""
+    recipe, weight, sampling, population = prepared
     task = recipe.model
     needs_no_validation = (
         task.members > 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
@@ -155,27 +196,21 @@ def _finish(
         log.info("Training the final model on every bag")
         _final_model(replace(recipe, data=data), identity, epochs, metrics, out)
     log.info("Testing words and themes")
-    themes = find_themes(bags, data.seed, hide_text)
-    tables["words"], tables["themes"] = findings(split.targets, bags, *themes[:2])
-    examples = {name: next(iter(own), "") for name, own in zip(*themes[1:], strict=True)}
-    tables["themes"]["example"] = tables["themes"]["theme"].map(examples)
-    if hide_text:
-        tables["words"]["word"] = ""
+    language = Language(view, questions, sampling, hide_text)
+    tables |= language.tables()
     log.info("Measuring what more data would bring")
     tables["curves"] = learning_curves(view.schema, bags, data.seed)
+    cautions: list[str] = []
+    if population:
+        tables |= population.tables(tests)
+        cautions += population.cautions(tables["population"])
     write_data_summary(out, split.corpus)
     write_json(out / "metrics.json", metrics)
-    size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
-    facts = _facts_of(data, view) | {
-        "version": version("lightning_mil"),
-        "model": type(task).__name__,
-        "settings": {"bag_size": size, "members": task.members},
-        "blend": task.blend_parts,
-        "interval": task.interval,
-        "nothing_selected": nothing_selected(size, bags),
-        "n_themes": len(themes.names),
-    }
-    (study := Study(results, tables, themes, facts, hide_text)).write(out)
+    facts = facts_of(replace(recipe, data=data), view, questions, language.comparisons, weight)
+    facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
+    for name in STUDY_TABLES:  # an earlier call may have asked other questions
+        (out / f"{name}.csv").unlink(missing_ok=True)
+    (study := Study(results, tables, facts, hide_text)).write(out)
     return study
 
 
@@ -202,23 +237,3 @@ def _final_model(
     }
     save_model(task, view.encoder, record, out / "model")
     shutil.rmtree(cell.started.parent)
-
-
-def _facts_of(data: BagDataModule, view: DataView) -> dict[str, Any]:
-    corpus = data.split.corpus
-    sizes, notes = np.diff(corpus.offsets), +corpus.notes
-    return {
-        "n_bags": len(corpus),
-        "n_groups": corpus.bags["group"].nunique(),
-        "n_texts": int(sizes.sum()),
-        "median_texts": float(np.median(sizes)),
-        "has_texts": corpus.texts is not None,
-        "left_out": {what: count for what, count in notes.items() if what.endswith("left out")},
-        "warnings": [note for note in notes if note.startswith(NOTICE)],
-        "encoder": view.encoder and Path(data.embedding.encoder.name).name,
-        "max_length": view.encoder and view.encoder.max_length,
-        "covariates": list(corpus.columns("covariate")),
-        "medians": [outcome.name for outcome in data.outcomes if outcome.kind == "median"],
-        "folds": data.folds,
-        "seed": data.seed,
-    }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from lightning_mil.bags import BagSet
 from lightning_mil.covariates import N_TEXTS, categorical
@@ -12,7 +13,9 @@ from lightning_mil.evaluation.people import by_person, mean_by_person
 from lightning_mil.reports.study import Result
 from lightning_mil.runs.cells import Test
 from lightning_mil.runs.summary import out_of_fold
+from lightning_mil.study.comparisons import changes_within, outcomes_of
 from lightning_mil.study.findings import length_matters
+from lightning_mil.study.sampling import means_by
 from lightning_mil.targets import LabelledBags, Target
 
 METHODS = ("default", "tfidf", "controls", "default+controls")
@@ -33,6 +36,8 @@ def pooled_results(
         for method in filter(pooled.__contains__, methods):
             both = (pooled[method], ranked[method])
             parts["summary"].append(_summary(target, method, *both, people))
+            if people is not None and changes_within(ranked[method].truth, people):
+                parts["summary"].append(_by_level(target, method, ranked[method], people))
             if people is not None:
                 parts["groups"].append(_by_group(target, method, *both, people))
         columns = categorical(known.bags.covariates)
@@ -111,6 +116,34 @@ def _summary(
         for metric in target.reported
         if (own := calibrated if metric == "auroc" else decided) and len(set(own.truth)) > 1
     )
+
+
+def _by_level(target: Target, method: str, ranked: ScoredBags, people: np.ndarray) -> pd.DataFrame:
+    """How well it tells people apart by their means, and a person's bags from each other.
+
+    Classes are scored by their probabilities, all at once.
+    """
+    numbers, outputs = pd.factorize(people)[0], ranked.outputs[0]
+    sides = (softmax(outputs, 1) if target.labels else outputs, outcomes_of(target, ranked.truth))
+    means = [means_by(numbers, side, np.ones(len(side))) for side in sides]
+    firsts = np.unique(numbers, return_index=True)[1]
+    repeated = np.flatnonzero(np.bincount(numbers)[numbers] > 1)
+    changes = [(side - mean[numbers])[repeated] for side, mean in zip(sides, means, strict=True)]
+    between = [mean - means[1].mean(0) for mean in means]
+    rows, number = [], Target.of([])
+    for level, bags, (predicted, truth) in (
+        ("between", firsts, between),
+        ("within", repeated, changes),
+    ):
+        own = ranked.of(bags.repeat(target.n_outputs))
+        own = own._replace(outputs=predicted.reshape(1, -1, 1), truth=truth.ravel())
+        rows += [
+            {"target": target.name, "method": method, "metric": f"{level}_{metric}"}
+            | scored(number, metric, own)._asdict()
+            | {"n": len(bags)}
+            for metric in ("r2", "pearson_r")
+        ]
+    return pd.DataFrame(rows)
 
 
 def _by_group(

@@ -1,1 +1,1 @@
-"""The statistics of a study: findings, themes and learning curves."""
+"""The statistics of a study: measures, findings, estimates and learning curves."""

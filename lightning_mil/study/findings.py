@@ -1,109 +1,51 @@
-"""Words, phrases and themes that go with each target, after the covariates.
+"""What goes with each target, after the covariates: words, themes and planned measures."""
 
-The unit is the group, since one person's bags are no independent evidence.
-"""
-
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse, stats
+from scipy import sparse, stats
 
 from lightning_mil.bags import BagSet
-from lightning_mil.covariates import Covariate
-from lightning_mil.targets import Target, Targets
+from lightning_mil.study.comparisons import Comparison, Level, compare
+from lightning_mil.study.sampling import Sampling, adder
+from lightning_mil.study.themes import Themes
+from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.tfidf import counted
 from lightning_mil.text.words import TermCounts
 
-FEWEST_USERS, LEAST_SHARE = 8, 0.02  # of the groups, for a term to be tested
+FEWEST_USERS, LEAST_SHARE = 8, 0.02  # of the people, for a term to be tested
 MOST_TERMS = 20_000
-FEWEST_FREE = 5  # degrees of freedom
-CELLS_AT_ONCE = 2_000_000
+CELLS_AT_ONCE = 1_000_000
 FOUND = 0.05  # the q below which a test is a finding
-COLUMNS = ["effect", "low", "high", "p", "q", "n_bags", "n_people"]
+RESULTS = ["effect", "low", "high", "p", "q"]
+COUNTS = ["n_bags", "n_people"]
+# The file of each kind of test.
+TABLES: dict[Level, dict[str, str]] = {
+    "between": {"measure": "planned", "word": "words", "theme": "themes"},
+    "within": {"measure": "planned-within", "word": "within", "theme": "themes-within"},
+}
 
 
-class Units(NamedTuple):
-    """The groups on which one target is tested."""
-
-    texts: sparse.csr_array  # (groups, the corpus's texts): 1 for a group's own
-    bags: BagSet
-    outcomes: np.ndarray  # (groups, outputs): the mean value, or the share of each class
-    controls: np.ndarray  # (groups, columns)
-
-
-def units_of(target: Target, bags: BagSet) -> Units:
-    """A bag that lacks a covariate is left out: its words could stand in for that covariate."""
-    parts = [Covariate.of(name, own).columns(own) for name, own in bags.covariates.items()]
-    complete = np.flatnonzero(np.all([np.ones(len(bags), bool), *(has for _, has in parts)], 0))
-    controls = np.hstack([np.ones((len(bags), 1)), *(columns for columns, _ in parts)])[complete]
-    bags = bags.subset(complete)
-    groups, names = pd.factorize(bags.groups)
-    values = np.eye(target.n_outputs)[bags.targets] if target.labels else bags.targets[:, None]
-    ones, shape = np.ones(len(bags.rows), np.float32), (len(names), len(bags.keys))
-    texts = sparse.csr_array((ones, (groups[bags.owners], bags.rows)), shape)
-    means = (pd.DataFrame(each).groupby(groups).mean().to_numpy() for each in (values, controls))
-    return Units(texts, bags, *means)
-
-
-def associations(usage: np.ndarray, outcome: np.ndarray, controls: np.ndarray) -> pd.DataFrame:
-    """For each column of ``usage``: its standardised coefficient in a regression of the outcome.
-
-    The standard error is the larger of the classical one and HC3. Each alone is far too small for
-    some rare words: the first if a rare class has the word, and the second if it lacks it.
-    """
-    basis = linalg.orth(controls)
-    free = len(outcome) - basis.shape[1] - 1
-    x, y = usage - basis @ (basis.T @ usage), outcome - basis @ (basis.T @ outcome)
-    variation = (x**2).sum(0)
-    can_tell = free >= FEWEST_FREE and np.ptp(outcome) > 0 and y.std() > 1e-8 * outcome.std()
-    tested = np.flatnonzero(can_tell & (variation > 1e-10 * (usage**2).sum(0)))
-    if not len(tested):
-        return pd.DataFrame(columns=COLUMNS[:4], dtype=float)
-    x, variation = x[:, tested], variation[tested]
-    slopes = y @ x / variation
-    residuals, influence = y[:, None] - x * slopes, x / variation
-    leverage = (basis**2).sum(1)[:, None] + x * influence
-    robust = ((influence * residuals / (1 - leverage).clip(1e-8)) ** 2).sum(0)
-    error = np.sqrt(np.maximum((residuals**2).sum(0) / free / variation, robust)).clip(1e-150)
-    scale, margin = usage[:, tested].std(0) / outcome.std(), stats.t.ppf(0.975, free) * error
-    ends = {"effect": slopes, "low": slopes - margin, "high": slopes + margin}
-    p = 2 * stats.t.sf(np.abs(slopes) / error, free)
-    return pd.DataFrame({name: scale * end for name, end in ends.items()} | {"p": p}, tested)
-
-
-def findings(
-    targets: Targets, bags: BagSet, themes: np.ndarray, theme_names: Sequence[str]
+def open_search(
+    comparisons: Sequence[Comparison], themes: Themes
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """``words.csv`` and ``themes.csv``. ``themes`` has each text's. All tests are one family."""
-    of_themes = sparse.csr_array(
-        (np.ones(len(themes), np.float32), (np.arange(len(themes)), themes)),
-        (len(themes), len(theme_names)),
-    )
-    tables = []
-    for target, known in zip(targets, targets.labelled(bags), strict=True):
-        units = units_of(target, known.bags)
-        for kept, table in _tests(target, units, of_themes, of_themes.shape[1]):
-            tables.append(table.assign(kind="theme", name=np.array(theme_names, object)[kept]))
-        if bags.texts is not None:
-            counts = counted(TermCounts, bags.texts)
-            for kept, table in _tests(target, units, counts.matrix, len(counts.words)):
-                tables.append(table.assign(kind="word", name=counts.terms(kept)))
-    if not tables:
-        tables = [pd.DataFrame(columns=["target", "label", "kind", "name", "mirror", *COLUMNS])]
-    tests = pd.concat(tables, ignore_index=True)
-    tests["q"] = stats.false_discovery_control(tests["p"].to_numpy(float)) if len(tests) else []
-    # Of two classes, one's test is the other's. It counts once, and is listed for both.
-    twins = tests[tests["mirror"] != ""]
-    opposite = {"effect": -twins["effect"], "low": -twins["high"], "high": -twins["low"]}
-    tests = pd.concat([tests, twins.assign(label=twins["mirror"], **opposite)])
-    order = tests["target"].map(targets.names.index)
-    tests = tests.assign(order=order).sort_values(
-        ["order", "p", "effect"], ascending=[True, True, False]
-    )
+    """The tests of words and those of themes, which are one family."""
+    n_themes, tables = len(themes.names), []
+    of_themes = sparse.csr_array(adder(themes.of_texts).T)
+    of_themes.resize(len(themes.of_texts), n_themes)
+    for comparison in comparisons:
+        for kept, table in _tests(comparison, of_themes, n_themes):
+            tables.append(table.assign(kind="theme", name=np.array(themes.names, object)[kept]))
+        if (texts := comparison.bags.texts) is not None:
+            counts = counted(TermCounts, texts)
+            for kept, table in _tests(comparison, counts.matrix, len(counts.words)):
+                distinct, places = np.unique(kept, return_inverse=True)
+                names = np.array(counts.terms(distinct), object)[places]
+                tables.append(table.assign(kind="word", name=names))
+    tests = _as_family(tables, comparisons)
     words, of_theme = (
-        tests[tests["kind"] == kind][["target", "label", "name", *COLUMNS]]
+        tests[tests["kind"] == kind][["target", "label", "name", *RESULTS, *COUNTS]]
         .rename(columns={"name": kind})
         .reset_index(drop=True)
         for kind in ("word", "theme")
@@ -111,43 +53,65 @@ def findings(
     return words, of_theme
 
 
-def _tests(
-    target: Target, units: Units, counts: sparse.csr_array, n_counted: int
-) -> Iterator[tuple[np.ndarray, pd.DataFrame]]:
-    """Some columns of ``(texts, things)``, and their tests. The first columns make up the whole."""
-    if not len(units.bags):
-        return
-    totals = units.texts @ counts
-    users = np.bincount(totals.indices, minlength=counts.shape[1])
-    cutoff = np.sort(users)[-MOST_TERMS - 1] + 1 if len(users) > MOST_TERMS else 0
-    common = np.flatnonzero(users >= max(FEWEST_USERS, LEAST_SHARE * totals.shape[0], cutoff))
-    amounts = totals[:, :n_counted].sum(1).clip(1)[:, None]
-    bags, totals = units.bags, totals[:, common].tocsc()
-    by_bag = sparse.csr_array(
-        (np.ones(len(bags.rows), np.float32), bags.rows, bags.offsets), (len(bags), counts.shape[0])
+def planned_tests(comparisons: Sequence[Comparison], measures: pd.DataFrame) -> pd.DataFrame:
+    """``measures`` has a row for each labelled bag. Its tests are a family of their own."""
+    tables = []
+    for comparison in comparisons:
+        scores = measures.to_numpy(float)[comparison.places]
+        # A category that hardly anyone uses has the same score in nearly all bags.
+        is_unusual = sparse.csr_array(~np.isclose(scores, np.median(scores, 0), 1e-9, 0))
+        kept = np.flatnonzero(comparison.users(is_unusual) >= FEWEST_USERS)
+        table = comparison.test(comparison.means(scores[:, kept]))
+        tables.append(table.assign(name=measures.columns[kept[table.index.to_numpy(int)]]))
+    tests = _as_family(tables, comparisons).rename(columns={"name": "measure"})
+    return tests[["target", "label", "measure", *RESULTS]].reset_index(drop=True)
+
+
+def _as_family(tables: Iterable[pd.DataFrame], comparisons: Sequence[Comparison]) -> pd.DataFrame:
+    """With q, in order. Of two classes, one's test is the other's: it counts once, for both."""
+    if not (tables := [table for table in tables if len(table)]):
+        return pd.DataFrame(columns=["target", "label", "kind", "name", *RESULTS, *COUNTS])
+    tests, targets = pd.concat(tables, ignore_index=True), [each.target for each in comparisons]
+    tests["q"] = stats.false_discovery_control(tests["p"].to_numpy(float))
+    first_labels = {each.name: each.labels[0] for each in targets if len(each.labels) == 2}
+    twins = tests[tests["target"].isin(first_labels)]
+    opposite = {"effect": -twins["effect"], "low": -twins["high"], "high": -twins["low"]}
+    tests = pd.concat([tests, twins.assign(label=twins["target"].map(first_labels), **opposite)])
+    order = tests["target"].map([each.name for each in targets].index)
+    return tests.assign(order=order).sort_values(
+        ["order", "p", "effect"], ascending=[True, True, False]
     )
-    n_bags = np.bincount((by_bag @ counts[:, common]).indices, minlength=len(common))
-    labels, step = target.labels or ("",), max(CELLS_AT_ONCE // totals.shape[0], 1)
-    mirror = labels[0] if len(labels) == 2 else ""
+
+
+def _tests(
+    comparison: Comparison, counts: sparse.csr_array, n_counted: int
+) -> Iterator[tuple[np.ndarray, pd.DataFrame]]:
+    """Tests of ``(texts, things)``, and the column of each. The first columns make up the whole."""
+    of_bags = by_bag(comparison.bags, counts)
+    users = comparison.users(of_bags)
+    cutoff = np.sort(users)[-MOST_TERMS - 1] + 1 if len(users) > MOST_TERMS else 0
+    common = np.flatnonzero(users >= max(FEWEST_USERS, LEAST_SHARE * comparison.n_people, cutoff))
+    amounts = comparison.totals(of_bags[:, :n_counted]).sum(1).clip(1)[:, None]
+    of_bags = of_bags[:, common]
+    totals, n_bags = comparison.totals(of_bags).tocsc(), np.diff(of_bags.tocsc().indptr)
+    step = max(CELLS_AT_ONCE // len(comparison.unit_of_row), 1)
     for start in range(0, len(common), step):
         # The root keeps a few heavy users from deciding.
         usage = np.sqrt(totals[:, start : start + step].toarray().astype(float) / amounts)
-        for label, outcome in [*zip(labels, units.outcomes.T, strict=True)][bool(mirror) :]:
-            table = associations(usage, outcome, units.controls)
-            tested = start + table.index.to_numpy(int)
-            about = {"target": target.name, "label": label, "mirror": mirror}
-            if len(table):
-                yield (
-                    common[tested],
-                    table.assign(**about, n_bags=n_bags[tested], n_people=len(usage)),
-                )
+        tested = start + (table := comparison.test(usage)).index.to_numpy(int)
+        yield common[tested], table.assign(n_bags=n_bags[tested], n_people=comparison.n_people)
+
+
+def by_bag(bags: BagSet, of_texts: sparse.csr_array) -> sparse.csr_array:
+    layout = (np.ones(len(bags.rows), np.float32), bags.rows, bags.offsets)
+    return sparse.csr_array(layout, (len(bags), of_texts.shape[0])) @ of_texts
 
 
 def length_matters(target: Target, bags: BagSet) -> bool:
     """Whether the number of texts alone clearly goes with the label, after the covariates."""
-    units = units_of(target, bags)
-    if not len(units.bags):
+    sampling = Sampling(bags.groups, {}, np.ones(len(bags)))
+    groups = compare(target, LabelledBags(np.arange(len(bags)), bags), sampling, "between")
+    if groups is None:
         return False
-    sizes = pd.Series(np.log(units.bags.sizes)).groupby(pd.factorize(units.bags.groups)[0]).mean()
-    tests = (associations(sizes.to_numpy()[:, None], y, units.controls) for y in units.outcomes.T)
-    return any((table["p"] < 0.001 / target.n_outputs).any() for table in tests)
+    tests = groups.test(groups.means(np.log(groups.bags.sizes)[:, None]))
+    return bool((tests["p"] < 0.001 / target.n_outputs).any())

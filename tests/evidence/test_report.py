@@ -9,7 +9,7 @@ import pytest
 
 from lightning_mil.cli.main import main
 from lightning_mil.reports.conclusion import conclusion
-from lightning_mil.targets import Classes
+from lightning_mil.targets import Classes, Number
 from tests.corpora import people, posts, reviews
 
 pytestmark = pytest.mark.xdist_group("reports")
@@ -34,9 +34,20 @@ def reports(encoder, tmp_path_factory):
 
     run("fit", "classes", three(90, 0), "--model.bag_size=3", "--data.subgroup=site")
     new = three(192, 1)
-    new.loc[new.index[new["bag"] == 7][0], "text"] = "w1 " * 600 + "I don\u2019t know (needle)"
+    new.loc[new.index[new["bag"] == 7][0], "text"] = (
+        "w1 " * 600 + "I don\u2019t know (needle) \u5b50\u732b\u304c"
+    )
     model = f"--run={folder}/classes"
     run("explain", "labelled", new, model, "--data.label=label", "--data.overlap=allow")
+    wrong = new.assign(label=new["label"].replace({"cat": "dog", "dog": "cat"}))
+    run(
+        "explain",
+        "wrong",
+        wrong.groupby("bag").head(4),
+        model,
+        "--data.label=label",
+        "--data.overlap=allow",
+    )
     run("explain", "unlabelled", new.drop(columns="label"), model)
     run("explain", "hidden", new, model, "--hide_text")
     table = people(100, 2).assign(noise=lambda t: t["person"].str[1:].astype(int) * 37 % 11 + 1990)
@@ -100,10 +111,57 @@ def test_a_loss_to_tfidf_is_said():
         "chance_macro_f1": 0.5,
         "majority_macro_f1": 0.3,
     }
+    scores |= {"macro_f1_high": 0.8, "gain_over_tfidf": -0.2}
     scores |= {"tfidf_macro_f1": 0.9, "gain_over_tfidf_low": -0.3, "gain_over_tfidf_high": -0.1}
     judged = conclusion(Classes(("a", "b")), scores)
     assert "worse than word counts" in judged.headline
     assert judged.doubt
+
+
+def test_a_verdict_shows_the_figure_that_it_rests_on():
+    scores = {"r2": 0.02, "r2_low": -0.001, "r2_high": 0.04, "majority_r2": -0.01}
+    scores |= {
+        f"gain_over_majority{end}": x for end, x in (("", 0.03), ("_low", 2e-4), ("_high", 0.05))
+    }
+    judged = conclusion(Number(), scores)
+    assert judged.has_signal
+    assert "-0.001 to 0.040" in judged.sentences[0]
+    assert (
+        "always answering the mean is +0.030 (95% interval +0.0002 to +0.050)"
+        in judged.sentences[0]
+    )
+    scores = {"macro_f1": 0.6, "macro_f1_low": 0.5003, "macro_f1_high": 0.7}
+    judged = conclusion(
+        Classes(("a", "b")), scores | {"chance_macro_f1": 0.5, "majority_macro_f1": 0.3}
+    )
+    assert "0.5003 to 0.700), where guessing gives 0.500" in judged.sentences[0]
+
+
+def test_a_mistake_leads_with_the_texts_that_misled(report, reports):
+    page, evidence = report("wrong"), pd.read_csv(reports / "wrong/evidence.csv")
+    page.check("#mistakes")
+    assert "orange" in page.inner_text("#terms")
+    for bag in page.locator("#list details").all()[:10]:
+        bag.evaluate("(bag) => { bag.open = true; }")
+        name, predicted = re.match(r"(\d+) . predicted (\S+)", bag.inner_text()).groups()
+        own = evidence[evidence["bag"] == int(name)].sort_values(f"score_{predicted}")
+        bag.locator(".text").first.wait_for()
+        assert bag.locator(".text > :nth-child(3)").all_inner_texts() == own["text"].tolist()[::-1]
+
+
+def test_small_bags_get_no_claims_that_hold_of_large_ones(report):
+    page = report("wrong")  # 4 texts a bag, of which 3 are selected
+    assert page.inner_text(".deleted").startswith("Deleting 2 top texts of each bag")
+    assert "as many random texts" not in page.inner_text("#tests")
+    assert "as many random texts" in report("labelled").inner_text("#tests")
+
+
+def test_each_page_has_a_title_of_its_own(report):
+    titles = [report(name).title() for name in ("classes", "labelled", "unlabelled", "several")]
+    assert titles == [
+        *("Test: label (classes)", "New sample: label (labelled)"),
+        *("Predictions: label (unlabelled)", "Test: pet and mood (several)"),
+    ]
 
 
 def test_a_new_table_is_not_headed_by_the_old_score(report, reports):
@@ -112,20 +170,26 @@ def test_a_new_table_is_not_headed_by_the_old_score(report, reports):
     assert not re.search(r"\d\.\d{3}", page.inner_text("header"))
     page, old = report("labelled"), json.loads((reports / "classes/metrics.json").read_text())
     assert "192 bags of a new table" in page.inner_text("header")
-    assert f"{old['test/macro_f1_low']:.2f} to" not in page.inner_text(".answer tr:nth-child(2)")
+    assert f"{old['test/macro_f1_low']:.3f} to" not in page.inner_text(
+        ".answer tbody tr:first-child"
+    )
 
 
 def test_searching(report):
     page = report("labelled")
     page.fill("#search", "91")
-    assert ids_in(page) == ["91", "191"]
+    assert ids_in(page) == ["91"]
     assert page.locator("#list details[open] summary b").all_inner_texts() == ["91"]
     for query in ("(NEEDLE)", "don't  know"):
         page.fill("#search", query)
         assert ids_in(page) == ["7"]
         assert page.locator("#list mark").all_inner_texts() in (["(needle)"], ["don\u2019t know"])
-    page.fill("#search", "w.*")
-    assert "No bag matches" in page.inner_text("#list")
+    for query in ("w.*", "need", "eedle"):
+        page.fill("#search", query)
+        assert "No bag matches" in page.inner_text("#list")
+    for query, marked in (("need*", "needle"), ("\u732b", "\u732b")):
+        page.fill("#search", query)
+        assert page.locator("#list mark").all_inner_texts() == [marked]
 
 
 def test_the_class_filter_survives_going_back(report, reports):

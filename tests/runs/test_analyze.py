@@ -129,15 +129,19 @@ def test_a_rerun_does_only_what_is_missing_and_can_hide_the_text(study, command,
 
 def test_the_report(study, visit):
     page = visit(study / "report.html")
-    assert page.locator("#table th").all_inner_texts()[:6] == [
-        "Target",
-        "n",
-        "Baseline",
-        "Model",
-        "Gain",
-        "95% interval",
+    first = [
+        page.locator(f"#table {part} tr:first-child > *").all_inner_texts()
+        for part in ("thead", "tbody")
     ]
-    assert page.locator("#table tr").count() == 7
+    row, expected = dict(zip(*first, strict=True)), table_of(study, "table").iloc[0]
+    assert [row[name] for name in ("Bags", "People", "Baseline")] == ["192", "96", "TF-IDF"]
+    assert row["Baseline's score"] == f"{expected['baseline']:.3f}"
+    assert page.locator("#table tbody tr").count() == 6
+    assert page.title() == f"Study: pet, mood and age ({study.name})"
+    methods = page.inner_text("#methods")
+    assert "the 48 bags that lacked it were left out for this outcome only" in methods
+    assert "In the 240 bags with more than 2 texts, a policy" in methods
+    assert not page.locator(".within").count(), "no label changes within a person"
     assert "add nothing clear to the covariates" in page.inner_text("header")
     assert "nothing survives" in page.inner_text("#target-3")
     assert "Error by subgroup" in page.inner_text("#target-1")

@@ -1,19 +1,26 @@
 "use strict";
 const PAGE = 20;
 const LONGEST = 1000; // characters shown of a text, round its first match
+const MISLEADING = 3; // sentences shown above a document that is predicted wrongly
 const LOOKALIKES = ["'\u2018\u2019\u02bc`\u00b4", '"\u201c\u201d\u201e', "\u2010\u2011\u2013\u2014-"];
+const UNSPACED = ["Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"].map((name) => `\\p{scx=${name}}`).join("");
+const LETTER = `(?![${UNSPACED}])[\\p{L}\\p{M}\\p{N}_]`;
 
 // Users' text only ever goes into text nodes.
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
+// A query matches whole words, or with a final star their beginnings. Some scripts put no spaces between words.
 function patternOf(query) {
-  const letters = [...query].map((letter) => {
+  const stem = query.replace(new RegExp(`(?<=${LETTER})\\*$`, "u"), "");
+  const letters = [...stem].map((letter) => {
     const alike = LOOKALIKES.find((set) => set.includes(letter));
     return alike ? `[${alike}]` : letter.replace(/[$()*+./?[\\\]^{|}]/, "\\$&");
   });
-  return new RegExp(letters.join("").replace(/\s+/g, "\\s+"), "giu");
+  const start = new RegExp(`^${LETTER}`, "u").test(stem) ? `(?<!${LETTER})` : "";
+  const end = stem !== query ? `(?:${LETTER})*` : new RegExp(`${LETTER}$`, "u").test(stem) ? `(?!${LETTER})` : "";
+  return new RegExp(start + letters.join("").replace(/\s+/g, "\\s+") + end, "giu");
 }
 
 function addMarked(parent, tag, whole, pattern, className = "") {
@@ -29,6 +36,11 @@ function addMarked(parent, tag, whole, pattern, className = "") {
   }
   element.append(text.slice(next));
   return element;
+}
+
+function worstOf(bag) {
+  const misleading = bag.texts.filter((item) => bag.misleading * item[2] > 0);
+  return misleading.sort((a, b) => bag.misleading * (b[2] - a[2])).slice(0, MISLEADING);
 }
 
 function signed(score) {
@@ -50,6 +62,7 @@ function browse(section) {
   }
 
   function showRunningText(parent, bag) {
+    if (bag.misleading) showList(parent, { ...bag, texts: worstOf(bag) });
     const paragraph = add(parent, "p");
     let next = 0;
     for (const [place, row, score, selected, text] of bag.texts) {
@@ -62,7 +75,8 @@ function browse(section) {
 
   function showList(parent, bag) {
     const hit = (item) => Number(Boolean(pattern) && item[4].search(pattern) >= 0);
-    const items = [...bag.texts].sort((a, b) => hit(b) - hit(a) || Math.abs(b[2]) - Math.abs(a[2]));
+    const strength = (item) => (bag.misleading ? bag.misleading * item[2] : Math.abs(item[2]));
+    const items = [...bag.texts].sort((a, b) => hit(b) - hit(a) || strength(b) - strength(a));
     for (const [, row, score, selected, text] of items) {
       const line = add(parent, "div", "", "text");
       add(line, "span", selected ? "\u25cf" : "");

@@ -1,0 +1,106 @@
+"""The first two tables of a paper: descriptive statistics, and the covariates' coefficients."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.bags import BagSet
+from lightning_mil.covariates import N_TEXTS
+from lightning_mil.io.cells import as_number
+from lightning_mil.io.labels import label_key
+from lightning_mil.study.comparisons import Comparison, outcomes_of
+from lightning_mil.study.regression import FEWEST_FREE
+from lightning_mil.study.sampling import Sampling, lies_within
+from lightning_mil.targets import Targets
+from lightning_mil.text.tfidf import counted
+from lightning_mil.text.words import TermCounts
+
+DESCRIPTIVES = ["variable", "category", "unit", "n", "share", "mean", "sd", "min", "max"]
+COEFFICIENTS = ["target", "label", "term", "estimate", "low", "high", "p"]
+
+
+def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
+    """Columns as typed, as numbers or as categories under their first spelling. Blanks are NaN."""
+    columns: dict[str, Any] = {}
+    for name, own in cells.items():
+        if isinstance(own, pd.Categorical):
+            spellings = {label_key(cell): cell for cell in reversed(own.unique())} | {"": None}
+            keys = sorted(filter(None, spellings), key=lambda key: (as_number(key) or 0, key))
+            names = [spellings[label_key(cell)] for cell in own]
+            columns[name] = pd.Categorical(names, [spellings[key] for key in keys])
+        else:
+            columns[name] = np.array([*map(as_number, own)], float)
+    return pd.DataFrame(columns)
+
+
+def descriptives(targets: Targets, bags: BagSet, sampling: Sampling) -> pd.DataFrame:
+    """Over people for a variable that no person has two values of, and else over bags."""
+    variables: dict[str, Any] = {}
+    for target, (places, truth) in zip(targets, targets.truths(bags.targets), strict=True):
+        values = pd.Categorical.from_codes(truth, target.labels) if target.labels else truth
+        variables[target.name] = pd.Series(values, places)
+    variables |= as_variables(bags.covariates).items()
+    variables.setdefault(N_TEXTS, pd.Series(bags.sizes))
+    if bags.texts is not None:
+        counts = counted(TermCounts, bags.texts)
+        lengths = counts.matrix[:, : len(counts.words)].sum(1)
+        variables.setdefault("n_words", pd.Series(bags.sums(lengths[bags.rows].astype(float))))
+    rows = (row for each in variables.items() for row in _described(*each, sampling))
+    return pd.DataFrame(rows, columns=DESCRIPTIVES)
+
+
+def _described(name: str, values: pd.Series, sampling: Sampling) -> Iterator[dict[str, Any]]:
+    from statsmodels.stats.weightstats import DescrStatsW
+
+    values = values[values.notna() & (sampling.weights[values.index] > 0)]
+    own = sampling.subset(values.index.to_numpy())
+    is_trait, weights = lies_within(own.people, values.to_numpy()), own.weights
+    if is_trait:
+        weights = np.bincount(own.person_numbers, weights * own.shares)
+        values = values[~pd.Series(own.people).duplicated().to_numpy()]
+    about = {"variable": name, "unit": "people" if is_trait else "bags"}
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        for category in values.cat.categories:
+            has_it = (values == category).to_numpy()
+            share = weights[has_it].sum() / weights.sum()
+            yield about | {"category": category, "n": has_it.sum(), "share": share}
+    elif len(values):
+        described = DescrStatsW(values.to_numpy(float), weights / weights.mean(), ddof=1)
+        ends = {"min": values.min(), "max": values.max()}
+        yield about | {"n": len(values), "mean": described.mean, "sd": described.std} | ends
+
+
+def coefficients(comparison: Comparison) -> pd.DataFrame:
+    """Of the target on the covariates alone, in their own units. Each person counts once."""
+    from statsmodels.regression.linear_model import WLS
+
+    target, sampling = comparison.target, comparison.sampling
+    variables = as_variables(comparison.bags.covariates)
+    for name in variables.select_dtypes("category"):
+        variables[name] = variables[name].cat.remove_unused_categories()
+    terms = pd.get_dummies(variables, prefix_sep=": ", drop_first=True, dtype=float)
+    terms.insert(0, "Intercept", 1.0, allow_duplicates=True)
+    # A term that the earlier ones add up to has no coefficient of its own.
+    left = np.abs(np.diagonal(np.linalg.qr(terms.to_numpy(), "r")))
+    clusterings = sorted(sampling.clusterings, key=np.max)[:2]  # statsmodels takes two ways
+    degrees = min(len(terms) - terms.shape[1], clusterings[0].max())
+    if degrees < FEWEST_FREE:
+        return pd.DataFrame(columns=COEFFICIENTS)
+    terms = terms.loc[:, left > 1e-9 * np.linalg.norm(terms, axis=0)]
+    options: dict[str, Any] = {"cov_type": "HC3"}
+    if clusterings[0].max() + 1 < len(terms):
+        options = {
+            "cov_type": "cluster",
+            "cov_kwds": {"groups": np.column_stack(clusterings).squeeze()},
+        }
+    labels, tables = target.labels or ("",), []
+    sides = [*zip(labels, outcomes_of(target, comparison.bags.targets).T, strict=True)]
+    for label, outcome in sides[len(labels) == 2 :]:
+        model = WLS(outcome, terms.to_numpy(), sampling.weights * sampling.shares)
+        with np.errstate(all="ignore"):  # a category of one person has no standard error
+            fit = model.fit(use_t=True, **options)
+            columns = (terms.columns, fit.params, *fit.conf_int().T, fit.pvalues)
+        tables.append(dict(zip(COEFFICIENTS, (target.name, label, *columns), strict=True)))
+    return pd.concat(map(pd.DataFrame, tables), ignore_index=True)

@@ -1,0 +1,200 @@
+"""Counting a dictionary's entries in texts."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from lightning_mil.study.dictionaries import Category, Condition, Dictionary, Pattern
+from lightning_mil.study.tokens import WILDCARD, Tokens, words_of
+
+STAND_IN = "zqwildcardzq"  # takes a wildcard through the tokenizer
+# LIWC takes a star anywhere in a word. In a lexicon, f*ck is a spelling.
+LIWC_STAR, LEXICON_STAR = (
+    re.compile(r"(?<=[\w'-])\*(?!\*)|(?<!\S)\*(?=\w)"),
+    re.compile(r"(?<=\w)\*(?!\S)"),
+)
+PUNCTUATION = ".,'\u2019-"  # may end a word of a dictionary, as in "etc."
+
+
+@dataclass
+class _Phrase:
+    """The entries that read as the same words, joined."""
+
+    words: tuple[str, ...]
+    before: tuple[Pattern, ...]
+    after: tuple[Pattern, ...]
+    weights: dict[str, float] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """Lowest for the most specific: a phrase, then a whole word, then the longest stem."""
+        spelling = "".join(self.words)
+        n_words = len(self.before + self.words + self.after)
+        return -n_words, spelling.count(WILDCARD), -len(spelling)
+
+
+class _Hits(NamedTuple):
+    """Matches that count alike."""
+
+    tokens: Tokens
+    starts: np.ndarray
+    length: int
+    weights: Mapping[str, float]
+
+
+class Matches:
+    """Where a dictionary's entries occur. One that is no word, such as :-/, must stand alone."""
+
+    def __init__(self, dictionary: Dictionary, texts: pa.Array, words: Tokens) -> None:
+        self.categories, self._hits = dictionary.categories, list[_Hits]()
+        of_words, of_signs = _phrases(dictionary)
+        if not any(word.startswith("#") for phrase in of_words for word in phrase.words):
+            words = Tokens(
+                [word.removeprefix("#") for word in words.words], words.ids, words.owners
+            )
+        for phrases, tokens in (
+            (of_words, words),
+            (of_signs, of_signs and Tokens.of_chunks(texts)),
+        ):
+            if tokens:
+                matcher = _Matcher(tokens, phrases)
+                for rivals in [phrases] if dictionary.is_liwc else _rivals_in_a_lexicon(phrases):
+                    self._hits += matcher.hits(rivals)
+        owners = [hits.tokens.owners[hits.starts] for hits in self._hits]
+        layout = (np.concatenate([np.zeros(0, int), *owners]), np.cumsum([0, *map(len, owners)]))
+        shape = (len(texts), len(owners))
+        self.counts = sparse.csc_array((np.ones(len(layout[0])), *layout), shape).tocsr()
+        self.weights = sparse.lil_array((len(owners), len(self.categories)))
+        columns = {name: place for place, name in enumerate(self.categories)}
+        for row, hits in enumerate(self._hits):
+            for name, weight in hits.weights.items():
+                self.weights[row, columns[name]] = weight
+
+    def in_text(self, text: int, category: str) -> list[list[str]]:
+        """The words and phrases that raise one text's score."""
+        return [
+            [hits.tokens.words[n] for n in hits.tokens.ids[start : start + hits.length]]
+            for hits in map(self._hits.__getitem__, self.counts[[text]].indices)
+            if hits.weights.get(category, 0) > 0
+            for start in hits.starts[hits.tokens.owners[hits.starts] == text]
+        ]
+
+
+def _phrases(dictionary: Dictionary) -> tuple[list[_Phrase], list[_Phrase]]:
+    """Those of words and those of signs. Spellings of one phrase get the mean of their weights."""
+    star = LIWC_STAR if dictionary.is_liwc else LEXICON_STAR
+    typed = [unicodedata.normalize("NFC", entry.term).lower() for entry in dictionary.entries]
+    marked = [star.sub(STAND_IN, term) for term in typed]
+    phrases: dict[tuple[bool, tuple[object, ...]], _Phrase] = {}
+    weights = defaultdict[tuple[int, str], list[float]](list)
+    for entry, term, words in zip(dictionary.entries, marked, words_of(marked), strict=True):
+        if is_sign := not _is_spelt_by(term, words):
+            words = term.split()
+        elif words[-1] == STAND_IN:  # after a hyphen, or a script without spaces
+            words = words[:-1] or words
+        patterns = tuple(word.replace(STAND_IN, WILDCARD) for word in words)
+        form = (patterns, entry.before, entry.after)
+        phrase = phrases.setdefault((is_sign, form), _Phrase(*form))
+        phrase.conditions += entry.conditions
+        for name, weight in entry.weights.items():
+            (own := weights[id(phrase), name]).append(weight)
+            phrase.weights[name] = sum(own) / len(own)
+    ranked = sorted(phrases.items(), key=lambda item: item[1].rank)
+    of_words, of_signs = ([own for key, own in ranked if key[0] == side] for side in (False, True))
+    return of_words, of_signs
+
+
+def _is_spelt_by(term: str, words: Sequence[str]) -> bool:
+    """Whether its words are all of it. Otherwise c++ would count every c."""
+    rest = re.sub(rf"[\w\s/&\ufe0e\ufe0f{PUNCTUATION}]", "", term)
+    has_ends = not (term.startswith(("/", ".", ",", "-")) or term.endswith("/"))
+    return bool(words) and has_ends and all(sign in "".join(words) for sign in rest)
+
+
+def _rivals_in_a_lexicon(phrases: list[_Phrase]) -> Iterator[list[_Phrase]]:
+    """Entries add up, but a word that fits several of one category counts for the closest."""
+    wild = {name for own in phrases if WILDCARD in "".join(own.words) for name in own.weights}
+    contested = defaultdict[tuple[str, int], list[_Phrase]](list)
+    for own in phrases:
+        if plain := {name: w for name, w in own.weights.items() if name not in wild}:
+            yield [_Phrase(own.words, (), (), plain)]
+        for name in sorted(wild & own.weights.keys()):
+            contested[name, len(own.words)].append(
+                _Phrase(own.words, (), (), {name: own.weights[name]})
+            )
+    yield from contested.values()
+
+
+class _Matcher:
+    def __init__(self, tokens: Tokens, phrases: list[_Phrase]) -> None:
+        self.tokens, self.phrases = tokens, phrases
+        self._is_taken = np.zeros(len(tokens.ids), bool)
+        self._ids: dict[Pattern, np.ndarray] = {}
+
+    def hits(self, rivals: Iterable[_Phrase]) -> list[_Hits]:
+        """Each word counts for the first of the rivals that it fits."""
+        found, taken = list[_Hits](), []
+        for phrase in rivals:
+            sequence = [*map(self._neighbour, phrase.before)]
+            sequence += [
+                *map(self.tokens.matching, phrase.words),
+                *map(self._neighbour, phrase.after),
+            ]
+            starts, length = self.tokens.starts_of(sequence) + len(phrase.before), len(phrase.words)
+            starts = starts[~self._is_taken[starts[:, None] + np.arange(length)].any(1)]
+            if len(starts := _without_overlaps(starts, length)):
+                taken.append(starts[:, None] + np.arange(length))
+                self._is_taken[taken[-1]] = True
+                found += self._by_conditions(phrase, starts)
+        for places in taken:
+            self._is_taken[places] = False
+        return found
+
+    def _by_conditions(self, phrase: _Phrase, starts: np.ndarray) -> Iterator[_Hits]:
+        length = len(phrase.words)
+        if not phrase.conditions:
+            yield _Hits(self.tokens, starts, length, phrase.weights)
+            return
+        holds = [
+            self.tokens.has_neighbour(
+                starts,
+                length if condition.is_after else -1,
+                np.concatenate([*map(self._neighbour, condition.neighbours)]),
+            )
+            for condition in phrase.conditions
+        ]
+        cases, case_of = np.unique(np.column_stack(holds), axis=0, return_inverse=True)
+        for number, case in enumerate(cases):
+            pairs = zip(phrase.conditions, case, strict=True)
+            names = filter(None, (own.then if is_met else own.otherwise for own, is_met in pairs))
+            weights = phrase.weights | dict.fromkeys(names, 1.0)
+            yield _Hits(self.tokens, starts[case_of == number], length, weights)
+
+    def _neighbour(self, pattern: Pattern) -> np.ndarray:
+        if pattern not in self._ids and isinstance(pattern, Category):
+            is_member = np.zeros(len(self.tokens.words), bool)
+            for own in (each for each in reversed(self.phrases) if each.rank[0] == -1):
+                is_member[self.tokens.matching(own.words[0])] = pattern.name in own.weights
+            self._ids[pattern] = np.flatnonzero(is_member)
+        elif pattern not in self._ids and isinstance(pattern, str):
+            self._ids[pattern] = self.tokens.matching(pattern.lower().replace("*", WILDCARD))
+        return self._ids[pattern]
+
+
+def _without_overlaps(starts: np.ndarray, length: int) -> np.ndarray:
+    """The phrase "ha ha" occurs once in "ha ha ha"."""
+    if not (np.diff(starts) < length).any():
+        return starts
+    kept = [starts[0]]
+    for start in starts[1:]:
+        if start >= kept[-1] + length:
+            kept.append(start)
+    return np.array(kept)

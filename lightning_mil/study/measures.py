@@ -1,0 +1,74 @@
+"""The user's own measures of each bag: a dictionary's categories, and concepts."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.bags import BagSet
+from lightning_mil.study.concepts import Concepts, similarities
+from lightning_mil.study.dictionaries import Dictionary
+from lightning_mil.study.findings import by_bag
+from lightning_mil.study.matching import Matches
+from lightning_mil.study.tokens import Tokens
+from lightning_mil.text.encoder import Encoder
+
+SHORT_TEXT = 12  # words. A shorter text is no better an example for being shorter
+
+
+class Measure(NamedTuple):
+    name: str
+    source: str
+    of_bags: np.ndarray
+    of_texts: Callable[[], np.ndarray]  # above 0 where a text is an example of it
+    marks: Callable[[int], list[list[str]]]  # the words that show it in a text
+
+
+def measure(
+    dictionaries: Sequence[Dictionary], concepts: Concepts, encoder: Encoder | None, bags: BagSet
+) -> list[Measure]:
+    """``bags`` are all the bags of their corpus. A name that is taken gains its source's."""
+    measures = []
+    if dictionaries:
+        words = Tokens.of_words(bags.texts)
+        measures += [own for each in dictionaries for own in _categories(each, words, bags)]
+    if concepts:
+        assert encoder is not None
+        for name, cosines in zip(concepts, similarities(concepts, encoder, bags).T, strict=True):
+            above_usual = partial(np.subtract, cosines, np.median(cosines))
+            means = bags.sums(cosines) / bags.sizes
+            measures.append(Measure(name, "concepts", means, above_usual, lambda text: []))
+    uses = Counter(["bag", *(own.name for own in measures)])
+    return [
+        own._replace(name=f"{own.source}: {own.name}") if uses[own.name] > 1 else own
+        for own in measures
+    ]
+
+
+def as_table(measures: Sequence[Measure], n_bags: int) -> pd.DataFrame:
+    return pd.DataFrame({own.name: own.of_bags for own in measures}, range(n_bags))
+
+
+def _categories(dictionary: Dictionary, words: Tokens, bags: BagSet) -> list[Measure]:
+    matches = Matches(dictionary, bags.texts, words)
+    lengths, weights = np.bincount(words.owners, minlength=len(bags.keys)), matches.weights.tocsc()
+    totals = (by_bag(bags, matches.counts) @ weights).toarray()
+    scores = totals / bags.sums(lengths).clip(1)[:, None] * (100 if dictionary.is_liwc else 1)
+
+    def of_texts(column: int) -> np.ndarray:
+        own = matches.counts @ weights[:, [column]].toarray()[:, 0]
+        return np.asarray(own / lengths.clip(SHORT_TEXT))
+
+    return [
+        Measure(
+            name,
+            dictionary.name,
+            scores[:, column] + dictionary.intercepts.get(name, 0.0),
+            partial(of_texts, column),
+            partial(matches.in_text, category=name),
+        )
+        for column, name in enumerate(dictionary.categories)
+    ]

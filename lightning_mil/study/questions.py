@@ -1,0 +1,65 @@
+"""What the user asks of a study, besides its targets."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_mil.data.corpus import Corpus
+from lightning_mil.errors import InputError
+from lightning_mil.study.concepts import Concepts, read_concepts
+from lightning_mil.study.dictionaries import Dictionary, read_dictionary
+from lightning_mil.study.formulas import Formula
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Questions:
+    dictionaries: Sequence[Dictionary] = ()
+    concepts: Concepts = field(default_factory=dict)
+    formulas: Sequence[Formula] = ()
+    files: Sequence[Path] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # that ask them again, from any folder
+
+    @classmethod
+    def read(
+        cls,
+        dictionary: File | Sequence[File] | None = None,
+        concepts: File | Mapping[str, Any] | None = None,
+        estimate: str | Sequence[str] | None = None,
+    ) -> "Questions":
+        """From the options of the same names."""
+        paths = [*dict.fromkeys(map(_absolute, _as_list(dictionary)))]
+        if len({path.name for path in paths}) < len(paths):
+            raise InputError("Two dictionaries have the same file name. Rename one.")
+        formulas = [*dict.fromkeys(_as_list(estimate))]
+        source = _absolute(concepts) if isinstance(concepts, str | os.PathLike) else concepts
+        files = [*paths, source] if isinstance(source, Path) else paths
+        options = {"dictionary": [*map(str, paths)], "concepts": source and str(source)}
+        return cls(
+            [*map(read_dictionary, paths)],
+            {} if source is None else read_concepts(source),
+            [*map(Formula, formulas)],
+            files,
+            {name: own for name, own in (options | {"estimate": formulas}).items() if own},
+        )
+
+    @property
+    def are_asked(self) -> bool:
+        return bool(self.dictionaries or self.concepts or self.formulas)
+
+    def check(self, corpus: Corpus) -> None:
+        if self.dictionaries and corpus.texts is None:
+            raise InputError("--dictionary counts words, and this table has only features.")
+        if self.concepts and corpus.features is not None:
+            raise InputError("--concepts needs an encoder, and this table has its own features.")
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else [*(given or ())]
+
+
+def _absolute(file: File) -> Path:
+    return Path(file).expanduser().absolute()

@@ -1,0 +1,143 @@
+"""Texts that show a finding: they hold its words, and come from the side that it points to."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.study.comparisons import Comparison, outcomes_of
+from lightning_mil.study.findings import FOUND
+from lightning_mil.study.measures import SHORT_TEXT, Measure
+from lightning_mil.study.sampling import means_by
+from lightning_mil.study.themes import Themes
+from lightning_mil.study.tokens import words_of
+from lightning_mil.text.tfidf import counted
+from lightning_mil.text.words import TermCounts
+
+MOST_SHOWN = {"word": 16, "theme": 6, "measure": 8}
+QUOTES_EACH = 2
+FEWEST_WORDS = 4  # a shorter text is quoted only for want of any other
+LONGEST = 280  # characters
+COLUMNS = ["target", "label", "level", "kind", "finding", "bag", "row", "truth", "quote", "marks"]
+Span = tuple[int, int]
+
+
+def strongest(tests: pd.DataFrame, labels: Sequence[str], kind: str) -> pd.DataFrame:
+    """One target's clearest findings, from each side in turn so that no class fills the list."""
+    found = tests[
+        (tests["q"] < FOUND) & ((tests["label"] != labels[0]) if len(labels) == 2 else True)
+    ]
+    turns = found.groupby([found["label"], found["effect"] > 0]).cumcount().to_numpy()
+    shown = found.iloc[np.argsort(turns, kind="stable")[: MOST_SHOWN[kind]]]
+    return shown.sort_values(["label", "effect"], ascending=[True, False])
+
+
+class Quoter:
+    """``rows`` has each text's row in the user's table."""
+
+    def __init__(
+        self, comparison: Comparison, themes: Themes, measures: Sequence[Measure], rows: np.ndarray
+    ) -> None:
+        self.comparison, self.themes, self.rows = comparison, themes, rows
+        self.measures = {own.name: own for own in measures}
+        self.counts = counted(TermCounts, comparison.bags.texts)
+        self.lengths = self.counts.matrix[:, : len(self.counts.words)].sum(1)
+        outcomes = outcomes_of(comparison.target, comparison.bags.targets)
+        people = comparison.sampling.person_numbers
+        usual = means_by(people, outcomes, np.ones(len(people)))
+        if comparison.level == "within":
+            self.leanings = outcomes - usual[people]
+        else:  # both the bag and its person must lie on the side in question
+            own, of_person = outcomes - usual.mean(0), usual[people] - usual.mean(0)
+            self.leanings = own * (own * of_person > 0)
+
+    def quotes(self, tests: pd.DataFrame, kind: str) -> Iterator[dict[str, Any]]:
+        """Rows of ``quotes.csv``, for the strongest of these tests."""
+        target, bags = self.comparison.target, self.comparison.bags
+        shown = strongest(tests[tests["target"] == target.name], target.labels, kind)
+        for test in shown.to_dict("records"):
+            for place in self._examples(test, kind, QUOTES_EACH):
+                text, bag = bags.rows[place], bags.owners[place]
+                quote, marks = excerpt(bags.texts[text].as_py(), self._marks(test, kind, text))  # type: ignore[index]
+                about = (target.name, test["label"], self.comparison.level, kind, test[kind])
+                source = (bags.ids[bag], self.rows[text], target.decode(bags.targets[[bag]])[0])
+                spans = " ".join(f"{start}:{end}" for start, end in marks)
+                yield dict(zip(COLUMNS, (*about, *source, quote, spans), strict=True))
+
+    def example_of_theme(self, test: dict[str, Any]) -> str:
+        bags = self.comparison.bags
+        texts = bags.texts.take(bags.rows[self._examples(test, "theme", 1)])  # type: ignore[union-attr]
+        return "".join(excerpt(text, [])[0] for text in texts.to_pylist())
+
+    def _examples(self, test: dict[str, Any], kind: str, most: int) -> np.ndarray:
+        """Instances of different people, and with different texts."""
+        bags, labels = self.comparison.bags, self.comparison.target.labels or ("",)
+        leanings = self.leanings[:, labels.index(test["label"])] * np.sign(test["effect"])
+        strengths = self._strengths(test[kind], kind)[bags.rows]
+        places = np.flatnonzero((strengths > 0) & (leanings[bags.owners] > 1e-9))
+        if not len(places):
+            return places
+        texts, owners = bags.rows[places], bags.owners[places]
+        is_clear = leanings[owners] >= np.median(leanings[leanings > 1e-9]) * (1 - 1e-9)
+        order = np.lexsort((-strengths[places], ~is_clear, self.lengths[texts] < FEWEST_WORDS))
+        sources = {"text": bags.keys[texts], "person": self.comparison.sampling.people[owners]}
+        best = pd.DataFrame(sources, places).iloc[order]
+        return np.asarray(best.drop_duplicates("text").drop_duplicates("person").index[:most])
+
+    def _strengths(self, name: str, kind: str) -> np.ndarray:
+        if kind == "measure":
+            return self.measures[name].of_texts()
+        if kind == "theme":
+            is_own = self.themes.of_texts == self.themes.names.index(name)
+            return np.asarray(is_own / (1 + self.themes.distances))
+        has_it = self.counts.restricted_to([name]).sum(1) > 0
+        return np.asarray(has_it / self.lengths.clip(SHORT_TEXT))
+
+    def _marks(self, test: dict[str, Any], kind: str, text: int) -> list[list[str]]:
+        if kind == "measure":
+            return self.measures[test[kind]].marks(text)
+        if kind == "theme":
+            return [[word] for word in self.themes.words[self.themes.names.index(test[kind])]]
+        return [test[kind].split(" ")]
+
+
+def excerpt(text: str, phrases: Sequence[Sequence[str]]) -> tuple[str, list[Span]]:
+    """The part of a text round the first of these phrases, and where they stand in it."""
+    text = " ".join(text.split())
+    spans = _spans(text, phrases)
+    start = 0
+    if len(text) > LONGEST and spans and spans[0][1] > LONGEST * 2 // 3:
+        start = max(spans[0][0] - LONGEST // 3, 0)
+        start = text.find(" ", start, spans[0][0]) + 1 or start
+    end = min(start + LONGEST, len(text))
+    if end < len(text):
+        end = space if (space := text.rfind(" ", end - 30, end)) > 0 else end
+    dots = "\N{HORIZONTAL ELLIPSIS}"
+    shift = bool(start) - start
+    shown = [(first + shift, min(last, end) + shift) for first, last in spans if first < end]
+    return dots * bool(start) + text[start:end] + dots * (end < len(text)), shown
+
+
+def _spans(text: str, phrases: Sequence[Sequence[str]]) -> list[Span]:
+    """In order, and without overlaps. A word is found as it was counted, then as it is spelt."""
+    chunks = [*re.finditer(r"\S+", text)] if phrases else []
+    each = words_of([chunk[0] for chunk in chunks])
+    words = [word.removeprefix("#") for own in each for word in own]
+    homes = [chunk for chunk, own in zip(chunks, each, strict=True) for _ in own]
+    spans = set[Span]()
+    for phrase in ([word.removeprefix("#") for word in own] for own in phrases):
+        spelling = r"\W*".join(re.escape(word).replace("'", r"\W") for word in phrase)
+        whole, anywhere = (
+            re.compile(form, re.I) for form in (rf"(?<!\w){spelling}(?!\w)", spelling)
+        )
+        for place in (n for n in range(len(words)) if words[n : n + len(phrase)] == phrase):
+            ends = homes[place].start(), homes[place + len(phrase) - 1].end()
+            found = [*whole.finditer(text, *ends)] or [*anywhere.finditer(text, *ends)]
+            spans |= {match.span() for match in found} or {ends}
+        spans |= {chunk.span() for chunk in chunks if [chunk[0].lower()] == phrase}
+    kept: list[Span] = []
+    for span in sorted(spans):
+        kept += [span] * (not kept or span[0] >= kept[-1][1])
+    return kept
