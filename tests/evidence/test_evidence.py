@@ -93,7 +93,7 @@ def test_the_report_searches_filters_and_shows_text_as_typed(encoder, cli, tmp_p
     page.fill("#search", "DOCUMENT.title")
     assert page.locator("#list summary b").all_inner_texts() == ["u44"]
     assert all(text in page.inner_text("#list") for text in HOSTILE)
-    assert page.title() == "lightning_mil report"
+    assert page.title() == f"Test: label ({tmp_path.name})"
     page.fill("#search", "")
     page.check("#mistakes")
     assert "u41" in page.locator("#list summary b").all_inner_texts()
