@@ -97,7 +97,7 @@ def readable(folder):
     content = "\n".join(file.read_text() for file in files)
     images = re.findall(r"base64,([^\"]*)", content)
     return re.sub(r"base64,[^\"]*", "", content) + "".join(
-        base64.b64decode(own).decode() for own in images
+        base64.b64decode(own).decode(errors="ignore") for own in images
     )
 
 
