@@ -181,3 +181,16 @@ def people(n=150, bags_each=1, seed=0):
             about = (f"p{person}-{bag}", f"p{person}", pet, round(mood, 2), round(age), site)
             rows += [(*about, text) for text in random.permutation(texts)]
     return pd.DataFrame(rows, columns=["bag", "person", "pet", "mood", "age", "site", "text"])
+
+
+def write_negotiations(folder, n_people=40):
+    """In the layout of CaSiNo. Each person has three dialogues, and thanks when satisfied."""
+    random, bags = np.random.default_rng(0), np.arange(3 * n_people)
+    is_content, person = random.random(len(bags)) < 0.5, bags // 3
+    people = pd.DataFrame({"bag": bags, "person": person, "age": 20 + person})
+    people["dialogue"] = random.permutation(len(bags)) // 2
+    people["gender"] = np.where(person % 2, "female", "male")
+    people["satisfaction"] = np.where(is_content, "Extremely satisfied", "Undecided")
+    people.to_csv(folder / "people.csv", index=False)
+    texts = [f"{'thanks' if own else 'no'} for the {filler(random, 2)}" for own in is_content]
+    pd.DataFrame({"bag": bags, "text": texts}).to_parquet(folder / "turns.parquet")

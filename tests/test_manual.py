@@ -16,7 +16,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
 from lightning_mil.recipes.yamls import CONF
-from tests.corpora import reviews
+from tests.corpora import reviews, write_negotiations
 
 ROOT = Path(__file__).parents[1]
 BEFORE_A_NOTEBOOK = """
@@ -36,6 +36,7 @@ SMALL_DATA = {
     "3-sentence-sentiment": "REVIEWS, N_REVIEWS = 'reviews.csv', 30",
     "4-a-whole-study": "EVERY, SENTENCES, FOLDS = 3, 6, 2",
     "5-your-own-selector": "N_BAGS, EPOCHS = 18, 2",
+    "6-a-results-section": "DATA, FOLDS = '.', 2",
 }
 
 
@@ -52,6 +53,7 @@ def kernel():
 @pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
 def test_a_notebook_runs(file, kernel, real_encoder, tmp_path):
     reviews(40).to_csv(tmp_path / "reviews.csv")
+    write_negotiations(tmp_path)
     notebook = nbformat.read(file, 4)
     settings, *_, last = (cell for cell in notebook.cells if cell.cell_type == "code")
     settings.source = SMALL_DATA[file.stem]

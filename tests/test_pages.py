@@ -28,7 +28,15 @@ def write_study():
         table = people(40, seed=seed).rename(columns={"pet": "party"})
         ids = {column: name + table[column] for column in ("bag", "person")}
         table.assign(**ids).to_csv(f"{name}.csv", index=False)
-    pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+    table = pd.read_csv("posts.csv").assign(
+        gender=lambda t: t["site"], weight=lambda t: t["age"] / 40
+    )
+    table.drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+    table = table.assign(dialogue=table.index // 14, party=table["party"].where(table.index < 182))
+    table.to_csv("survey.csv", index=False)
+    page = (ROOT / "docs/studies.md").read_text()
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w*\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(content)
 
 
 def write_streams():
