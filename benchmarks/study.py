@@ -82,10 +82,11 @@ def results_of(out):
         table[name] = (
             second["score"].loc[list(zip(methods, table["target"], strict=True))].to_numpy()
         )
-    for kind in ("word", "theme"):
-        found = pd.read_csv(out / f"{kind}s.csv", keep_default_na=False).query(f"q < {FOUND}")
-        counts = found.groupby("target")[kind].nunique()
-        table[f"{kind}s"] = table["target"].map(counts).fillna(0).astype(int)
+    for name, kind in {"words": "word", "themes": "theme", "within": "word"}.items():
+        if (out / f"{name}.csv").exists():
+            tests = pd.read_csv(out / f"{name}.csv", keep_default_na=False)
+            found = tests[kind].where(tests["q"] < FOUND)
+            table[name] = table["target"].map(found.groupby(tests["target"]).nunique())
     predicted = pd.read_csv(out / "predictions.csv", dtype={"truth": str, "prediction": str})
     if "low" in predicted:
         own = predicted.dropna(subset="low").query("method == 'default'")
