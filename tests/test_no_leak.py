@@ -78,6 +78,17 @@ def test_nor_do_stock_sentences_that_two_people_share_by_chance(n_texts):
     assert TableDataModule(table).grouped.bags["group"].nunique() >= 195
 
 
+def test_nor_do_short_texts_of_one_pattern_though_copies_among_them_stay_together():
+    a, b, c = np.random.default_rng(0).integers(36, size=(3, 1200))
+    texts = [
+        f"{n} saw {a[n]} near a {b[n]} with some {c[n]} before the deadline" for n in range(1200)
+    ]
+    table = pd.DataFrame({"text": texts + [f"{texts[0]} again"] * 5 + [f"so {texts[1]}"]})
+    groups = TableDataModule(table.assign(label=table.index % 2)).grouped.bags["group"]
+    assert groups.nunique() >= 1190
+    assert groups[1200:].tolist() == [groups[0]] * 5 + [groups[1]]
+
+
 def copied(n_copies):
     table = habits(120, n_texts=5).rename(columns={"person": "bag"})
     table["split"] = np.where(table.index < 400, "train", "test")

@@ -141,4 +141,13 @@ def _overlapping(hashes: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> n
         )
         found = is_alike & (shared.data >= np.maximum(FEWEST, OVERLAP * expected))
         pairs.append([small[found], large[found]])
-    return np.hstack(pairs)
+    return _without_stock_phrases(np.hstack(pairs), held)
+
+
+def _without_stock_phrases(pairs: np.ndarray, held: sparse.csr_array) -> np.ndarray:
+    """Copies share some run that few other bags hold. Short texts may share others by chance."""
+    if not pairs.size:
+        return pairs
+    rarities = (held[pairs[0]] * held[pairs[1]]).multiply(1 / held.sum(0)).max(1).toarray().ravel()
+    n_copies = 1 + np.bincount(np.unique(np.sort(pairs, 0), axis=1).ravel())
+    return pairs[:, rarities * n_copies[pairs].max(0) >= 0.5]
