@@ -21,11 +21,11 @@ class Sampling:
 
     @classmethod
     def of(cls, corpus: Corpus, weights: np.ndarray | None = None) -> "Sampling":
-        """Without further columns of groups, copies of one bag count as one person."""
+        """Where no person is named, copies of one bag count as one person."""
         bags, further = corpus.bags, corpus.columns("group")
-        people = bags["person" if further else "group"].to_numpy(object)
-        if further and (bags["group"] != people).any():  # the split has linked these people
-            further = {" and ".join(further): bags["group"].to_numpy(object)}
+        people = bags.get("person", bags["group"]).to_numpy(object)
+        if (bags["group"] != people).any():  # the split has linked these people
+            further = {" and ".join(further) or "shared texts": bags["group"].to_numpy(object)}
         clusters = {
             name: np.where(cells == "", "\0" + people, cells) for name, cells in further.items()
         }
