@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table, as_number, as_text, fold_name
 from lightning_mil.io.decoding import decode, format_of
+from lightning_mil.io.labels import label_key
 from lightning_mil.io.readers import existing, read_table
 
 TERM = ("term", "word", "dicterm", "phrase", "token", "ngram", "feat", "entry")
@@ -165,7 +166,7 @@ def _from_table(path: Path, table: Table) -> Dictionary:
         of_weights = first_of(WEIGHT)
         if not of_weights and (numeric := [name for name in rest if _holds_weights(table, name)]):
             raise InputError(f"{path}: if {numeric[0]!r} holds the weights, name it 'weight'.")
-        columns = [(table.names(of_categories), of_weights)]
+        columns = [(_as_first_spelt(table.names(of_categories)), of_weights)]
     elif not others or others == [first_of(WEIGHT)]:
         columns = [([path.name.partition(".")[0]] * len(terms), first_of(WEIGHT))]
     else:
@@ -188,6 +189,12 @@ def _from_table(path: Path, table: Table) -> Dictionary:
     intercepts, is_liwc = weights.pop(INTERCEPT, {}), fold_name(of_terms) == "dicterm"
     entries = [Entry(term, {k: w for k, w in own.items() if w}) for term, own in weights.items()]
     return Dictionary(path.name, found, entries, is_liwc, intercepts)
+
+
+def _as_first_spelt(names: Sequence[str]) -> list[str]:
+    keys = {name: label_key(name).rstrip(".") for name in set(names)}
+    first = {keys[name]: name for name in reversed(names)}
+    return [first[keys[name]] for name in names]
 
 
 def _weight(cell: str) -> float | None:

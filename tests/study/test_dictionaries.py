@@ -93,7 +93,7 @@ def test_a_script_without_spaces():
             {"age": 23 + (-100 + 300 + 100) / 100, "kin": 0.03},
         ),
         ("Weight;Word\n-0,5;LOL\n2;so*\n4;son\n2;so*", {"lexicon": (-1 + 4 + 2) / 100}),
-        ("word\tcategory\nlol\tfun\nson\tkin\nso*\tkin", {"fun": 0.02, "kin": 0.02}),
+        ("word\tcategory\nlol\tfun\nson\tkin\nso*\tKin.", {"fun": 0.02, "kin": 0.02}),
         ("term,valence,arousal\nlol,1.5,\nson,1,2", {"valence": 0.04, "arousal": 0.02}),
         ("word,sentiment\nlol,3\nn*l,5", {"sentiment": 0.06}),
         ("word,emotion,association\nlol,joy,1\nlol,fear,0", {"joy": 0.02, "fear": 0}),
