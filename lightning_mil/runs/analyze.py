@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from filelock import FileLock
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
 from lightning_mil.data.view import DataView, Placement
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import write_json, write_text
 from lightning_mil.recipes.recipe import Recipe
@@ -204,6 +205,8 @@ def _finish(
     if population:
         tables |= population.tables(tests)
         cautions += population.cautions(tables["population"])
+    for message in cautions:
+        warnings.warn(message, ModelWarning, stacklevel=1)
     write_data_summary(out, split.corpus)
     write_json(out / "metrics.json", metrics)
     facts = facts_of(replace(recipe, data=data), view, questions, language.comparisons, weight)

@@ -1,6 +1,5 @@
 """Everyone in a study's table, labelled or not: their weights, their predictions, and estimates."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.outcomes import Outcome, labelled_part
 from lightning_mil.data.view import DataView
-from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.labels import is_labelled
 from lightning_mil.model.bag_model import BagModel
@@ -26,10 +25,10 @@ from lightning_mil.study.comparisons import outcomes_of
 from lightning_mil.study.describing import as_variables
 from lightning_mil.study.estimates import PredictionPowered
 from lightning_mil.study.formulas import Formula
-from lightning_mil.study.regression import FEWEST_FREE
 from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.targets import Target
 
+FEWEST_PEOPLE = 5  # in a category, both among the labelled and among the others
 UNLIKE = 0.001  # the p below which the labelled people do not look like a random part
 
 
@@ -66,6 +65,7 @@ class _Regression:
     outputs: slice  # the target's, among the model's
     terms: pd.DataFrame  # its index has the bags' places
     truth: np.ndarray  # (bags, outputs), NaN without a label
+    rare: list[str]  # the categories that were left out
 
 
 class Population:
@@ -125,19 +125,21 @@ class Population:
         return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
 
     def cautions(self, predictions: pd.DataFrame) -> Iterator[str]:
-        """Each is given as a warning too."""
+        for regression in (each for each in self.regressions if each.rare):
+            yield (
+                f"{regression.formula.text} leaves out the people with {', '.join(regression.rare)}, "
+                f"since fewer than {FEWEST_PEOPLE} of them have a label, or lack one."
+            )
         for name, own in predictions.groupby("target", sort=False):
             table = own.assign(person=np.resize(self.sampling.people, len(own)))
             sides = table.groupby(["label", table["truth"].isna(), "person"])["prediction"].mean()
             labels = sides.index.unique("label")
             p = [stats.ttest_ind(sides[n, False], sides[n, True]).pvalue for n in labels]
             if min(p) < UNLIKE / len(labels):
-                message = (
+                yield (
                     f"The people who lack a label for {name} are predicted unlike those who have "
                     "one. The estimates hold only if the labelled people are a random part of all."
                 )
-                warnings.warn(message, ModelWarning, stacklevel=1)
-                yield message
 
     def _estimates(
         self, own: _Regression, truth: np.ndarray, predicted: np.ndarray
@@ -166,22 +168,41 @@ class Population:
         truth[has_label] = outcomes_of(target, target.encode(labels[has_label].tolist()))
         # A label that --data.classes leaves out is known, so it is not for a model to guess.
         is_left_out = ~has_label & is_labelled(typed, numeric=True)
-        terms = formula.terms(variables[~is_left_out & (self.sampling.weights > 0)])
-        sides = _sides(truth[terms.index, 0])
-        for side, rows in zip(("labelled", "unlabelled"), sides, strict=True):
-            n_people = len(set(self.sampling.people[terms.index[rows]]))
-            if n_people < terms.shape[1] + FEWEST_FREE:
+        known = variables.loc[
+            ~is_left_out & (self.sampling.weights > 0), formula.variables
+        ].dropna()
+        people = pd.Series(self.sampling.people[known.index], known.index)
+        sides = {"labelled": has_label[known.index], "unlabelled": ~has_label[known.index]}
+        for side, rows in sides.items():
+            if (n_people := people[rows].nunique()) < FEWEST_PEOPLE:
                 having = f" who have {' and '.join(formula.variables)}" * bool(formula.variables)
                 raise formula.error(
                     f"needs more {side} people{having}: there are {n_people}. Give the texts of "
                     f"everyone, and leave {outcome.name} empty for those who have no label."
                 )
-            if np.linalg.matrix_rank(terms[rows]) < terms.shape[1]:
+        is_kept, rare = np.ones(len(known), bool), []
+        for name, cells in known.select_dtypes("category").items():
+            each = (
+                people[rows].groupby(cells, observed=False).nunique() for rows in sides.values()
+            )
+            few = [
+                own for own, n in pd.concat(each, axis=1).min(axis=1).items() if n < FEWEST_PEOPLE
+            ]
+            is_kept &= ~cells.isin(few).to_numpy()
+            rare += [f"{name} {own!r}" for own in few if (cells == own).any()]
+        terms = formula.terms(known[is_kept])
+        for side, rows in zip(sides, _sides(truth[terms.index, 0]), strict=True):
+            if (
+                rows.sum() < terms.shape[1] + FEWEST_PEOPLE
+                or np.linalg.matrix_rank(terms[rows]) < terms.shape[1]
+            ):
                 raise formula.error(
-                    f"has terms that cannot be told apart among the {side} people, as when none "
-                    "of them is in some category. Merge rare categories, or leave a term out."
+                    f"has terms that cannot be told apart among the {side} people, as when too few "
+                    "are in each category. Merge rare categories, or leave a term out."
                 )
-        return _Regression(formula, target, data.split.targets.outputs_of(place), terms, truth)
+        return _Regression(
+            formula, target, data.split.targets.outputs_of(place), terms, truth, rare
+        )
 
 
 def _sides(truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

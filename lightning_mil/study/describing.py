@@ -11,6 +11,7 @@ from lightning_mil.covariates import N_TEXTS
 from lightning_mil.io.cells import as_number
 from lightning_mil.io.labels import label_key
 from lightning_mil.study.comparisons import Comparison, outcomes_of
+from lightning_mil.study.findings import FEWEST_USERS
 from lightning_mil.study.regression import FEWEST_FREE
 from lightning_mil.study.sampling import Sampling, lies_within
 from lightning_mil.targets import Targets
@@ -77,9 +78,12 @@ def coefficients(comparison: Comparison) -> pd.DataFrame:
     from statsmodels.regression.linear_model import WLS
 
     target, sampling = comparison.target, comparison.sampling
-    variables = as_variables(comparison.bags.covariates)
+    variables, rare = as_variables(comparison.bags.covariates), []
     for name in variables.select_dtypes("category"):
-        variables[name] = variables[name].cat.remove_unused_categories()
+        n_people = pd.Series(sampling.people).groupby(variables[name], observed=True).nunique()
+        is_rare = (n_people < FEWEST_USERS).sort_values(kind="stable")  # so the reference is not
+        variables[name] = variables[name].cat.set_categories([*is_rare.index])
+        rare += [f"{name}: {category}" for category in is_rare.index[is_rare]]
     terms = pd.get_dummies(variables, prefix_sep=": ", drop_first=True, dtype=float)
     terms.insert(0, "Intercept", 1.0, allow_duplicates=True)
     # A term that the earlier ones add up to has no coefficient of its own.
@@ -103,4 +107,7 @@ def coefficients(comparison: Comparison) -> pd.DataFrame:
             fit = model.fit(use_t=True, **options)
             columns = (terms.columns, fit.params, *fit.conf_int().T, fit.pvalues)
         tables.append(dict(zip(COEFFICIENTS, (target.name, label, *columns), strict=True)))
-    return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+    table = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+    # A robust standard error that rests on a few people is far too small.
+    table.loc[table["term"].isin(rare), ["low", "high", "p"]] = np.nan
+    return table

@@ -1,5 +1,6 @@
 """Formulas such as ``age ~ gender``, as R and statsmodels write them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,6 +9,8 @@ import pandas as pd
 
 from lightning_mil.errors import InputError, first_line, suggest
 from lightning_mil.io.cells import fold_name
+
+NAME = re.compile(r"`([^`]+)`|([\w.]+)")
 
 
 class Formula:
@@ -23,9 +26,12 @@ class Formula:
             raise self.error("is no formula. Write 'LABEL ~ 1' or 'LABEL ~ COLUMN + COLUMN'.")
         with self._as_input_error():
             self._right = formulaic.Formula(right)
-            self.variables = sorted(map(str, self._right.required_variables))
-        if not isinstance(self._right, formulaic.SimpleFormula) or not len(self._right):
-            raise self.error("needs one sum of terms on the right.")
+            if not isinstance(self._right, formulaic.SimpleFormula) or not len(self._right):
+                raise self.error("needs one sum of terms on the right.")
+            # formulaic gives only the start of a name such as age.group, which R users often have.
+            starts = set(map(str, self._right.required_variables))
+        names = (quoted or plain for quoted, plain in NAME.findall(right))
+        self.variables = sorted({name for name in names if name.partition(".")[0] in starts})
         if fold_name(self.outcome) in map(fold_name, self.variables):
             raise self.error(f"has {self.outcome!r} on both sides.")
 
@@ -39,8 +45,8 @@ class Formula:
         return folded.index(fold_name(self.outcome))
 
     def terms(self, variables: pd.DataFrame) -> pd.DataFrame:
-        """A column for each term, in the rows that have all of its variables."""
-        own = variables[self.variables].dropna()
+        """A column for each term, from its variables without blanks."""
+        own = variables.copy()
         for name in own.select_dtypes("category"):
             own[name] = own[name].cat.remove_unused_categories()
         with self._as_input_error(), np.errstate(all="ignore"):

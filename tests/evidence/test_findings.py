@@ -214,6 +214,10 @@ def test_descriptives_and_coefficients_count_people_by_their_weights(panel):
     theirs = pd.concat([fit.params, fit.conf_int(), fit.pvalues], axis=1).iloc[[0, 3, 1, 2]]
     assert ours["term"].tolist() == ["Intercept", "z", "site: B", "site: C"]
     np.testing.assert_allclose(ours[["estimate", "low", "high", "p"]], theirs)
+    lone = panel.assign(site=panel["site"].mask(panel["person"] == 9, "0"))
+    other = data.with_options(path=lone).split
+    ours = coefficients(*comparisons_in(other, other.all_bags)).set_index("term")
+    assert ours["p"].isna().to_dict() == dict.fromkeys(ours.index[:-1], False) | {"site: 0": True}
     table = descriptives(split.targets, split.all_bags, Sampling.of(split.corpus, weights))
     by_site = panel.drop_duplicates("person").groupby("site")["w"]
     sites, y = table.query("variable == 'site'"), table.iloc[0]

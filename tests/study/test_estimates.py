@@ -1,10 +1,12 @@
 import importlib
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 
 from lightning_mil.study.estimates import PredictionPowered
+from lightning_mil.study.formulas import Formula
 from lightning_mil.study.sampling import Sampling
 
 
@@ -70,3 +72,17 @@ def test_intervals_cover_a_gap_that_the_predictions_understate(quality, widest):
         widths.append((ours.high - ours.low)[1] / (theirs.high - theirs.low)[1])
     assert np.mean(covered) >= 0.92
     assert np.mean(widths) < widest
+
+
+def test_a_formula_takes_names_as_r_and_spreadsheets_write_them():
+    formula = Formula("`my label` ~ age.group * `hours worked` + log(x) + C(`site.id`)")
+    assert formula.outcome == "my label"
+    assert formula.variables == ["age.group", "hours worked", "site.id", "x"]
+    columns = {
+        "age.group": [1.0, 2, 3],
+        "hours worked": [5, 7, None],
+        "x": 1.0,
+        "site.id": [1, 2, 3],
+    }
+    terms = formula.terms(pd.DataFrame(columns).dropna())
+    assert terms.to_numpy().tolist() == [[1, 1, 5, 0, 0, 5], [1, 2, 7, 0, 1, 14]]

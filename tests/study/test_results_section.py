@@ -277,6 +277,7 @@ def test_no_other_command_ignores_weights(study, inputs, run, refusal):
 @pytest.mark.usefixtures("short_epochs")
 def test_an_estimate_can_be_added_later_and_warns_of_a_part_that_is_not_random(tmp_path):
     table = points(240, size=4).assign(w=lambda t: 1.0 + t["bag"] % 3)
+    table["sex"] = np.select([table["bag"] < 2, table["w"] > 1], ["Diverse", "F"], "M")
     table = table.assign(label=table["label"].where(table["bag"] < 100)).query(
         "label == label or bag % 2 == 1"
     )
@@ -286,10 +287,14 @@ def test_an_estimate_can_be_added_later_and_warns_of_a_part_that_is_not_random(t
         return lightning_mil.analyze(point_data(table), tmp_path, model, folds=2, **options)
 
     before = analyze()
-    with pytest.warns(ModelWarning, match="a random part"):
-        after = analyze(estimate="label ~ 1")
+    with pytest.warns(ModelWarning) as warned:
+        after = analyze(estimate=["label ~ 1", "label ~ sex"])
+    said = " ".join(str(own.message) for own in warned)
+    assert "a random part" in said
+    assert "leaves out the people with sex 'Diverse'" in said
+    assert after["estimates"]["term"].tolist() == ["Intercept", "Intercept", "sex[T.M]"]
     pd.testing.assert_frame_equal(after["table"], before["table"])
-    assert after["estimates"]["labelled_estimate"].item() == pytest.approx(0.5)
+    assert after["estimates"]["labelled_estimate"][0] == pytest.approx(0.5)
     assert (len(before["measures"]), len(after["measures"])) == (100, 170)
     with pytest.raises(InputError, match="such as '7', have no weight"):
         lightning_mil.analyze(
