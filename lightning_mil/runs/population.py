@@ -125,9 +125,9 @@ class Population:
         return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
 
     def cautions(self, predictions: pd.DataFrame) -> Iterator[str]:
-        for regression in (each for each in self.regressions if each.rare):
+        for each in (own for own in self.regressions if own.rare):
             yield (
-                f"{regression.formula.text} leaves out the people with {', '.join(regression.rare)}, "
+                f"{each.formula.text} leaves out the people with {', '.join(each.rare)}, "
                 f"since fewer than {FEWEST_PEOPLE} of them have a label, or lack one."
             )
         for name, own in predictions.groupby("target", sort=False):

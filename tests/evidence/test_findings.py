@@ -215,7 +215,9 @@ def test_descriptives_and_coefficients_count_people_by_their_weights(panel):
     assert ours["term"].tolist() == ["Intercept", "z", "site: B", "site: C"]
     np.testing.assert_allclose(ours[["estimate", "low", "high", "p"]], theirs)
     lone = panel.assign(site=panel["site"].mask(panel["person"] == 9, "0"))
-    other = data.with_options(path=lone).split
+    other = TableDataModule(
+        lone, label="y", target="regression", group="person", covariates="site"
+    ).split
     ours = coefficients(*comparisons_in(other, other.all_bags)).set_index("term")
     assert ours["p"].isna().to_dict() == dict.fromkeys(ours.index[:-1], False) | {"site: 0": True}
     table = descriptives(split.targets, split.all_bags, Sampling.of(split.corpus, weights))
