@@ -32,13 +32,13 @@ def headline(data, work):
         "congress": (congress(data, "[party, gender, age]"), methods, 5, 1),
         "mfq": (mfq(data), methods, 5, 1),
         "casino": (casino(data, work), methods, 5, 1),
-        "persona": (persona(data, work), methods, 5, 2),
+        "persona": (persona(data, work), methods, 5, 1),
         "forum": (forum(data), methods, 5, 1),
     }
 
 
 def other_methods(data, work):
-    tuned = ["tfidf", "default", "rl-finetune"]
+    tuned = ["default", "rl-finetune"]
     gender = [*congress(data, "gender"), "--config=methods/rl-finetune", *HALF_THE_WORK]
     return {
         "toxic5-finetune": ([*toxic(data, "toxic5-finetune"), ONE_DRAW], tuned, 1, 1),

@@ -14,7 +14,7 @@ from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
 from lightning_mil.blend.linear import CrossFitted, RidgeInputs, fit_on_selection, fit_part
 from lightning_mil.blend.mix import HeldOut, Mix, add_network, calibrate, fit_mix, lengths_of
-from lightning_mil.blend.part import OfTrainingBags, OutOfFold, Part
+from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags, OutOfFold, Part
 from lightning_mil.blend.stacking import GaussianPrior, Stacking
 from lightning_mil.targets import LabelledBags, Target
 
@@ -25,7 +25,6 @@ MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
 # Narrow, since a hundred validation bags are a weak judge of a model that thousands have fitted.
 TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.2), GaussianPrior(0.8, 0.2))
-NETWORK_PRIOR_COUNT = 1.0
 
 
 class Networks(NamedTuple):
@@ -94,7 +93,7 @@ class _Mixing:
         train, each = self.train, [network, *(r.out_of_fold for r in self.ridges.values())]
         whole = self._of_training_bags(network(train, np.arange(len(train))))
         short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in each]))
-        mix = fit_mix(self._stacking, whole, [NETWORK_PRIOR_COUNT, *self._prior_counts])
+        mix = fit_mix(self._stacking, whole, [PRIOR_COUNT, *self._prior_counts])
         mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
         blend = Blend(mix, self._parts, self.reads_texts)
         return Mixed(blend, train, mix(whole.outputs, whole.lengths))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from scipy import linalg, sparse
 
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.part import OfTrainingBags
+from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.characters import Characters
@@ -35,7 +35,6 @@ class View(Protocol):
     """A way to describe a whole bag by one vector."""
 
     reads_selection: ClassVar[bool]
-    prior_count: ClassVar[float]  # its weight in the mix's Dirichlet prior
 
     def transform(self, bags: BagSet) -> Any: ...
 
@@ -48,7 +47,6 @@ class View(Protocol):
 
 class MeanFeatures:
     reads_selection: ClassVar[bool] = False
-    prior_count: ClassVar[float] = 3.0
 
     def layer_widths(self, bags: BagSet) -> Sequence[int]:
         return bags.layer_widths
@@ -82,7 +80,7 @@ class MeanFeatures:
 class MeanOfSelection(MeanFeatures):
     """The mean of the transformer's features, of bags that hold only their selected texts."""
 
-    reads_selection, prior_count = True, 1.0
+    reads_selection = True
 
     def layer_widths(self, bags: BagSet) -> Sequence[int]:
         assert bags.transformer_features is not None
@@ -102,7 +100,6 @@ class MeanSimilarity(MeanFeatures):
     An encoder's features are made to be read linearly. A user's own numbers are not.
     """
 
-    prior_count = 1.0
     points: np.ndarray  # (landmarks, features)
     scale: np.ndarray  # (features,)
 
@@ -151,7 +148,7 @@ class LinearPart:
 
     @property
     def prior_count(self) -> float:
-        return self.view.prior_count
+        return PRIOR_COUNT
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()

@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_mil.bags import BagSet
 
+PRIOR_COUNT = 2.0  # of the network and of each ridge, in the Dirichlet prior of the mix
 # Takes bags that were cut from training bags, and the place of each one's training bag.
 OfTrainingBags = Callable[[BagSet, np.ndarray], np.ndarray]
 

@@ -57,8 +57,8 @@ def _products(schema: Schema, bags: BagSet) -> np.ndarray:
         own: Any = part.inputs @ part.inputs.T if part.products is None else part.products
         own = (own.toarray() if sparse.issparse(own) else own).astype(float)
         own += own.mean() - own.mean(0) - own.mean(1)[:, None]  # centred, so that fp32 will do
-        total += part.view.prior_count * own / max(own.diagonal().mean(), 1e-6)
-    return np.asarray(total / sum(part.view.prior_count for part in parts.values()), np.float32)
+        total += own / max(own.diagonal().mean(), 1e-6)
+    return np.asarray(total / len(parts), np.float32)
 
 
 def _cross_validated(

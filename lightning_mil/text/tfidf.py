@@ -92,7 +92,6 @@ class Vocabulary(ABC):
 
     most_terms: ClassVar[int]
     reads_selection: ClassVar[bool] = False
-    prior_count: ClassVar[float] = 3.0  # with few labels, terms are the surest guide
 
     def __init__(self, terms: Any, idf: np.ndarray) -> None:
         self.terms, self.idf = terms, idf
