@@ -1,9 +1,9 @@
 """Coverage and width of --estimate, with a random third of Congress's people labelled.
 
-A whole study for each of a thousand draws would take a day, so the draws are made in two ways.
+A whole study for each of a thousand draws would take days, so the draws are made in two ways.
 
-- ``default``: ``analyze`` runs on each of three random thirds, and gives every person a prediction
-  by models that never saw them. Those predictions stay, and the labelled third is drawn anew.
+- ``default``: ``analyze`` runs on one random third, and gives every person a prediction by models
+  that never saw them. Those predictions stay, and the labelled third is drawn anew.
 - ``ridge``: a ridge on the TF-IDF of words is cross-fitted anew on each draw's third.
 
 The truth is that of all 770 people. Intervals are meant for a population of which those are a
@@ -27,7 +27,7 @@ from lightning_mil.study.sampling import Sampling, adder
 from lightning_mil.text.tfidf import counted
 from lightning_mil.text.words import TermCounts
 
-STUDIES, DRAWS, FOLDS, PENALTY = 3, 1000, 5, 0.1
+DRAWS, FOLDS, PENALTY = 1000, 5, 0.1
 
 
 class ThirdLabelled(CongressDataModule):
@@ -68,13 +68,13 @@ def cross_fitted(products, truth, labelled, random):
     return predictions
 
 
-def draws(people, products, of_studies):
+def draws(people, products, default):
     random, n, truth = np.random.default_rng(0), len(people), people["republican"].to_numpy()
     gap = people.groupby("man")["republican"].mean().diff().iloc[1]
     truths = {"share": truth.mean(), "gap": gap}
-    for draw in range(DRAWS):
+    for _ in range(DRAWS):
         labelled, others = random.permutation(n) < n // 3, random.permutation(n)
-        default, drawn = of_studies[draw % STUDIES], random.integers(n, size=n)
+        drawn = random.integers(n, size=n)
         cases = {
             "default": (people, default),
             "default, with replacement": (people.iloc[drawn], default[drawn]),
@@ -99,23 +99,20 @@ if __name__ == "__main__":
         republican=corpus.bags["label"] == "R", man=corpus.bags["covariate:gender"] == "M"
     )
     people = bags.groupby("person", sort=False)[["republican", "man"]].mean()
-    of_studies = []
-    for seed in range(STUDIES):
-        data, out = ThirdLabelled(**source, seed=seed), given.work / f"estimates-{seed}"
-        if not (out / "population.csv").exists():
-            lightning_mil.analyze(data, out, estimate=["party ~ 1", "party ~ gender"])
-        print(pd.read_csv(out / "estimates.csv").round(3).to_string())
-        predicted = pd.read_csv(out / "population.csv", dtype={"bag": str}).set_index("bag")
-        own = (
-            predicted["prediction"].loc[bags["bag"]].groupby(bags["person"].to_numpy(), sort=False)
-        )
-        of_studies.append(own.mean().to_numpy())
+    if not ((out := given.work / "estimates") / "population.csv").exists():
+        formulas = ["party ~ 1", "party ~ gender"]
+        lightning_mil.analyze(ThirdLabelled(**source, seed=0), out, estimate=formulas)
+    print(pd.read_csv(out / "estimates.csv").round(3).to_string())
+    predicted = pd.read_csv(out / "population.csv", dtype={"bag": str}).set_index("bag")
+    own = predicted["prediction"].loc[bags["bag"]].groupby(bags["person"].to_numpy(), sort=False)
+    default = own.mean().to_numpy()
+    print(people.assign(predicted=default).groupby("man").mean(), people.mean())
     counts = counted(TermCounts, corpus.texts)
     counts = by_bag(corpus.as_bags(), counts.matrix[:, : len(counts.words)])
     tfidf = TfidfTransformer(sublinear_tf=True).fit_transform(
         adder(bags["person"].factorize()[0]) @ counts
     )
-    table = pd.DataFrame(draws(people, (tfidf @ tfidf.T).toarray().astype(float), of_studies))
+    table = pd.DataFrame(draws(people, (tfidf @ tfidf.T).toarray().astype(float), default))
     table = table.groupby(["estimand", "model"], sort=False).mean().reset_index()
     print(table.round(4).to_string())
     write_table(RESULTS / "estimates.csv", table.assign(draws=DRAWS).round(4))
