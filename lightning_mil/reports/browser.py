@@ -57,8 +57,11 @@ def browser_data(
         shown = start + np.flatnonzero(ranks[start:end] < most_texts)
         words = [""] * len(shown) if texts is None else texts.take(shown).to_pylist()
         items = [
-            [int(i - start), int(rows[i]), float(f"{scores[i]:.6g}"), int(selected[i]), text]
-            for i, text in zip(shown, (shorten(w, most_characters) for w in words), strict=True)
+            [
+                *(int(i - start), int(rows[i]), float(f"{scores[i]:.6g}"), int(selected[i])),
+                *_text_and_passage(text, evidence.marked[i], most_characters),
+            ]
+            for i, text in zip(shown, words, strict=True)
         ]
         target = evidence.bags.targets[bag] if labelled else None
         name = {"id": shorten(corpus.bags["bag"].iat[bag], 80), "size": int(end - start)}
@@ -81,7 +84,7 @@ def browser_data(
         left_out.append(f"Only the first {len(bags):,} of {len(corpus):,} bags are listed.")
     if evidence.bags.sizes.max() > most_texts:
         left_out.append(f"All but each bag's {most_texts} strongest texts are left out.")
-    if any(len(item[-1]) == most_characters for bag in bags for item in bag["texts"]):
+    if any(len(item[4]) == most_characters for bag in bags for item in bag["texts"]):
         left_out.append(f"Texts are cut at {most_characters} characters.")
     strength = np.abs(scores[scores != 0])
     return {
@@ -91,6 +94,15 @@ def browser_data(
         "running": "start" in corpus.instances and texts is not None,
         "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
     }
+
+
+def _text_and_passage(text: str, marked: np.ndarray, most_characters: int) -> list[str]:
+    """What fits of a text. Of a long one, that includes the marked passage, which follows it."""
+    start, end = marked.tolist()
+    if start < 0 or not text:
+        return [shorten(text, most_characters)]
+    shown = text if end < most_characters or not start else f"\u2026{text[start:]}"
+    return [shorten(shown, most_characters), text[start:end].strip()[: most_characters - 2]]
 
 
 def _prediction(

@@ -13,9 +13,8 @@ from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
 from lightning_mil.text.passages import passage_edges
 from lightning_mil.text.spelling import words_in
-from tests.corpora import SIGNALS, filler, trained
+from tests.corpora import SIGNALS, filler, streams, trained
 
-pytestmark = pytest.mark.usefixtures("without_reports")
 PIECES = ["word ", "x" * 50, ". ", ", ", "\n", " " * 70, "\u732b" * 9, "\u3002", "\U0001f600"]
 
 
@@ -62,8 +61,9 @@ def test_the_encoder_reads_the_end_of_a_long_text_unless_given_a_budget(encoder)
     assert "texts cut at 32 tokens" in notes[32]
 
 
+@pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("method", ["fast", "skim", "rl-finetune"])
-def test_results_speak_of_rows_and_mark_the_passage(method, encoder, cli):
+def test_results_speak_of_rows_and_mark_the_passage(method, encoder, cli, visit, tmp_path):
     long_posts(60).to_csv("old.csv", index=False)
     (new := long_posts(10, seed=1)).to_csv("new.csv", index=False)
     options = [f"--config=methods/{method}", "--model.bag_size=2", "--data.witness=witness"]
@@ -77,12 +77,35 @@ def test_results_speak_of_rows_and_mark_the_passage(method, encoder, cli):
     assert evidence["passage_start"].isna().tolist() == [True, False, False] * 10
     for row, label in zip(evidence[1::3].itertuples(), predicted["prediction"], strict=True):
         assert SIGNALS[label] in row.text[int(row.passage_start) : int(row.passage_end)]
+    first_bag = visit(tmp_path / "out/report.html").locator(".list details").first
+    first_bag.evaluate("details => details.open = true")
+    assert "purr" in first_bag.locator("u").first.inner_text()
     logits = evidence.groupby("bag", sort=False)[["score_cat", "score_dog"]].sum()
     chances = 1 / (1 + np.exp(logits["score_cat"] - logits["score_dog"]))
     np.testing.assert_allclose(chances, predicted["p_dog"], atol=1e-3)
     bags = new.groupby("bag", sort=False)["text"].agg(list)
     of_python = lightning_mil.load("run").predict_proba(bags)[:, 1]
     np.testing.assert_allclose(of_python, predicted["p_dog"], atol=0.02)
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_remark_in_a_long_post_raises_an_alert_as_it_does_alone(encoder):
+    data = TableDataModule(streams(200), encoder=encoder)
+    lightning_mil.fit(data, "run", tasks.ReinforcedMIL(bag_size=3, alert={"label": "rude"}))
+    random, rows = np.random.default_rng(1), []
+    for person in range(20):
+        for _ in range(3):
+            remark = f"{filler(random)} {'awful ' * 8}."
+            sentences = [f"{filler(random)} ." for _ in range(40)]
+            rows.append((f"calm{person}", " ".join(sentences)))
+            sentences.insert(2 * person, remark)
+            rows += [(f"alone{person}", remark), (f"hidden{person}", " ".join(sentences))]
+    queue = lightning_mil.load("run").monitor(pd.DataFrame(rows, columns=["bag", "text"]))
+    alerted = queue.groupby(queue["bag"].str.rstrip("0123456789"))["alert"].sum()
+    assert (queue["n_texts"] == 3).all()
+    assert alerted["alone"] == 20
+    assert alerted["hidden"] >= 17
+    assert alerted["calm"] <= 2
 
 
 @pytest.mark.parametrize("name", ["PaperRLMIL", "SupervisedMIL", "MeanMLP", "InstanceTransfer"])

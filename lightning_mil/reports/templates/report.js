@@ -23,11 +23,7 @@ function patternOf(query) {
   return new RegExp(start + letters.join("").replace(/\s+/g, "\\s+") + end, "giu");
 }
 
-function addMarked(parent, tag, whole, pattern, className = "") {
-  const element = add(parent, tag, "", className);
-  const first = pattern ? whole.search(pattern) : 0;
-  const start = first > LONGEST - 100 ? first - LONGEST / 2 : 0;
-  const text = (start ? "\u2026" : "") + whole.slice(start, start + LONGEST) + (start + LONGEST < whole.length ? "\u2026" : "");
+function appendMatches(element, text, pattern) {
   let next = 0;
   for (const match of pattern ? text.matchAll(pattern) : []) {
     element.append(text.slice(next, match.index));
@@ -35,6 +31,20 @@ function addMarked(parent, tag, whole, pattern, className = "") {
     next = match.index + match[0].length;
   }
   element.append(text.slice(next));
+}
+
+function addMarked(parent, tag, whole, pattern, className = "", passage = "") {
+  const element = add(parent, tag, "", className);
+  const found = pattern ? whole.search(pattern) : -1;
+  const first = found < 0 ? whole.indexOf(passage) + passage.length : found;
+  const start = first > LONGEST - 100 ? first - LONGEST / 2 : 0;
+  const text = (start ? "\u2026" : "") + whole.slice(start, start + LONGEST) + (start + LONGEST < whole.length ? "\u2026" : "");
+  const place = passage ? text.indexOf(passage) : -1;
+  appendMatches(element, place < 0 ? text : text.slice(0, place), pattern);
+  if (place >= 0) {
+    appendMatches(add(element, "u"), passage, pattern);
+    appendMatches(element, text.slice(place + passage.length), pattern);
+  }
   return element;
 }
 
@@ -77,11 +87,11 @@ function browse(section) {
     const hit = (item) => Number(Boolean(pattern) && item[4].search(pattern) >= 0);
     const strength = (item) => (bag.misleading ? bag.misleading * item[2] : Math.abs(item[2]));
     const items = [...bag.texts].sort((a, b) => hit(b) - hit(a) || strength(b) - strength(a));
-    for (const [, row, score, selected, text] of items) {
+    for (const [, row, score, selected, text, passage] of items) {
       const line = add(parent, "div", "", "text");
       add(line, "span", selected ? "\u25cf" : "");
       add(line, "span", signed(score));
-      addMarked(line, "span", text || `Row ${row}`, text ? pattern : null);
+      addMarked(line, "span", text || `Row ${row}`, text ? pattern : null, "", passage);
       paint(line, score, row);
     }
   }
