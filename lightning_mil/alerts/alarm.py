@@ -1,55 +1,25 @@
 """The part of a model that raises alerts on a stream."""
 
-import warnings
-from dataclasses import asdict, dataclass
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+import hashlib
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from lightning_mil.alerts import stopping
+from lightning_mil.alerts.calibration import Calibration, Expected, burst_rates
+from lightning_mil.alerts.goal import OPERATING_OPTIONS, AlertGoal
 from lightning_mil.alerts.running import RunningScore
 from lightning_mil.bags import BagSet
-from lightning_mil.errors import InputError, ModelWarning, suggest
+from lightning_mil.errors import InputError
 from lightning_mil.evaluation.alerts import first_crossings
-from lightning_mil.io.labels import YES_OR_NO, label_key
-from lightning_mil.options import check_options
 from lightning_mil.targets import Target
 
-Stop = Literal["threshold", "learned"]
-
-
-@dataclass(frozen=True)
-class AlertGoal:
-    """What the user asks of the alerts."""
-
-    label: str | int | None = None
-    precision: float | None = None
-    stop: Stop | None = None
-
-    @classmethod
-    def of(cls, settings: dict[str, Any]) -> "AlertGoal":
-        for name in settings.keys() - (names := vars(cls()).keys()):
-            raise InputError(f"alert has no option {name!r}. {suggest(name, names)}")
-        goal = cls(**settings)
-        check_options(cls, settings)
-        if goal.precision is not None and not 0 < goal.precision < 1:
-            raise InputError(f"--alert.precision must be between 0 and 1, not {goal.precision}.")
-        return goal
-
-    def class_in(self, target: Target) -> int:
-        if not target.labels:
-            raise InputError("Alerts need classes. Make them of a number with --data.bins.")
-        keys = [*map(label_key, target.labels)]
-        answers = [YES_OR_NO.get(key) for key in keys]
-        wanted = None if self.label is None else label_key(str(self.label))
-        if wanted in keys:
-            return keys.index(wanted)
-        if (answer := True if wanted is None else YES_OR_NO.get(wanted)) is not None and (
-            answers in ([False, True], [True, False])
-        ):
-            return answers.index(answer)
-        raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")
+NOT_CALIBRATED = (
+    "This model holds no out-of-fold scores, and its false alarms grow with a stream's length. "
+    "Fit it again: the new model takes over the state."
+)
 
 
 class StreamScores(NamedTuple):
@@ -62,72 +32,156 @@ class StreamScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Alarm:
-    """It alerts when the policy's value first reaches the threshold."""
+    """It alerts on a person's first texts by their log-odds, and at any time on a burst.
+
+    The first test can be wrong only once for each person, so its threshold may be low. The second
+    goes on for ever, so its limit is set for a rate of false alarms.
+    """
 
     label: int
     running: RunningScore
-    policy: np.ndarray
+    policy: np.ndarray  # gives the value of the first texts that is compared with the threshold
     threshold: float
-    least_precision: float  # a lower bound, if one was asked for
+    least_precision: float  # a lower bound
+    n_early: float = np.inf  # how many texts count as the first
+    burst_limit: float = np.inf
+    goal: AlertGoal = field(default_factory=AlertGoal)
+    calibration: Calibration | None = None
 
     @classmethod
     def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
         """``outputs`` are of single texts, side by side, by sources that never saw their bag."""
         truth = train.targets == (label := goal.class_in(target))
-        running = RunningScore.fit(_contrasts(outputs, target, label), train, truth)
-        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0)
-        evidence, logits, _ = alarm.score_streams(alarm.evidence(outputs, target), train)
-        observed, policy = alarm.observations(logits, evidence, train.places + 1), stopping.PLAIN
-        # The policy learns for the best latency-F1. Held to a precision, it gains nothing.
-        if goal.stop == "learned" or (goal.stop is None and goal.precision is None):
-            policy = stopping.learn_to_stop(observed, train, truth, running.horizon)
-        if goal.precision is None:
-            return cls(
-                label,
-                running,
-                policy,
-                stopping.best_threshold(observed @ policy, train, truth)[0],
-                0.0,
+        running = RunningScore.fit(
+            contrasts := _contrasts(outputs, target, label), truth, train.owners
+        )
+        streams = np.split(running.evidence(contrasts), train.offsets[1:-1])
+        running = running.for_streams(streams, truth)
+        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, running.horizon)
+        if goal.stop == "learned":
+            observed = np.concatenate([alarm._observed(own) for own in streams])
+            policy = stopping.learn_to_stop(
+                observed, train.offsets, truth, int(running.usual_length)
             )
-        threshold, bound = stopping.threshold_for(goal.precision, observed @ policy, train, truth)
-        alarm = cls(label, running, policy, threshold, bound)
-        if shortfall := alarm.shortfall(goal):
-            warnings.warn(shortfall, ModelWarning, stacklevel=2)
-        return alarm
+            policy = stopping.in_log_odds(policy)
+            alarm = replace(alarm, policy=policy, n_early=running.usual_length)
+        calibration = Calibration(
+            truth,
+            np.array([alarm._early(own)[1].max() for own in streams]),
+            np.array([running.bursts(own).max() for own in streams]),
+            *burst_rates([streams[bag] for bag in np.flatnonzero(~truth)], running),
+            int(train.sizes[~truth].sum()),
+        )
+        return replace(alarm, calibration=calibration).at(AlertGoal.of(goal.operating_options))
 
-    def shortfall(self, goal: AlertGoal) -> str | None:
-        if goal.precision is None or self.least_precision >= goal.precision:
+    def at(self, goal: AlertGoal) -> "Alarm":
+        """The same model at another operating point."""
+        if self.calibration is None:
+            raise InputError(f"--alert options cannot be changed. {NOT_CALIBRATED}")
+        threshold, limit = self.calibration.thresholds(goal, self.running)
+        least = self.calibration.expected(goal, threshold, limit).low
+        return replace(
+            self, threshold=threshold, burst_limit=limit, least_precision=least, goal=goal
+        )
+
+    def with_options(self, settings: dict[str, Any]) -> "Alarm":
+        return self.at(self.goal.changed(settings)) if settings else self
+
+    @property
+    def expected(self) -> Expected | None:
+        if self.calibration is None:
             return None
-        most = np.floor(100 * self.least_precision) / 100
+        return self.calibration.expected(self.goal, self.threshold, self.burst_limit)
+
+    @property
+    def shift(self) -> float:
+        """What the stream's base rate adds to each logit."""
+        return self.goal.shift(self.calibration.truth) if self.calibration else 0.0
+
+    @property
+    def alerting_score(self) -> float | None:
+        """The score that raises an alert. A learned policy has none."""
+        is_plain = np.array_equal(self.policy, stopping.PLAIN) or not self.goal.has_early_test
+        return float(expit(self.threshold + self.shift)) if is_plain else None
+
+    @property
+    def memory(self) -> int | None:
+        """How many of the latest texts a score depends on, if not on all."""
+        return self.running.horizon if np.isfinite(self.n_early) else None
+
+    @property
+    def digest(self) -> str:
+        """The same at every operating point."""
+        parts = (self.running.centre, self.running.spread, self.running.weights, self.policy)
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+    def summary(self) -> str:
+        """The operating point, in words."""
+        if (expected := self.expected) is None:
+            return NOT_CALIBRATED
+        score, asked = self.alerting_score, self.goal.precision
+        rule = "by a learned policy" if score is None else f"at a score of {score:.4g}"
+        wish = f"; asked for {asked:g}" if asked else ""
+        precision = "the precision is unknown, since no training bag reaches that"
+        if expected.precision is not None:
+            precision = (
+                f"expect a precision of {expected.precision:.2f} (95% interval {expected.low:.2f} "
+                f"to {expected.high:.2f}{wish}) and a recall of {expected.recall:.2f}"
+            )
         return (
-            f"The training data cannot support alerts at a precision of {goal.precision:g}. The "
-            f"threshold is set for the most that it can, {most:g}."
+            f"Alerts are raised {rule}. At a base rate of {100 * expected.base_rate:.3g}%, "
+            f"{precision}. Of harmless people with streams like the "
+            f"training bags, {expected.harmless_alerted:.1%} are alerted. Longer streams add about "
+            f"{expected.false_alarms:.2g} false alarms in 1,000 harmless texts."
         )
 
     def evidence(self, outputs: np.ndarray, target: Target) -> np.ndarray:
         return self.running.evidence(_contrasts(outputs, target, self.label))
 
-    def observations(self, logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -> Any:
-        return stopping.observations(logits, evidence, np.minimum(n_read, self.running.horizon))
+    def read(self, evidence: np.ndarray, is_whole: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """After each text of one stream: the score's logit, and whether that calls for an alert.
 
-    def values(self, logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -> np.ndarray:
-        return np.asarray((self.observations(logits, evidence, n_read) * self.policy).sum(1))
+        Unless the stream ``is_whole``, these hold only after its first ``memory`` texts.
+        """
+        logits = self.running.bursts(evidence) - self.burst_limit + self.threshold
+        alerts = logits >= self.threshold
+        if is_whole and self.goal.has_early_test:
+            early, values = self._early(evidence)
+            logits[: len(early)] = np.maximum(logits[: len(early)], early)
+            alerts[: len(early)] |= values >= self.threshold
+        return logits + self.shift, alerts
 
     def score_streams(self, evidence: np.ndarray, bags: BagSet) -> StreamScores:
-        totals = [self.running.totals(evidence[a:b]) for a, b in pairwise(bags.offsets)]
-        logits = self.running.logits(np.concatenate(totals), n_read := bags.places + 1)
-        values = self.values(logits, evidence, n_read)
-        return StreamScores(evidence, logits, first_crossings(values, bags.offsets, self.threshold))
+        each = map(self.read, np.split(evidence, bags.offsets[1:-1]))
+        logits, alerts = map(np.concatenate, zip(*each, strict=True))
+        return StreamScores(evidence, logits, first_crossings(alerts, bags.offsets, 1))
 
     def arrays(self) -> dict[str, Any]:
         own = asdict(self)
-        return dict(own.pop("running")) | own
+        parts = own.pop("running") | (own.pop("calibration") or {})
+        del own["goal"]
+        return dict(parts | own | self.goal.operating_options)
 
     @classmethod
     def of(cls, arrays: dict[str, np.ndarray]) -> "Alarm":
         own: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
-        running = RunningScore(*map(own.pop, ("centre", "spread", "weights", "horizon")))
-        return cls(running=running, **own)
+        running, calibration = (
+            {each.name: own.pop(each.name) for each in fields(kind) if each.name in own}
+            for kind in (RunningScore, Calibration)
+        )
+        goal = AlertGoal(**{name: own.pop(name) for name in OPERATING_OPTIONS if name in own})
+        own["calibration"] = Calibration(**calibration) if calibration else None
+        return cls(running=RunningScore(**running), goal=goal, **own)
+
+    def _observed(self, evidence: np.ndarray) -> np.ndarray:
+        n_read = np.minimum(np.arange(len(evidence)) + 1, self.running.horizon)
+        logits = self.running.logits(self.running.totals(evidence), n_read)
+        return stopping.observations(logits, evidence, n_read)
+
+    def _early(self, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logits after a stream's first texts, and the policy's values."""
+        observed = self._observed(evidence[: int(min(self.n_early, len(evidence)))])
+        return observed[:, 0], observed @ self.policy
 
 
 def _contrasts(outputs: np.ndarray, target: Target, label: int) -> np.ndarray:

@@ -1,80 +1,130 @@
-"""The running score: a bag's log-odds after each text, from that text and earlier ones alone."""
+"""What each text says of its writer, and how that adds up along a stream."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from scipy.optimize import minimize
+from scipy.ndimage import minimum_filter1d
+from scipy.optimize import minimize, minimize_scalar
 from scipy.signal import lfilter
-from torch import Tensor
-
-from lightning_mil.bags import BagSet
+from scipy.special import expit, logit
 
 MOST_TEXTS_TO_FIT = 200_000
-# The weights' prior: a few telling texts count most, and evidence grows with its root.
+SHORTEST_HORIZON, LONGEST_HORIZON = 20, 1000  # texts
+LEAST_EVIDENCE = np.log(2)  # an alert needs texts that are twice as likely from a positive person
+STYLE_DEVIATIONS = 2  # between people. One harmless person in 40 lies above that
+# The weights' prior: a few telling texts count most. The last two are not fitted, since the
+# number of a person's texts must not stand in for what they say. Stored models may have others.
 PRIOR = {"gain": 1.0, "threshold": 2.0, "drift": 0.0, "bias": 0.0, "by_length": 0.0, "damping": 0.0}
 
 
 @dataclass(frozen=True)
 class RunningScore:
-    """Each text adds its ``evidence`` to a total, which is all that a stream must remember.
-
-    Past ``horizon`` texts, the total forgets old ones, so it stays in the range that it learned.
-    """
+    """A text's evidence is its log-likelihood ratio: positive writers against harmless ones."""
 
     centre: np.ndarray  # of the outputs on single texts
     spread: np.ndarray
     weights: np.ndarray  # those of ``PRIOR``, then two for each source
-    horizon: int
+    horizon: int  # nearly all training bags have no more texts
+    usual_length: float = np.inf  # past it, more texts of the same kind raise no score
+    growth: float = 0.0  # of a total's weight with the number of texts, less the damping
+    allowance: float = 0.0  # the evidence in each text that a burst leaves to a person's style
+    ceiling: float = np.inf  # the most evidence that one text brings to a burst
 
     @classmethod
-    def fit(cls, outputs: np.ndarray, bags: BagSet, truth: np.ndarray) -> "RunningScore":
-        """``outputs`` is ``(texts, sources)``, each from a source that never saw that bag."""
-        horizon, n_sources = max(int(np.quantile(bags.sizes, 0.99)), 2), outputs.shape[1]
-        centre, spread = np.median(outputs, 0), outputs.std(0) + 1e-9
-        counts = bags.places + 1
-        share = MOST_TEXTS_TO_FIT / (counts <= horizon).sum()
-        used = (counts <= horizon) & (np.random.default_rng(0).random(len(bags)) < share)[
-            bags.owners
-        ]
-        inputs = torch.from_numpy(_standard(outputs[used], centre, spread))
-        n_read = torch.from_numpy(counts[used]).double()
-        wanted = torch.from_numpy(truth[bags.owners[used]]).double()
-        starts = torch.arange(len(n_read)) - n_read.long() + 1
-        # A weight that depended on a bag's whole length would spoil the calibration.
-        weight = (1 / n_read) * (n_read == 1).sum() / (1 / n_read).sum()
+    def fit(cls, outputs: np.ndarray, truth: np.ndarray, owners: np.ndarray) -> "RunningScore":
+        """Only the evidence. ``outputs`` is ``(texts, sources)``, and ``owners`` are their bags."""
+        centre, spread, n_sources = np.median(outputs, 0), outputs.std(0) + 1e-9, outputs.shape[1]
+        used = np.random.default_rng(0).random(len(owners)) < MOST_TEXTS_TO_FIT / len(owners)
+        inputs, wanted = _standard(outputs[used], centre, spread), truth[owners[used]]
+        share = logit(truth[owners].mean())  # what is left of a logit is then the ratio
         prior = np.r_[[*PRIOR.values()], np.full(n_sources, n_sources**-0.5), np.zeros(n_sources)]
+        prior[[*PRIOR].index("bias")] = logit(truth.mean())
 
-        def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
-            weights = torch.tensor(values, requires_grad=True)
-            sums = F.pad(_evidence(weights, inputs).cumsum(0), (1, 0))
-            logits = _logits(weights, sums[1:] - sums[starts], n_read)
-            loss = F.binary_cross_entropy_with_logits(logits, wanted, weight, reduction="sum")
-            loss = loss + (weights - torch.from_numpy(prior)).square().sum() / 4
-            return loss.item(), torch.autograd.grad(loss, weights)[0].numpy()
+        def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            logits, excess = _evidence(weights, inputs) + share, _excess(weights, inputs)
+            errors = expit(logits) - wanted
+            of_excess = errors * _named(weights)["gain"] * expit(excess)
+            own = [errors @ np.logaddexp(0, excess), -of_excess.sum(), errors.sum(), 0, 0, 0]
+            gradient = np.r_[own, of_excess @ inputs, errors @ inputs] + (weights - prior) / 2
+            return _log_loss(logits, wanted).sum() + ((weights - prior) ** 2).sum() / 4, gradient
 
-        with torch.inference_mode(False), torch.enable_grad():
-            best = minimize(cost, prior, jac=True, method="L-BFGS-B", options={"maxiter": 200})
-        return cls(centre, spread, best.x, horizon)
+        best = minimize(cost, prior, jac=True, method="L-BFGS-B", options={"maxiter": 200})
+        return cls(centre, spread, best.x, SHORTEST_HORIZON)
+
+    def for_streams(self, streams: list[np.ndarray], truth: np.ndarray) -> "RunningScore":
+        """With the other settings, as these streams of evidence call for."""
+        sizes = np.array([*map(len, streams)])
+        horizon = int(np.clip(np.quantile(sizes, 0.99), SHORTEST_HORIZON, LONGEST_HORIZON))
+        usual = min(round(sizes.mean()), horizon)
+        totals = np.concatenate([own[:usual].cumsum() for own in streams])
+        n_read = np.concatenate([np.arange(min(size, usual)) + 1 for size in sizes])
+        wanted = truth.repeat(np.minimum(sizes, usual))
+        # At each length, the classes weigh as they do overall. Long bags may be mostly positive.
+        shares = (np.bincount(n_read, wanted)[1:] / np.bincount(n_read)[1:])[n_read - 1]
+        weight = np.where(wanted, truth.mean() * (1 - shares), (1 - truth.mean()) * shares) / n_read
+
+        allowance = _allowance([streams[bag] for bag in np.flatnonzero(~truth)])
+        ceiling = _ceiling(np.concatenate(streams), truth.repeat(sizes))
+        sized = replace(
+            self, horizon=horizon, usual_length=usual, allowance=allowance, ceiling=ceiling
+        )
+
+        def cost(growth: float) -> float:
+            logits = replace(sized, growth=growth).logits(totals, n_read)
+            return float(weight @ _log_loss(logits, wanted))
+
+        return replace(sized, growth=minimize_scalar(cost, bounds=(-0.5, 1), method="bounded").x)
+
+    @property
+    def prior(self) -> float:
+        """The log-odds before any text."""
+        return float(_named(self.weights)["bias"])
 
     def evidence(self, outputs: np.ndarray) -> np.ndarray:
-        """What each text adds to its stream's total."""
-        inputs = torch.from_numpy(_standard(outputs, self.centre, self.spread))
-        return _evidence(torch.from_numpy(self.weights), inputs).numpy()
+        return _evidence(self.weights, _standard(outputs, self.centre, self.spread))
 
-    def totals(self, evidence: np.ndarray, n_before: int = 0, total: float = 0.0) -> np.ndarray:
-        """After each further text of one stream."""
-        n_whole, kept = max(int(self.horizon) - n_before, 0), 1 - 1 / int(self.horizon)
-        totals = np.cumsum(np.append(total, evidence[:n_whole]))
-        if len(late := evidence[n_whole:]):
+    def totals(self, evidence: np.ndarray) -> np.ndarray:
+        """After each text of a stream. Past the horizon, old texts are forgotten at that rate."""
+        totals, kept = evidence[: self.horizon].cumsum(), 1 - 1 / self.horizon
+        if len(late := evidence[self.horizon :]):
             totals = np.append(totals, lfilter([1], [1, -kept], late, zi=[kept * totals[-1]])[0])
-        return totals[1:]
+        return totals
 
     def logits(self, totals: np.ndarray, n_read: np.ndarray) -> np.ndarray:
-        parts = (self.weights, totals, np.minimum(n_read, self.horizon).astype(float))
-        return _logits(*map(torch.from_numpy, parts)).numpy()
+        """The log-odds that a person is positive. Texts that are alike count for less."""
+        own, n_read = _named(self.weights), np.minimum(n_read, self.horizon).astype(float)
+        n_counted = np.minimum(n_read, self.usual_length)
+        scale = n_counted ** (self.growth - expit(own["damping"])) * (n_counted / n_read)
+        return np.asarray(own["bias"] + own["by_length"] * np.log(n_read) + totals * scale)
+
+    def bursts(self, evidence: np.ndarray) -> np.ndarray:
+        """At each text, the most evidence of consecutive texts that end there, within the horizon.
+
+        This is Page's CUSUM in a window. Harmless texts before a burst take nothing from it.
+        """
+        totals = np.append(0, (np.minimum(evidence, self.ceiling) - self.allowance).cumsum())
+        lowest = minimum_filter1d(
+            totals[:-1], self.horizon, mode="nearest", origin=(self.horizon - 1) // 2
+        )
+        return np.asarray(totals[1:] - lowest)
+
+
+def _allowance(harmless: list[np.ndarray]) -> float:
+    """The mean evidence that few harmless people exceed, however long they write."""
+    mean = np.concatenate(harmless).mean()
+    # The variance between people is the covariance of two texts of one person.
+    deviations = [own - mean for own in harmless if len(own) > 1]
+    products = sum((own.sum() ** 2 - own @ own) / (len(own) - 1) for own in deviations)
+    between = max(products, 0) / max(sum(map(len, deviations)), 1)
+    return float(max(mean + STYLE_DEVIATIONS * np.sqrt(between), 0))
+
+
+def _ceiling(evidence: np.ndarray, is_positive: np.ndarray) -> float:
+    """The ratio of the texts that outdo all harmless ones, if the next harmless one did so too."""
+    highest = evidence[~is_positive].max()
+    share = ((evidence > highest).sum() + 1) / (is_positive.sum() + 1)
+    return float(max(np.log(share * ((~is_positive).sum() + 1)), highest, LEAST_EVIDENCE))
 
 
 def _standard(outputs: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -82,17 +132,21 @@ def _standard(outputs: np.ndarray, centre: np.ndarray, spread: np.ndarray) -> np
     return np.asarray(2 * np.arcsinh((outputs - centre) / spread / 2))
 
 
-def _named(weights: Tensor) -> dict[str, Any]:
+def _named(weights: np.ndarray) -> dict[str, Any]:
     return dict(zip(PRIOR, weights, strict=False))
 
 
-def _evidence(weights: Tensor, outputs: Tensor) -> Tensor:
-    own, (telling, diffuse) = _named(weights), weights[len(PRIOR) :].chunk(2)
-    passed = F.softplus((outputs * telling).sum(1) - own["threshold"])
-    return own["gain"] * passed + (outputs * diffuse).sum(1) + own["drift"]  # type: ignore[no-any-return]
+def _excess(weights: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """How far each text is past the point where it becomes telling."""
+    telling = weights[len(PRIOR) :][: outputs.shape[1]]
+    return np.asarray(outputs @ telling - _named(weights)["threshold"])
 
 
-def _logits(weights: Tensor, totals: Tensor, n_read: Tensor) -> Tensor:
-    own = _named(weights)
-    damped = totals * n_read ** -own["damping"].sigmoid()
-    return own["bias"] + own["by_length"] * n_read.log() + damped  # type: ignore[no-any-return]
+def _evidence(weights: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    own, diffuse = _named(weights), weights[-outputs.shape[1] :]
+    passed = np.logaddexp(0, _excess(weights, outputs))
+    return np.asarray(own["gain"] * passed + outputs @ diffuse + own["drift"])
+
+
+def _log_loss(logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return np.asarray(np.logaddexp(0, logits) - wanted * logits)

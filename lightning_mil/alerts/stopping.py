@@ -1,19 +1,16 @@
-"""When to alert: a policy that is learned by REINFORCE, and thresholds for a goal."""
+"""The learned stop: a policy, trained by REINFORCE, that alerts on a person's first texts."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import stats
 from torch import Tensor
 
-from lightning_mil.bags import BagSet
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings, lateness
 from lightning_mil.nn.losses import reinforce_loss
 
 PLAIN = np.array([1.0, 0, 0, 0, 0])  # the policy that looks at the running score alone
 STEPS, STREAMS_IN_A_STEP, DRAWS, LEARNING_RATE = 300, 128, 8, 0.03
 FIRST_SHARPNESS = 3.0
-ERROR_RATE = 0.2  # the chance that the true precision is lower than the bound on it
 THRESHOLDS_TO_TRY = 200
 
 
@@ -24,23 +21,23 @@ def observations(logits: np.ndarray, evidence: np.ndarray, n_read: np.ndarray) -
 
 
 def learn_to_stop(
-    observed: np.ndarray, bags: BagSet, truth: np.ndarray, horizon: int
+    observed: np.ndarray, offsets: np.ndarray, truth: np.ndarray, horizon: int
 ) -> np.ndarray:
     """The weights of a linear policy, which after each text either alerts or waits.
 
     A true alert earns 1 less its lateness. Every alert costs half of the best latency-F1 so far,
     which makes the best return that of the best latency-F1.
     """
-    threshold, best = best_threshold(observed @ PLAIN, bags, truth)
+    threshold, best = best_threshold(observed @ PLAIN, offsets, truth)
     start = FIRST_SHARPNESS * (PLAIN - np.eye(len(PLAIN))[-1] * threshold)
     weights = torch.tensor(start, requires_grad=True)
     optimizer, random = torch.optim.Adam([weights], LEARNING_RATE), np.random.default_rng(0)
-    places = np.arange(horizon)
-    speeds = torch.from_numpy(1 - lateness(places + 1, bags.sizes))
+    places, sizes = np.arange(horizon), np.diff(offsets)
+    speeds = torch.from_numpy(1 - lateness(places + 1, sizes))
     for _ in range(STEPS):
-        chosen = random.integers(len(bags), size=STREAMS_IN_A_STEP)
-        real = places < bags.sizes[chosen, None]
-        logits = torch.from_numpy(observed[bags.offsets[chosen, None] + places * real]) @ weights
+        chosen = random.integers(len(truth), size=STREAMS_IN_A_STEP)
+        real = places < sizes[chosen, None]
+        logits = torch.from_numpy(observed[offsets[chosen, None] + places * real]) @ weights
         noise = torch.from_numpy(random.logistic(size=(DRAWS, *real.shape)))
         alerts, log_probabilities = _rollouts(logits, torch.from_numpy(real), noise)
         worth = torch.from_numpy(truth[chosen, None]) * speeds - best / 2
@@ -48,6 +45,11 @@ def learn_to_stop(
         reinforce_loss(log_probabilities, (alerts * worth).sum(-1)).backward()
         optimizer.step()
     return weights.detach().numpy()
+
+
+def in_log_odds(policy: np.ndarray) -> np.ndarray:
+    """The same order of values, scaled like the running score and without a constant."""
+    return np.append(policy[:-1] / abs(policy[0]), 0)
 
 
 def _rollouts(logits: Tensor, real: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,25 +60,12 @@ def _rollouts(logits: Tensor, real: Tensor, noise: Tensor) -> tuple[Tensor, Tens
     return wants & is_running, (choices * is_running).sum(-1)
 
 
-def best_threshold(values: np.ndarray, bags: BagSet, truth: np.ndarray) -> tuple[float, float]:
-    """That of the highest latency-F1, and this score."""
-    peaks = np.maximum.reduceat(values, bags.offsets[:-1])
-    tried = np.unique(np.quantile(peaks, np.linspace(0, 1, THRESHOLDS_TO_TRY)))
-    delays = (first_crossings(values, bags.offsets, threshold) for threshold in tried)
-    scores = [alert_scores(own, truth, bags.sizes)["latency_f1"] for own in delays]
-    return float(tried[np.argmax(scores)]), max(scores)
-
-
-def threshold_for(
-    precision: float, values: np.ndarray, bags: BagSet, truth: np.ndarray
+def best_threshold(
+    values: np.ndarray, offsets: np.ndarray, truth: np.ndarray
 ) -> tuple[float, float]:
-    """The lowest that gives this precision over whole streams, or else the most precise one.
-
-    With it comes the lower bound on the precision there.
-    """
-    peaks = np.maximum.reduceat(values, bags.offsets[:-1])
-    tried, kinds, counts = np.unique(-peaks, return_inverse=True, return_counts=True)
-    right, alerts = np.bincount(kinds, truth).cumsum(), counts.cumsum()
-    bounds = np.nan_to_num(stats.beta.ppf(ERROR_RATE, right, alerts - right + 1))
-    place = np.flatnonzero(bounds >= min(precision, bounds.max()))[-1]
-    return float(-tried[place]), float(bounds[place])
+    """That of the highest latency-F1, and this score."""
+    peaks = np.maximum.reduceat(values, offsets[:-1])
+    tried = np.unique(np.quantile(peaks, np.linspace(0, 1, THRESHOLDS_TO_TRY)))
+    delays = (first_crossings(values, offsets, threshold) for threshold in tried)
+    scores = [alert_scores(own, truth, np.diff(offsets))["latency_f1"] for own in delays]
+    return float(tried[np.argmax(scores)]), max(scores)

@@ -26,15 +26,13 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
     within = np.arange(len(row_of)) - first[row_of]  # a row may hold several texts
     keys = np.zeros(len(used), np.int64)
     np.add.at(keys, row_of, corpus.short_keys)
-    if "id" in corpus.instances:  # two posts may say the same at the same time
-        keys += pd.util.hash_array(corpus.instances["id"].to_numpy(object)[first]).view(np.int64)
     instances = corpus.instances.assign(
         time=times[row_of],
         when=typed[row_of],
         tie=keys[row_of] // 2 + within,
     )
-    places = instances[["time", "tie"]].assign(bag=corpus.owners)
-    kept = places.drop_duplicates().sort_values(["bag", "time", "tie"]).index.to_numpy()
+    places = instances.filter(["time", "tie", "id"]).assign(bag=corpus.owners)
+    kept = places.drop_duplicates().sort_values(["bag", *places.columns[:-1]]).index.to_numpy()
     corpus.notes["texts that were given twice, counted once"] = len(places) - len(kept)
     return replace(corpus, instances=instances).with_instances(kept)
 

@@ -1,144 +1,305 @@
 """``monitor``: the review queue of a table, or of all rows that a state has been given."""
 
-import hashlib
-import json
-import sqlite3
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from itertools import pairwise
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from lightning_mil.alerts.streams import TOO_OLD, Post, Stream
-from lightning_mil.bags import BagSet
+from lightning_mil.alerts.database import database_at
+from lightning_mil.alerts.people import COLUMNS, Person, Verdict
+from lightning_mil.alerts.posts import Post, content_of
+from lightning_mil.alerts.queue import TOO_OLD, ReviewQueue
+from lightning_mil.alerts.state import State
+from lightning_mil.data.assembly import as_list
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.data.embedding import bags_for, in_models_order
+from lightning_mil.data.post_ids import LONGEST_ID
+from lightning_mil.errors import InputError, NoTexts
+from lightning_mil.io.column_types import ColumnType, ColumnTypes
 from lightning_mil.io.ids import id_key, respelling, without_decimals
-from lightning_mil.io.notices import notice, shorten
-from lightning_mil.model.target_model import TargetModel
+from lightning_mil.io.labels import YES_OR_NO, label_key
+from lightning_mil.io.notices import listed, notice
+from lightning_mil.io.readers import read_table
+from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.console import log_notes
 from lightning_mil.schema import Schema
+from lightning_mil.text.encoder import Encoder
 
-FORMAT_VERSION = 1
-STATE_FILE = "state.sqlite"
-COLUMNS = ["bag", "alert", "score", "time", "n_read", "n_texts", "evidence"]
-LONGEST_SHOWN = 280  # characters
-SECONDS_TO_WAIT = 600  # for another monitor of the same state
+log = logging.getLogger(__name__)
+SECONDS_TO_WAIT = 600  # for another writer of the same state
+NEEDS_TIME = "A state needs each text's time. Name its column in --data.time."
+WORDS_OF_VERDICTS = {"confirmed": True, "confirm": True, "dismissed": False, "dismiss": False}
+ORDER_OF_STATUSES = {"open": 0, "confirmed": 1}
 
 
 def settings_of_streams(schema: Schema) -> dict[str, Any]:
     """Every text is read, and the ids are needed: row numbers would join different people."""
     stored = schema.table
     unused: dict[str, Any] = {"max_texts": None, "covariates": []}
-    return {"bag": stored.get("bag") or "bag", "time": stored.get("time")} | unused
+    return {
+        "bag": stored.get("bag") or "bag",
+        "time": stored.get("time"),
+        "id": stored.get("id"),
+    } | unused
 
 
-def review_queue(
-    model: TargetModel,
-    pieces: Iterable[Corpus],
-    embed: Callable[[Corpus], BagSet],
-    state: Path | None,
-) -> pd.DataFrame:
-    """One row a bag, riskiest first. The state takes all of the rows or, after an error, none."""
-    notes = Counter[str]()
-    with _opened(state, model) as database:
-        known = {bag for (bag,) in database.execute("SELECT bag FROM streams")}
-        spellings = {id_key(bag): bag for bag in sorted(known)}
-        for corpus in pieces:
-            if state and "time" not in corpus.instances:
-                raise InputError("A state needs each text's time. Name its column in --data.time.")
-            _read(model, _with_known_ids(corpus, known, spellings), embed, database, notes)
-            notes.update(corpus.notes)
+@dataclass(frozen=True)
+class Call:
+    """What one call of ``monitor`` asks for, besides the reading of its rows."""
+
+    state: str | None = None
+    verdicts: Any = None  # a table
+    forget: Sequence[str] = ()
+    changed: bool = False
+    alert: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.state == "":  # as from a shell variable that was not set
+            raise InputError("--state is empty. Name a folder, or a PostgreSQL URL.")
+        asked = {
+            "verdicts": self.verdicts is not None,
+            "forget": self.forget,
+            "changed": self.changed,
+        }
+        for name in asked if self.state is None else ():
+            if asked[name]:
+                raise InputError(f"--{name} has no effect without --state.")
+
+
+class GivenVerdict(NamedTuple):
+    place: str  # in its table
+    bag: str
+    verdict: Verdict
+    revision: int | None
+
+
+class Monitor:
+    """A model that alerts. It turns a corpus into posts, and a queue into tables."""
+
+    def __init__(self, model: BagModel, encoder: Encoder | None) -> None:
+        self.model, self.encoder, self.schema = model.only, encoder, model.schema
+        self.alarm, self.features = self.model.alarm, list(self.schema.table.get("features") or [])
+        self.label = self.model.target.labels[self.alarm.label]
+
+    def state_at(self, place: str | Path, seconds_to_wait: float, may_create: bool = True) -> State:
+        database = database_at(place, seconds_to_wait, may_create)
+        return State(database, self.alarm, self.label, self.features, self.score)
+
+    def run(
+        self,
+        pieces: Iterable[Corpus] | None,
+        call: Call,
+        deliver: Callable[[pd.DataFrame, ReviewQueue], None] = lambda table, queue: None,
+        cache_dir: Path | None = None,
+    ) -> pd.DataFrame:
+        """One row a bag, riskiest first. The state takes all of the call or, after an error, none.
+
+        ``deliver`` comes before the commit, so that no kill can lose a new alert.
+        """
+        verdicts = [] if call.verdicts is None else self._verdicts_in(call.verdicts)
+        with ExitStack() as stack:
+            place = call.state or stack.enter_context(tempfile.TemporaryDirectory())
+            state = self.state_at(place, SECONDS_TO_WAIT, may_create := pieces is not None)
+            stack.callback(state.database.engine.dispose)
+            with state.opened(call.alert, may_create) as queue:
+                # A verdict is about the posts that a reviewer could have seen before this call.
+                waiting = [given for given in verdicts if not _judge(queue, given)]
+                unknown = [bag for bag in call.forget if not queue.forget(checked_id(bag))]
+                for corpus in _nonempty(pieces or ()):
+                    if call.state and "time" not in corpus.instances:
+                        raise InputError(NEEDS_TIME)
+                    # The cache would keep an erased person's features, and a state needs none.
+                    self._read(corpus, queue, None if call.state else cache_dir)
+                for given in waiting:
+                    if not _judge(queue, given):
+                        raise InputError(f"{given.place}: the state has no {given.bag[:40]!r}.")
+                shown = _people_to_show(queue, call.changed)
+                deliver(table := _table_of(shown), queue)
+                queue.mark_shown(shown)
+            if call.forget:
+                state.database.scrub()
+        notes = queue.notes
+        notes["people erased"] = len(call.forget) - len(unknown)
+        notice(
+            notes, f"The state had no {listed(unknown)} to erase, and will take none.", len(unknown)
+        )
+        notice(notes, f"{notes[TOO_OLD]:,} {TOO_OLD}.", notes.pop(TOO_OLD, 0))
+        log_notes(notes)
+        log.log(logging.INFO if queue.alarm.calibration else logging.WARNING, queue.alarm.summary())
+        return table
+
+    def score(
+        self, posts: Sequence[Post], types: ColumnTypes | None = None, cache_dir: Path | None = None
+    ) -> list[float]:
+        """Each post's evidence. ``types`` are those of the table that it came in."""
+        vectors = [np.frombuffer(post.features, np.float32) for post in posts if post.features]
+        corpus = Corpus(
+            pd.DataFrame({"bag": ["posts"], "group": "posts", "label": ""}),
+            pd.DataFrame({"row": np.arange(len(posts))}),
+            np.array([0, len(posts)]),
+            pa.array([post.text or "" for post in posts], pa.large_string()),
+            np.stack(vectors) if vectors else None,
+            tuple(self.features),
+            column_types=types or ColumnTypes(text=ColumnType("text", as_typed=True)),
+        )
+        bags = bags_for(self.schema, self.encoder, corpus, cache_dir, None)
+        return list(self.model.text_evidence(bags).tolist())
+
+    def streams_of(self, corpus: Corpus, queue: ReviewQueue) -> dict[str, list[Post]]:
+        """Each bag's posts, under the id that the state knows it by."""
+        instances, n = corpus.instances, len(corpus.instances)
+        if "time" not in instances:
+            turns = np.arange(n) - corpus.offsets[corpus.owners] + 1
+            instances = instances.assign(time=turns, tie=0, when=turns.astype(str))
+        texts = corpus.texts.to_pylist() if corpus.texts else [""] * n
+        texts = [
+            text.replace("\0", "\N{REPLACEMENT CHARACTER}") for text in texts
+        ]  # PostgreSQL takes none
+        vectors: list[Any] = [None] * n
+        if corpus.features is not None:
+            features = in_models_order(self.schema, corpus, corpus.as_bags()).features.numpy()
+            vectors = [row.tobytes() for row in features.astype(np.float32)]
+        ids: list[Any] = [None] * n
+        parts = [0] * n
+        if "id" in instances:
+            ids = [checked_id(own) for own in instances["id"].tolist()]
+            parts = instances.groupby("at").cumcount().tolist()
+        places = (instances[name].tolist() for name in ("time", "tie", "when"))
+        posts = [*map(Post, *places, texts, map(content_of, texts, vectors), vectors, ids, parts)]
+        bags = _known_spellings(corpus, queue)
+        return {bag: posts[a:b] for bag, (a, b) in zip(bags, pairwise(corpus.offsets), strict=True)}
+
+    def verdict_of(self, word: str) -> Verdict | None:
+        """An empty cell, or an alert that is still open, has none."""
+        if (key := label_key(word)) in ("", "open"):
+            return None
+        classes = {label_key(name): name == self.label for name in self.model.target.labels}
+        if (is_right := (YES_OR_NO | classes | WORDS_OF_VERDICTS).get(key)) is None:
+            raise InputError(f"the verdict {word[:40]!r} is neither confirmed nor dismissed.")
+        return "confirmed" if is_right else "dismissed"
+
+    def labelled_table(self, queue: ReviewQueue) -> pd.DataFrame:
+        """The posts that were judged, with the training table's columns and classes."""
+        names = self.schema.table
+        others = [name for name in self.model.target.labels if name != self.label]
+        harmless = others[0] if len(others) == 1 else f"not {self.label}"
+        texts = as_list(names.get("text")) or ["text"] * (not self.features)
+        columns = [names.get("bag") or "bag", names.get("id") or "id", names.get("time") or "time"]
+        columns += [(as_list(names.get("label")) or ["label"])[0], *texts, *self.features]
         rows = [
-            {"bag": bag, **Stream.of(json.loads(stored)).row()}
-            for bag, stored in database.execute("SELECT bag, stream FROM streams")
+            [
+                bag,
+                (post.id or f"#{post.revision}") + f"#{post.part + 1}" * bool(post.part),
+                post.when,
+                self.label if verdict == "confirmed" else harmless,
+                *[post.text, *[""] * len(texts)][: len(texts)],
+                *np.frombuffer(post.features or b"", np.float32),
+            ]
+            for bag, verdict, post in queue.judged_posts()
+            if post.features or not self.features
         ]
-    if too_old := notes.pop(TOO_OLD, 0):
-        notice(notes, f"{too_old:,} {TOO_OLD}. If they are new, feed all rows to a new state.")
-    log_notes(notes)
-    queue = pd.DataFrame(rows, columns=COLUMNS).astype({"n_read": "Int64", "time": "string"})
-    order = {"alert": False, "score": False, "bag": True}
-    return queue.sort_values([*order], ascending=[*order.values()], ignore_index=True)
+        table = pd.DataFrame(rows, columns=columns)
+        return table.loc[:, ~table.columns.duplicated(keep="last")]  # the id may be the time too
+
+    def _read(self, corpus: Corpus, queue: ReviewQueue, cache_dir: Path | None) -> None:
+        streams = self.streams_of(corpus, queue)
+        queue.add(streams, lambda posts: self.score(posts, corpus.column_types, cache_dir))
+        queue.notes.update(corpus.notes)
+
+    def _verdicts_in(self, source: Any) -> list[GivenVerdict]:
+        """Of a table with the columns ``bag`` and ``verdict``, or of an edited ``alerts.csv``."""
+        own_name, verdicts = self.schema.table.get("bag") or "bag", dict[str, GivenVerdict]()
+        try:
+            table = read_table(source, ["bag", own_name, "verdict", "status", "revision"])
+        except NoTexts:
+            return []
+        bags = table.names(table.require("bag", own_name))
+        words = table.names(table.require("verdict", "status"))
+        seen = table.names("revision") if table.find("revision") else [""] * len(bags)
+        for row, (bag, word, cell) in enumerate(zip(bags, words, seen, strict=True)):
+            try:
+                verdict = self.verdict_of(word)
+                if verdict and cell and not without_decimals(cell).isdecimal():
+                    raise InputError(f"the revision {cell[:40]!r} is no whole number.")
+                if verdict:  # a log of decisions may have several for one person. The last holds
+                    revision = int(without_decimals(cell)) if cell else None
+                    verdicts[bag] = GivenVerdict(
+                        table.place(row), checked_id(bag), verdict, revision
+                    )
+            except InputError as error:
+                raise table.error(row, str(error)) from None
+        return list(verdicts.values())
 
 
-def _with_known_ids(corpus: Corpus, known: set[str], spellings: dict[str, str]) -> Corpus:
+def checked_id(cell: str) -> str:
+    """One that any database can hold and index."""
+    cell = str(cell).strip()
+    if (
+        not cell
+        or len(cell) > LONGEST_ID
+        or any(c == "\0" or "\ud800" <= c <= "\udfff" for c in cell)
+    ):
+        raise InputError(
+            f"{cell[:40]!r} is no id, which has 1 to {LONGEST_ID} whole characters and no NUL."
+        )
+    return cell
+
+
+def _nonempty(pieces: Iterable[Corpus]) -> Iterator[Corpus]:
+    """A quiet hour's file has no texts. An error in a later piece must not pass for that."""
+    rest = iter(pieces)
+    try:
+        yield from islice(rest, 1)
+    except NoTexts as error:
+        log.info("%s", error)
+    yield from rest
+
+
+def _judge(queue: ReviewQueue, given: GivenVerdict) -> bool:
+    """Whether the state knows the person, or has erased them."""
+    try:
+        if person := queue.find(given.bag):
+            is_new = queue.judge(person, given.verdict, given.revision)
+            queue.notes[f"people {given.verdict}" if is_new else "verdicts given before"] += 1
+            return True
+    except InputError as error:
+        raise InputError(f"{given.place}: {error}") from None
+    is_erased = bool(queue.erased_among([given.bag.removeprefix("'"), given.bag]))
+    queue.notes["verdicts on erased people left out"] += is_erased
+    return is_erased
+
+
+def _known_spellings(corpus: Corpus, queue: ReviewQueue) -> list[str]:
     """An id that the state holds in another spelling would start a second stream."""
-    types = corpus.column_types
+    bags, types = [*map(checked_id, corpus.bags["bag"])], corpus.column_types
     name = next((name for name in reversed(types) if types[name].kind in ("id", "name")), None)
     if not name or types[name].as_typed or types[name].format:
-        return corpus
-    respelt, bags = {}, set(corpus.bags["bag"])
-    for bag in sorted(bags - known):
-        if (other := spellings.get(id_key(bag))) and other not in bags:
+        return bags
+    known, respelt = queue.spelt_like(bags), {}
+    others = {person.spelling: bag for bag, person in sorted(known.items())}
+    for bag in sorted((given := set(bags)) - known.keys()):
+        if (other := others.get(id_key(bag))) and other not in given:
             if types[name].kind == "id" and without_decimals(other) != bag:
                 raise InputError(f"The id {bag[:40]!r} {respelling(other).replace('COLUMN', name)}")
             respelt[bag] = other
-    renamed = corpus.bags["bag"].map(lambda bag: respelt.get(bag, bag))
-    return replace(corpus, bags=corpus.bags.assign(bag=renamed))
+    return [respelt.get(bag, bag) for bag in bags]
 
 
-def _read(
-    model: TargetModel,
-    corpus: Corpus,
-    embed: Callable[[Corpus], BagSet],
-    database: sqlite3.Connection,
-    notes: Counter[str],
-) -> None:
-    if "time" not in corpus.instances:
-        turns = np.arange(len(corpus.instances)) - corpus.offsets[corpus.owners] + 1
-        corpus.instances[["time", "tie", "when"]] = pd.DataFrame(
-            {0: turns, 1: 0, 2: turns.astype(str)}
-        )
-    places = list(
-        zip(corpus.instances["time"].tolist(), corpus.instances["tie"].tolist(), strict=True)
-    )
-    streams, is_new = {}, []
-    for bag, (start, end) in zip(corpus.bags["bag"], pairwise(corpus.offsets), strict=True):
-        stored = database.execute("SELECT stream FROM streams WHERE bag = ?", [bag]).fetchone()
-        streams[bag] = Stream.of(json.loads(stored[0])) if stored else Stream()
-        is_new += streams[bag].unread(places[start:end], notes)
-    if not any(is_new):
-        return
-    new = corpus.with_instances(np.flatnonzero(is_new))
-    evidence = model.text_evidence(embed(new)).tolist()
-    times, ties, typed = (new.instances[name].tolist() for name in ("time", "tie", "when"))
-    texts = new.texts.to_pylist() if new.texts else [f"row {row}" for row in new.instances["row"]]
-    shown = (
-        shorten(" ".join(text.split()), LONGEST_SHOWN) if effect > 0 else ""
-        for text, effect in zip(texts, evidence, strict=True)
-    )
-    posts = list(map(Post, times, ties, evidence, typed, shown))
-    for bag, (start, end) in zip(new.bags["bag"], pairwise(new.offsets), strict=True):
-        streams[bag].read(posts[start:end], model.alarm)
-        database.execute(
-            "REPLACE INTO streams VALUES (?, ?)", [bag, json.dumps(vars(streams[bag]))]
-        )
+def _people_to_show(queue: ReviewQueue, only_changed: bool) -> list[Person]:
+    if not only_changed:
+        return [person for some in queue.everyone() for person in some]
+    return [*({each.number: each for each in queue.with_new_alerts()} | queue.changed).values()]
 
 
-@contextmanager
-def _opened(state: Path | None, model: TargetModel) -> Iterator[sqlite3.Connection]:
-    """One transaction. Without a state, it is of a temporary database."""
-    arrays = (np.asarray(array).tobytes() for array in model.alarm.arrays().values())
-    digest = hashlib.sha256(b"".join(arrays)).hexdigest()
-    if state:
-        state.mkdir(parents=True, exist_ok=True)
-    file = state / STATE_FILE if state else ""
-    try:
-        with closing(sqlite3.connect(file, SECONDS_TO_WAIT)) as database, database:
-            database.execute("BEGIN IMMEDIATE")
-            if not database.execute("SELECT * FROM sqlite_master").fetchone():
-                database.execute("CREATE TABLE about (format_version, model)")
-                database.execute("CREATE TABLE streams (bag TEXT PRIMARY KEY, stream TEXT)")
-                database.execute("INSERT INTO about VALUES (?, ?)", [FORMAT_VERSION, digest])
-            version, owner = database.execute("SELECT format_version, model FROM about").fetchone()
-            require_known_format(Path(file), version, FORMAT_VERSION)
-            if owner != digest:
-                raise InputError(f"{state} is the state of another model. Choose another --state.")
-            yield database
-    except sqlite3.DatabaseError as error:
-        raise InputError(f"Cannot use the state {file} ({error}). It is left as it was.") from error
+def _table_of(people: list[Person]) -> pd.DataFrame:
+    ranked = sorted(people, key=lambda p: (ORDER_OF_STATUSES.get(p.status, 2), -p.logit, p.bag))
+    table = pd.DataFrame([person.row() for person in ranked], columns=COLUMNS)
+    return table.astype({"n_read": "Int64", "time": "string"})

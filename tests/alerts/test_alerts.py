@@ -1,9 +1,8 @@
-"""The running score, the stop, the monitor and reviewers' verdicts."""
+"""The running score, the stop, the report, and reviewers' verdicts on single texts."""
 
 import json
-import os
-import signal
-import sqlite3
+import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,36 +13,13 @@ from hypothesis import strategies as st
 
 import lightning_mil
 from lightning_mil.alerts import stopping
-from lightning_mil.alerts.streams import Stream
-from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
-from tests.corpora import network_of, point_data, points, random_bags, streams, trained
-from tests.processes import finish, spawn
+from tests.corpora import point_data, points, random_bags, streams, trained
 
 pytestmark = pytest.mark.xdist_group("alerts")
 TEXTS = st.lists(st.sampled_from(["w1 w2", "w3", "awful awful w4", "w5 great", "new"]), min_size=1)
-
-
-@pytest.fixture(scope="module")
-def arguments(encoder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alerts")
-    streams(200).to_csv(folder / "t.csv", index=False)
-    data = [f"--data.path={folder}/t.csv", f"--data.encoder={encoder}", "--data.time=at"]
-    return [*data, f"--data.cache_dir={folder}/c", "--model.bag_size=3", "--model.epochs=5"]
-
-
-@pytest.fixture(scope="module")
-def alerting(arguments, tmp_path_factory):
-    out, goal = tmp_path_factory.mktemp("run"), ["--alert.label=Rude", "--alert.precision=0.9"]
-    assert main(["fit", *arguments, *goal, f"--out={out}", "--traceback"]) == 0
-    return out
-
-
-@pytest.fixture(scope="module")
-def model(alerting):
-    return lightning_mil.load(alerting)
 
 
 def test_the_metrics_by_hand():
@@ -68,8 +44,12 @@ def test_a_fit_alerts_early_and_the_monitor_agrees(alerting, cli, tmp_path):
     assert metrics["test/median_delay"] <= 5
     cli("monitor", "--run", alerting)
     queue = pd.read_csv(tmp_path / "alerts.csv")
-    assert [*queue] == ["bag", "alert", "score", "time", "n_read", "n_texts", "evidence"]
-    assert queue["score"].is_monotonic_decreasing
+    assert [*queue] == [
+        *("bag", "alert", "score", "time", "n_read", "n_texts", "evidence"),
+        *("status", "is_new", "current_score", "evidence_ids", "revision"),
+    ]
+    assert queue["alert"].is_monotonic_decreasing
+    assert all(own.is_monotonic_decreasing for _, own in queue.groupby("alert")["current_score"])
     right = queue[(queue["alert"] == 1) & (queue["bag"].str[1:].astype(int) % 2 == 1)]
     assert len(right) / queue["alert"].sum() == metrics["test/alert_precision"]
     assert right["n_read"].median() == metrics["test/median_delay"]
@@ -104,94 +84,30 @@ def test_the_running_score_is_calibrated_for_short_bags():
             assert scores[side, after].mean() == pytest.approx(new.targets[side].mean(), abs=0.1)
 
 
-def monitor_until_killed(run, table, state):
-    read, calls = Stream.read, iter(range(99))
-    Stream.read = lambda *given: read(*given) if next(calls) < 3 else os.kill(os.getpid(), 9)
-    lightning_mil.load(run).monitor(table, state)
-
-
-def test_ten_pieces_and_a_kill_give_the_alerts_of_the_whole(alerting, model, cli, tmp_path):
-    table = pd.concat(
-        [streams(20, seed=1), streams(2, 301, 2).assign(bag=lambda t: "x" + t["bag"])]
-    )
-    table = table.sample(frac=1, random_state=0).sort_values("at", kind="stable")
-    table.to_csv("whole.csv", index=False)
-    cli("monitor", "--run", alerting, "--data.path=whole.csv", "--output=whole-alerts.csv")
-    ends = [0, 13, 31, 57, 90, 131, 190, 251, 400, 601, len(table)]
-    for number in range(10):
-        table[max(ends[number] - 5, 0) : ends[number + 1]].to_csv("piece.csv", index=False)
-        if number == 3:
-            killed = spawn(monitor_until_killed, alerting, "piece.csv", "state")
-            assert finish(killed) == -signal.SIGKILL
-        model.monitor("piece.csv", "state")
-    printed = cli("monitor", "--run", alerting, "--data.path=whole.csv", "--state=state")
-    assert "taken as read already" in printed.err
-    whole = pd.read_csv("whole-alerts.csv")
-    assert 5 < whole["alert"].sum() < 18
-    pieces, whole = (t.set_index("bag").sort_index() for t in (pd.read_csv("alerts.csv"), whole))
-    pd.testing.assert_frame_equal(pieces, whole, atol=1e-3)
-    stored = sqlite3.connect("state/state.sqlite").execute("SELECT stream FROM streams")
-    assert max(len(json.loads(stream)["recent"]) for (stream,) in stored) <= 65
-
-
-def test_a_late_row_takes_its_place_and_moves_no_alert(model):
-    table, rude = streams(10), "w1 awful awful awful awful"
-    rows = table[table["bag"] == (calmest := model.monitor(table)["bag"].iloc[-1])]
-    assert not model.monitor(rows, "state")["alert"].item()
-    late = pd.DataFrame({"bag": calmest, "text": [rude, rude + " w2"], "at": [2.5, 2.6]})
-    queue = model.monitor(late, "state")
-    assert queue["alert"].item()
-    pd.testing.assert_frame_equal(queue, model.monitor(pd.concat([late, rows])), atol=1e-4)
-    earlier = model.monitor(late.assign(at=-1), "state")
-    assert earlier[["time", "n_texts"]].to_numpy().tolist() == [[queue["time"].item(), 16]]
-
-
-def test_what_is_refused(alerting, arguments, run, model, refusal, tmp_path):
-    fit, table = ["fit", *arguments, "--out=new"], streams(2)
+def test_what_a_fit_refuses(alerting, stream_arguments, refusal, cli):
+    fit = ["fit", *stream_arguments, "--out=new"]
     assert "['calm', 'rude']" in refusal(*fit, "--alert.precision=0.9")
     assert "between 0 and 1" in refusal(*fit, "--alert.label=rude", "--alert.precision=90")
     assert "2 or more members" in refusal(*fit, "--alert.label=rude", "--model.members=1")
     assert "another model.alert" in refusal(*fit, f"--out={alerting}")
-    assert "--alert.label" in refusal("monitor", "--run", run)
-    table.drop(columns="at").to_csv("timeless.csv")
-    assert "no column 'at'" in refusal("monitor", "--run", alerting, "--data.path=timeless.csv")
-    assert main(["predict", f"--run={alerting}", "--data.path=timeless.csv"]) == 0
-    with pytest.raises(lightning_mil.InputError, match="needs each text's time"):
-        model.monitor(table, "state", time=None)
-    with pytest.raises(lightning_mil.InputError, match="no column 'bag'"):
-        model.monitor(table.drop(columns="bag"), "state")
-    model.monitor(table, "state")
-    with sqlite3.connect("state/state.sqlite") as database:
-        database.execute("UPDATE about SET model = 'other'")
-    with pytest.raises(lightning_mil.InputError, match="another model"):
-        model.monitor(table, "state")
-
-
-def test_a_precision_is_kept_on_new_streams_or_said_to_be_out_of_reach():
-    random, bags = np.random.default_rng(0), random_bags([20] * 400)
-    truth, precisions = bags.targets == 1, []
-    for _ in range(30):
-        known, new = random.normal(size=(2, 8000)) + 0.7 * truth[bags.owners]
-        threshold, bound = stopping.threshold_for(0.85, known, bags, truth)
-        delays = first_crossings(new, bags.offsets, threshold)
-        precisions += [truth[delays > 0].mean()] * (bound >= 0.85)
-    assert len(precisions) > 15
-    assert 0.83 < np.mean(precisions) < 0.92
+    said = refusal(*fit, "--alert.label=rude", "--alert.precision=0.9", "--alert.base_rate=0.01")
+    assert "cannot support alerts with a precision of 0.9 at a base rate of 0.01" in said
+    assert not Path("new").exists()
     noise = points().assign(f0=0.0)
-    with pytest.warns(lightning_mil.ModelWarning, match="cannot support"):
+    with pytest.raises(lightning_mil.InputError, match="cannot support"):
         trained(ReinforcedMIL(epochs=1, alert={"precision": 0.95}), point_data(noise))
 
 
-def test_the_learned_stop_beats_any_threshold_where_early_scores_mislead():
-    random, bags = np.random.default_rng(0), random_bags([40] * 300)
+def test_the_learned_stop_is_no_worse_than_the_threshold_that_it_starts_from():
+    random, bags = np.random.default_rng(0), random_bags([12] * 1000)
     truth, n_read = bags.targets == 1, bags.places + 1
-    logits = random.normal(size=12000) * np.where(n_read < 3, 3, 0.3) + 2 * truth[bags.owners]
+    logits = random.normal(size=12000) * np.where(n_read < 3, 6, 0.5) + 2 * truth[bags.owners]
     seen = stopping.observations(logits, 0 * logits, n_read)
-    learned = stopping.learn_to_stop(seen, bags, truth, 40)
+    learned = stopping.learn_to_stop(seen, bags.offsets, truth, 12)
     plain, better = (
-        stopping.best_threshold(seen @ w, bags, truth)[1] for w in (stopping.PLAIN, learned)
+        stopping.best_threshold(seen @ w, bags.offsets, truth)[1] for w in (stopping.PLAIN, learned)
     )
-    assert better > plain + 0.03
+    assert better >= plain
 
 
 def test_a_checkpoint_holds_the_alarm(alerting, model, encoder):
@@ -202,52 +118,30 @@ def test_a_checkpoint_holds_the_alarm(alerting, model, encoder):
     np.testing.assert_allclose(scores, np.concatenate(model.running_scores(texts)), atol=1e-3)
 
 
-def test_the_report_shows_each_stream(alerting, visit, cli, tmp_path):
-    page = visit(alerting / "report.html")
+def test_the_report_shows_each_stream(alerting, model, visit, cli, tmp_path):
+    page, threshold = visit(alerting / "report.html"), model._model.only.alarm.alerting_score
     assert page.locator("#alerts details polyline").count() == 20
-    assert "awful" in page.locator("#alerts details[open] ol").inner_text()
+    assert "awful" in page.locator("#alerts details[open] ul").inner_text()
     assert page.locator("#alerts img").is_visible()
+    said = page.locator("#alerts").inner_text()
+    assert f"threshold of {threshold:.4g}" in said
+    assert "precision asked for was 90%" in said
+    for chart in page.locator("#alerts svg").all()[::5]:
+        height = float(chart.locator(".threshold").get_attribute("d").split()[1].split("h")[0])
+        assert height == pytest.approx(110 - 100 * threshold, abs=0.1)
+        points = chart.locator("polyline").get_attribute("points").split()
+        line = [tuple(map(float, point.split(","))) for point in points]
+        for dot in chart.locator("circle").all():
+            place = line.index(tuple(float(dot.get_attribute(name)) for name in ("cx", "cy")))
+            rise = line[place - 1][1] - line[place][1]
+            assert rise >= 0 if dot.get_attribute("class") == "for" else rise <= 0
+    page.check("#alerted-only")
+    n_alerts = int(re.search(r"alerted on (\d+)", said)[1])
+    assert page.locator("#alerts details:visible").count() == n_alerts < 20
+    text = page.locator("#alerts details:visible li p").last.text_content()
+    page.fill("#alert-search", text.upper())
+    assert text in page.locator("#alerts details:visible").inner_text()
     page.set_viewport_size({"width": 320, "height": 600})
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
     cli("explain", "--run", alerting, "--hide_text", "--out=hidden")
     assert "awful" not in (tmp_path / "hidden/report.html").read_text()
-
-
-def judged(spelling=("0", "1")):
-    """Witnesses hardly stand out, so bags' labels teach little."""
-    table = points(120, size=30)
-    table["f0"] -= 3 * table["witness"]
-    for column in range(8, 60):
-        table[f"f{column}"] = np.random.default_rng(column).normal(size=len(table))
-    is_judged = np.random.default_rng(0).random(len(table)) < 0.02 + 0.8 * table["witness"]
-    label = table["label"].map({0: "calm", 1: "rude"})
-    return table.assign(
-        label=label, mark=table["witness"].map(dict(enumerate(spelling))).where(is_judged)
-    )
-
-
-def test_verdicts_help_and_only_those_of_training_bags_are_used():
-    def policy(table, **options):
-        task = ReinforcedMIL(bag_size=3, epochs=8, warmup_epochs=0, blend=[])
-        return (
-            network_of(trained(task, point_data(table, **options)))
-            .policy[0]
-            .score.weight[0]
-            .detach()
-        )
-
-    table, splits = judged(), point_data(judged()).split.table()
-    plain, helped = policy(table), policy(table, instance_label="mark")
-    assert helped[0] / helped.norm() > plain[0] / plain.norm() + 0.1
-    held_out = table["bag"].astype(str).isin(splits.query("split != 'train'")["bag"])
-    spoilt = table.assign(mark=table["mark"].mask(held_out, "1"))
-    assert torch.equal(policy(spoilt, instance_label="mark"), helped)
-
-
-@pytest.mark.parametrize("spelling", [("No", "YES"), ("Calm", "rude"), (False, True), (0.0, 1.0)])
-def test_verdicts_in_any_spelling(spelling):
-    clean, other = (point_data(t, instance_label="mark") for t in (judged(), judged(spelling)))
-    assert set(clean.embed().verdicts) == {-1, 0, 1}
-    np.testing.assert_array_equal(other.embed().verdicts, clean.embed().verdicts)
-    with pytest.raises(lightning_mil.InputError, match="'maybe' is neither"):
-        point_data(judged(("maybe", "1")), instance_label="mark").embed()

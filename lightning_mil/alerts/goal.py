@@ -1,0 +1,102 @@
+"""What the user asks of the alerts."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from scipy import stats
+from scipy.special import expit, logit
+
+from lightning_mil.errors import InputError, suggest
+from lightning_mil.io.labels import YES_OR_NO, label_key
+from lightning_mil.options import check_options
+from lightning_mil.targets import Target
+
+Stop = Literal["threshold", "learned"]
+OPERATING_OPTIONS = ("precision", "base_rate", "false_alarms")  # a trained model takes these
+ERROR_RATE = 0.2  # the chance that the true precision is lower than the bound on it
+
+
+@dataclass(frozen=True)
+class AlertGoal:
+    """The ``--alert`` options."""
+
+    label: str | int | None = None
+    precision: float | None = None
+    stop: Stop | None = None
+    base_rate: float | None = None
+    false_alarms: float | None = None
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "AlertGoal":
+        for name in settings.keys() - (names := vars(cls()).keys()):
+            raise InputError(f"alert has no option {name!r}. {suggest(name, names)}")
+        check_options(cls, settings)
+        for name, most in zip(OPERATING_OPTIONS, (1, 1, 1000), strict=True):
+            if (value := settings.get(name)) is not None and not 0 < value < most:
+                raise InputError(f"--alert.{name} must be between 0 and {most}, not {value}.")
+        if settings.get("stop") == "learned" and settings.get("false_alarms"):
+            raise InputError(
+                "--alert.stop has no effect: with --alert.false_alarms, only bursts alert."
+            )
+        return cls(**settings)
+
+    def changed(self, settings: dict[str, Any]) -> "AlertGoal":
+        """A new precision or rate of false alarms replaces both. The base rate is a fact apart."""
+        asked = AlertGoal.of(settings)
+        for name in settings.keys() - OPERATING_OPTIONS:
+            raise InputError(f"--alert.{name} has no effect: this model is already trained.")
+        goal = replace(self, base_rate=asked.base_rate or self.base_rate)
+        if asked.precision or asked.false_alarms:
+            return replace(goal, precision=asked.precision, false_alarms=asked.false_alarms)
+        return goal
+
+    @property
+    def operating_options(self) -> dict[str, float]:
+        return {name: float(own) for name in OPERATING_OPTIONS if (own := getattr(self, name))}
+
+    @property
+    def has_early_test(self) -> bool:
+        """A rate of false alarms must hold for a person's first texts as for any others."""
+        return not self.false_alarms
+
+    def class_in(self, target: Target) -> int:
+        if not target.labels:
+            raise InputError("Alerts need classes. Make them of a number with --data.bins.")
+        keys = [*map(label_key, target.labels)]
+        answers = [YES_OR_NO.get(key) for key in keys]
+        wanted = None if self.label is None else label_key(str(self.label))
+        if wanted in keys:
+            return keys.index(wanted)
+        if (answer := True if wanted is None else YES_OR_NO.get(wanted)) is not None and (
+            answers in ([False, True], [True, False])
+        ):
+            return answers.index(answer)
+        raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")
+
+    def shift(self, truth: np.ndarray) -> float:
+        """What takes log-odds from the base rate of these bags to the stream's."""
+        return float(logit(self.base_rate) - logit(truth.mean())) if self.base_rate else 0.0
+
+    def least_precision(
+        self, n_right: Any, n_false: Any, truth: np.ndarray, chance: float = ERROR_RATE
+    ) -> Any:
+        """The Clopper-Pearson bound of such alerts on these bags, at the stream's base rate."""
+        bound = np.nan_to_num(stats.beta.ppf(chance, n_right, n_false + 1))
+        return expit(logit(bound) + self.shift(truth))
+
+    def require_enough(self, truth: np.ndarray) -> None:
+        """Before training: could a perfect model show the precision on these bags?"""
+        if (
+            self.precision
+            and (most := self.least_precision(truth.sum(), 0, truth)) < self.precision
+        ):
+            raise InputError(f"{self.shortfall(most, truth)} Label more people, or ask for less.")
+
+    def shortfall(self, most: float, truth: np.ndarray) -> str:
+        rate = f" at a base rate of {self.base_rate:g}" if self.base_rate else ""
+        return (
+            f"The training data cannot support alerts with a precision of {self.precision:g}{rate}"
+            f": its {truth.sum():,} positive and {(~truth).sum():,} other bags support at most "
+            f"{np.floor(100 * most) / 100:g}."
+        )

@@ -1,0 +1,139 @@
+"""The operating point, on streams of invented scores."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_mil import InputError
+from lightning_mil.alerts.alarm import Alarm
+from lightning_mil.alerts.calibration import threshold_for
+from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.evaluation.alerts import first_crossings
+from lightning_mil.targets import Target
+from tests.corpora import random_bags
+
+TARGET, USUAL = Target.of(name="label", labels=["0", "1"], edges=[]), 10
+
+
+def scores(random, size, share=0.0, style=0.0, strength=3.0):
+    """One person's. That share of their texts stands out."""
+    own = random.normal(size=size) + style * random.normal()
+    return own + strength * (random.random(size) < share)
+
+
+def as_outputs(own):
+    return np.column_stack([0 * own, own])
+
+
+def fitted(n_bags=1200, seed=0, goal=None, **kind):
+    """Positive people write three times as much, which must not count."""
+    random = np.random.default_rng(seed)
+    sizes = [1 + random.poisson(14 if bag % 2 else 4) for bag in range(n_bags)]
+    each = [scores(random, size, 0.3 * (bag % 2), **kind) for bag, size in enumerate(sizes)]
+    outputs = as_outputs(np.concatenate(each))
+    return Alarm.fit(AlertGoal(**goal or {}), TARGET, outputs, random_bags(sizes, 1))
+
+
+def alerted(alarm, own):
+    """Whether there has been an alert, after each text."""
+    return np.maximum.accumulate(alarm.read(alarm.evidence(as_outputs(own), TARGET))[1])
+
+
+@pytest.fixture(scope="module")
+def alarm():
+    return fitted()
+
+
+@pytest.mark.parametrize("goal", [{}, {"precision": 0.8}, {"stop": "learned"}])
+def test_a_long_harmless_stream_does_not_drift_into_an_alert(goal):
+    alarm, random = fitted(600, goal=goal), np.random.default_rng(1)
+    shares = np.mean([alerted(alarm, scores(random, 30 * USUAL)) for _ in range(600)], 0)
+    assert shares[10 * USUAL - 1] <= shares[USUAL - 1] + 0.03
+    assert shares[-1] <= shares[USUAL - 1] + 0.1
+    caught = [alerted(alarm, scores(random, 15, 0.3))[-1] for _ in range(200)]
+    assert np.mean(caught) > 0.8
+
+
+@pytest.mark.parametrize("style", [0.4, 0.7])
+def test_people_with_a_lasting_style_stay_bounded(style):
+    """Some harmless people always write near the line, which a few texts each hardly show."""
+    alarm, random = fitted(600, style=style), np.random.default_rng(1)
+    shares = np.mean([alerted(alarm, scores(random, 30 * USUAL, 0, style)) for _ in range(600)], 0)
+    assert shares[-1] <= shares[USUAL - 1] + 0.1
+
+
+def test_by_default_few_harmless_people_are_alerted_and_none_at_the_base_rate():
+    for strength in (0.0, 1.0, 3.0):
+        alarm, random = fitted(strength=strength), np.random.default_rng(1)
+        own = (scores(random, 1 + random.poisson(4)) for _ in range(1000))
+        assert np.mean([alerted(alarm, each)[-1] for each in own]) < 0.075
+        assert not alarm.read(np.zeros(500))[1].any()
+
+
+def test_a_person_who_turns_late_is_caught_like_a_new_one(alarm):
+    random = np.random.default_rng(2)
+    for own, burst in ((alarm, (10, 1.0)), (alarm.with_options({"false_alarms": 1}), (8, 0.3))):
+        bursts = [scores(random, *burst) for _ in range(300)]
+        streams = (alerted(own, np.r_[scores(random, 500), each]) for each in bursts)
+        late = np.mean([each[-1] for each in streams if not each[499]])
+        assert late > np.mean([alerted(own, each)[-1] for each in bursts]) - 0.05 > 0.3
+
+
+@pytest.mark.parametrize("rate", [0.2, 2, 10])
+def test_the_rate_of_false_alarms_holds_on_new_streams(alarm, rate):
+    own, random = alarm.with_options({"false_alarms": rate}), np.random.default_rng(3)
+    streams = np.array([alerted(own, scores(random, 200)) for _ in range(500)])
+    found = 1000 * streams[:, -1].sum() / (~streams).sum()
+    assert rate / 10 <= found <= 1.3 * rate
+    assert own.expected.false_alarms < 1.001 * rate
+
+
+def test_a_precision_is_kept_on_new_streams_or_said_to_be_out_of_reach():
+    random, bags = np.random.default_rng(0), random_bags([20] * 400)
+    truth, precisions = bags.targets == 1, []
+    for _ in range(30):
+        known, new = random.normal(size=(2, 8000)) + 0.7 * truth[bags.owners]
+        try:
+            threshold = threshold_for(
+                AlertGoal(precision=0.85), known.reshape(-1, 20).max(1), truth
+            )
+        except InputError:
+            continue
+        precisions.append(truth[first_crossings(new, bags.offsets, threshold) > 0].mean())
+    assert len(precisions) > 15
+    assert 0.83 < np.mean(precisions) < 0.92
+
+
+def test_a_precision_holds_at_another_base_rate(alarm):
+    own = alarm.with_options({"precision": 0.8, "base_rate": 0.02})
+    random = np.random.default_rng(4)
+    false, right = (
+        np.mean([alerted(own, scores(random, 1 + random.poisson(n), share))[-1] for _ in range(k)])
+        for n, share, k in ((4, 0, 5000), (14, 0.3, 300))
+    )
+    precision = 0.02 * right / (0.02 * right + 0.98 * false)
+    assert max(own.expected.low, 0.7) <= precision <= own.expected.high
+    assert own.alerting_score < alarm.at(AlertGoal(false_alarms=0.01)).alerting_score
+    with pytest.raises(InputError, match=r"cannot support .* 0.8 at a base rate of 0.001"):
+        own.with_options({"base_rate": 0.001})
+
+
+def test_an_alarm_is_stored_whole(alarm):
+    own = alarm.with_options({"precision": 0.8, "base_rate": 0.1})
+    again = Alarm.of({name: np.array(value) for name, value in own.arrays().items()})
+    assert (again.summary(), again.digest) == (own.summary(), alarm.digest)
+
+
+@given(st.lists(st.floats(-3, 3), min_size=1, max_size=60))
+def test_a_burst_is_the_best_run_within_the_horizon(alarm, evidence):
+    running, own = alarm.running, np.array(evidence)
+    assert running.ceiling > 3
+    expected = [
+        max(
+            (own[start : end + 1] - running.allowance).sum()
+            for start in range(max(end + 1 - running.horizon, 0), end + 1)
+        )
+        for end in range(len(own))
+    ]
+    np.testing.assert_allclose(running.bursts(own), expected, atol=1e-9)
