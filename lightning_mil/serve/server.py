@@ -2,15 +2,18 @@
 
 import hmac
 import ipaddress
+import json
 import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -69,6 +72,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class AsciiJSON(JSONResponse):
+    """An answer may quote half a character from its request, which UTF-8 cannot hold."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, allow_nan=False).encode()
+
+
 def guarded_app(
     title: str,
     address: Address,
@@ -81,7 +91,13 @@ def guarded_app(
     ``PAGE.css`` beside it. They hold no data, so they need no token, and nor does ``/health``.
     """
     # FastAPI's own pages of documentation would load scripts from another site.
-    app = FastAPI(title=title, version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title=title,
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        default_response_class=AsciiJSON,
+    )
     files = {f"/{page}{suffix}": f"{page}{suffix}" for suffix in (".js", ".css") if page}
     files |= {"/": f"{page}.html"} if page else {}
     for path, name in files.items():
@@ -89,7 +105,14 @@ def guarded_app(
 
     @app.exception_handler(InputError)
     def refuse(request: Request, error: InputError) -> Response:
-        return JSONResponse({"detail": str(error)}, 422)
+        return AsciiJSON({"detail": str(error)}, 422)
+
+    @app.exception_handler(RequestValidationError)
+    def refuse_shape(request: Request, error: RequestValidationError) -> Response:
+        causes = (
+            f"{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in error.errors()[:3]
+        )
+        return AsciiJSON({"detail": " ".join(causes)}, 422)
 
     app.add_middleware(
         Guard, token=address.token, public={*files, "/health"}, largest_request=largest_request

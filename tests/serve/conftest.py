@@ -1,0 +1,1 @@
+from tests.alerts.fixtures import *  # noqa: F403
