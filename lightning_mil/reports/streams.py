@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.bags import BagSet
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.io.notices import shorten
@@ -12,6 +13,8 @@ from lightning_mil.model.target_model import TargetModel
 from lightning_mil.reports import figures
 
 MOST_STREAMS, MOST_POINTS, MOST_MOVES = 500, 100, 5
+CHARACTERS_IN_FULL, SHORTENED = 1_000_000, 280  # texts past this budget of the page are shortened
+LEFT, WIDTH, BOTTOM, HEIGHT = 40, 270, 110, 100  # of a chart's frame
 
 
 def streams_data(
@@ -21,42 +24,57 @@ def streams_data(
         return None
     evidence, logits, delays = model.score_streams(bags)
     peaks = np.maximum.reduceat(logits, bags.offsets[:-1])
-    streams = []
+    streams, budget = [], CHARACTERS_IN_FULL
     for bag in np.lexsort((-peaks, delays == 0))[:MOST_STREAMS].tolist():
         start, size, delay = bags.offsets[bag], bags.sizes[bag], int(delays[bag])
-        scores, effects = expit(logits[start : start + size]), evidence[start : start + size]
-        moves = np.argsort(-np.abs(effects[: delay or size]), kind="stable")[:MOST_MOVES]
-        marked = sorted({*moves.tolist(), *([delay - 1] if delay else [])})
-        drawn = np.union1d(np.linspace(0, size - 1, MOST_POINTS).astype(int), marked)
-        spots = np.column_stack([10 + 380 * np.arange(size) / max(size - 1, 1), 90 - 80 * scores])
+        own = slice(start, start + size)
+        stream = _chart(alarm, expit(logits[own]), evidence[own], delay)
+        for move in stream["moves"]:
+            move |= _about(corpus, start + move["place"] - 1, hide_text, max(budget, SHORTENED))
+            budget -= len(move["text"])
+        truth = model.target.labels[bags.targets[bag]] if labelled else None
         streams.append(
-            {
-                "bag": bags.ids[bag],
-                "truth": model.target.labels[bags.targets[bag]] if labelled else None,
-                "size": size,
-                "delay": delay,
-                "line": " ".join(f"{x:.0f},{y:.0f}" for x, y in spots[drawn]),
-                "moves": [
-                    {"place": n + 1, "score": scores[n], "raises": effects[n] > 0}
-                    | {"spot": spots[n].round(), **_about(corpus, start + n, hide_text)}
-                    for n in marked
-                ],
-            }
+            stream | {"bag": bags.ids[bag], "truth": truth, "size": size, "delay": delay}
         )
+    threshold = alarm.alerting_score
     return {
         "label": model.target.labels[alarm.label],
         "n_alerts": int((delays > 0).sum()),
+        "operating_point": alarm.summary(),
+        "asked": alarm.goal.precision,
+        "base_rate": alarm.goal.base_rate,
+        "threshold": threshold,
+        "threshold_height": threshold and round(BOTTOM - HEIGHT * threshold, 1),
         "streams": streams,
+        "is_shortened": budget < 0,
         "by_delay": _by_delay(delays, bags.targets == alarm.label) if labelled else None,
     }
 
 
-def _about(corpus: Corpus, row: int, hide_text: bool) -> dict[str, str]:
-    text = "" if hide_text or corpus.texts is None else shorten(corpus.texts[row].as_py(), 280)
+def _chart(alarm: Alarm, scores: np.ndarray, evidence: np.ndarray, delay: int) -> dict[str, Any]:
+    """The line starts at the base rate, before any text. Its dots are the weightiest texts."""
+    line, size = np.append(expit(alarm.running.prior + alarm.shift), scores), len(scores)
+    weightiest = np.argsort(-np.abs(evidence[: delay or size]), kind="stable")[:MOST_MOVES] + 1
+    marked = np.union1d(weightiest, [delay] if delay else []).astype(int)
+    # With the point before each dot, the line as it is drawn moves the dot's way.
+    drawn = np.unique(np.r_[np.linspace(0, size, MOST_POINTS).astype(int), marked, marked - 1])
+    spots = np.column_stack([LEFT + WIDTH * np.arange(size + 1) / size, BOTTOM - HEIGHT * line])
     return {
-        "text": text,
-        "when": corpus.instances["when"][row] if "when" in corpus.instances else "",
+        "line": " ".join(f"{x:.1f},{y:.1f}" for x, y in spots[drawn]),
+        "moves": [
+            {"place": n, "before": line[n - 1], "score": line[n], "spot": spots[n].round(1)}
+            | {"raises": line[n] > line[n - 1]}
+            for n in marked.tolist()
+        ],
     }
+
+
+def _about(corpus: Corpus, row: int, hide_text: bool, longest: int) -> dict[str, str]:
+    text = "" if hide_text or corpus.texts is None else corpus.texts[row].as_py()
+    facts = {
+        name: corpus.instances[name][row] for name in ("when", "id") if name in corpus.instances
+    }
+    return {"text": shorten(text, longest), **facts}
 
 
 def _by_delay(delays: np.ndarray, truth: np.ndarray) -> str | None:
