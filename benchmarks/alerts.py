@@ -1,5 +1,7 @@
-"""Early alerts beside a running TF-IDF model and waiting, and what reviewers' verdicts add."""
+"""Alerts on long streams, beside a running TF-IDF model and waiting, and what verdicts add."""
 
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +10,11 @@ from common import RESULTS, forum, options, toxic
 from pytorch_lightning import Trainer
 from sklearn.metrics import average_precision_score
 
-from lightning_mil.alerts.alarm import Alarm, AlertGoal
-from lightning_mil.alerts.stopping import best_threshold, threshold_for
+from lightning_mil.alerts.alarm import Alarm
+from lightning_mil.alerts.calibration import threshold_for
+from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.stopping import best_threshold
+from lightning_mil.errors import InputError
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import write_table
@@ -18,11 +23,18 @@ from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.scoring import fit_baseline
 
 GOALS = {
-    "threshold": {"stop": "threshold"},
+    "threshold": {},
     "learned": {"stop": "learned"},
-    "threshold, precision 0.9": {"stop": "threshold", "precision": 0.9},
-    "learned, precision 0.9": {"stop": "learned", "precision": 0.9},
+    "threshold, precision 0.8": {"precision": 0.8},
+    "learned, precision 0.8": {"stop": "learned", "precision": 0.8},
 }
+OF_LONG_STREAMS = {
+    "Nothing": {},
+    "Precision 0.8": {"precision": 0.8},
+    "0.5 false alarms": {"false_alarms": 0.5},
+    "Precision 0.8 at 2%": {"precision": 0.8, "base_rate": 0.02},
+}
+STREAMS_TO_DRAW, HARMLESS_BEFORE = 1000, 500
 LABELLED_BAGS, JUDGED_SHARE = 200, 0.02
 
 
@@ -44,54 +56,109 @@ def running_tfidf(baseline, bags):
     return logits
 
 
-def delays_of(recipe):
-    """Each method's delays on the test bags. One fit serves all goals, with the same outputs."""
-    fit, given, data = Alarm.fit, [], recipe.data
-    label = data.split.targets.only.labels[1]
+def fitted(arguments, cut=lambda corpus: corpus):
+    """The model, its data, and the out-of-fold outputs from which any alarm can be fitted."""
+    fit, given, recipe = Alarm.fit, [], RecipeParser(arguments).recipe()
+    data = recipe.data
+    data.corpus = cut(data.corpus)
+    alert = {"label": data.split.targets.only.labels[1]}
     Alarm.fit = lambda goal, *rest: given.extend(rest) or fit(goal, *rest)
-    recipe = replace(recipe, model=recipe.model.with_options(alert={"label": label}))
-    model, Alarm.fit = trained(recipe), fit
+    model, Alarm.fit = trained(replace(recipe, model=recipe.model.with_options(alert=alert))), fit
+    return model, data, given
+
+
+def of_mixed_sizes(corpus):
+    """Each bag's first 3 to 50 texts, evenly on a log scale. It is toxic if one of those is."""
+    sizes = np.exp(np.random.default_rng(0).uniform(np.log(3), np.log(51), len(corpus))).astype(int)
+    places = np.arange(len(corpus.instances)) - corpus.offsets[corpus.owners]
+    corpus = corpus.with_instances(np.flatnonzero(places < sizes[corpus.owners]))
+    is_toxic = corpus.instances["witness"].groupby(corpus.owners).any()
+    return replace(corpus, bags=corpus.bags.assign(label=np.where(is_toxic, "toxic", "non-toxic")))
+
+
+def long_streams(model, data):
+    """Streams of the test bags' texts, drawn with replacement."""
+    test, random = data.view().bags("test"), np.random.default_rng(0)
+    evidence, truth = model.text_evidence(test), test.targets == 1
+    bags, usual = np.split(evidence, test.offsets[1:-1]), int(model.alarm.running.usual_length)
+    harmless = evidence[~truth[test.owners]]
+    toxic = evidence[data.split.corpus.instances["witness"].to_numpy()[test.rows]]
+    calm = random.choice(harmless, (STREAMS_TO_DRAW, max(30 * usual, HARMLESS_BEFORE)))
+    turns = {str(size): random.choice(toxic, (STREAMS_TO_DRAW, size)) for size in (10, 5)}
+    turns["bag"] = [bags[bag] for bag in random.choice(np.flatnonzero(truth), STREAMS_TO_DRAW)]
+    for name, goal in OF_LONG_STREAMS.items():
+        try:
+            alarm = model.alarm.with_options(goal)
+        except InputError:
+            yield {"goal": name}  # the data cannot support it
+            continue
+        alerted = alarm.score_streams(evidence, test).delays > 0
+        rate = goal.get("base_rate", truth.mean())
+        right, false = rate * alerted[truth].mean(), (1 - rate) * alerted[~truth].mean()
+        row = {"alert_precision": right / (right + false), "alert_recall": alerted[truth].mean()}
+        so_far = np.array([np.maximum.accumulate(alarm.read(own)[1]) for own in calm])
+        row |= {f"harmless_{n}x": so_far[:, n * usual - 1].mean() for n in (1, 10, 30)}
+        for turn, each in turns.items():  # only of those whose harmless past raised no alert
+            late = [
+                alarm.read(np.r_[past[:HARMLESS_BEFORE], own])[1].any()
+                for past, own, before in zip(calm, each, so_far, strict=True)
+                if not before[HARMLESS_BEFORE - 1]
+            ]
+            row[f"new_{turn}"] = np.mean([alarm.read(own)[1].any() for own in each])
+            row[f"late_{turn}"] = np.mean(late)
+        yield {"goal": name, "usual_length": usual} | row
+
+
+def delays_of(model, data, given):
+    """Each method's delays on the test bags. One fit serves all goals, with the same outputs."""
     val, test = data.view().bags("val"), data.view().bags("test")
     evidence = model.text_evidence(test)
     for name, goal in GOALS.items():
-        alarm = Alarm.fit(AlertGoal(label, **goal), *given)
-        yield (
-            name,
-            alarm.score_streams(evidence, test).delays,
-            {"bound": alarm.least_precision or None},
-        )
+        with suppress(InputError):
+            alarm = Alarm.fit(AlertGoal(model.target.labels[1], **goal), *given)
+            yield name, alarm.score_streams(evidence, test).delays
     (baseline,) = fit_baseline("tfidf", data.split)
     checked, tested = running_tfidf(baseline, val), running_tfidf(baseline, test)
-    thresholds = {
-        "running tfidf": best_threshold(checked, val, val.targets == 1)[0],
-        "running tfidf, precision 0.9": threshold_for(0.9, checked, val, val.targets == 1)[0],
-    }
+    thresholds = {"running tfidf": best_threshold(checked, val.offsets, val.targets == 1)[0]}
+    peaks = np.maximum.reduceat(checked, val.offsets[:-1])
+    with suppress(InputError):
+        precise = threshold_for(AlertGoal(precision=0.8), peaks, val.targets == 1)
+        thresholds["running tfidf, precision 0.8"] = precise
     for name, threshold in thresholds.items():
-        yield name, first_crossings(tested, test.offsets, threshold), {}
+        yield name, first_crossings(tested, test.offsets, threshold)
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
-    yield "everyone at once", np.ones(len(test), int), {}
-    yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1), {}
-    yield "whole bag", model.target.decide(explain(model, test).shifted) * test.sizes, {}
+    yield "everyone at once", np.ones(len(test), int)
+    yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1)
+    yield "whole bag", model.target.decide(explain(model, test).shifted) * test.sizes
 
 
-def alerts(arguments, splits):
-    for split in splits:
-        recipe = RecipeParser([*arguments, *split]).recipe()
-        for method, delays, more in delays_of(recipe):
-            test, corpus = recipe.data.split.bags("test"), recipe.data.split.corpus
-            seen = corpus.instances["witness"].to_numpy()[test.rows] & (
-                test.places < delays[test.owners]
-            )
-            hits = (delays > 0) & (test.targets == 1)
-            more["witnesses_read"] = (
-                np.median(test.sums(seen.astype(int))[hits]) if hits.any() else None
-            )
-            scores = alert_scores(delays, test.targets == 1, test.sizes)
-            yield (
-                {"method": method, "seed": recipe.data.seed, "fold": recipe.data.fold}
-                | scores
-                | more
-            )
+def stops(model, data, given):
+    test = data.split.bags("test")
+    witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
+    for method, delays in delays_of(model, data, given):
+        seen = witnesses & (test.places < delays[test.owners])
+        hits = (delays > 0) & (test.targets == 1)
+        read = np.median(test.sums(seen.astype(int))[hits]) if hits.any() else None
+        scores = alert_scores(delays, test.targets == 1, test.sizes)
+        yield {"method": method} | scores | {"witnesses_read": read}
+
+
+def streams(data):
+    """The rows of each table of results."""
+    by_post = [*forum(data), "--data.time=post", "--data.witness=hate"]
+    comments = [*toxic(data), "--data.bags_seed=0"]
+    corpora = {
+        "Forum": (by_post, 5, "forum"),
+        "Toxic, mixed sizes": (comments, 3, None, of_mixed_sizes),
+        "Toxic-5": (comments, 3, "toxic5"),
+    }
+    for corpus, (arguments, n_folds, table, *cut) in corpora.items():
+        for fold in range(n_folds):
+            own = fitted([*arguments, f"--data.folds={n_folds}", f"--data.fold={fold}"], *cut)
+            for row in long_streams(*own[:2]):
+                yield "long", {"corpus": corpus, "fold": fold} | row
+            for row in stops(*own) if table else ():
+                yield table, {"fold": fold} | row
 
 
 def verdicts(data, seeds=range(5)):
@@ -120,13 +187,12 @@ def verdicts(data, seeds=range(5)):
 
 
 if __name__ == "__main__":
-    given = options(__doc__, ["toxic5", "forum", "verdicts"])
-    by_post = [*forum(given.data), "--data.time=post", "--data.witness=hate", "--data.folds=5"]
-    parts = {
-        "toxic5": alerts(toxic(given.data), ([f"--seed_everything={n}"] for n in range(3))),
-        "forum": alerts(by_post, ([f"--data.fold={n}"] for n in range(5))),
-        "verdicts": verdicts(given.data),
-    }
-    for part in given.parts:
-        write_table(RESULTS / f"alerts-{part}.csv", table := pd.DataFrame(parts[part]).round(4))
-        print(table.groupby("method", sort=False).mean().round(3).to_string())
+    given, tables = options(__doc__, ["streams", "verdicts"]), defaultdict(list)
+    for name, row in streams(given.data) if "streams" in given.parts else ():
+        tables[name].append(row)
+    if "verdicts" in given.parts:
+        tables["verdicts"] = list(verdicts(given.data))
+    for name, rows in tables.items():
+        write_table(RESULTS / f"alerts-{name}.csv", table := pd.DataFrame(rows).round(4))
+        keys = [key for key in ("corpus", "goal", "method") if key in table]
+        print(table.groupby(keys, sort=False).mean().round(3).to_string())

@@ -1,0 +1,135 @@
+"""What ten posts cost in a small state and in a large one, and the service beside its encoder."""
+
+import contextlib
+import http.client
+import io
+import itertools
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+from common import RESULTS, forum, options, record
+
+from lightning_mil.alerts.database import people, posts
+from lightning_mil.alerts.people import Person
+from lightning_mil.cli.main import main
+from lightning_mil.io.files import write_table
+from lightning_mil.runs.monitor import Monitor
+from lightning_mil.store.folder import ModelFolder
+
+SIZES, POSTS_EACH, ROUNDS = {"few": 100, "many": 100_000}, 5, 30
+
+
+def fill(monitor, place, n_people, texts):
+    """Straight into the tables: embedding half a million posts is not what is measured."""
+    with monitor.state_at(place, 60).opened({}) as queue:
+        for start in range(0, n_people, 10_000):
+            numbers = range(start + 1, min(start + 10_000, n_people) + 1)
+            counts = {"n_texts": POSTS_EACH, "revision": POSTS_EACH}
+            rows = [
+                vars(Person(n, f"u{n}", f"u{n}", logit=-n / n_people, **counts)) for n in numbers
+            ]
+            queue.connection.execute(people.insert(), rows)
+            rows = [
+                {"person": n, "revision": k, "time": k, "when": str(k), "id": f"old{k}", "part": 0}
+                | {"tie": 0, "evidence": -0.2, "versions": [], "text": texts[(n + k) % len(texts)]}
+                for n in numbers
+                for k in range(1, POSTS_EACH + 1)
+            ]
+            queue.connection.execute(posts.insert(), rows)
+
+
+def timed(call, *arguments):
+    start = time.perf_counter()
+    call(*arguments)
+    return 1000 * (time.perf_counter() - start)
+
+
+@contextlib.contextmanager
+def serving(run, place):
+    """A function that posts rows to a new server."""
+    command = [sys.executable, "-m", "lightning_mil", "serve", f"--run={run}", f"--state={place}"]
+    with subprocess.Popen([*command, "--port=0", "--data.id=id"], stdout=subprocess.PIPE) as server:
+        port = int(re.search(rb":(\d+)/", server.stdout.readline())[1])
+
+        def post(rows):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                kind = {"Content-Type": "application/json"}
+                connection.request("POST", "/posts", json.dumps({"posts": rows}), kind)
+                assert json.load(connection.getresponse())["notes"]["new texts"] == len(rows)
+
+        try:
+            yield post
+        finally:
+            server.terminate()
+
+
+def measure(run, places, texts, work):
+    """The ways take turns on the same texts, so that a busy machine slows them alike."""
+    task, encoder = ModelFolder(run).load()
+    monitor, random, ids = (
+        Monitor(task.model, encoder),
+        np.random.default_rng(0),
+        itertools.count(9),
+    )
+    for size, place in places.items():
+        fill(monitor, place, SIZES[size], texts)
+
+    def batch(size, own):
+        users = random.choice(SIZES[size], len(own), replace=False) + 1
+        each = zip(users.tolist(), own, ids, strict=False)
+        return [{"user": f"u{user}", "text": text, "post": n, "id": n} for user, text, n in each]
+
+    def command(size, own):
+        pd.DataFrame(batch(size, own)).to_csv(work / "ten.csv", index=False)
+        files = [f"--data.path={work}/ten.csv", f"--output={work}/changed.csv", "--data.id=id"]
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            assert not main(
+                ["monitor", f"--run={run}", f"--state={places[size]}", "--changed", *files]
+            )
+
+    times = []
+    with serving(run, places["few"]) as few, serving(run, places["many"]) as many:
+        for turn in range(ROUNDS):
+            own = random.choice(texts, 100).tolist()
+            row = {"few": timed(few, batch("few", own[:10]))}
+            row |= {
+                "many": timed(many, batch("many", own[:10])),
+                "encoder": timed(encoder.embed, own[:10]),
+            }
+            if turn % 3 == 0:
+                row |= {
+                    "100": timed(many, batch("many", own)),
+                    "encoder 100": timed(encoder.embed, own),
+                }
+                row |= {f"command {size}": timed(command, size, own[:10]) for size in SIZES}
+            times.append(row)
+    return pd.DataFrame(times[1:])
+
+
+if __name__ == "__main__":
+    given = options(__doc__)
+    work, run = given.work / "queue", given.work / "queue-run"
+    assert not main(
+        ["fit", *forum(given.data), "--data.time=post", "--alert.label=1", f"--out={run}"]
+    )
+    shutil.rmtree(work, ignore_errors=True)
+    texts = pd.read_parquet(given.data / "forum/sentences.parquet")["text"].tolist()
+    times = measure(run, {size: str(work / size) for size in SIZES}, texts, work)
+    ways = {"The service": "", "`monitor --changed`, imports aside": "command "}
+    rows = [
+        {"way": way} | {size: times[own + size].median() for size in SIZES}
+        for way, own in ways.items()
+    ]
+    write_table(RESULTS / "alerts-speed.csv", table := pd.DataFrame(rows).round(1))
+    print(table)
+    shares = {"10": times["encoder"] / times["many"], "100": times["encoder 100"] / times["100"]}
+    record(
+        "alerts-throughput",
+        {f"share of the encoder's, {n} posts": own.median() for n, own in shares.items()},
+    )
