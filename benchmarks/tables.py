@@ -256,6 +256,31 @@ def alerts_forum():
     return _alerts("forum")
 
 
+def _means(table, keys, columns):
+    for key, own in table.groupby(keys, sort=False):
+        yield *key, *(spread(own[name].mean(), own[name].std(), 2) for name in columns)
+
+
+def alerts_long():
+    yield "Corpus", "Asked for", "Precision", "Recall", "Harmless at 1x", "At 10x", "At 30x"
+    shown = ["alert_precision", "alert_recall", *(f"harmless_{n}x" for n in (1, 10, 30))]
+    yield from _means(csv("alerts-long").dropna(subset="alert_recall"), ["corpus", "goal"], shown)
+
+
+def alerts_late():
+    yield "Corpus", "Asked for", "10 toxic texts", "5 toxic texts", "A positive test bag"
+    table = csv("alerts-long").dropna(subset="alert_recall")
+    for key, own in table.groupby(["corpus", "goal"], sort=False):
+        pairs = ((own[f"new_{turn}"], own[f"late_{turn}"]) for turn in ("10", "5", "bag"))
+        yield *key, *(f"{new.mean():.2f} / {late.mean():.2f}" for new, late in pairs)
+
+
+def alerts_speed():
+    yield "Ten posts, in milliseconds", "100 people", "100,000 people", "Ratio"
+    for own in csv("alerts-speed").itertuples():
+        yield own.way, f"{own.few:.0f}", f"{own.many:.0f}", f"{own.many / own.few:.2f}"
+
+
 def verdicts():
     yield "Verdicts", "Average precision of the evidence", "Macro-F1"
     for method, own in csv("alerts-verdicts").groupby("method", sort=False):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data import BagDataModule, TableDataModule
 from lightning_mil.data.adapting import table_arguments, with_table_options
+from lightning_mil.data.assembly import as_list
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for
 from lightning_mil.data.given import corpus_of, covariates_of
@@ -27,7 +27,7 @@ from lightning_mil.model.bag_model import BagModel
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.analyze import analyze as run_study
 from lightning_mil.runs.fit import fit_run
-from lightning_mil.runs.monitor import review_queue, settings_of_streams
+from lightning_mil.runs.monitor import Call, Monitor, settings_of_streams
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.text.encoder import Encoder
@@ -152,7 +152,15 @@ class Predictor:
         )
 
     def monitor(
-        self, table: Any, state: str | os.PathLike[str] | None = None, **columns: Any
+        self,
+        table: Any = None,
+        state: str | os.PathLike[str] | None = None,
+        *,
+        verdicts: Any = None,
+        forget: Sequence[str] | str = (),
+        changed: bool = False,
+        alert: dict[str, float] | None = None,
+        **columns: Any,
     ) -> pd.DataFrame:
         """What the ``monitor`` command writes, for a DataFrame or a file.
 
@@ -162,9 +170,10 @@ class Predictor:
         unused = dict.fromkeys(("label", "classes", "group"))
         settings: dict[str, Any] = table_arguments(schema) | unused | settings_of_streams(schema)
         data = with_table_options(TableDataModule(table, **settings | columns), schema, ())
-        embed = partial(bags_for, schema, self._encoder, cache_dir=None, labels=None)
-        folder = None if state is None else Path(state).expanduser()
-        return review_queue(self._model.only, data.pieces(), embed, folder)
+        place = None if state is None else os.fspath(state)
+        call = Call(place, verdicts, as_list(forget), changed, alert or {})
+        pieces = None if table is None and state else data.pieces()
+        return Monitor(self._model, self._encoder).run(pieces, call)
 
     def score_contexts(
         self, phrases: Sequence[str], bags: Bags, labels: Iterable[Any], contexts: Iterable[Any]

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message is one line and names the cause."""
 
 
+class NoTexts(InputError):
+    """A table holds nothing to read. For a stream, that is only a quiet hour."""
+
+
 class OutOfTime(RuntimeError):
     """The Trainer's ``max_time`` stopped a run, which the same call will go on with."""
 

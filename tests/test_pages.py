@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil import data
-from tests.corpora import comments, people, points, posts, reviews
+from tests.corpora import comments, people, points, posts, reviews, streams
 from tests.processes import COMMAND, on_two_ranks, run_command
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +37,15 @@ def write_streams():
         table.assign(posted_at=table.index).to_csv(f"{name}.csv", index=False)
 
 
+def write_months():
+    files = {"posts": (120, 0), "january": (10, 1), "february": (10, 2), "march": (10, 3)}
+    for name, (n_bags, seed) in files.items():
+        table = streams(n_bags, seed=seed).replace({"rude": "toxic"})
+        own = {"posted_at": table.pop("at") + 10 * seed, "post_id": table.index + 1000 * seed}
+        table.assign(**own).to_csv(f"{name}.csv", index=False)
+    Path("verdicts.csv").write_text("bag,verdict\nu1,confirmed\nu3,dismissed\n")
+
+
 def write_reviews():
     for number, row in enumerate(reviews(80).itertuples()):
         folder = Path("aclImdb", row.split, ["neg", "pos"][row.label])
@@ -50,7 +59,7 @@ def write_reviews():
 
 
 FILES = {
-    "alerts": write_streams,
+    "alerts": write_months,
     "data": lambda: shutil.copy(ROOT / "examples/messages.csv", "."),
     "large-corpora": write_streams,
     "methods": lambda: None,
@@ -73,7 +82,8 @@ def test_no_page_with_commands_is_left_out():
 
 @pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("page", FILES)
-def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
+def test_the_commands_of_a_page(page, encoder, posts_arguments, cli, monkeypatch):
+    monkeypatch.setattr("lightning_mil.serve.server.run", lambda app, address: None)
     FILES[page]()
     for _, command, *arguments in commands_of(page, posts_arguments):
         made = Path(arguments[-1])

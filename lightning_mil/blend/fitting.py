@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lightning_mil.alerts.alarm import Alarm, AlertGoal
+from lightning_mil.alerts.alarm import Alarm
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal

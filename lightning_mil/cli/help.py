@@ -21,6 +21,7 @@ TRAINING: tuple[str, ...] = (
 )
 TRAINING += ("data.covariates", "data.types", "data.missing", "data.encoder", "config")
 NEW_TABLE = ("data.path", "data.bag", "data.text")
+OF_STREAMS = ("data.time", "data.id", "alert.precision", "alert.base_rate", "alert.false_alarms")
 RUN = ("run", "allow")
 
 
@@ -44,7 +45,7 @@ COMMANDS = {
         "Train a model, test it once, and write a run folder",
         f"{TABLE} --data.label party --out RUN",
         ("out", "hide_text"),
-        (*TRAINING, "data.time", "alert.label", "alert.precision"),
+        (*TRAINING, "alert.label", *OF_STREAMS),
     ),
     "analyze": Command(
         "training",
@@ -71,11 +72,18 @@ COMMANDS = {
         NEW_TABLE,
     ),
     "monitor": Command(
-        "using",
+        "monitoring",
         "Follow streams of texts, and write the review queue",
         "--run RUN --data.path new.csv --state DIR --output alerts.csv",
-        (*RUN, "state", "output"),
-        (*NEW_TABLE, "data.time"),
+        (*RUN, "state", "output", "verdicts", "labelled", "forget", "changed"),
+        (*NEW_TABLE, *OF_STREAMS),
+    ),
+    "serve": Command(
+        "monitoring",
+        "Take posts over HTTP, and let reviewers work the queue",
+        "--run RUN --state DIR --port 8000",
+        (*RUN, "state", "host", "port"),
+        OF_STREAMS,
     ),
     "explain": Command(
         "using",
@@ -149,8 +157,11 @@ COMMON = {
     "data.context": "The column of contexts.",
     "data.encoder": "A transformers model's name or folder.",
     "data.time": "The column of turn numbers or dates, which orders each bag.",
+    "data.id": "The column of the posts' own ids.",
     "alert.label": "The class to alert on early, in a stream of texts.",
     "alert.precision": "The share of alerts that must be right.",
+    "alert.base_rate": "The share of the stream's people who are of the alerts' class.",
+    "alert.false_alarms": "The most false alarms in 1,000 texts of harmless people.",
     "config": "A YAML, or a shipped one such as methods/skim.",
 }
 RECIPE = (
@@ -189,7 +200,7 @@ def help_for(name: str) -> str:
                 f"  lightning-mil {name} {command.example}",
                 "",
             ),
-            *(f"  --{key:<17}{text}" for key, text in options.items()),
+            *(f"  --{key:<19}{text}" for key, text in options.items()),
             "",
             "--data.help TableDataModule and --model.help ReinforcedMIL list the options of the",
             "data and of the model. --help-all lists those of Lightning's Trainer.",

@@ -4,25 +4,24 @@ import argparse
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_mil.alerts.database import STATE_FILE
 from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.adapting import OPTIONAL_COLUMNS, table_arguments
-from lightning_mil.data.embedding import bags_for
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_json, write_table
+from lightning_mil.io.files import write_json
 from lightning_mil.io.folders import files_of
 from lightning_mil.options import defaults_of
 from lightning_mil.recipes.parser import RECIPE_KEYS, RecipeParser
 from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs import using
-from lightning_mil.runs.monitor import STATE_FILE, review_queue, settings_of_streams
+from lightning_mil.runs.monitor import settings_of_streams
 from lightning_mil.runs.outputs import (
     STUDY_CONFIG,
     WRITES,
@@ -67,18 +66,8 @@ def test(arguments: list[str]) -> None:
 
 
 def predict(arguments: list[str]) -> None:
-    cli, inputs = _open("predict", arguments, "test", False)
-    using.write_predictions(inputs, _output(cli), cli.config.neutral_band, cli.config.coverage)
-
-
-def monitor(arguments: list[str]) -> None:
-    cli, inputs = _open("monitor", arguments, "test", False)
-    model, state = inputs.model, cli.config.state and Path(cli.config.state).expanduser()
-    pieces = inputs.data.pieces() if inputs.is_new else [inputs.corpus]
-    embed = partial(bags_for, model.schema, inputs.encoder, cache_dir=inputs.cache_dir, labels=None)
-    queue = review_queue(model.only, pieces, embed, state)
-    write_table(output := _output(cli, "monitor"), queue)
-    print(f"Wrote {len(queue):,} bags to {output}, {queue['alert'].sum():,} of them with an alert")
+    cli, inputs = open_run("predict", arguments, "test", False)
+    using.write_predictions(inputs, output_of(cli), cli.config.neutral_band, cli.config.coverage)
 
 
 def export(arguments: list[str]) -> None:
@@ -96,7 +85,7 @@ def export(arguments: list[str]) -> None:
 
 
 def explain(arguments: list[str]) -> None:
-    cli, inputs = _open("explain", arguments, "test", False)
+    cli, inputs = open_run("explain", arguments, "test", False)
     folder = OutFolder(out := required_path(cli, "out"), "explain", inputs=[])
     asked = hides_text(inputs.run) or None if cli.config.hide_text is None else cli.config.hide_text
     with folder.claimed():
@@ -106,7 +95,7 @@ def explain(arguments: list[str]) -> None:
 
 
 def sentences(arguments: list[str]) -> None:
-    cli, inputs = _open("sentences", arguments, "test", True)
+    cli, inputs = open_run("sentences", arguments, "test", True)
     with _claimed(cli, "sentences") as out:
         _print_metrics(
             using.write_coverage(inputs, out, cli.config.neutral_band, cli.config.coverage)
@@ -114,7 +103,7 @@ def sentences(arguments: list[str]) -> None:
 
 
 def contexts(arguments: list[str]) -> None:
-    cli, inputs = _open("contexts", arguments, None, True)
+    cli, inputs = open_run("contexts", arguments, None, True)
     with _claimed(cli, "contexts") as out:
         table = using.write_contexts(inputs, cli.config.phrase, out)
     top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
@@ -126,9 +115,9 @@ def contexts(arguments: list[str]) -> None:
 
 
 def _evaluate(command: str, split: str, arguments: list[str]) -> None:
-    cli, inputs = _open(command, arguments, split, True)
+    cli, inputs = open_run(command, arguments, split, True)
     if read := inputs.read():
-        metrics, output = inputs.scores(split, read), cli.config.output and _output(cli)
+        metrics, output = inputs.scores(split, read), cli.config.output and output_of(cli)
         _print_metrics(metrics)
         if inputs.is_new and split == "test":
             print_scores(metrics)
@@ -138,7 +127,7 @@ def _evaluate(command: str, split: str, arguments: list[str]) -> None:
             print(f"Wrote {output}")
 
 
-def _output(cli: RecipeParser, command: str = "predict") -> Path:
+def output_of(cli: RecipeParser, command: str = "predict") -> Path:
     return Path(cli.config.output or USUAL_OUTPUTS[command]).expanduser()
 
 
@@ -159,12 +148,12 @@ def _check_outputs(cli: RecipeParser, command: str, run: Path, stored: dict[str,
     ]
     if command in WRITES:
         OutFolder(required_path(cli, "out"), command, inputs).check()
-    elif cli.config.output or command in USUAL_OUTPUTS:
+    elif cli.config.get("output") or command in USUAL_OUTPUTS:
         if state := cli.config.get("state"):
             inputs.append(Path(state).expanduser() / STATE_FILE)
-        spare_inputs([_output(cli, command)], [*inputs, *cli.config_files(), *parts_of_run(run)])
+        spare_inputs([output_of(cli, command)], [*inputs, *cli.config_files(), *parts_of_run(run)])
         if not cli.config.output:
-            spare_unless_predictions(_output(cli, command))
+            spare_unless_predictions(output_of(cli, command))
 
 
 def _print_metrics(metrics: dict[str, float]) -> None:
@@ -172,13 +161,13 @@ def _print_metrics(metrics: dict[str, float]) -> None:
         print(f"{name:<27} {value:.4f}")
 
 
-def _open(
+def open_run(
     command: str, arguments: list[str], split: str | None, needs_labels: bool
 ) -> tuple[RecipeParser, Inputs]:
     """The run's model, with a new table if ``--data.path`` gives one, or else its own data."""
     # The run supplies the defaults of all other options, so it must be known before they are read.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in ("run", "allow"):
+    for name in ("run", "allow", "state"):
         early.add_argument(f"--{name}")
     for name in ("path", "label"):
         early.add_argument(f"--data.{name}", f"--data.init_args.{name}", dest=name)
@@ -195,8 +184,9 @@ def _open(
     def parse_with(data: dict[str, Any]) -> RecipeParser:
         return parse(command, [config_argument(defaults | data), *arguments])
 
+    lacks_table = known.path is None and not (known.state or command == "serve")
     # Scoring the training file as a new table would score the training bags too.
-    if stored and (known.path is None or command in ("validate", "test")):
+    if stored and (lacks_table or command in ("validate", "test")):
         corpus = None
         with suppress(*([] if known.path is None else [InputError])):
             cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
@@ -209,13 +199,13 @@ def _open(
             return cli, Inputs(folder, recipe, True, corpus)
     if (run / STUDY_CONFIG).exists() and not stored:
         stored = read_yaml(run / STUDY_CONFIG)
-        if known.path is None:
+        if lacks_table:
             raise InputError(f"The model of {run} was trained on all its bags. Give --data.path.")
-    if known.path is None:
+    if lacks_table:
         raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
     table = table_arguments(folder.schema) | {"cache_dir": _usable_cache(stored)}
     table |= dict.fromkeys(OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
-    if command == "monitor":
+    if command in ("monitor", "serve"):
         table |= settings_of_streams(folder.schema)
     table |= {} if labelled else {"label": None, "classes": None}
     if len(folder.schema.targets) > 1 and labelled:

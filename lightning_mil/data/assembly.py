@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from lightning_mil.bags import offsets_of
 from lightning_mil.data.corpus import Corpus
-from lightning_mil.errors import InputError, suggest
+from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.io.cells import LONGEST_TEXT, NO_NUMBER, Table, as_number, as_text, fold_name
 from lightning_mil.io.labels import label_key
 from lightning_mil.io.lists import cells_or_lists
@@ -113,7 +113,7 @@ def assemble(
             "at", kind="stable"
         )
     if instances.empty:
-        raise InputError(f"{table.source} holds no texts.")
+        raise NoTexts(f"{table.source} holds no texts.")
     instances = instances.iloc[np.argsort(codes[instances["at"]], kind="stable")]
     at = instances["at"].to_numpy()
     instances["row"] = np.asarray(table.rows)[at]

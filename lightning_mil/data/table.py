@@ -1,6 +1,7 @@
 """The user's own table."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +30,7 @@ from lightning_mil.data.post_ids import with_post_ids
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.tidying import read_id, tidy, tidy_features
 from lightning_mil.data.timeline import in_time_order, split_by_time
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.io.cells import Table, fold_name
 from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.io.ids import matching
@@ -151,6 +152,8 @@ class TableDataModule(BagDataModule):
             besides=self.labels_path,
             sheet=self.sheet,
         )
+        if not (table.columns or len(table.rows)):
+            raise NoTexts(f"{table.source} holds no texts.")
         labels = None
         if self.labels_path is not None:
             labels = read_table(self.labels_path, wanted, encoding=self.encoding)
@@ -237,7 +240,8 @@ class TableDataModule(BagDataModule):
         for table in tables:
             piece = self.with_options(path=table, whole_types=types, types=self._used_types)
             if _has_ids(table, self.choose_columns(table).bag, types):
-                yield piece.corpus
+                with suppress(NoTexts):  # other pieces may have some
+                    yield piece.corpus
 
     @property
     def _used_types(self) -> dict[str, DeclaredKind]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.io.cells import LONGEST_TEXT, Table, as_text, fold_name
 
 SEPARATORS = ",\t;|"
@@ -96,7 +96,7 @@ def table_from_rows(
     numbered = list(enumerate(rows, 1))
     filled = [(n, row) for n, row in numbered if any(as_text(cell).strip() for cell in row)]
     if not filled:
-        raise InputError(f"{source} is empty.")
+        raise NoTexts(f"{source} is empty.")
     notes = Counter({"empty rows skipped": len(numbered) - len(filled)})
     names = [f"c{number}" for number in range(1, len(filled[0][1]) + 1)]
     if header:

@@ -19,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lightning_mil.errors import InputError, first_line, suggest
+from lightning_mil.errors import InputError, NoTexts, first_line, suggest
 from lightning_mil.io import folders
 from lightning_mil.io.cells import LazyColumns, Table, fold_name
 from lightning_mil.io.decoding import LOST, Decoded, decode, format_of, read_bytes
@@ -111,7 +111,10 @@ def _from_folder(path: Path, expected: Layout) -> Table:
     if len(texts) > len(tables):
         read, table = texts, _from_texts(path, texts, expected)
     elif read := tables:
-        table = folders.joined(path, {file: _from_file(file, expected) for file in tables})
+        try:
+            table = folders.joined(path, {file: _from_file(file, expected) for file in tables})
+        except NoTexts as error:  # the other files may have some
+            raise InputError(str(error)) from None
     else:
         raise InputError(f"{path} holds no table and no .txt file.")
     skipped = [
@@ -187,7 +190,7 @@ def _by_format(path: Path, expected: Layout) -> Table:
         raise InputError(f"{path}: {suffix} is not read. Use CSV, .xlsx, JSON Lines or Parquet.")
     text, encoding, n_lost = decode(path, expected.encoding)
     if not text.strip():
-        raise InputError(f"{path} is empty.")
+        raise NoTexts(f"{path} is empty.")
     if suffix in JSON_FORMATS or (not suffix and text.startswith('{"')):
         table = from_json(str(path), text, wanted)
     else:

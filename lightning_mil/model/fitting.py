@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import BlendPart, Networks, fit_blend
 from lightning_mil.blend.linear import inputs_for

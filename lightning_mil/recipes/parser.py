@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_mil import data, tasks
-from lightning_mil.alerts.alarm import Stop
+from lightning_mil.alerts.goal import Stop
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError, causes
 from lightning_mil.io.folders import files_of
@@ -27,11 +27,9 @@ RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", 
 PATH_KEYS = ("path", "labels", "ages", "encoder", "cache_dir")
 ALERT_OPTIONS: tuple[tuple[str, Any, str], ...] = (
     ("label", str | bool | int, "The class to alert on early."),
-    (
-        "precision",
-        float,
-        "The share of alerts that must be right. By default, the best latency-F1.",
-    ),
+    ("precision", float, "The share of alerts that must be right. By default, the best F1."),
+    ("base_rate", float, "The share of the stream's people who are of that class."),
+    ("false_alarms", float, "The most false alarms in 1,000 texts of harmless people."),
     ("stop", Stop, "Alert at a threshold of the running score, or by a learned policy."),
 )
 DEFAULT_CLASSES = {
@@ -157,7 +155,7 @@ def _with_truth_values(args: Sequence[str]) -> list[str]:
         f"{argument}=true"
         if argument.startswith("--")
         and following.startswith("-")
-        and argument[2:].rpartition(".")[2] in {*switches, "hide_text"}
+        and argument[2:].rpartition(".")[2] in {*switches, "hide_text", "changed"}
         and "=" not in argument
         else argument
         for argument, following in pairwise([*args, "--"])

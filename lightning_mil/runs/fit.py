@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from lightning_mil.alerts.alarm import AlertGoal
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
@@ -162,10 +161,8 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
             )
         ],
     }
-    if task.alert is not None and (
-        shortfall := model.only.alarm.shortfall(AlertGoal.of(task.alert))
-    ):
-        record["shortfall"] = shortfall
+    if alarm := model.first.blend.alarm:
+        log.info("%s", alarm.summary())
     save_model(task, data.encoder, record, out / "model")
     save_baselines(baselines, out)
     write_data_summary(out, split.corpus)

@@ -71,7 +71,9 @@ TRACES = {
     "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
 }
 ADDED_LATER = ("groups.csv", "subgroups.csv", BASELINES_FILE)
-OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence)?\s*"
+OUR_HEADER = (
+    rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence(,.*,revision)?)?\s*"
+)
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:

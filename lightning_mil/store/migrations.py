@@ -4,9 +4,10 @@ Models: version 1 had one member, and a blend outside the module. Version 2 had 
 version 4, the layers lay in the LightningModule itself.
 """
 
+import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from lightning_mil.io.files import read_json
 from lightning_mil.storable import as_bytes, from_bytes
 
 MODEL_VERSION = 4  # of the model folder, checkpoints and state dicts
+STATE_VERSION = 2  # of a monitor's state
 WorkKind = Literal["run", "cell", "search"]
 WORK_VERSIONS: dict[WorkKind, int] = {"run": 3, "cell": 4, "search": 3}
 DESCRIPTION = "_extra_state"  # its key in a state dict
@@ -197,6 +199,48 @@ def _description_of_version_1(
         "phase": "main",
         "status": "finished",
     }
+
+
+# A monitor's state.
+
+Row = dict[str, Any]
+
+
+def take_streams(
+    execute: Callable[[str], Any], alarm: Mapping[str, Any], totals: Callable[[Any], np.ndarray]
+) -> tuple[bool, Iterator[tuple[Row, list[Row]]]]:
+    """Drop the tables of version 1. Whether they were this alarm's, and each person with posts."""
+    names = "centre spread weights horizon label policy threshold least_precision".split()  # noqa: SIM905
+    digest = hashlib.sha256(b"".join(np.asarray(alarm[name]).tobytes() for name in names))
+    is_own = execute("SELECT model FROM about").scalar() == digest.hexdigest()
+    streams = execute("SELECT bag, stream FROM streams").all()
+    for table in ("about", "streams"):
+        execute(f"DROP TABLE {table}")
+    return is_own, (_person_of(bag, json.loads(stream), totals) for bag, stream in streams)
+
+
+def _person_of(bag: str, stream: Row, totals: Callable[[Any], np.ndarray]) -> tuple[Row, list[Row]]:
+    """Version 1 kept only a total of old posts. Posts without text stand in, and add up to it."""
+    strongest, recent, alert = sorted(stream["strongest"]), stream["recent"], stream["alert"]
+    first, stand_ins = [*strongest, *recent][0][0] - 1, []
+    if n_lost := stream["n_earlier"] - len(strongest):
+        known = np.r_[np.zeros(n_lost), [post[2] for post in strongest]]
+        each = (stream["total"] - totals(known)[-1]) / totals(np.arange(len(known)) < n_lost)[-1]
+        stand_ins = [(first, tie, float(each), "", "") for tie in range(n_lost)]
+    posts = [
+        {"time": time, "tie": tie, "evidence": evidence, "when": when, "text": text or None}
+        | {"revision": revision}
+        for revision, (time, tie, evidence, when, text) in enumerate(
+            [*stand_ins, *strongest, *recent], 1
+        )
+    ]
+    person = {"bag": bag, "n_texts": len(posts), "revision": len(posts)}
+    if stream["n_earlier"]:
+        person["read_before"] = recent[0][0]
+    if alert:
+        raised = {name: alert[name] for name in ("at", "time", "n_read", "score")}
+        person |= {"status": "open", "alert": raised | {"start": first}}
+    return person, posts
 
 
 # Runs, the cells of comparisons, and searches.

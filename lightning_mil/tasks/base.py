@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import Batch
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule

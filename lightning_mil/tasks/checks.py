@@ -4,7 +4,7 @@ from typing import Any
 
 from pytorch_lightning.callbacks import LearningRateFinder
 
-from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
@@ -29,7 +29,8 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     if task.alert is not None:
         if len(split.targets) > 1 or task.members < 2 or not task.blend_parts:
             raise InputError(NO_ALERTS)
-        AlertGoal.of(task.alert).class_in(split.targets.only)
+        goal, trained = AlertGoal.of(task.alert), split.truth[split.splits == "train"]
+        goal.require_enough(trained == goal.class_in(split.targets.only))
 
 
 def check_targets(task: Any, data: BagDataModule) -> None:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
-from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import Batch
 from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError

@@ -274,7 +274,10 @@ def test_an_analysis_opens_and_is_not_completed(cli, refusal):
 def test_a_monitor_goes_on_from_its_state(cli):
     cli(*write.MONITOR, "--data.path=late.csv", "--state=state", "--output=again.csv")
     found, stored = (pd.read_csv(f, index_col="bag") for f in ("again.csv", "whole-alerts.csv"))
-    pd.testing.assert_frame_equal(found.sort_index(), stored.sort_index(), atol=1e-3)
+    found = found.loc[stored.index]
+    for own, earlier in zip(found.pop("evidence"), stored.pop("evidence").dropna(), strict=False):
+        assert earlier in own  # it is now of all posts so far
+    pd.testing.assert_frame_equal(found[[*stored]], stored, atol=1e-3)
 
 
 @written_by(EXPORTING)
