@@ -42,6 +42,7 @@ def write_months():
     for name, (n_bags, seed) in files.items():
         table = streams(n_bags, seed=seed).replace({"rude": "toxic"})
         own = {"posted_at": table.pop("at") + 10 * seed, "post_id": table.index + 1000 * seed}
+        own["bag"] = "earlier-" * (name == "posts") + table["bag"]
         table.assign(**own).to_csv(f"{name}.csv", index=False)
     Path("verdicts.csv").write_text("bag,verdict\nu1,confirmed\nu3,dismissed\n")
 
