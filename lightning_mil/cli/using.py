@@ -233,7 +233,7 @@ def _refuse_training_options(
     changed = [
         "alert.*" if name == "alert" else f"model.{name}"
         for name, value in asked["init_args"].items()
-        if name not in free and value != options.get(name)
+        if name not in free and _as_parsed(value) != _as_parsed(options.get(name))
     ]
     changed += ["model"] * (asked["class_path"] != trained["class_path"])
     changed += ["convnet"] * (given["convnet"] not in (None, stored.get("convnet")))
@@ -251,6 +251,12 @@ def _refuse_training_options(
     if is_new and not (of_data.get("time") or folder.schema.table.get("time")):
         for flag in sorted({"data.day_first", "data.time_format"} & cli.flags()):
             raise InputError(f"--{flag} has no effect: --data.time names no column of dates.")
+
+
+def _as_parsed(value: Any) -> Any:
+    """The parser turns the label "1" in a stored dict into a number."""
+    has_label = isinstance(value, dict) and "label" in value
+    return value | {"label": str(value["label"]).lower()} if has_label else value
 
 
 def _allowed(names: str | None) -> list[type]:
