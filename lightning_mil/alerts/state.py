@@ -121,7 +121,7 @@ class State:
         notice(
             queue.notes,
             f"{n_lost:,} posts are not scored again, since the earlier release did not keep them. "
-            "They count as harmless until they are sent again.",
+            "They count as harmless.",
             n_lost,
         )
 
