@@ -129,7 +129,7 @@ def delays_of(model, data, given):
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
     yield "everyone at once", np.ones(len(test), int)
     yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1)
-    yield "whole bag", model.target.decide(explain(model, test).shifted) * test.sizes
+    yield "whole bag", model.target.decide(explain(model, test).shifted[0]) * test.sizes
 
 
 def stops(model, data, given):
@@ -143,22 +143,17 @@ def stops(model, data, given):
         yield {"method": method} | scores | {"witnesses_read": read}
 
 
-def streams(data):
-    """The rows of each table of results."""
+def streams(data, part):
+    """The rows of one corpus's tables of results."""
     by_post = [*forum(data), "--data.time=post", "--data.witness=hate"]
-    comments = [*toxic(data), "--data.bags_seed=0"]
-    corpora = {
-        "Forum": (by_post, 5, "forum"),
-        "Toxic, mixed sizes": (comments, 3, None, of_mixed_sizes),
-        "Toxic-5": (comments, 3, "toxic5"),
-    }
-    for corpus, (arguments, n_folds, table, *cut) in corpora.items():
-        for fold in range(n_folds):
-            own = fitted([*arguments, f"--data.folds={n_folds}", f"--data.fold={fold}"], *cut)
-            for row in long_streams(*own[:2]):
-                yield "long", {"corpus": corpus, "fold": fold} | row
-            for row in stops(*own) if table else ():
-                yield table, {"fold": fold} | row
+    arguments, n_folds = (by_post, 5) if part == "forum" else ([*toxic(data), "--data.bags_seed=0"], 3)
+    cut = [of_mixed_sizes] * (part == "mixed")
+    for fold in range(n_folds):
+        own = fitted([*arguments, f"--data.folds={n_folds}", f"--data.fold={fold}"], *cut)
+        for row in long_streams(*own[:2]):
+            yield f"long-{part}", {"fold": fold} | row
+        for row in () if cut else stops(*own):
+            yield part, {"fold": fold} | row
 
 
 def verdicts(data, seeds=range(5)):
@@ -187,12 +182,14 @@ def verdicts(data, seeds=range(5)):
 
 
 if __name__ == "__main__":
-    given, tables = options(__doc__, ["streams", "verdicts"]), defaultdict(list)
-    for name, row in streams(given.data) if "streams" in given.parts else ():
-        tables[name].append(row)
-    if "verdicts" in given.parts:
-        tables["verdicts"] = list(verdicts(given.data))
+    given, tables = options(__doc__, ["forum", "mixed", "toxic5", "verdicts"]), defaultdict(list)
+    for part in given.parts:
+        if part == "verdicts":
+            tables[part] = list(verdicts(given.data))
+            continue
+        for name, row in streams(given.data, part):
+            tables[name].append(row)
     for name, rows in tables.items():
         write_table(RESULTS / f"alerts-{name}.csv", table := pd.DataFrame(rows).round(4))
-        keys = [key for key in ("corpus", "goal", "method") if key in table]
+        keys = [key for key in ("goal", "method") if key in table]
         print(table.groupby(keys, sort=False).mean().round(3).to_string())

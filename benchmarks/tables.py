@@ -256,21 +256,23 @@ def alerts_forum():
     return _alerts("forum")
 
 
-def _means(table, keys, columns):
-    for key, own in table.groupby(keys, sort=False):
-        yield *key, *(spread(own[name].mean(), own[name].std(), 2) for name in columns)
+def _long_streams():
+    """Without the goals that the data cannot support."""
+    names = {"forum": "Forum", "mixed": "Toxic, mixed sizes", "toxic5": "Toxic-5"}
+    each = (csv(f"alerts-long-{part}").assign(corpus=name) for part, name in names.items())
+    return pd.concat(each).dropna(subset="alert_recall").groupby(["corpus", "goal"], sort=False)
 
 
 def alerts_long():
     yield "Corpus", "Asked for", "Precision", "Recall", "Harmless at 1x", "At 10x", "At 30x"
     shown = ["alert_precision", "alert_recall", *(f"harmless_{n}x" for n in (1, 10, 30))]
-    yield from _means(csv("alerts-long").dropna(subset="alert_recall"), ["corpus", "goal"], shown)
+    for key, own in _long_streams():
+        yield *key, *(spread(own[name].mean(), own[name].std()) for name in shown)
 
 
 def alerts_late():
     yield "Corpus", "Asked for", "10 toxic texts", "5 toxic texts", "A positive test bag"
-    table = csv("alerts-long").dropna(subset="alert_recall")
-    for key, own in table.groupby(["corpus", "goal"], sort=False):
+    for key, own in _long_streams():
         pairs = ((own[f"new_{turn}"], own[f"late_{turn}"]) for turn in ("10", "5", "bag"))
         yield *key, *(f"{new.mean():.2f} / {late.mean():.2f}" for new, late in pairs)
 

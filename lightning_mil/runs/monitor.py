@@ -227,10 +227,10 @@ class Monitor:
         for row, (bag, word, cell) in enumerate(zip(bags, words, seen, strict=True)):
             try:
                 verdict = self.verdict_of(word)
-                if verdict and cell and not without_decimals(cell).isdecimal():
+                if verdict and cell and not id_key(cell).isdecimal():
                     raise InputError(f"the revision {cell[:40]!r} is no whole number.")
                 if verdict:  # a log of decisions may have several for one person. The last holds
-                    revision = int(without_decimals(cell)) if cell else None
+                    revision = int(id_key(cell)) if cell else None
                     verdicts[bag] = GivenVerdict(
                         table.place(row), checked_id(bag), verdict, revision
                     )
