@@ -146,7 +146,9 @@ def stops(model, data, given):
 def streams(data, part):
     """The rows of one corpus's tables of results."""
     by_post = [*forum(data), "--data.time=post", "--data.witness=hate"]
-    arguments, n_folds = (by_post, 5) if part == "forum" else ([*toxic(data), "--data.bags_seed=0"], 3)
+    arguments, n_folds = (
+        (by_post, 5) if part == "forum" else ([*toxic(data), "--data.bags_seed=0"], 3)
+    )
     cut = [of_mixed_sizes] * (part == "mixed")
     for fold in range(n_folds):
         own = fitted([*arguments, f"--data.folds={n_folds}", f"--data.fold={fold}"], *cut)

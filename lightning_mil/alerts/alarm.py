@@ -16,6 +16,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.evaluation.alerts import first_crossings
 from lightning_mil.targets import Target
 
+EARLY_LENGTHS = 1.5  # usual lengths. A longer first test adds false alarms, and hardly any recall
 NOT_CALIBRATED = (
     "This model holds no out-of-fold scores, and its false alarms grow with a stream's length. "
     "Fit it again: the new model takes over the state."
@@ -57,7 +58,8 @@ class Alarm:
         )
         streams = np.split(running.evidence(contrasts), train.offsets[1:-1])
         running = running.for_streams(streams, truth)
-        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, running.horizon)
+        n_early = min(round(EARLY_LENGTHS * running.usual_length), running.horizon)
+        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_early)
         if goal.stop == "learned":
             observed = np.concatenate([alarm._observed(own) for own in streams])
             policy = stopping.learn_to_stop(

@@ -66,11 +66,10 @@ def _is_same_row(post: Post, old: Post) -> bool:
     return (post.time, post.tie) == (old.time, old.tie)
 
 
-def _is_same_time(first: float, second: float) -> bool:
-    """Or one of them is the other, rounded."""
-    return first == second or any(
-        time >= EPOCH_SECONDS[0] and time % unit == 0 and -unit / 2 <= other - time < unit
-        for time, other in ((first, second), (second, first))
+def _is_same_time(time: float, stored: float) -> bool:
+    """Or the stored one, rounded. Not the reverse: a minute of spam would count as one post."""
+    return time == stored or any(
+        time >= EPOCH_SECONDS[0] and time % unit == 0 and -unit / 2 <= stored - time < unit
         for unit in (1, MINUTE)
     )
 

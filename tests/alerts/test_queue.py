@@ -192,6 +192,12 @@ def test_rows_without_ids_that_are_sent_again(again, send):
     assert send(table.assign(text="w9", post=table["post"] + "b"))["n_texts"].item() == 16
 
 
+def test_the_same_text_a_second_later_is_a_new_post(send):
+    for second in range(3):
+        queue = send(rows("a", [1_711_929_660 + second]), id=None)
+    assert queue["n_texts"].item() == 3
+
+
 def test_a_quiet_hour_and_a_call_without_rows_show_the_same_queue(alerting, cli, refusal):
     monitor, table = ["monitor", "--run", alerting, "--state=state"], streams(4, seed=2)
     assert "no state" in refusal(*monitor)
