@@ -1,4 +1,4 @@
-"""Alerts on long streams, beside a running TF-IDF model and waiting, and what verdicts add."""
+"""Alerts on long streams, and early alerts beside a running TF-IDF model and waiting."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from common import RESULTS, forum, options, toxic
 from pytorch_lightning import Trainer
-from sklearn.metrics import average_precision_score
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.calibration import threshold_for
@@ -35,7 +34,6 @@ OF_LONG_STREAMS = {
     "Precision 0.8 at 2%": {"precision": 0.8, "base_rate": 0.02},
 }
 STREAMS_TO_DRAW, HARMLESS_BEFORE = 1000, 500
-LABELLED_BAGS, JUDGED_SHARE = 200, 0.02
 
 
 def trained(recipe):
@@ -158,37 +156,9 @@ def streams(data, part):
             yield part, {"fold": fold} | row
 
 
-def verdicts(data, seeds=range(5)):
-    """The verdicts are the true labels of some texts. 500 other bags are tested."""
-    for seed in seeds:
-        arguments = [*toxic(data), "--data.bags_seed=0", f"--seed_everything={seed}"]
-        for method in ("none", "on random texts", "half of them on witnesses"):
-            recipe, random = RecipeParser(arguments).recipe(), np.random.default_rng(seed)
-            corpus = recipe.data.corpus.subset(random.permutation(1508)[: LABELLED_BAGS + 500])
-            corpus.bags["split"] = np.where(np.arange(len(corpus)) < LABELLED_BAGS, "train", "test")
-            witness = corpus.instances["witness"]
-            if method != "none":
-                odds = np.where(witness, witness.mean(), 1 - witness.mean())
-                chance = JUDGED_SHARE / (1 if method == "on random texts" else 2 * odds)
-                is_judged = random.random(len(witness)) < chance
-                corpus.instances["verdict"] = witness.astype(str).where(is_judged, "")
-            recipe.data.corpus = replace(corpus)
-            model, test = trained(recipe), recipe.data.view().bags("test")
-            evidence = explain(model, test)
-            yield {"method": method, "seed": seed} | {
-                "average_precision": average_precision_score(
-                    witness[test.rows], evidence.scores[:, 1]
-                ),
-                "macro_f1": model.target.measure("macro_f1", evidence.shifted, test.targets),
-            }
-
-
 if __name__ == "__main__":
-    given, tables = options(__doc__, ["forum", "mixed", "toxic5", "verdicts"]), defaultdict(list)
+    given, tables = options(__doc__, ["forum", "mixed", "toxic5"]), defaultdict(list)
     for part in given.parts:
-        if part == "verdicts":
-            tables[part] = list(verdicts(given.data))
-            continue
         for name, row in streams(given.data, part):
             tables[name].append(row)
     for name, rows in tables.items():

@@ -283,15 +283,6 @@ def alerts_speed():
         yield own.way, f"{own.few:.0f}", f"{own.many:.0f}", f"{own.many / own.few:.2f}"
 
 
-def verdicts():
-    yield "Verdicts", "Average precision of the evidence", "Macro-F1"
-    for method, own in csv("alerts-verdicts").groupby("method", sort=False):
-        yield (
-            method.capitalize(),
-            *(spread(own[k].mean(), own[k].std()) for k in ("average_precision", "macro_f1")),
-        )
-
-
 def filled(page):
     def written(mark):
         header, *rows = (f"| {' | '.join(map(str, row))} |\n" for row in globals()[mark[1]]())

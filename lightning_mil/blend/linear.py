@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from scipy import linalg, sparse
 
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.part import OfTrainingBags
+from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.characters import Characters
 from lightning_mil.text.tfidf import GramFactor
 from lightning_mil.text.words import Words
+from lightning_mil.verdicts.part import VerdictPart
 
 FOLDS = 5
 FEW_GROUPS, FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a fifth
@@ -34,7 +35,6 @@ class View(Protocol):
     """A way to describe a whole bag by one vector."""
 
     reads_selection: ClassVar[bool]
-    prior_count: ClassVar[float]  # its weight in the mix's Dirichlet prior
 
     def transform(self, bags: BagSet) -> Any: ...
 
@@ -47,7 +47,6 @@ class View(Protocol):
 
 class MeanFeatures:
     reads_selection: ClassVar[bool] = False
-    prior_count: ClassVar[float] = 3.0
 
     def layer_widths(self, bags: BagSet) -> Sequence[int]:
         return bags.layer_widths
@@ -81,7 +80,7 @@ class MeanFeatures:
 class MeanOfSelection(MeanFeatures):
     """The mean of the transformer's features, of bags that hold only their selected texts."""
 
-    reads_selection, prior_count = True, 1.0
+    reads_selection = True
 
     def layer_widths(self, bags: BagSet) -> Sequence[int]:
         assert bags.transformer_features is not None
@@ -101,7 +100,6 @@ class MeanSimilarity(MeanFeatures):
     An encoder's features are made to be read linearly. A user's own numbers are not.
     """
 
-    prior_count = 1.0
     points: np.ndarray  # (landmarks, features)
     scale: np.ndarray  # (features,)
 
@@ -148,6 +146,10 @@ class LinearPart:
     def reads_selection(self) -> bool:
         return self.view.reads_selection
 
+    @property
+    def prior_count(self) -> float:
+        return PRIOR_COUNT
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()
 
@@ -160,9 +162,9 @@ class LinearPart:
 class CrossFitted(NamedTuple):
     """A part, and what lets it read a training bag as if it had not learned from it."""
 
-    part: LinearPart
+    part: LinearPart | VerdictPart
     held_out: np.ndarray  # (training bags, outputs)
-    by_fold: LinearPart  # the outputs of each fold's model, side by side
+    by_fold: LinearPart | VerdictPart  # the outputs of each fold's model, side by side
     folds: np.ndarray
     select: OfTrainingBags | None = None  # if it reads a selection
 

@@ -12,7 +12,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "forget": {"nargs": "+", "action": "extend", "help": "The bags to erase from the state."},
     "changed": {"type": bool, "default": False, "help": "Write only the bags that have changed."},
     "host": {"type": str, "default": "127.0.0.1", "help": "Any other address needs a token."},
-    "port": {"type": int, "default": 8000, "help": "The port to listen on. 0 is any free one."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
     "hide_text": {
         "type": bool | None,
@@ -21,6 +20,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
     "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
     "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
+    "n": {"type": int, "default": 20, "help": "How many texts."},
+    "port": {"type": int, "default": 8000, "help": "The port to listen on; 0 for any free one."},
     "shard": {
         "type": str | None,
         "help": "Embed only share I/N. By default, that of a rank under srun.",
@@ -33,6 +34,19 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "folds": {"type": int, "default": 1, "help": "Grouped folds; 1 is the 80/10/10 split."},
     "study_folds": {"type": int, "default": 5, "help": "How many grouped folds."},
+    "dictionary": {
+        "type": str,
+        "nargs": "+",
+        "action": "extend",
+        "help": "LIWC .dic files or lexicons as CSV, whose categories are planned tests.",
+    },
+    "concepts": {"type": str | None, "help": "A YAML of constructs, with a few sentences each."},
+    "estimate": {
+        "type": str,
+        "nargs": "+",
+        "action": "extend",
+        "help": "Formulas such as 'party ~ 1', estimated from unlabelled people too.",
+    },
     "seeds": {"type": int, "default": 1, "help": "How many seeds, from --seed_everything on."},
     "trials": {"type": int, "default": 50, "help": "The study's total, over all workers."},
     "space": {"type": str, "default": "default", "help": "The search space: a name or a YAML."},

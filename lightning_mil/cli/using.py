@@ -50,7 +50,7 @@ OF_TRAINING_DATA = (
         "bins",
         "batch_size",
     ),
-    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label"),
+    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label", "verdicts"),
 )
 CONTEXTS_TO_PRINT = 10
 USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}
@@ -185,8 +185,20 @@ def open_run(
         return parse(command, [config_argument(defaults | data), *arguments])
 
     lacks_table = known.path is None and not (known.state or command == "serve")
+    has_split = "verdicts" not in folder.record
+    if stored and not has_split and lacks_table:
+        if labelled:
+            raise InputError(
+                f"{run} was trained without labels. Give labelled bags in --data.path."
+            )
+        cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
+        _refuse_training_options(cli, folder, stored, is_new=False)
+        _check_outputs(cli, command, run, stored)
+        recipe = cli.recipe()
+        whole = recipe.data.with_options(may_lack_labels=True).split.corpus
+        return cli, Inputs(folder, recipe, False, whole)
     # Scoring the training file as a new table would score the training bags too.
-    if stored and (lacks_table or command in ("validate", "test")):
+    if stored and has_split and (lacks_table or command in ("validate", "test")):
         corpus = None
         with suppress(*([] if known.path is None else [InputError])):
             cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})

@@ -21,6 +21,7 @@ from lightning_mil.data.embedding import FeatureOptions, cache_folder, for_langu
 from lightning_mil.data.groups import UNUSED, Overlap, with_groups_linked
 from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
 from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.data.verdicts import Unlabelled, lacks_labels
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
@@ -46,6 +47,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
     "folds": ("grouped", "split"),
     "fold": ("split",),
     "held_out": ("split",),
+    "may_lack_labels": ("split",),
     "given_embedding": ("embedding",),
     "given_reading": (),
 } | dict.fromkeys(
@@ -92,14 +94,17 @@ class BagDataModule(LightningDataModule):
             or, for a model that was trained on this data, the model's.
         overlap: What to do about bags that share texts or people. Keep them in one split, or stop
             where that cannot be done; drop those that would flatter a score; or allow them.
+        weight: A column of survey weights, for the tests and estimates of ``analyze``.
     """
 
     label: Names = "label"
     # Options that only ``with_options`` sets.
     held_out: tuple[str, ...] = ("val", "test")  # bags of any other split join the last of these
     needs_labels = trains_on_verdicts = True
+    may_lack_labels = False  # for a model that can learn from a description or verdicts alone
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
     trained_types: ColumnTypes | None = None  # those of the model that is to read this data
+    study_columns: tuple[str, ...] = ()  # those that a study reads and its model does not
 
     def __init__(
         self,
@@ -124,6 +129,7 @@ class BagDataModule(LightningDataModule):
         as_typed: list[str] | str | None = None,
         layers: Layers | None = None,
         passages: bool | None = None,
+        weight: str | None = None,
     ) -> None:
         super().__init__()
         check_options(BagDataModule, locals())
@@ -144,7 +150,7 @@ class BagDataModule(LightningDataModule):
         self.min_texts, self.max_texts, self.batch_size = min_texts, max_texts, batch_size
         self.folds, self.fold, self.has_own_seed = folds, fold, seed is not None
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        self.overlap = overlap
+        self.overlap, self.weight = overlap, weight
         self.training_seed: int | None = None  # of the weights and batches, if not ``seed``
 
     def read(self) -> Corpus:
@@ -206,6 +212,10 @@ class BagDataModule(LightningDataModule):
         return [file for path in paths for file in files_of(path) or [Path(path).expanduser()]]
 
     @property
+    def has_verdicts(self) -> bool:
+        return "verdict" in self.corpus.instances
+
+    @property
     def outcomes(self) -> list[Outcome]:
         return outcomes_of(as_list(self.label) or ["label"], self.target, self.bins, self.classes)
 
@@ -216,6 +226,8 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def corpus(self) -> Corpus:
         """All bags, cut to ``max_texts``."""
+        if self.weight is not None:  # a study takes it out of its copy
+            raise InputError("--data.weight has no effect: only analyze uses it. Leave it out.")
         corpus = self.read()
         if self.max_texts and (extra := (np.diff(corpus.offsets) - self.max_texts).clip(0)).any():
             corpus.notes[f"texts after a bag's first {self.max_texts} dropped"] += int(extra.sum())
@@ -253,6 +265,9 @@ class BagDataModule(LightningDataModule):
     @cached_property
     def split(self) -> SplitCorpus:
         """Check the labels and split the bags. This embeds nothing."""
+        if self.may_lack_labels and lacks_labels(self.corpus, self.outcomes):
+            name = self.outcomes[0].name
+            return Unlabelled.all_of(self.corpus, name, self.min_texts, self.min_words)
         for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
             if self.trained_types is None:  # a later table may lack a class
                 outcome.require_listed(labels)
