@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
-from lightning_mil.alerts.alarm import Alarm, AlertGoal
+from lightning_mil.alerts.alarm import Alarm
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import Blend
 from lightning_mil.blend.linear import CrossFitted
