@@ -162,11 +162,15 @@ class BagSet:
 
     def best_passages(self, scores: np.ndarray) -> np.ndarray:
         """For each text, the instance of ``in_passages`` that has its highest score."""
+        if self.passages is None:
+            return np.arange(len(self.rows))
         texts = np.repeat(np.arange(len(self.rows)), np.diff(self.passage_offsets))
         return np.asarray(np.lexsort((-scores, texts))[self.passage_offsets[:-1]])
 
-    def each_instance_alone(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
-        """Read each instance as a bag of its own. ``read`` also gets the bags they are from."""
+    def each_passage_alone(self, read: Callable[["BagSet", np.ndarray], np.ndarray]) -> np.ndarray:
+        """Read each passage as a bag of its own. ``read`` also gets the bags they are from."""
+        if self.passages is not None:
+            return self.in_passages.each_passage_alone(read)
         parts = []
         for start in range(0, len(self.rows), INSTANCES_PER_BATCH):
             owners, rows = (

@@ -51,12 +51,15 @@ class Alarm:
 
     @classmethod
     def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
-        """``outputs`` are of single texts, side by side, by sources that never saw their bag."""
+        """``outputs`` are of single passages, side by side, by sources that never saw their bag."""
         truth = train.targets == (label := goal.class_in(target))
-        running = RunningScore.fit(
-            contrasts := _contrasts(outputs, target, label), truth, train.owners
-        )
-        streams = np.split(running.evidence(contrasts), train.offsets[1:-1])
+        contrasts = _contrasts(outputs, target, label)
+        running = RunningScore.fit(contrasts, truth, train.in_passages.owners)
+        if train.passages:  # a text counts as its strongest passage, which only a first fit tells
+            strongest = train.best_passages(running.evidence(contrasts))
+            running = RunningScore.fit(contrasts[strongest], truth, train.owners)
+        evidence = running.evidence(contrasts)
+        streams = np.split(evidence[train.best_passages(evidence)], train.offsets[1:-1])
         running = running.for_streams(streams, truth)
         n_early = min(round(EARLY_LENGTHS * running.usual_length), running.horizon)
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_early)

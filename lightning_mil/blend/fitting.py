@@ -133,9 +133,9 @@ class _Mixing:
         return self._cross_validated(parts, draws, fit_on, without)
 
     def of_single_texts(self, network: OutOfFold) -> np.ndarray:
-        """The out-of-fold outputs on each training text alone, of all that need no selection."""
+        """The out-of-fold outputs on each training passage alone, of all that read no selection."""
         ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
-        outputs = self.train.each_instance_alone(network.outputs)
+        outputs = self.train.each_passage_alone(network.outputs)
         return np.hstack([outputs, *map(self._rescaled, ridges)])
 
     def _rescaled(self, ridge: CrossFitted) -> np.ndarray:
@@ -143,11 +143,11 @@ class _Mixing:
 
         Otherwise a threshold would let more false alarms through than planned.
         """
-        val, outputs = self.val, self.train.each_instance_alone(ridge.out_of_fold)
+        val, outputs = self.val, self.train.each_passage_alone(ridge.out_of_fold)
         if len(val.rows) < 2:
             return outputs
-        final = val.each_instance_alone(lambda texts, _: ridge.part.outputs(texts))
-        of_folds = val.each_instance_alone(
+        final = val.each_passage_alone(lambda texts, _: ridge.part.outputs(texts))
+        of_folds = val.each_passage_alone(
             lambda texts, bags: ridge.out_of_fold(texts, bags % len(self.train))
         )
         scale = np.sqrt(final.var(0).sum() / (of_folds.var(0).sum() + 1e-24))

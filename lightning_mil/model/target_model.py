@@ -90,15 +90,16 @@ class TargetModel(nn.Module):
         return self.blend.alarm
 
     def single_text_outputs(self, bags: BagSet) -> np.ndarray:
-        """Of the network, and of each part that needs no selection, on each text alone."""
+        """Of the network, and of each part that needs no selection, on each passage alone."""
         parts = [self.active, *(p for p in self.blend.parts.values() if not p.reads_selection)]
-        return bags.each_instance_alone(
+        return bags.each_passage_alone(
             lambda texts, _: np.hstack([part.outputs(texts) for part in parts])
         )
 
     def text_evidence(self, bags: BagSet) -> np.ndarray:
-        """What each text, read alone, adds to its bag's running score."""
-        return self.alarm.evidence(self.single_text_outputs(bags), self.target)
+        """What each text, read alone, adds to its bag's running score: its strongest passage."""
+        evidence = self.alarm.evidence(self.single_text_outputs(bags), self.target)
+        return np.asarray(evidence[bags.best_passages(evidence)])
 
     def score_streams(self, bags: BagSet) -> StreamScores:
         """Read each bag as a stream."""

@@ -95,7 +95,7 @@ def test_alerts_are_left_out_only_on_request(posts_arguments, cli, refusal, tmp_
     assert "--without_alerts" in refusal("export", "--run=run", "--out=out")
     assert not (tmp_path / "out").exists()
     with mock.patch("lightning_mil.model.target_model.TargetModel.decision_shift") as shift:
-        shift.return_value = np.array([0.0, 40.0])
+        shift.return_value = np.array([0.0, 80.0])
         cli("export", "--run=run", "--out=out", "--without_alerts=true")
     columns = example.Model(tmp_path / "out").columns(["w1 purr purr purr purr"] * 8)
     assert columns["p_cat"] > 0.5
