@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil import data
-from tests.corpora import comments, people, points, posts, reviews
+from tests.corpora import comments, people, points, posts, reviews, streams
 from tests.processes import COMMAND, on_two_ranks, run_command
 from tests.verdicts.worlds import forum
 
@@ -29,13 +29,31 @@ def write_study():
         table = people(40, seed=seed).rename(columns={"pet": "party"})
         ids = {column: name + table[column] for column in ("bag", "person")}
         table.assign(**ids).to_csv(f"{name}.csv", index=False)
-    pd.read_csv("posts.csv").drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+    table = pd.read_csv("posts.csv").assign(
+        gender=lambda t: t["site"], weight=lambda t: t["age"] / 40
+    )
+    table.drop_duplicates("bag").drop(columns="text").to_csv("people.csv")
+    table = table.assign(dialogue=table.index // 14, party=table["party"].where(table.index < 182))
+    table.to_csv("survey.csv", index=False)
+    page = (ROOT / "docs/studies.md").read_text()
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w*\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(content)
 
 
 def write_streams():
     for name, seed in (("posts", 0), ("new", 1)):
         table = posts(40, size=12, seed=seed).replace({"dog": "toxic"})
         table.assign(posted_at=table.index).to_csv(f"{name}.csv", index=False)
+
+
+def write_months():
+    files = {"posts": (120, 0), "january": (10, 1), "february": (10, 2), "march": (10, 3)}
+    for name, (n_bags, seed) in files.items():
+        table = streams(n_bags, seed=seed).replace({"rude": "toxic"})
+        own = {"posted_at": table.pop("at") + 10 * seed, "post_id": table.index + 1000 * seed}
+        own["bag"] = "earlier-" * (name == "posts") + table["bag"]
+        table.assign(**own).to_csv(f"{name}.csv", index=False)
+    Path("verdicts.csv").write_text("bag,verdict\nu1,confirmed\nu3,dismissed\n")
 
 
 def write_reviews():
@@ -51,7 +69,7 @@ def write_reviews():
 
 
 FILES = {
-    "alerts": write_streams,
+    "alerts": write_months,
     "data": lambda: shutil.copy(ROOT / "examples/messages.csv", "."),
     "large-corpora": write_streams,
     "methods": lambda: None,
@@ -74,7 +92,8 @@ def test_no_page_with_commands_is_left_out():
 
 @pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("page", FILES)
-def test_the_commands_of_a_page(page, encoder, posts_arguments, cli):
+def test_the_commands_of_a_page(page, encoder, posts_arguments, cli, monkeypatch):
+    monkeypatch.setattr("lightning_mil.serve.server.run", lambda app, address: None)
     FILES[page]()
     for _, command, *arguments in commands_of(page, posts_arguments):
         made = Path(arguments[-1])

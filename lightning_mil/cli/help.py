@@ -21,6 +21,7 @@ TRAINING: tuple[str, ...] = (
 )
 TRAINING += ("data.covariates", "data.types", "data.missing", "data.encoder", "config")
 NEW_TABLE = ("data.path", "data.bag", "data.text")
+OF_STREAMS = ("data.time", "data.id", "alert.precision", "alert.base_rate", "alert.false_alarms")
 RUN = ("run", "allow")
 
 
@@ -44,21 +45,14 @@ COMMANDS = {
         "Train a model, test it once, and write a run folder",
         f"{TABLE} --data.label party --out RUN",
         ("out", "hide_text"),
-        (
-            *TRAINING,
-            "model.description",
-            "data.verdicts",
-            "data.time",
-            "alert.label",
-            "alert.precision",
-        ),
+        (*TRAINING, "model.description", "data.verdicts", "alert.label", *OF_STREAMS),
     ),
     "analyze": Command(
         "training",
         "Run a whole study: cross-validation, controls, findings, a report",
         f"{TABLE} --data.label '[party, gender]' --out DIR",
-        ("out", "study_folds", "jobs", "hide_text"),
-        TRAINING,
+        ("out", "dictionary", "concepts", "estimate", "study_folds", "jobs", "hide_text"),
+        (*TRAINING, "data.weight"),
     ),
     "review": Command(
         "reviewing",
@@ -92,11 +86,18 @@ COMMANDS = {
         NEW_TABLE,
     ),
     "monitor": Command(
-        "using",
+        "monitoring",
         "Follow streams of texts, and write the review queue",
         "--run RUN --data.path new.csv --state DIR --output alerts.csv",
-        (*RUN, "state", "output"),
-        (*NEW_TABLE, "data.time"),
+        (*RUN, "state", "output", "verdicts", "labelled", "forget", "changed"),
+        (*NEW_TABLE, *OF_STREAMS),
+    ),
+    "serve": Command(
+        "monitoring",
+        "Take posts over HTTP, and let reviewers work the queue",
+        "--run RUN --state DIR --port 8000",
+        (*RUN, "state", "host", "port"),
+        OF_STREAMS,
     ),
     "explain": Command(
         "using",
@@ -167,6 +168,7 @@ COMMON = {
     "data.covariates": "Columns to control for.",
     "data.types": "What columns hold, where in doubt: '{site: category, income: number}'.",
     "data.missing": "Codes for no answer: '[-99]', or '{health: [9]}' for one column.",
+    "data.weight": "The column of survey weights.",
     "data.context": "The column of contexts.",
     "data.encoder": "A transformers model's name or folder.",
     "data.time": "The column of turn numbers or dates, which orders each bag.",
@@ -176,6 +178,8 @@ COMMON = {
     "model.description": "A sentence that says which texts are sought.",
     "alert.label": "The class to alert on early, in a stream of texts.",
     "alert.precision": "The share of alerts that must be right.",
+    "alert.base_rate": "The share of the stream's people who are of the alerts' class.",
+    "alert.false_alarms": "The most false alarms in 1,000 texts of harmless people.",
     "config": "A YAML, or a shipped one such as methods/skim.",
 }
 RECIPE = (

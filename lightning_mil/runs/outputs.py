@@ -24,14 +24,18 @@ VERDICTS_FILE = "verdicts.csv"
 _REPORT = ("predictions.csv", "groups.csv", "subgroups.csv", "data.json", "report.html")
 _MODEL = ("metrics.json", "model", BASELINES_FILE)
 _RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
-_STUDY = ("summary", "table", "confusion", "words", "themes", "curves")
+STUDY_TABLES = (
+    *("summary", "table", "confusion", "words", "themes", "curves", "descriptives", "coefficients"),
+    *("measures", "planned", "within", "themes-within", "planned-within", "quotes"),
+    *("estimates", "population"),
+)
 # What each command writes, as patterns.
 WRITES = {
     "fit": (*_RUN, *_REPORT, "faithfulness.json"),
     "analyze": (
         *_MODEL,
         *_REPORT,
-        *(f"{name}.csv" for name in _STUDY),
+        *(f"{name}.csv" for name in STUDY_TABLES),
         "cells",
         "figures",
         STUDY_CONFIG,
@@ -73,7 +77,9 @@ TRACES = {
     "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
 }
 ADDED_LATER = ("groups.csv", "subgroups.csv", BASELINES_FILE)
-OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence)?\s*"
+OUR_HEADER = (
+    rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence(,.*,revision)?)?\s*"
+)
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:

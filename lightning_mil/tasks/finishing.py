@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, Timer
 
-from lightning_mil.alerts.alarm import AlertGoal
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.blend.blend import Blend
 from lightning_mil.errors import ModelWarning
 from lightning_mil.model.bag_model import BagModel
