@@ -283,6 +283,38 @@ def alerts_speed():
         yield own.way, f"{own.few:.0f}", f"{own.many:.0f}", f"{own.many / own.few:.2f}"
 
 
+def _mean_of(runs, column):
+    return spread(runs[column].mean(), runs[column].std())
+
+
+def verdicts_200():
+    yield "200 verdicts", "Toxic-5, AUROC", "Macro-F1", "Forum, AUROC", "Macro-F1"
+    for method, own in csv("verdicts-curves").query("read in (0, 200)").groupby("method", sort=False):
+        sets = [runs for _, runs in own.groupby("set", sort=False)]
+        cells = [(runs, name) for runs in sets for name in ("auroc", "macro_f1")]
+        name = method[0].upper() + method[1:]
+        yield name, *(_mean_of(*cell) if cell[0][cell[1]].notna().all() else "" for cell in cells)
+
+
+def verdicts_and_labels():
+    yield "Data", "Learned from", "AUROC", "Macro-F1", "Average precision of the evidence"
+    names = {"labelled people": "200 labelled people", "verdicts": "200 verdicts", "both": "Both"}
+    names["every text"] = "A verdict on every text"
+    table = pd.concat([csv("verdicts-labelled").query("people == 200"), csv("verdicts-mixed")])
+    for data, own in table.groupby("set", sort=False):
+        for method, name in names.items():
+            runs = own[own["method"] == method]
+            yield data, name, *(_mean_of(runs, key) for key in ("auroc", "macro_f1", "evidence"))
+
+
+def verdicts_coverage():
+    yield "Data", "Figure", "True", "Estimated", "Mean interval", "Coverage"
+    for (data, figure), own in csv("verdicts-coverage").groupby(["set", "figure"], sort=False):
+        true, value, low, high = (f"{own[key].mean():.3f}" for key in ("true", "value", "low", "high"))
+        covered = own["true"].between(own["low"], own["high"]).mean()
+        yield data, figure.capitalize(), true, value, f"{low} to {high}", f"{covered:.0%}"
+
+
 def filled(page):
     def written(mark):
         header, *rows = (f"| {' | '.join(map(str, row))} |\n" for row in globals()[mark[1]]())
