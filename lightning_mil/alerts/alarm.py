@@ -21,6 +21,7 @@ NOT_CALIBRATED = (
     "This model holds no out-of-fold scores, and its false alarms grow with a stream's length. "
     "Fit it again: the new model takes over the state."
 )
+NO_LABELS = "--alert.precision needs labels of bags, and this model learns without any."
 
 
 class StreamScores(NamedTuple):
@@ -48,6 +49,7 @@ class Alarm:
     burst_limit: float = np.inf
     goal: AlertGoal = field(default_factory=AlertGoal)
     calibration: Calibration | None = None
+    has_labels: bool = True  # or the calibration rests on a model's own guesses of them
 
     @classmethod
     def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
@@ -83,6 +85,8 @@ class Alarm:
         """The same model at another operating point."""
         if self.calibration is None:
             raise InputError(f"--alert options cannot be changed. {NOT_CALIBRATED}")
+        if goal.precision and not self.has_labels:
+            raise InputError(NO_LABELS)
         threshold, limit = self.calibration.thresholds(goal, self.running)
         least = self.calibration.expected(goal, threshold, limit).low
         return replace(
@@ -126,6 +130,8 @@ class Alarm:
             return NOT_CALIBRATED
         score, asked = self.alerting_score, self.goal.precision
         rule = "by a learned policy" if score is None else f"at a score of {score:.4g}"
+        if not self.has_labels:
+            return f"Alerts are raised {rule}. How many are right is unchecked: no bag had a label."
         wish = f"; asked for {asked:g}" if asked else ""
         precision = "the precision is unknown, since no training bag reaches that"
         if expected.precision is not None:
