@@ -159,6 +159,8 @@ def _finish_without_labels(
         "verdicts": {"n": n_verdicts, "description": task.description} | about,
         "warnings": [UNCHECKED] * (not n_verdicts),
     }
+    if alarm := model.only.blend.alarm:
+        log.info("%s", alarm.summary())
     save_model(task, data.encoder, record, out / "model")
     write_data_summary(out, corpus)
     evidence = explain(model.only, data.all_bags)

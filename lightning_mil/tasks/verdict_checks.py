@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from lightning_mil.alerts import alarm
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.assembly import Columns
 from lightning_mil.data.verdicts import Unlabelled, codes_of, pool_corpus, pool_of
@@ -67,6 +68,8 @@ def check_data(data: BagDataModule) -> None:
 def _refuse_unused(task: Any, data: BagDataModule) -> None:
     if task.needs_bag_labels:
         raise InputError(f"{type(task).__name__} needs labels of bags. Name them in --data.label.")
+    if task.alert and task.alert.get("precision"):
+        raise InputError(alarm.NO_LABELS)
     check_data(data)
     options = task.options | task.components
     if options["pooling"].config() == type(task)().components["pooling"].config():

@@ -122,10 +122,12 @@ def blend_alone(learned: Learned, model: TargetModel, alert: AlertGoal | None) -
     if alert is None:
         return blend
     # Labels drawn from the model's own probabilities stand in for those that nobody gave.
-    noise = np.random.default_rng(0).logistic(size=len(pool.bags))
-    bags = replace(pool.bags, targets=(learned.bag_logits[:, 0] > noise).astype(np.int64))
-    outputs = model.single_text_outputs(bags)
-    return replace(blend, alarm=Alarm.fit(alert, model.target, outputs, bags))
+    logits = learned.bag_logits[:, 0]
+    guesses = (logits > np.random.default_rng(0).logistic(size=len(logits))).astype(np.int64)
+    guesses[[logits.argmin(), logits.argmax()]] = 0, 1  # an alarm needs both kinds
+    bags = replace(pool.bags, targets=guesses)
+    alarm = Alarm.fit(alert, model.target, model.single_text_outputs(bags), bags)
+    return replace(blend, alarm=replace(alarm, has_labels=False))
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import FineTunedMIL, ReinforcedMIL
 from tests.corpora import plain_trainer, point_data, points, trained
+from tests.processes import on_two_ranks, run_command
 from tests.verdicts.worlds import DESCRIPTION, forum, judged
 
 NEW = forum(45, seed=1)
@@ -66,6 +67,9 @@ def test_the_commands_take_such_a_run(run, cli, refusal):
     cli("monitor", "--run", run, "--data.path=new.csv", "--output=alerts.csv")
     alerts = pd.read_csv("alerts.csv").set_index("bag")["alert"]
     assert (alerts[PEOPLE.index] == PEOPLE["truth"]).mean() > 0.85
+    assert "is unchecked" in (run / "report.html").read_text()
+    with pytest.raises(InputError, match="needs labels of bags"):
+        lightning_mil.load(run).monitor(NEW, alert={"precision": 0.5})
     cli("test", "--run", run, "--data.path=new.csv", "--output=scores.json")
     assert json.loads(Path("scores.json").read_text())["test/auroc"] > 0.95
     assert "without labels" in refusal("test", "--run", run)
@@ -95,6 +99,14 @@ def test_a_stock_trainer_gives_the_same_model(run, encoder):
     np.testing.assert_allclose(table["p_1"], pd.read_csv(run / "predictions.csv")["p_1"], atol=1e-3)
 
 
+def test_two_ranks_give_the_same_model(run, arguments):
+    knowledge = ["--data.instance_label=verdict", f"--model.description={DESCRIPTION}"]
+    devices = ["--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.strategy=ddp"]
+    on_two_ranks(run_command, ["fit", *arguments, *knowledge, *devices, f"--out={Path.cwd()}/two"])
+    tables = map(pd.read_csv, ("two/predictions.csv", run / "predictions.csv"))
+    pd.testing.assert_frame_equal(*tables, atol=1e-4)
+
+
 @pytest.mark.usefixtures("without_reports")
 def test_a_description_alone_ranks_and_is_marked_as_unchecked(arguments, cli):
     printed = cli("fit", *arguments, "--model.description", DESCRIPTION, "--out=run")
@@ -114,6 +126,7 @@ def test_a_description_alone_ranks_and_is_marked_as_unchecked(arguments, cli):
         (["yes", "perhaps"], {}, {}, "'perhaps' is neither"),
         (["yes", "no"], {"description": " "}, {}, "description is empty"),
         (["yes", "no"], {"members": 2}, {}, "model.members has no effect"),
+        (["yes", "no"], {"alert": {"precision": 0.9}}, {}, "needs labels of bags"),
         (["yes", "no"], {}, {"folds": 3}, "data.folds has no effect"),
         (["yes", "no"], {}, {"label": "lable"}, "no column 'lable'"),
     ],
