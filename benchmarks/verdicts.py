@@ -37,11 +37,11 @@ from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, Space, no
 SEEDS = range(3)  # the defaults were chosen on seeds from 10 on
 AT_ONCE, VERDICTS, LABELLED_PEOPLE, WRONG = 20, 200, 200, 0.1
 POINTS = (40, 100, 200, 400)
-SIMULATIONS, LARGE_POOL = 100, 100_000
+SIMULATIONS, LARGE_POOL = 50, 100_000
 # The description, the people whose texts may be judged, and the numbers of labelled people.
 SETS = {
-    "Toxic-5": ("A rude, insulting or hateful comment", 200, (20, 60, 200)),
-    "forum": ("Hateful attacks on people", 1500, (50, 200, 800)),
+    "Toxic-5": ("A rude, insulting or hateful comment", 200, (20, 200)),
+    "forum": ("Hateful attacks on people", 1500, (50, 200)),
 }
 MOST_TESTED = 1000
 
