@@ -9,28 +9,26 @@ import pandas as pd
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 TABLE = re.compile(r"<!-- table: (\w+) -->\n(?:\|.*\n)*")
-# Ziabari et al. (2024): the mean of 10 seeds, and the best of them.
-PAPERS_BEST = {
-    "toxic5": "0.805; 0.954",
-    "congress-party": "0.815; 0.907",
-    "congress-gender": "0.739; 0.816",
-    "congress-age": "0.384; 0.449",
+# Toxic-5 in Ziabari et al. (2024): the mean of 10 seeds (Table 4), and the best one (Table 3).
+PAPERS_SCORES = {
+    "ensemble-Attention": (0.759, 0.796),
+    "ensemble-Max": (0.806, 0.819),
+    "ensemble-Mean": (0.804, 0.812),
+    "ensemble-RepSet": (0.805, 0.810),
+    "rl-paper-Attention": (0.680, 0.933),
+    "rl-paper-Max": (0.653, 0.954),
+    "rl-paper-Mean": (0.802, 0.861),
+    "rl-paper-RepSet": (0.805, 0.919),
 }
-PAPERS_ATTENTION = {"toxic5": 0.680, "toxic10": 0.931, "congress-party": 0.791}
-PAPERS_ATTENTION |= {"congress-gender": 0.731, "congress-age": 0.374, "toxic5-roberta": 0.680}
-PAPERS_ATTENTION |= {"mfq-care": 0.521, "mfq-fairness": 0.446, "mfq-loyalty": 0.532}
-PAPERS_ATTENTION |= {"mfq-authority": 0.521, "mfq-purity": 0.525}
-TITLES = {"toxic5": "Toxic-5", "toxic10": "Toxic-10", "toxic5-roberta": "Toxic-5, RoBERTa"}
-TITLES |= {"casino-0": "CaSiNo gender", "casino-1": "The same, another sample"}
-TITLES |= {
-    "persona": "Japanese chat gender",
-    "party": "Congress party",
-    "gender": "Congress gender",
-}
+TITLES = {"toxic5": "Toxic-5", "congress": "Congress", "congress-gender": "Congress gender"}
+TITLES |= {"mfq": "MFQ", "casino": "CaSiNo gender", "persona": "Japanese chat gender"}
+TITLES |= {"forum": "Hateful forum users"}
+HEADLINE = ("toxic5", "congress", "mfq", "casino", "persona", "forum")
 
 
-def title(name):
-    return TITLES.get(name) or name.replace("-", " ").capitalize().replace("Mfq", "MFQ")
+def title(name, target=""):
+    of_several = {"congress": f" {target}", "mfq": f" {target.lower()} (R²)"}
+    return TITLES[name] + of_several.get(name, "")
 
 
 def csv(name):
@@ -42,9 +40,7 @@ def stored(name):
 
 
 def summary(name):
-    files = [RESULTS / f"{name}{part}-summary.csv" for part in ("-rl-paper", "")]
-    table = pd.concat([pd.read_csv(file) for file in files if file.exists()])
-    return table.drop_duplicates("method", keep="last").set_index("method")
+    return csv(f"{name}-summary").set_index("method")
 
 
 def spread(mean, deviation, digits=3):
@@ -62,17 +58,12 @@ def gain(value, low, high):
 
 
 def headline():
-    yield "Task", "Runs", "`tfidf`", "`default`", "Gain", "The paper's mean; best seed"
-    for name in (*PAPERS_BEST, "casino-0", "casino-1", "persona"):
-        own = (table := summary(name)).loc["default"]
-        gained = gain(*own[["gain", "gain_low", "gain_high"]])
-        yield (
-            title(name),
-            own["runs"],
-            *scores(table, "tfidf", "default"),
-            gained,
-            PAPERS_BEST.get(name, ""),
-        )
+    yield "Task", "`tfidf`", "`fast`", "`default`", "Gain of `default`"
+    for name in HEADLINE:
+        whole = summary(name)
+        for target, table in whole.groupby("target", sort=False) if "target" in whole else [("", whole)]:
+            gained = gain(*table.loc["default", ["gain", "gain_low", "gain_high"]])
+            yield title(name, target), *scores(table, "tfidf", "fast", "default"), gained
 
 
 def studies():
@@ -91,58 +82,50 @@ def studies():
 
 
 def few_labels():
-    yield "Corpus", "`tfidf`, 100 labels", "`default`", "`tfidf`, 400 labels", "`default`"
-    for corpus, table in csv("few-labels").query("method != '1'").groupby("corpus", sort=False):
-        yield title(corpus), *map(spread, table["macro_f1"], table["deviation"])
-
-
-def fine_tuning():
-    yield "Task", "Runs", "`tfidf`", "`default`", "`rl-finetune`"
-    for name in ("toxic5", "congress-gender"):
-        table = summary(f"{name}-finetune")
-        yield title(name), table["runs"].max(), *scores(table, "tfidf", "default", "rl-finetune")
-
-
-def seeds():
-    yield "Encoder", "`rl` with", "Mean", "Median", "Worst of 10", "Under the median"
-    for encoder, name, method, settings in (
-        ("MiniLM", "-minilm", "rl", "Its defaults"),
-        ("RoBERTa", "-roberta", "rl", "Its defaults"),
-        ("RoBERTa", "-roberta", "rl-one-member", "One member"),
-        ("RoBERTa", "-roberta-attention", "attention-5", "Attention"),
-        ("RoBERTa", "-roberta-attention", "attention-1", "Attention, one member"),
-        ("RoBERTa", "-roberta-attention", "attention-patient", "The same, `patience` 20"),
-    ):
-        own = csv(f"toxic5{name}").set_index("method").loc[method, "macro_f1"]
-        figures = (own.median(), own.min(), own.median() - own.min())
-        yield encoder, settings, spread(own.mean(), own.std()), *(f"{f:.3f}" for f in figures)
-
-
-def papers_grid():
-    methods = ("tfidf", "mean-mlp", "mil", "ensemble", "rl-paper", "full", "rl")
-    yield "Task", "The paper's RL-MIL", *(f"`{method}`" for method in methods)
-    for name in sorted(PAPERS_ATTENTION, key=lambda name: ("toxic" not in name, name)):
+    yield "Task", "`tfidf`", "`default`", "AUROC or r of `tfidf`", "Of `default`"
+    table = csv("few-labels")
+    table["score"] = table["macro_f1"].fillna(table["r2"])
+    table["ranking"] = table["auroc"].fillna(table["pearson_r"])
+    for task, rows in table.groupby(["corpus", "target"], sort=False):
+        own = [rows[rows["method"] == method] for method in ("tfidf", "default")]
         yield (
-            title(name),
-            f"{PAPERS_ATTENTION[name]:.3f}",
-            *scores(summary(f"paper-{name}"), *methods),
+            title(*task),
+            *(spread(each["score"].mean(), each["score"].std()) for each in own),
+            *(f"{each['ranking'].mean():.3f}" for each in own),
         )
 
 
-def two_kinds():
-    poolings = ("Additive", "Attention", "SetTransformer", "DSMIL")
-    yield "`tfidf`", *poolings
-    yield scores(summary("two-kinds"), "tfidf", *poolings)
+def fine_tuning():
+    yield "Task", "Runs", "`default`", "`rl-finetune`", "Its AUROC less the default's"
+    for name in ("toxic5", "congress-gender"):
+        table = summary(f"{name}-finetune")
+        auroc = csv(f"{name}-finetune").pivot(index=["seed", "fold"], columns="method")["auroc"]
+        leads = ", ".join(f"{lead:+.3f}" for lead in auroc["rl-finetune"] - auroc["default"])
+        yield title(name), len(auroc), *scores(table, "default", "rl-finetune"), leads
 
 
-def transfer():
-    keys = ("test reviews", "sentences", "precision at coverage")
-    yield "", "Test reviews", "Sentences", "Precision at 76.2% coverage"
-    yield "The poster of Kotzias et al. (2014)", 88.47, 85.5, 92.6
-    for name in ("imdb", "imdb-convnet"):
-        ours, theirs = (stored(name)[part] for part in ("with similarity", "tfidf"))
-        yield f"`{name}`", *(spread(100 * ours[k]["mean"], 100 * ours[k]["std"], 1) for k in keys)
-        yield "`tfidf` on the same reviews", *(f"{100 * theirs[key]:.1f}" for key in keys)
+def long_reviews():
+    yield "", "`tfidf`", "Cut at 256 tokens", "Whole, in passages"
+    table = csv("long-reviews").groupby("method")
+    for name, metric in (("R²", "r2"), ("Pearson's r", "pearson_r")):
+        own = table[metric].agg(["mean", "std"])
+        yield name, *(spread(*own.loc[method]) for method in ("tfidf", "cut", "default"))
+
+
+def long_posts():
+    yield "Each post is", "People alerted"
+    names = ("A toxic comment", "That comment, inside 400 harmless words", "Those words alone")
+    for name, share in zip(names, stored("long-posts").values(), strict=True):
+        yield name, f"{share:.1%}"
+
+
+def like_the_paper():
+    yield "Method", "Pooling", "Our mean", "The paper's", "Our best", "The paper's"
+    table = summary("paper-toxic5")
+    for name, (mean, best) in PAPERS_SCORES.items():
+        method, _, pooling = name.rpartition("-")
+        ours = f"{table.loc[name, 'best_validation']:.3f}"
+        yield f"`{method}`", pooling, *scores(table, name), f"{mean:.3f}", ours, f"{best:.3f}"
 
 
 def contexts():
@@ -176,58 +159,16 @@ def intervals():
 
 
 def skim_scores():
-    yield "Task", "`static`", "`skim`", "`default`", "Tokens that `skim` reads"
-    names = {"toxic5": "Toxic-5, 10 seeds", "toxic5-folds": "Toxic-5, 5 folds"}
-    names |= {label: f"Congress {label}, 5 folds" for label in ("party", "gender")}
-    for name, task in names.items():
-        table = summary(f"skim-{name}")
-        yield (
-            task,
-            *scores(table, "static", "skim", "default"),
-            f"{table.loc['skim', 'tokens_read']:.0%}",
-        )
+    yield "`static`", "`skim`", "Tokens that `skim` reads"
+    table = summary("toxic5-skim")
+    yield *scores(table, "static", "skim"), f"{table.loc['skim', 'tokens_read']:.0%}"
 
 
-def skim_speed():
-    usual, long = stored("skim-speed"), stored("skim-long-speed")
-    yield "Command", "`default`", "`skim`", "Ratio"
-    for name, own, key, ratio in (
-        ("`fit` on Toxic-5", usual, "fit", usual["ratio"]["fit"]),
-        ("`predict`, 500 bags of 50", usual, "predict", usual["ratio"]["predict"]),
-        ("`predict`, 140 bags of 500", long, "predict", long["ratio"]),
-    ):
-        yield name, *(f"{own[m][key]:.0f} s" for m in ("default", "skim")), f"{ratio:.1f}"
-    yield (
-        "Macro-F1 on bags of 500",
-        *(f"{stored('skim-long-bags')[m]:.3f}" for m in ("default", "skim")),
-        "",
-    )
-
-
-def scale():
-    yield "Command", "Texts", "Time", "Peak memory"
-    for name, cost in stored("skim-scale").items():
-        command, size = name.split()
-        if size == "ratio":
-            yield "", "10 times as many", *(f"{value:.1f} times" for value in cost.values())
-        else:
-            yield (
-                f"`{command}`",
-                f"{int(size):,}",
-                f"{cost['seconds']:.0f} s",
-                f"{cost['megabytes']:,.0f} MB",
-            )
-
-
-def backends():
-    yield "Engine", "Texts a second", "Ratio", "Least cosine"
-    for name, own in stored("speed-backends").items():
-        yield (
-            name,
-            f"{own['texts a second']:.0f}",
-            f"{own['ratio']:.1f}",
-            f"{own['least cosine']:.4f}",
-        )
+def embedding():
+    yield "", "Texts a second", "Ratio"
+    rates = stored("speed-embedding")["texts a second"]
+    for name, rate in rates.items():
+        yield name, f"{rate:.0f}", f"{rate / rates['sentence-transformers']:.2f}"
 
 
 def _alerts(name):
