@@ -271,13 +271,31 @@ def alerts_forum():
     return _alerts("forum")
 
 
-def verdicts():
-    yield "Verdicts", "Average precision of the evidence", "Macro-F1"
-    for method, own in csv("alerts-verdicts").groupby("method", sort=False):
-        yield (
-            method.capitalize(),
-            *(spread(own[k].mean(), own[k].std()) for k in ("average_precision", "macro_f1")),
-        )
+def _long_streams():
+    """Without the goals that the data cannot support."""
+    names = {"forum": "Forum", "mixed": "Toxic, mixed sizes", "toxic5": "Toxic-5"}
+    each = (csv(f"alerts-long-{part}").assign(corpus=name) for part, name in names.items())
+    return pd.concat(each).dropna(subset="alert_recall").groupby(["corpus", "goal"], sort=False)
+
+
+def alerts_long():
+    yield "Corpus", "Asked for", "Precision", "Recall", "Harmless at 1x", "At 10x", "At 30x"
+    shown = ["alert_precision", "alert_recall", *(f"harmless_{n}x" for n in (1, 10, 30))]
+    for key, own in _long_streams():
+        yield *key, *(spread(own[name].mean(), own[name].std()) for name in shown)
+
+
+def alerts_late():
+    yield "Corpus", "Asked for", "10 toxic texts", "5 toxic texts", "A positive test bag"
+    for key, own in _long_streams():
+        pairs = ((own[f"new_{turn}"], own[f"late_{turn}"]) for turn in ("10", "5", "bag"))
+        yield *key, *(f"{new.mean():.2f} / {late.mean():.2f}" for new, late in pairs)
+
+
+def alerts_speed():
+    yield "Ten posts, in milliseconds", "100 people", "100,000 people", "Ratio"
+    for own in csv("alerts-speed").itertuples():
+        yield own.way, f"{own.few:.0f}", f"{own.many:.0f}", f"{own.many / own.few:.2f}"
 
 
 def filled(page):

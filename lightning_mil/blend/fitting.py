@@ -7,14 +7,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lightning_mil.alerts.alarm import Alarm, AlertGoal
+from lightning_mil.alerts.alarm import Alarm
+from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
 from lightning_mil.blend.linear import CrossFitted, RidgeInputs, fit_on_selection, fit_part
 from lightning_mil.blend.mix import HeldOut, Mix, add_network, calibrate, fit_mix, lengths_of
-from lightning_mil.blend.part import OfTrainingBags, OutOfFold, Part
+from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags, OutOfFold, Part
 from lightning_mil.blend.stacking import GaussianPrior, Stacking
 from lightning_mil.targets import LabelledBags, Target
 
@@ -25,7 +26,6 @@ MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
 # Narrow, since a hundred validation bags are a weak judge of a model that thousands have fitted.
 TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.2), GaussianPrior(0.8, 0.2))
-NETWORK_PRIOR_COUNT = 1.0
 
 
 class Networks(NamedTuple):
@@ -94,7 +94,7 @@ class _Mixing:
         train, each = self.train, [network, *(r.out_of_fold for r in self.ridges.values())]
         whole = self._of_training_bags(network(train, np.arange(len(train))))
         short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in each]))
-        mix = fit_mix(self._stacking, whole, [NETWORK_PRIOR_COUNT, *self._prior_counts])
+        mix = fit_mix(self._stacking, whole, [PRIOR_COUNT, *self._prior_counts])
         mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
         blend = Blend(mix, self._parts, self.reads_texts)
         return Mixed(blend, train, mix(whole.outputs, whole.lengths))
@@ -133,9 +133,9 @@ class _Mixing:
         return self._cross_validated(parts, draws, fit_on, without)
 
     def of_single_texts(self, network: OutOfFold) -> np.ndarray:
-        """The out-of-fold outputs on each training text alone, of all that need no selection."""
+        """The out-of-fold outputs on each training passage alone, of all that read no selection."""
         ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
-        outputs = self.train.each_instance_alone(network.outputs)
+        outputs = self.train.each_passage_alone(network.outputs)
         return np.hstack([outputs, *map(self._rescaled, ridges)])
 
     def _rescaled(self, ridge: CrossFitted) -> np.ndarray:
@@ -143,11 +143,11 @@ class _Mixing:
 
         Otherwise a threshold would let more false alarms through than planned.
         """
-        val, outputs = self.val, self.train.each_instance_alone(ridge.out_of_fold)
+        val, outputs = self.val, self.train.each_passage_alone(ridge.out_of_fold)
         if len(val.rows) < 2:
             return outputs
-        final = val.each_instance_alone(lambda texts, _: ridge.part.outputs(texts))
-        of_folds = val.each_instance_alone(
+        final = val.each_passage_alone(lambda texts, _: ridge.part.outputs(texts))
+        of_folds = val.each_passage_alone(
             lambda texts, bags: ridge.out_of_fold(texts, bags % len(self.train))
         )
         scale = np.sqrt(final.var(0).sum() / (of_folds.var(0).sum() + 1e-24))

@@ -6,7 +6,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "out": {"type": str | None, "help": "The folder to write."},
     "output": {"type": str | None, "help": "The file to write."},
     "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
-    "state": {"type": str | None, "help": "A folder that remembers the rows of earlier calls."},
+    "state": {"type": str | None, "help": "A folder or a PostgreSQL URL that keeps the queue."},
+    "verdicts": {"type": str | None, "help": "A table of bags, each confirmed or dismissed."},
+    "labelled": {"type": str | None, "help": "Write the judged posts here, as a table for fit."},
+    "forget": {"nargs": "+", "action": "extend", "help": "The bags to erase from the state."},
+    "changed": {"type": bool, "default": False, "help": "Write only the bags that have changed."},
+    "host": {"type": str, "default": "127.0.0.1", "help": "Any other address needs a token."},
     "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
     "hide_text": {
         "type": bool | None,
