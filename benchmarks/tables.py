@@ -76,7 +76,15 @@ def headline():
 
 
 def studies():
-    yield "Study", "Target", "Baseline", "Model", "Gain", "r or AUROC", "Findings", "Coverage"
+    yield (
+        "Study",
+        "Target",
+        "Baseline",
+        "Model",
+        "Gain",
+        "r or AUROC",
+        *("Words", "Themes", "Words within people", "Coverage"),
+    )
     for name in sorted(file.stem.removeprefix("study-") for file in RESULTS.glob("study-*.csv")):
         for row in csv(f"study-{name}").to_dict("records"):
             covered, within = row.get("coverage", float("nan")), row.get("within", float("nan"))
@@ -85,13 +93,15 @@ def studies():
                 *(f"{row['baseline']:.3f} `{row['against']}`", f"{row['model']:.3f}"),
                 gain(row["gain"], row["low"], row["high"]),
                 f"{row['second']:.2f}",
-                f"{row['words']}; {row['themes']}" + f"; {within:.0f}" * pd.notna(within),
+                *(row["words"], row["themes"], f"{within:.0f}" * pd.notna(within)),
                 f"{covered:.2f}" * pd.notna(covered),
             )
 
 
 def false_findings():
-    families = [f"{kind}_{level}" for kind in ("open", "planned") for level in ("between", "within")]
+    families = [
+        f"{kind}_{level}" for kind in ("open", "planned") for level in ("between", "within")
+    ]
     yield "Design", *(name.capitalize().replace("_", ", ") for name in families)
     for row in csv("false-findings").to_dict("records"):
         yield row["design"].capitalize(), *(f"{row[name]} of {row['studies']}" for name in families)
@@ -99,7 +109,9 @@ def false_findings():
 
 def estimates():
     yield "Estimate", "Predictions", "Coverage", "Width", "From the labelled alone", "Narrower by"
-    for row in csv("estimates").sort_values("estimand", ascending=False, kind="stable").itertuples():
+    for row in (
+        csv("estimates").sort_values("estimand", ascending=False, kind="stable").itertuples()
+    ):
         widths = (f"{row.width:.3f}", f"{row.labelled_width:.3f}")
         narrower = f"{1 - row.width / row.labelled_width:.0%}"
         yield row.estimand.capitalize(), row.model, f"{row.coverage:.1%}", *widths, narrower

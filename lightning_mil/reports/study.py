@@ -48,8 +48,7 @@ class Study:
     def write(self, out: Path) -> None:
         drawn: dict[str, bytes] = {}
         sections = [self._section(n, each, drawn) for n, each in enumerate(self.results, 1)]
-        tables = {**self.tables, "table": self.headline, "confusion": self._confusion()}
-        for name, table in tables.items():
+        for name, table in (tables := self.all_tables).items():
             write_table(out / f"{name}.csv", table)
         with replacing(out / "figures") as folder:
             folder.mkdir()
@@ -59,6 +58,10 @@ class Study:
         page = {name: tables[name].to_dict("records") for name in shown if name in tables}
         page |= {"sections": sections, "hide_text": self.hide_text}
         write_page(out / "report.html", "study.html", {**page, **self.facts})
+
+    @property
+    def all_tables(self) -> dict[str, pd.DataFrame]:
+        return {**self.tables, "table": self.headline, "confusion": self._confusion()}
 
     @property
     def headline(self) -> pd.DataFrame:

@@ -211,9 +211,10 @@ def _finish(
     write_json(out / "metrics.json", metrics)
     facts = facts_of(replace(recipe, data=data), view, questions, language.comparisons, weight)
     facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
-    for name in STUDY_TABLES:  # an earlier call may have asked other questions
+    study = Study(results, tables, facts, hide_text)
+    for name in set(STUDY_TABLES) - study.all_tables.keys():  # of an earlier call's questions
         (out / f"{name}.csv").unlink(missing_ok=True)
-    (study := Study(results, tables, facts, hide_text)).write(out)
+    study.write(out)
     return study
 
 

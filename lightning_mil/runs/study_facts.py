@@ -117,5 +117,7 @@ def _model(recipe: Recipe, view: DataView) -> dict[str, Any]:
         "bag_size": size,
         "n_selecting": int((view.all_bags.in_passages.sizes > size).sum()) if size else 0,
         "blend": task.blend_parts,
+        "description": task.description,
+        "has_verdicts": view.all_bags.verdicts is not None,
         "interval": task.interval,
     }

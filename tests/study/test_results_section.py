@@ -267,6 +267,9 @@ def test_no_other_command_ignores_weights(study, inputs, run, refusal):
     for command in ("fit", "compare", "tune"):
         assert "only analyze" in refusal(command, *table, "--data.label=pet", "--out=out")
     assert "only analyze" in refusal("embed", *table)
+    assert "only analyze" in refusal(
+        "suggest", *table, "--model.description=pets", "--output=s.csv"
+    )
     for command in ("test", "predict"):
         assert "only analyze" in refusal(command, f"--run={study}", *table)
         assert "only analyze" in refusal(command, f"--run={run}", table[1])
