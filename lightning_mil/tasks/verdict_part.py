@@ -76,11 +76,11 @@ class Knowledge:
         of_people = np.arange(people.max() + 1) % (own.max() + 1)
         of_people[people[: len(own)]] = own
         folds, bags = np.append(own, of_people[people[len(own) :]]), np.arange(len(own))
-        first = Learned.fit(self.pool, self.space, folds)
-        ranks = rankdata(first.bag_logits[bags, 2 + own])
-        label = int(np.argmax(np.bincount(train.targets, ranks) / np.bincount(train.targets)))
-        is_harmless = np.append(train.targets != label, np.zeros(len(folds) - len(own), bool))
-        return Learned.fit(self.pool, self.space, folds, is_harmless), label
+        learned = Learned.fit(self.pool, self.space, folds)
+        ranks = rankdata(learned.bag_logits[bags, 2 + own])
+        return learned, int(
+            np.argmax(np.bincount(train.targets, ranks) / np.bincount(train.targets))
+        )
 
     def cross_fitted(self, model: TargetModel, train: BagSet) -> CrossFitted:
         learned, label = self.learned_beside(model, train)
@@ -122,10 +122,12 @@ def blend_alone(learned: Learned, model: TargetModel, alert: AlertGoal | None) -
     if alert is None:
         return blend
     # Labels drawn from the model's own probabilities stand in for those that nobody gave.
-    noise = np.random.default_rng(0).logistic(size=len(pool.bags))
-    bags = replace(pool.bags, targets=(learned.bag_logits[:, 0] > noise).astype(np.int64))
-    outputs = model.single_text_outputs(bags)
-    return replace(blend, alarm=Alarm.fit(alert, model.target, outputs, bags))
+    logits = learned.bag_logits[:, 0]
+    guesses = (logits > np.random.default_rng(0).logistic(size=len(logits))).astype(np.int64)
+    guesses[[logits.argmin(), logits.argmax()]] = 0, 1  # an alarm needs both kinds
+    bags = replace(pool.bags, targets=guesses)
+    alarm = Alarm.fit(alert, model.target, model.single_text_outputs(bags), bags)
+    return replace(blend, alarm=replace(alarm, has_labels=False))
 
 
 @torch.no_grad()

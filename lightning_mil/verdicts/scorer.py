@@ -13,12 +13,11 @@ from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
 # Priors, in logits for each standard deviation of the pool's texts.
-FEATURES_DEVIATION = 3.0
-DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 1.0, 0.5
+FEATURES_DEVIATION = 2.0
+DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 0.5, 0.5
 USUAL_LOGIT, BIAS_DEVIATION = -3.0, 3.0
-WRONG_VERDICTS = 0.03  # the share that is expected, so that no single one can bend the model
-UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.03  # random unread texts count a little, as harmless
-KNOWN_HARMLESS_WEIGHT = 0.3
+WRONG_VERDICTS = 0.06  # the share that is expected, so that no single one can bend the model
+UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as harmless
 
 
 def features_of(bags: BagSet, instances: np.ndarray | slice, unit_length: bool) -> np.ndarray:
@@ -75,8 +74,9 @@ class Space(NamedTuple):
         mean, deviation = sample.mean(0), sample.std(0)
         scale, weights = np.where(deviation > 1e-6, deviation, 1), np.zeros_like(mean)
         if description is not None:
+            # Only the last layer was trained to tell what a text is about.
             direction = description.astype(np.float32) / np.linalg.norm(description.astype(float))
-            direction = (direction - mean).astype(np.float32)
+            direction[: sum(bags.layer_widths[:-1])] = 0
             weights = direction * scale / max((sample @ direction).std(), 1e-6)
         return cls(mean, scale, unit_length, weights)
 
@@ -99,20 +99,13 @@ def verdict_loss(
     return float(-(weights * np.log(likelihood)).sum()), gradient
 
 
-def fit_scorers(
-    pool: Pool, space: Space, learns_from: np.ndarray, is_harmless: np.ndarray | None = None
-) -> Scorer:
-    """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each.
-
-    ``is_harmless`` marks the texts whose bag's label clears them.
-    """
-    unread, trust = np.flatnonzero(~pool.with_copies(judged := pool.judged)), UNREAD_WEIGHT
-    if is_harmless is not None and is_harmless[unread].any():
-        unread, trust = unread[is_harmless[unread]], KNOWN_HARMLESS_WEIGHT
+def fit_scorers(pool: Pool, space: Space, learns_from: np.ndarray) -> Scorer:
+    """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
+    unread = np.flatnonzero(~pool.with_copies(judged := pool.judged))
     # By their hashes, so that the choice depends on no seed and on no order of the rows.
     unread = unread[np.argsort(pool.texts.bag_keys[unread], kind="stable")[:UNREAD_TEXTS]]
     used = np.append(judged, unread if len(judged) else judged)
-    weights = np.where(np.arange(len(used)) < len(judged), 1.0, trust)[:, None]
+    weights = np.where(np.arange(len(used)) < len(judged), 1.0, UNREAD_WEIGHT)[:, None]
     weights = weights * learns_from[used]
     texts, is_yes = pool.texts.subset(used).in_passages, pool.verdicts[used] == 1
     width, n_scorers = len(space.mean), learns_from.shape[1]
