@@ -61,7 +61,9 @@ def headline():
     yield "Task", "`tfidf`", "`fast`", "`default`", "Gain of `default`"
     for name in HEADLINE:
         whole = summary(name)
-        for target, table in whole.groupby("target", sort=False) if "target" in whole else [("", whole)]:
+        for target, table in (
+            whole.groupby("target", sort=False) if "target" in whole else [("", whole)]
+        ):
             gained = gain(*table.loc["default", ["gain", "gain_low", "gain_high"]])
             yield title(name, target), *scores(table, "tfidf", "fast", "default"), gained
 
@@ -257,7 +259,9 @@ def _mean_of(runs, column):
 
 def verdicts_200():
     yield "200 verdicts", "Toxic-5, AUROC", "Macro-F1", "Forum, AUROC", "Macro-F1"
-    for method, own in csv("verdicts-curves").query("read in (0, 200)").groupby("method", sort=False):
+    for method, own in (
+        csv("verdicts-curves").query("read in (0, 200)").groupby("method", sort=False)
+    ):
         sets = [runs for _, runs in own.groupby("set", sort=False)]
         cells = [(runs, name) for runs in sets for name in ("auroc", "macro_f1")]
         name = method[0].upper() + method[1:]
@@ -278,7 +282,9 @@ def verdicts_and_labels():
 def verdicts_coverage():
     yield "Data", "Figure", "True", "Estimated", "Mean interval", "Coverage"
     for (data, figure), own in csv("verdicts-coverage").groupby(["set", "figure"], sort=False):
-        true, value, low, high = (f"{own[key].mean():.3f}" for key in ("true", "value", "low", "high"))
+        true, value, low, high = (
+            f"{own[key].mean():.3f}" for key in ("true", "value", "low", "high")
+        )
         covered = own["true"].between(own["low"], own["high"]).mean()
         yield data, figure.capitalize(), true, value, f"{low} to {high}", f"{covered:.0%}"
 
