@@ -1,5 +1,7 @@
 """The operating point, on streams of invented scores."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,12 +57,24 @@ def test_a_long_harmless_stream_does_not_drift_into_an_alert(goal):
     assert np.mean(caught) > 0.8
 
 
-@pytest.mark.parametrize("style", [0.4, 0.7])
-def test_people_with_a_lasting_style_stay_bounded(style):
+@cache
+def shares_alerted_with_styles():
     """Some harmless people always write near the line, which a few texts each hardly show."""
-    alarm, random = fitted(600, style=style), np.random.default_rng(1)
-    shares = np.mean([alerted(alarm, scores(random, 30 * USUAL, 0, style)) for _ in range(600)], 0)
-    assert shares[-1] <= shares[USUAL - 1] + 0.1
+    each = []
+    for style in (0.4, 0.7):
+        alarm, random = fitted(600, style=style), np.random.default_rng(1)
+        streams = (scores(random, 30 * USUAL, 0, style) for _ in range(600))
+        each.append(np.mean([alerted(alarm, own) for own in streams], 0))
+    return np.array(each)
+
+
+MISSED = pytest.mark.xfail(strict=True, reason="a known limit, which docs/alerts.md states")
+
+
+@pytest.mark.parametrize(("times", "bound"), [pytest.param(10, 0.03, marks=MISSED), (30, 0.1)])
+def test_people_with_a_lasting_style_stay_bounded(times, bound):
+    shares = shares_alerted_with_styles()
+    assert (shares[:, times * USUAL - 1] <= shares[:, USUAL - 1] + bound).all()
 
 
 def test_by_default_few_harmless_people_are_alerted_and_none_at_the_base_rate():
