@@ -220,22 +220,9 @@ def tokens(data, work):
     return points
 
 
-def with_static(data, work):
-    """The mean of the logits of ``default`` and ``static``, as ``accuracy.py`` left them."""
-    figures = {}
-    for name in ("toxic5-folds", "party", "gender"):
-        table = pd.read_csv(work / f"skim-{name}/predictions.csv", dtype={"truth": str})
-        chances = table.set_index(["method", "fold", "bag"]).filter(like="p_").clip(1e-9)
-        both = "p_" + table.groupby(["fold", "bag"])["truth"].first().to_frame()
-        both["prediction"] = (chances.loc["default"] * chances.loc["static"]).idxmax(axis=1)
-        folds = (own for _, own in both.groupby("fold"))
-        figures[name] = np.mean([f1_score(*own.T.to_numpy(), average="macro") for own in folds])
-    return figures
-
-
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (speed, long_bags, long_speed, scale, export, tokens, with_static)
+    for part in (speed, long_bags, long_speed, scale, export, tokens)
 }
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("short_epochs")
 
 ONLY_SPEED_OR_PLACE = {"cache_dir", "gradient_checkpointing"}
 # For each option, a value that is no class's default.
+LONG = " w2" * 40  # it makes several passages
 OF_MODELS = {
     **{"learning_rate": 0.02, "weight_decay": 0.5, "epochs": 4, "patience": 1, "monitor": "loss"},
     **{"max_grad_norm": 1e-7, "blend": ["calibration"], "interval": 0.8, "bag_size": 2},
@@ -66,7 +67,7 @@ def table(n_bags=36):
     rows = corpora.posts(n_bags, classes=("cat", "dog", "dog", "owl"))
     number = rows["bag"].str[1:].astype(int)
     return rows.assign(
-        text=rows["text"] + " caf\xe9. Another w1 sentence.",
+        text=rows["text"] + " caf\xe9. Another w1 sentence." + np.where(rows.index % 50, "", LONG),
         other=rows["text"].str[::-1],
         size=number % 2,
         site_bag=number // 8 * 4 + number % 4,

@@ -20,10 +20,11 @@ def show_selection(recipe: Recipe, run: Path) -> tuple[float, str]:
     """The test score of a classifier that reads as many random texts, and some picks as text."""
     task = ModelFolder(run).load()[0]
     at_random = SupervisedMIL(selection="random", bag_size=task.options["bag_size"])
+    alike = {name: getattr(task.model.schema.encoder, name) for name in ("layers", "passages")}
+    with_same_features = recipe.data.with_options(given_reading=recipe.data.given_reading | alike)
     with without_epochs():
-        baseline, data, _ = Training(
-            Recipe(recipe.data, at_random), run / "random-selection"
-        ).run_alone()
+        training = Training(Recipe(with_same_features, at_random), run / "random-selection")
+        baseline, data, _ = training.run_alone()
     bags, model = data.bags("test"), task.model
     random_score = evaluate(baseline.model, "test", data.split.corpus, bags)["macro_f1"]
 

@@ -32,7 +32,7 @@ from lightning_mil.tasks import checks, leakage, verdict_part
 from lightning_mil.tasks.best_epoch import KeepBestEpoch
 from lightning_mil.tasks.components import COMPONENT_OPTIONS, component_of
 from lightning_mil.tasks.epoch_log import EpochLog, from_all_ranks
-from lightning_mil.tasks.finishing import Finishing
+from lightning_mil.tasks.finishing import Finishing, fit_blends_of
 from lightning_mil.tasks.progress import Limits, Phase, Progress, Status
 from lightning_mil.tasks.schedule import Preparation, TrainingSchedule
 
@@ -338,6 +338,9 @@ class BagTask(LightningModule):
         if most := self.phase.max_grad_norm:  # only here are fp16 gradients unscaled
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             torch.nn.utils.clip_grad_norm_(weights, most)
+
+    def fit_blend(self) -> None:
+        fit_blends_of(self.trainer, self)
 
     # Evaluating and predicting.
 

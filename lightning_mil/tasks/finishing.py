@@ -40,7 +40,7 @@ class Finishing(Callback):
         progress = task.progress
         progress.last_weights = progress.last_weights or [own.copy_weights() for own in task.model]
         restore_best(task.model, progress)
-        _fit_blends(trainer, task)
+        task.fit_blend()
         if trainer.world_size > 1:
             _broadcast_blends(trainer, task.model)
         task.status = "out of time" if out_of_time else "finished"
@@ -56,7 +56,7 @@ class Finishing(Callback):
             self.on_train_end(trainer, task)
 
 
-def _fit_blends(trainer: Trainer, task: Any) -> None:
+def fit_blends_of(trainer: Trainer, task: Any) -> None:
     """All ranks embed and set their weights. The first fits the blend."""
     data, alert = task.data, None if task.alert is None else AlertGoal.of(task.alert)
     knowledge = Knowledge.of_task(task) if task.blend_parts else None

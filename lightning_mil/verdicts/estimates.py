@@ -45,9 +45,11 @@ def estimates(pool: Pool, is_flagged: np.ndarray) -> dict[str, Estimate]:
     before = sums[rounds[order].searchsorted(rounds[is_drawn])]
     own = counts[is_drawn] / pool.chances[judged[is_drawn], None]
     sizes = np.bincount(is_flagged, minlength=2)
+    # A kind of flagged text that was never drawn most likely had a low chance, so a high weight.
+    weights = (own[kinds[is_drawn] // 2 == side].sum(1) for side in (0, 1))
     usual = [
-        own[is_alike].sum(1).mean() if (is_alike := kinds[is_drawn] // 2 == side).any() else size
-        for side, size in enumerate(sizes)
+        typical(each) if len(each) else size
+        for each, typical, size in zip(weights, (np.mean, np.max), sizes, strict=True)
     ]
     draws = np.vstack([before + own, before.mean(0) + np.diag(np.repeat(usual, 2))])
     shapes = np.append(np.ones(len(own)), np.full(4, PRIOR_DRAWS))

@@ -30,6 +30,7 @@ from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, LATER_RUNS, PO
 FIRST = "6992402"
 LATER = ["691b280"]
 RELEASES = [FIRST, *LATER]
+THEIR_FEATURES = ("--data.layers=last", "--data.passages=false")
 EXPORTING = ["a7aead5"]  # the package of 691b280, with the parts that its archive lacks
 # An option that only this class has, of those that follow it.
 KINDS = {
@@ -220,7 +221,7 @@ def test_a_trained_encoder_serves_only_its_own_split(trained):
 
 @written_by(RELEASES)
 def test_the_cache_is_used(cli):
-    assert "Embedded 0 new texts" in cli("embed", *POSTS).err
+    assert "Embedded 0 new texts" in cli("embed", *POSTS, *THEIR_FEATURES).err
 
 
 @written_by(RELEASES)
@@ -294,7 +295,7 @@ def test_an_export_predicts_with_its_own_script_and_with_todays(cli):
 @written_by(EXPORTING)
 def test_cached_sentences_are_not_split_again(cli, monkeypatch):
     monkeypatch.delattr("lightning_mil.text.sentences.sentence_spans")
-    assert "Embedded 0 new texts" in cli(*write.SENTENCES).err
+    assert "Embedded 0 new texts" in cli(*write.SENTENCES, *THEIR_FEATURES).err
 
 
 @written_by(EXPORTING)

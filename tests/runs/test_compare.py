@@ -79,7 +79,7 @@ def test_a_method_keeps_its_own_defaults_and_takes_the_users_settings(method):
     assert recipe.model.epochs == (20 if method == "default" else 7)
     assert recipe.model.learning_rate == type(recipe.model)().learning_rate
     assert ("words" in recipe.model.blend_parts) == (
-        method in ("default", "rl-finetune", "skim", "static")
+        method in ("default", "fast", "rl-finetune", "skim", "static")
     )
 
 
