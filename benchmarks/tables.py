@@ -20,7 +20,7 @@ PAPERS_SCORES = {
     "rl-paper-Mean": (0.802, 0.861),
     "rl-paper-RepSet": (0.805, 0.919),
 }
-TITLES = {"toxic5": "Toxic-5", "congress": "Congress", "congress-gender": "Congress gender"}
+TITLES = {"toxic5": "Toxic-5", "congress": "Congress"}
 TITLES |= {"mfq": "MFQ", "casino": "CaSiNo gender", "persona": "Japanese chat gender"}
 TITLES |= {"forum": "Hateful forum users"}
 HEADLINE = ("toxic5", "congress", "mfq", "casino", "persona", "forum")
@@ -125,12 +125,9 @@ def few_labels():
 
 
 def fine_tuning():
-    yield "Task", "Runs", "`default`", "`rl-finetune`", "Its AUROC less the default's"
-    for name in ("toxic5", "congress-gender"):
-        table = summary(f"{name}-finetune")
-        auroc = csv(f"{name}-finetune").pivot(index=["seed", "fold"], columns="method")["auroc"]
-        leads = ", ".join(f"{lead:+.3f}" for lead in auroc["rl-finetune"] - auroc["default"])
-        yield title(name), len(auroc), *scores(table, "default", "rl-finetune"), leads
+    yield "Toxic-5, one seed", "Macro-F1", "AUROC"
+    for row in csv("toxic5-finetune").itertuples():
+        yield f"`{row.method}`", f"{row.macro_f1:.3f}", f"{row.auroc:.3f}"
 
 
 def long_reviews():

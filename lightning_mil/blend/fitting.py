@@ -119,7 +119,7 @@ class _Mixing:
     def with_tuned(
         self, before: Blend, frozen: Part, tuned: Callable[[BagSet], np.ndarray]
     ) -> Mixed:
-        """Weigh a fine-tuned network against the whole model from before fine-tuning."""
+        """A fine-tuned network gets a say only if it beats the whole model from before it."""
         assert before.mix is not None
         n, parts = self.target.n_outputs, {FROZEN: frozen, **before.parts}
         without = replace(before.mix, matrix=np.vstack([np.zeros((n, n)), before.mix.matrix]))
@@ -127,7 +127,15 @@ class _Mixing:
         whole = self._held_out(self.val, draws[0])
 
         def fit_on(bags: np.ndarray) -> Mix:
-            mix = add_network(self._stacking, without, whole.of(bags), TUNED_AND_FROZEN)
+            val = whole.of(bags)
+            alone = add_network(self._stacking, replace(without, matrix=0 * without.matrix), val)
+            tuned_loss, frozen_loss = (
+                self.target.negative_log_likelihood(own(val.outputs, val.lengths), val.truth)
+                for own in (alone, without)
+            )
+            if tuned_loss >= frozen_loss:
+                return without
+            mix = add_network(self._stacking, without, val, TUNED_AND_FROZEN)
             return replace(without, matrix=mix.matrix, bias=mix.bias)
 
         return self._cross_validated(parts, draws, fit_on, without)

@@ -222,7 +222,8 @@ def test_fine_tuning_reads_only_the_selection_and_trains_only_the_upper_layers(e
 
 def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
     def fitted(**settings):
-        data = TableDataModule(posts(200), encoder=encoder, seed=0)
+        # With several layers, the token embeddings would come through unharmed.
+        data = TableDataModule(posts(200), encoder=encoder, seed=0, layers="last")
         task = FineTunedMIL(
             bag_size=3, pretrain_epochs=4, encoder_learning_rate=30.0, frozen_layers=0, **settings
         )
@@ -231,6 +232,7 @@ def test_fine_tuning_that_ruins_the_encoder_gets_no_say(encoder):
     assert scores_of(*fitted(members=1, blend=["calibration"]))["macro_f1"] < 0.8
     task, data = fitted()
     assert scores_of(task, data)["macro_f1"] > 0.9
+    assert not task.model.only.blend.mix.matrix[:2].any()
     evidence = explain(task.model.only, test := data.view().bags("test"))
     np.testing.assert_allclose(
         test.sums(evidence.scores), task.model.only.target.centred(evidence.outputs[0]), atol=1e-6
