@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import json
 import os
+import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -205,11 +206,15 @@ def run(app: FastAPI, address: Address) -> None:
     # Or each answer's body would wait 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     name = f"[{address.host}]" if is_ipv6 else address.host
-    print(f"Serving at http://{name}:{listener.getsockname()[1]}/ (Ctrl-C stops it)", flush=True)
     # A log of requests would keep the ids of people who are later erased.
-    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
-    with listener:
-        try:
-            uvicorn.Server(config).run([listener])
-        except KeyboardInterrupt:
-            return
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+    # uvicorn takes Ctrl-C only once it has started, which is after the URL is printed.
+    usual = signal.signal(signal.SIGINT, server.handle_exit)
+    try:
+        print(
+            f"Serving at http://{name}:{listener.getsockname()[1]}/ (Ctrl-C stops it)", flush=True
+        )
+        server.run([listener])
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        listener.close()

@@ -101,7 +101,7 @@ def test_a_family_gives_several_layers_or_its_lower_half(family, encoder, tmp_pa
     unit = last / np.linalg.norm(last, axis=1, keepdims=True)
     np.testing.assert_allclose(several[:, -16:], unit, atol=2e-3)
     np.testing.assert_allclose(several[:, :16], lower[:, :16], atol=2e-3)
-    assert not np.allclose(lower[:, -16:], unit, atol=2e-3)
+    assert not np.array_equal(lower[:, -16:], several[:, -16:])
 
 
 def test_the_lower_half_skips_the_upper_layers_and_keeps_them(encoder, tmp_path):

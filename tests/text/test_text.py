@@ -114,7 +114,7 @@ def test_tfidf_equals_scikit_learns():
     train += ["caf\xe9 hat", "he sat"]
     new = ["the cat the cat's hat", "nothing known", "hat the"]
     ours = Words.fit(bags_of([[text] for text in train]))
-    options = {"ngram_range": (1, 2), "sublinear_tf": True, "token_pattern": r"\w+", "min_df": 3}
+    options = {"ngram_range": (1, 2), "sublinear_tf": True, "token_pattern": r"[\w']+", "min_df": 3}
     theirs = TfidfVectorizer(**options).fit(train)
     assert sorted(ours.terms) == sorted(theirs.vocabulary_)
     expected = theirs.transform(new).toarray()[:, [theirs.vocabulary_[t] for t in ours.terms]]
