@@ -46,10 +46,10 @@ def estimates(pool: Pool, is_flagged: np.ndarray) -> dict[str, Estimate]:
     own = counts[is_drawn] / pool.chances[judged[is_drawn], None]
     sizes = np.bincount(is_flagged, minlength=2)
     # A kind of flagged text that was never drawn most likely had a low chance, so a high weight.
-    weights = (own[kinds[is_drawn] // 2 == side].sum(1) for side in (0, 1))
+    unflagged, flagged = (own[kinds[is_drawn] // 2 == side].sum(1) for side in (0, 1))
     usual = [
-        typical(each) if len(each) else size
-        for each, typical, size in zip(weights, (np.mean, np.max), sizes, strict=True)
+        unflagged.mean() if len(unflagged) else sizes[0],
+        flagged.max() if len(flagged) else sizes[1],
     ]
     draws = np.vstack([before + own, before.mean(0) + np.diag(np.repeat(usual, 2))])
     shapes = np.append(np.ones(len(own)), np.full(4, PRIOR_DRAWS))
