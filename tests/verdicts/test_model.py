@@ -114,7 +114,8 @@ def test_a_description_alone_ranks_and_is_marked_as_unchecked(arguments, cli):
     assert "Unchecked" in Path("run/model/README.md").read_text()
     with pytest.warns(ModelWarning, match="Unchecked"):
         scores = lightning_mil.load("run").predict_proba(PEOPLE["text"])[:, 1]
-    assert (auroc := roc_auc_score(PEOPLE["truth"], scores)) > 0.5 + 3 * 0.09  # clear of chance
+    auroc = roc_auc_score(PEOPLE["truth"], scores)
+    assert auroc > 0.5 + 3 * 0.09  # clear of chance
     if auroc <= 0.9:
         pytest.xfail(f"the aim is an AUROC over 0.9, and this is {auroc:.3f}")
 
