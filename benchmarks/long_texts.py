@@ -17,7 +17,7 @@ from lightning_mil.tasks import ReinforcedMIL
 LONG = 400  # words
 N_REVIEWS = 500
 N_BAGS, BAG_SIZE, N_TOXIC = 300, 15, 3  # of the people that the alerts learn from
-N_WATCHED, N_POSTS = 40, 2
+N_WATCHED, N_POSTS = 100, 2
 
 
 def reviews(given):

@@ -1,6 +1,4 @@
 # Congressional speeches. Give --data.path, --data.label (party, gender or age) and, for age,
-# --data.ages. The encoder reads the opening of each speech; the words model reads all of it.
+# --data.ages. For a quicker look, --data.max_length 64 embeds only each speech's opening.
 data:
   class_path: lightning_mil.data.CongressDataModule
-  init_args:
-    max_length: 64

@@ -24,6 +24,7 @@ class EncoderChoice:
     # A DataModule leaves these at None for the model to choose.
     layers: Layers | None = "last"
     passages: bool | None = False
+    by_sentence: bool = False  # its passages are single sentences
 
 
 @dataclass(frozen=True)

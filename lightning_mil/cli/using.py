@@ -14,6 +14,7 @@ from lightning_mil.cli.parsing import parse, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.adapting import OPTIONAL_COLUMNS, table_arguments
+from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError
 from lightning_mil.io.files import write_json
 from lightning_mil.io.folders import files_of
@@ -39,18 +40,9 @@ from lightning_mil.store.folder import ModelFolder, task_config
 
 AT_TEST_TIME = ("interval", "bag_size", "average_probabilities", "selection", "sampler")
 OF_TRAINING_DATA = (
-    *(
-        "encoder",
-        "token_pooling",
-        "max_length",
-        "layers",
-        "passages",
-        "static",
-        "target",
-        "bins",
-        "batch_size",
-    ),
-    *("folds", "fold", "seed", "split_column", "split_by_time", "instance_label", "verdicts"),
+    *(name for name in ENCODER_OPTIONS if name != "precision"),
+    *("target", "bins", "batch_size", "folds", "fold", "seed", "split_column", "split_by_time"),
+    *("instance_label", "verdicts"),
 )
 CONTEXTS_TO_PRINT = 10
 USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}

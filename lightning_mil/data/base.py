@@ -71,7 +71,8 @@ class BagDataModule(LightningDataModule):
             those of its lower half, which takes half the time; or the last alone. By default
             several, but the last for the papers' methods.
         passages: Cut long texts into passages, each of which is an instance. By default true, but
-            false for the papers' methods, which read a text up to the encoder's limit.
+            false for the papers' methods, which read a text up to the encoder's limit. A model
+            with alerts takes each sentence of a long text as a passage.
         static: Add up what the encoder makes of each token alone. It is far faster than a pass.
         precision: Embed in bf16 where the hardware has it, or always in fp32.
         cache_dir: Where features are kept. By default, the user's cache folder.
@@ -172,12 +173,12 @@ class BagDataModule(LightningDataModule):
         vars(data).update(changes)
         return data
 
-    def with_default_features(self, are_papers: bool) -> Self:
-        """The papers' are one vector for each text, of the last layer. The user's choices stay."""
-        embedding, given = self.given_embedding, self.given_reading
-        papers = {"layers": given["layers"] or "last", "passages": bool(given["passages"])}
-        choice = replace(embedding.encoder, **papers if are_papers else given)
-        return self.with_options(given_embedding=replace(embedding, encoder=choice))
+    def with_default_features(self, defaults: dict[str, Any]) -> Self:
+        """With a model's values of ``EncoderChoice``, wherever the user has chosen none."""
+        chosen = {name: value for name, value in self.given_reading.items() if value is not None}
+        reading = {"by_sentence": False} | self.given_reading | defaults | chosen
+        choice = replace(self.given_embedding.encoder, **reading)
+        return self.with_options(given_embedding=replace(self.given_embedding, encoder=choice))
 
     def check(self) -> None:
         """Refuse the options that would have no effect."""

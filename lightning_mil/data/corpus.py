@@ -19,7 +19,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.io.cells import as_number
 from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.text.cache import text_keys
-from lightning_mil.text.passages import passage_edges
+from lightning_mil.text.passages import PassageRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,16 +111,16 @@ class Corpus:
             contents["text"] = text_keys(text.as_py() for text in self.texts).tobytes()
         return {role: hashlib.sha256(content).hexdigest() for role, content in contents.items()}
 
-    def passages(self, longest: int | None) -> Passages | None:
-        """Of at most so many bytes each. None if no text is longer."""
-        if longest is None or self.texts is None:
+    def passages(self, rule: PassageRule | None) -> Passages | None:
+        """None if no text is long enough to be cut."""
+        if rule is None or self.texts is None:
             return None
-        if longest not in self._passages:
-            self._passages[longest] = _cut_up(self.texts, self.keys, longest)
-        return self._passages[longest]
+        if rule not in self._passages:
+            self._passages[rule] = _cut_up(self.texts, self.keys, rule)
+        return self._passages[rule]
 
     @cached_property
-    def _passages(self) -> dict[int, Passages | None]:
+    def _passages(self) -> dict[PassageRule, Passages | None]:
         return {}
 
     def as_bags(self, targets: np.ndarray | None = None) -> BagSet:
@@ -174,13 +174,13 @@ class Corpus:
         )
 
 
-def _cut_up(texts: pa.Array, keys: np.ndarray, longest: int) -> Passages | None:
-    is_long = np.asarray(pc.binary_length(texts)) > longest
+def _cut_up(texts: pa.Array, keys: np.ndarray, rule: PassageRule) -> Passages | None:
+    is_long = np.asarray(pc.binary_length(texts)) > rule.longest
     if not is_long.any():
         return None
     counts, starts, pieces = np.ones(len(texts), np.int64), list[int](), list[str]()
     for row in np.flatnonzero(is_long).tolist():
-        edges = passage_edges(text := texts[row].as_py(), longest)
+        edges = rule.edges(text := texts[row].as_py())
         counts[row] = len(edges) - 1
         starts += edges[:-1]
         pieces += [text[start:end] for start, end in pairwise(edges)]

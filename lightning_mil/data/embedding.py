@@ -68,18 +68,18 @@ class FeatureOptions:
 
 
 def with_passages(corpus: Corpus, bags: BagSet, encoder: Encoder | None) -> BagSet:
-    return replace(bags, passages=corpus.passages(encoder.longest_passage) if encoder else None)
+    return replace(bags, passages=corpus.passages(encoder.passage_rule) if encoder else None)
 
 
 def texts_to_embed(corpus: Corpus, encoder: Encoder) -> tuple[pa.Array, np.ndarray]:
     """The passages, or else the whole texts, and their keys in a cache."""
-    passages = corpus.passages(encoder.longest_passage)
+    passages = corpus.passages(encoder.passage_rule)
     return (passages.texts, passages.hashes) if passages else (corpus.texts, corpus.keys)
 
 
 def note_lengths(corpus: Corpus, encoder: Encoder, cut: np.ndarray) -> None:
     """``cut`` says which of those that were embedded were too long for the encoder."""
-    if passages := corpus.passages(encoder.longest_passage):
+    if passages := corpus.passages(encoder.passage_rule):
         counts = np.diff(passages.offsets)
         what = f"long texts read as {counts[counts > 1].sum():,} passages"
         corpus.notes[what] = int((counts > 1).sum())

@@ -115,7 +115,7 @@ class DataView:
                 is_transformer=not isinstance(encoder, ConvNetEncoder),
                 identity=encoder.identity,
                 layers=encoder.layers,
-                passages=encoder.longest_passage is not None,
+                passages=encoder.passage_rule is not None,
             )
         width = self.all_bags.features.shape[1] if self.has_features else 0
         return Schema(self.split.targets, width, choice, self.source.table_settings())

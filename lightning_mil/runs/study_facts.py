@@ -101,7 +101,7 @@ def _encoder(recipe: Recipe, view: DataView) -> dict[str, Any] | None:
         "is_static": choice.static,
         "layers": encoder.layers,
         "max_length": encoder.max_length,
-        "longest_passage": encoder.longest_passage,
+        "longest_passage": encoder.passage_rule and encoder.passage_rule.longest,
         "has_passages": view.all_bags.passages is not None,
         "gives_way_to_convnet": recipe.convnet is not None,
     }

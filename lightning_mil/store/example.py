@@ -23,7 +23,7 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-from lightning_mil.text.passages import passage_edges
+from lightning_mil.text.passages import PassageRule
 
 NEWEST_FORMAT = 2
 TOKENS_IN_A_BATCH = 1024
@@ -79,8 +79,8 @@ class Model:
             raise ValueError("Each bag must be a list with at least one text.")
         settings = self.settings
         texts = texts[: settings["max_texts"]]
-        if longest := settings.get("longest_passage"):
-            texts = [t[a:b] for t in texts for a, b in pairwise(passage_edges(t, longest))]
+        if rule := settings.get("passages"):
+            texts = [t[a:b] for t in texts for a, b in pairwise(PassageRule(**rule).edges(t))]
         cut = [(settings["prompt"] + text)[: settings["max_characters"]] for text in texts]
         encoded = [list(self.tokenizer.encode(text).ids) for text in cut]
         inputs = {"n_characters": np.array([sum(map(len, texts))], np.float32)}

@@ -70,7 +70,7 @@ def export_model(
         "max_characters": transformer.max_length * CHARACTERS_PER_TOKEN,
         "prompt": getattr(transformer, "prompt", ""),
         "runs": [characters.SHORTEST, characters.LONGEST, int(characters.MULTIPLIER)],
-        "longest_passage": encoder.longest_passage,
+        "passages": encoder.passage_rule and encoder.passage_rule._asdict(),
         "spelling": _spelling("words" in parts and parts["words"].view.as_written),
         "terms": terms,
     }
@@ -160,9 +160,7 @@ def _traced(
 def _example() -> str:
     """One file, which needs nothing of this package."""
     source, own = Path(__file__).with_name("example.py").read_text(), inspect.getsource(passages)
-    return source.replace(
-        f"from {passages.__name__} import passage_edges\n", own.partition("\n")[2]
-    )
+    return source.replace(f"from {passages.__name__} import PassageRule\n", own.partition("\n")[2])
 
 
 def _spelling(as_written: bool) -> dict[str, Any]:

@@ -210,8 +210,14 @@ class BagTask(LightningModule):
         self._fitted_by = id(trainer), self._data_identity()
         self._take_training_data()
 
+    @property
+    def default_features(self) -> dict[str, Any]:
+        if self.has_papers_features:
+            return {"layers": "last", "passages": False}
+        return {"by_sentence": self.alert is not None}
+
     def _start_afresh(self) -> None:
-        given = self._datamodule.with_default_features(self.has_papers_features)
+        given = self._datamodule.with_default_features(self.default_features)
         self._data = data = self._new_view(given, Placement.of(self.trainer))
         self.build(self.schema_for(data), data.training_seed)
         self.model.fit_statistics(data.bags("train"))

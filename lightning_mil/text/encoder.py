@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lightning_mil.bags import TrainingHashes
 from lightning_mil.schema import Layers
 from lightning_mil.store.migrations import TRAINED_ON_FILE
+from lightning_mil.text.passages import PassageRule
 
 PAD_TO_MULTIPLE = 8
 GPU_TOKEN_BUDGET = 32768
@@ -52,7 +53,7 @@ class Encoder(nn.Module, ABC):
     max_length: int
     pad_id: int
     layers: Layers = "last"
-    longest_passage: int | None = None  # in bytes, if long texts are cut into passages
+    passage_rule: PassageRule | None = None  # if long texts are cut into passages
     dtype: torch.dtype | None = None  # if it follows the device
     cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
     trained_on = TrainingHashes()  # the bags whose labels it was trained on
@@ -99,9 +100,12 @@ class Encoder(nn.Module, ABC):
     @cached_property
     def identity(self) -> str:
         """A hash that is the same in fp32 and in bf16."""
-        settings = self.settings() | {"longest_passage": self.longest_passage}
+        settings = self.settings()
+        if rule := self.passage_rule:
+            settings |= {"longest_passage": rule.longest, "by_sentence": rule.by_sentence}
         reading = {name: settings.get(name) for name in ("token_pooling", "max_length")}
-        reading |= {k: settings[k] for k in ("layers_read", "longest_passage") if settings.get(k)}
+        optional = ("layers_read", "longest_passage", "by_sentence")
+        reading |= {name: settings[name] for name in optional if settings.get(name)}
         return _digest(reading, {k: v.bfloat16() for k, v in self.state_dict().items()})
 
     def encode_tokens(self, tokens: Sequence[list[int]], pad_to: int = PAD_TO_MULTIPLE) -> Tensor:

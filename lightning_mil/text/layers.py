@@ -44,21 +44,18 @@ def only_lowest(model: Any, n_layers: int) -> Iterator[None]:
 
 
 @contextmanager
-def recording_states(model: nn.Module, are_needed: bool) -> Iterator[list[torch.Tensor]]:
-    """The hidden states of a pass that some other module starts."""
-    states: list[torch.Tensor] = []
-    if not are_needed:
-        yield states
-        return
-    forward = model.forward
+def called_with(model: nn.Module, **overrides: Any) -> Iterator[list[Any]]:
+    """Change the options of passes that some other module starts, and collect their outputs."""
+    forward, was_changed, outputs = model.forward, "forward" in vars(model), []
 
-    def recorded(*inputs: Any, **options: Any) -> Any:
-        output = forward(*inputs, **options | {"output_hidden_states": True, "return_dict": True})
-        states[:] = output.hidden_states
-        return output
+    def changed(*inputs: Any, **options: Any) -> Any:
+        outputs.append(forward(*inputs, **options | overrides))
+        return outputs[-1]
 
-    model.forward = recorded
+    model.forward = changed
     try:
-        yield states
+        yield outputs
     finally:
         del model.forward
+        if was_changed:
+            model.forward = forward

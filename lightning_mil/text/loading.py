@@ -9,7 +9,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.text.convnet import SETTINGS_FILE, ConvNetEncoder
 from lightning_mil.text.encoder import Encoder, has_fast_bf16
-from lightning_mil.text.passages import LONGEST_PASSAGE
+from lightning_mil.text.passages import LONGEST_PASSAGE, PassageRule
 from lightning_mil.text.sentence_encoder import SentenceEncoder, has_own_layers
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.transformer import TransformerEncoder
@@ -44,5 +44,6 @@ def load_encoder(
     else:
         encoder = TransformerEncoder(name, choice.token_pooling or "mean", *options)
     if choice.passages or (choice.passages is None and choice.max_length is None):
-        encoder.longest_passage = min(LONGEST_PASSAGE, BYTES_PER_TOKEN * encoder.max_length)
+        longest = min(LONGEST_PASSAGE, BYTES_PER_TOKEN * encoder.max_length)
+        encoder.passage_rule = PassageRule(longest, choice.by_sentence)
     return StaticEncoder(encoder, Path(name)) if choice.static else encoder

@@ -12,11 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_mil.text.layers import called_with
+
 ANY_SIZE = torch.export.Dim.DYNAMIC
 LARGEST_GRAPH = 2 << 30  # bytes that ONNX allows
+OPSET_WITH_ATTENTION = 23  # as one operator
+SLOW_FUSIONS = ["SkipLayerNormFusion"]  # its kernel is slower than the two that it replaces
 
 
-def traced(graph: nn.Module, example: Sequence[Any], shapes: Sequence[Any], **names: Any) -> Any:
+def traced(graph: nn.Module, example: Sequence[Any], shapes: Sequence[Any], **options: Any) -> Any:
     """An ``ONNXProgram``, without the exporter's chatter."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -34,19 +38,20 @@ def traced(graph: nn.Module, example: Sequence[Any], shapes: Sequence[Any], **na
                 dynamic_shapes=tuple(shapes),
                 dynamo=True,
                 verbose=False,
-                **names,
+                **options,
             )
     finally:
         logger.setLevel(level)
 
 
 class _Unpadded(nn.Module):
-    def __init__(self, encoder: nn.Module) -> None:
+    def __init__(self, encoder: Any) -> None:
         super().__init__()
         self.encoder = encoder
 
     def forward(self, token_ids: Tensor) -> Any:
-        return self.encoder(token_ids, torch.ones_like(token_ids, dtype=torch.bool))
+        with called_with(self.encoder.text_model, attention_mask=None):  # masking takes a tenth
+            return self.encoder(token_ids, torch.ones_like(token_ids, dtype=torch.bool))
 
 
 class OnnxEngine:
@@ -55,12 +60,14 @@ class OnnxEngine:
     def __init__(self, encoder: nn.Module) -> None:
         import onnxruntime
 
-        example = [torch.ones(5, 3, dtype=torch.long)]
-        program = traced(_Unpadded(encoder), example, [{0: ANY_SIZE, 1: ANY_SIZE}])
+        example, shapes = [torch.ones(5, 3, dtype=torch.long)], [{0: ANY_SIZE, 1: ANY_SIZE}]
+        program = traced(_Unpadded(encoder), example, shapes, opset_version=OPSET_WITH_ATTENTION)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         graph = program.model_proto.SerializeToString()
-        self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(
+            graph, options, ["CPUExecutionProvider"], disabled_optimizers=SLOW_FUSIONS
+        )
 
     def __call__(self, batches: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Each thread takes whole batches, which is faster than sharing each product."""

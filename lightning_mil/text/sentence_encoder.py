@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_mil.schema import Layers
 from lightning_mil.text.encoder import Encoder
-from lightning_mil.text.layers import recording_states
+from lightning_mil.text.layers import called_with
 from lightning_mil.text.transformer import (
     NO_HUB_KERNELS,
     SENTENCE_CONFIG,
@@ -88,8 +88,10 @@ class SentenceEncoder(TransformerEncoder):
 
     def _last_layer(self, token_ids: Tensor, mask: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         inputs = self._extras | {"input_ids": token_ids, "attention_mask": mask.long()}
-        with recording_states(self.text_model, bool(self._lower)) as states:
+        options = {"output_hidden_states": True, "return_dict": True} if self._lower else {}
+        with called_with(self.text_model, **options) as outputs:
             features: Tensor = self.whole(inputs)["sentence_embedding"]
+        states = outputs[0].hidden_states if self._lower else ()
         return features[:, : self.whole.truncate_dim].float(), states
 
     def settings(self) -> dict[str, object]:

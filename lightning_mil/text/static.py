@@ -37,7 +37,7 @@ class StaticEncoder(Encoder):
             transformer.trained_on,
         )
         self.max_length, self.pad_id = transformer.max_length, transformer.pad_id
-        self.layers, self.longest_passage = transformer.layers, transformer.longest_passage
+        self.layers, self.passage_rule = transformer.layers, transformer.passage_rule
         self.n_features = transformer.top_layer().n_features
         self.table = np.zeros((len(transformer.tokenizer), self.n_features), np.float32)
         self.is_made = np.zeros(len(self.table), dtype=bool)

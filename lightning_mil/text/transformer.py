@@ -51,7 +51,7 @@ NO_HUB_KERNELS = {"use_kernels": False}
 PROBE = "@Ann: We're HERE, see https://example.org"  # shows what a tokenizer normalises
 
 WORTH_AN_ENGINE = 1_000_000  # characters. Building one takes as long as embedding a sixth of that
-TOKENS_FOR_A_THREAD = 256
+TOKENS_FOR_A_THREAD = 512
 
 
 class TransformerEncoder(Encoder):

@@ -1,6 +1,7 @@
 """Long texts are read whole, as passages, and results still speak of the user's rows."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,27 +12,38 @@ from hypothesis import strategies as st
 import lightning_mil
 from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
-from lightning_mil.text.passages import passage_edges
+from lightning_mil.store.folder import ModelFolder
+from lightning_mil.text.passages import PassageRule
 from lightning_mil.text.spelling import words_in
 from tests.corpora import SIGNALS, filler, streams, trained
 
 PIECES = ["word ", "x" * 50, ". ", ", ", "\n", " " * 70, "\u732b" * 9, "\u3002", "\U0001f600"]
 
 
+@pytest.mark.parametrize("by_sentence", [False, True])
 @given(st.lists(st.sampled_from(PIECES), max_size=80).map("".join), st.integers(9, 200))
-def test_passages_are_short_and_make_up_the_text(text, longest):
-    edges = passage_edges(text := f"{text}end", longest)
+def test_passages_are_short_and_make_up_the_text(by_sentence, text, longest):
+    edges = PassageRule(longest, by_sentence).edges(text := f"{text}end")
     passages = [text[start:end] for start, end in pairwise(edges)]
     assert "".join(passages) == text
     assert all(0 < len(passage.strip().encode()) <= longest for passage in passages)
     assert (len(passages) == 1) >= (len(text.encode()) <= longest)
 
 
+@pytest.mark.parametrize("by_sentence", [False, True])
 @pytest.mark.parametrize("sentence", ["A few plain words, and more. ", "\u732b\u3067\u3059\u3002"])
-def test_passages_end_where_sentences_do(sentence):
-    edges = passage_edges(sentence * 100, 360)
+def test_passages_end_where_sentences_do(sentence, by_sentence):
+    edges = PassageRule(360, by_sentence).edges(sentence * 100)
     assert len(edges) > 4
     assert not any(edge % len(sentence) for edge in edges)
+
+
+def test_by_sentence_a_remark_is_a_passage_of_its_own():
+    harmless = "The committee met on a Tuesday, and its minutes were filed soon afterwards. "
+    remark = "Nobody as foolish as you should ever be let near an article again! "
+    text = harmless * 5 + remark + harmless * 4
+    passages = [text[start:end] for start, end in pairwise(PassageRule(360, True).edges(text))]
+    assert passages == [harmless] * 5 + [remark] + [harmless] * 4
 
 
 def long_posts(n_bags, seed=0):
@@ -102,6 +114,7 @@ def test_a_remark_in_a_long_post_raises_an_alert_as_it_does_alone(encoder):
             rows += [(f"alone{person}", remark), (f"hidden{person}", " ".join(sentences))]
     queue = lightning_mil.load("run").monitor(pd.DataFrame(rows, columns=["bag", "text"]))
     alerted = queue.groupby(queue["bag"].str.rstrip("0123456789"))["alert"].sum()
+    assert ModelFolder(Path("run")).load()[1].passage_rule.by_sentence
     assert (queue["n_texts"] == 3).all()
     assert alerted["alone"] == 20
     assert alerted["hidden"] >= 17
