@@ -8,7 +8,7 @@ import pandas as pd
 
 from lightning_mil.io.files import write_json, write_table
 from lightning_mil.runs.console import quieten
-from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
+from lightning_mil.text.pretrained import MULTILINGUAL_ENCODER
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -21,7 +21,7 @@ from lightning_mil.runs.console import quieten, without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.transformer import NO_HUB_KERNELS
+from lightning_mil.text.pretrained import NO_HUB_KERNELS
 
 WORDS = "the of and to in that it was for on are with they be at one have this from good".split()  # noqa: SIM905
 SIGNAL = "awful"

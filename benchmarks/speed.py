@@ -26,7 +26,7 @@ from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL
 from lightning_mil.text.encoder import best_device, has_fast_bf16
 from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.transformer import DEFAULT_ENCODER
+from lightning_mil.text.pretrained import DEFAULT_ENCODER
 
 DEVICE = best_device()
 FASTEST = "bf16-mixed" if has_fast_bf16(DEVICE) else "32-true"

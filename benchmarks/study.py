@@ -12,7 +12,7 @@ from common import RESULTS, congress, forum, options, record
 
 from lightning_mil.io.files import write_table
 from lightning_mil.study.findings import FOUND
-from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
+from lightning_mil.text.pretrained import MULTILINGUAL_ENCODER
 
 FOUNDATIONS = ("Care", "Fairness", "Loyalty", "Authority", "Purity")
 SATISFACTION = [

@@ -9,6 +9,17 @@ import pandas as pd
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 TABLE = re.compile(r"<!-- table: (\w+) -->\n(?:\|.*\n)*")
+# Toxic-5 in Ziabari et al. (2024): the mean of 10 seeds (Table 4), and the best one (Table 3).
+PAPERS_SCORES = {
+    "ensemble-Attention": (0.759, 0.796),
+    "ensemble-Max": (0.806, 0.819),
+    "ensemble-Mean": (0.804, 0.812),
+    "ensemble-RepSet": (0.805, 0.810),
+    "rl-paper-Attention": (0.680, 0.933),
+    "rl-paper-Max": (0.653, 0.954),
+    "rl-paper-Mean": (0.802, 0.861),
+    "rl-paper-RepSet": (0.805, 0.919),
+}
 TITLES = {"toxic5": "Toxic-5", "congress": "Congress"}
 TITLES |= {"mfq": "MFQ", "casino": "CaSiNo gender", "persona": "Japanese chat gender"}
 TITLES |= {"forum": "Hateful forum users"}
@@ -132,6 +143,15 @@ def long_posts():
     names = ("A toxic comment", "That comment, inside 400 harmless words", "Those words alone")
     for name, share in zip(names, stored("long-posts").values(), strict=True):
         yield name, f"{share:.1%}"
+
+
+def like_the_paper():
+    yield "Method", "Pooling", "Our mean", "The paper's", "Our best", "The paper's"
+    table = summary("paper-toxic5")
+    for name, (mean, best) in PAPERS_SCORES.items():
+        method, _, pooling = name.rpartition("-")
+        ours = f"{table.loc[name, 'best_validation']:.3f}"
+        yield f"`{method}`", pooling, *scores(table, name), f"{mean:.3f}", ours, f"{best:.3f}"
 
 
 def contexts():

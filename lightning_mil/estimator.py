@@ -14,7 +14,7 @@ from lightning_mil.data.given import corpus_of, holds_vectors
 from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
 from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.text.transformer import DEFAULT_ENCODER
+from lightning_mil.text.pretrained import DEFAULT_ENCODER
 
 
 class _Lists(BagDataModule):

@@ -10,7 +10,7 @@ from lightning_mil.io.cells import fold_name
 from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Targets
-from lightning_mil.text.transformer import DEFAULT_ENCODER
+from lightning_mil.text.pretrained import DEFAULT_ENCODER
 
 # Where these are left at their defaults, a trained model's own are used.
 ENCODER_DEFAULTS = {

@@ -30,7 +30,7 @@ from lightning_mil.io.folders import files_of
 from lightning_mil.options import check_options, refuse_ignored
 from lightning_mil.schema import EncoderChoice, Layers, TokenPooling
 from lightning_mil.text.loading import Precision
-from lightning_mil.text.transformer import DEFAULT_ENCODER, full_name
+from lightning_mil.text.pretrained import DEFAULT_ENCODER, full_name
 
 ENCODER_OPTIONS = (
     "encoder",

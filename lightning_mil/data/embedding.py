@@ -23,8 +23,8 @@ from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.languages import are_foreign
 from lightning_mil.text.lazy_features import LazyFeatures
 from lightning_mil.text.loading import Precision, dtype_for, load_encoder
+from lightning_mil.text.pretrained import MULTILINGUAL_ENCODER
 from lightning_mil.text.static import StaticEncoder
-from lightning_mil.text.transformer import MULTILINGUAL_ENCODER
 
 log = logging.getLogger(__name__)
 SHARE_OF_GPU_MEMORY = 0.25

@@ -19,7 +19,8 @@ from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
 from lightning_mil.tasks.progress import Phase
 from lightning_mil.tasks.reinforce import Reinforce, optimizers_for
 from lightning_mil.tasks.reinforced import DEFAULT_MEMBERS, REINFORCE_OPTIONS, ReinforcedMIL
-from lightning_mil.text.transformer import TransformerEncoder, full_name
+from lightning_mil.text.pretrained import full_name
+from lightning_mil.text.transformer import TransformerEncoder
 
 TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1

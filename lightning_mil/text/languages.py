@@ -1,7 +1,8 @@
-"""Whether texts are in another language than English."""
+"""Whether texts are in another language than English, and in which script."""
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 ENGLISH = frozenset(
@@ -31,3 +32,11 @@ def _is_foreign(text: str) -> bool:
     words = re.findall(r"[^\W\d_]+", text)
     n_others = sum(word in OTHERS or not word.isascii() for word in words)
     return n_others > sum(word in ENGLISH for word in words) and 10 * n_others >= len(words)
+
+
+def script_of(text: str) -> str | None:
+    """The script of most of a text's letters."""
+    if text.isascii():
+        return "Latin" if any(map(str.isalpha, text)) else None
+    names = Counter(unicodedata.name(c, "").partition(" ")[0] for c in text if c.isalpha())
+    return names.most_common(1)[0][0].title() if names else None

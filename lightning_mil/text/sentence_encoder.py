@@ -10,10 +10,9 @@ from torch import Tensor
 from lightning_mil.schema import Layers
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.layers import called_with
-from lightning_mil.text.transformer import (
+from lightning_mil.text.pretrained import (
     NO_HUB_KERNELS,
     SENTENCE_CONFIG,
-    TransformerEncoder,
     cannot_load,
     drop_pooler,
     require_vocabulary,
@@ -21,6 +20,7 @@ from lightning_mil.text.transformer import (
     without_bars,
     without_harmless_reports,
 )
+from lightning_mil.text.transformer import TransformerEncoder
 
 PROMPTS_CONFIG = "config_sentence_transformers.json"
 

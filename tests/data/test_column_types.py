@@ -17,7 +17,7 @@ from lightning_mil.io.files import write_table
 from lightning_mil.io.mojibake import mended
 from lightning_mil.io.numbers import suspect_codes
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.text.transformer import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
+from lightning_mil.text.pretrained import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 
 N = 120
 ROWS = np.arange(N)

@@ -65,7 +65,7 @@ def write_family(family, folder, tokenizer_folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
     tokenizer.save_pretrained(folder)
     kind = "roberta" if family.endswith("Tokenizer") else family
-    config = transformers.AutoConfig.for_model(kind, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(kind, **FAMILIES.get(family, BERT))
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -128,6 +128,19 @@ def test_a_long_job_runs_in_onnx_runtime_with_the_same_features(encoder, monkeyp
     monkeypatch.undo()
     assert TransformerEncoder(encoder, layers="several").fingerprint == fingerprint
     np.testing.assert_array_equal(copy.deepcopy(ours).embed(texts)[0], by_torch)
+
+
+@pytest.mark.parametrize("family", ["roberta", "mpnet", "distilbert", "t5", "dense"])
+def test_the_engine_runs_the_common_families_without_a_mask(family, encoder, tmp_path):
+    if family == "dense":
+        write_sentence_model(family, encoder, tmp_path)
+    else:
+        write_family(family, tmp_path, encoder)
+    ours = load_encoder(EncoderChoice(str(tmp_path), None, 20, layers="several"), CPU, "fp32")
+    by_torch = ours.embed(TEXTS)[0]
+    ours.expect(pa.array(TEXTS * 10_000))
+    assert ours._engine is not None
+    np.testing.assert_allclose(ours.embed(TEXTS)[0], by_torch, atol=1e-3)
 
 
 def test_an_engine_that_gives_other_features_is_not_used(encoder, monkeypatch):
