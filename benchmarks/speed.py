@@ -13,7 +13,9 @@ import pandas as pd
 import plain_loops
 import pyarrow as pa
 import torch
-from common import options, record, toxic
+from common import forum, options, record, toxic
+from skim import fit as fit_by_command
+from skim import predict
 
 from lightning_mil.data import BagDataModule, ToxicDataModule
 from lightning_mil.data.corpus import Corpus
@@ -85,10 +87,13 @@ def embedding(given):
         encoder = load_encoder(choice, DEVICE, "fp32").to(DEVICE)
         setup[name] = timed(lambda own=encoder: own.expect(pa.array(comments)))[0]
         ways[name] = lambda texts, own=encoder: own.embed(texts)[0]
-    seconds, features = {}, {}
-    for name, embed in ways.items():
+    for embed in ways.values():
         embed(texts[:50])
-        seconds[name], features[name] = timed(lambda own=embed: own(texts))
+    rounds, features = {name: [] for name in ways}, {}
+    for name, embed in [*ways.items()] * 2:  # in turn, since a machine's speed drifts
+        took, features[name] = timed(lambda own=embed: own(texts))
+        rounds[name].append(took)
+    seconds = {name: np.mean(own) for name, own in rounds.items()}
     last = torch.tensor(features["default"][:, -theirs.get_embedding_dimension() :]).float()
     cosines = torch.cosine_similarity(last, torch.tensor(features["sentence-transformers"]))
     return {
@@ -146,6 +151,18 @@ def scaling(given):
     }
 
 
+def predict_memory(given):
+    """The default, on the forum's sentences drawn again and again, so their features are cached."""
+    fit_by_command(forum(given.data), out := given.work / "memory")
+    sentences, figures = pd.read_parquet(given.data / "forum/sentences.parquet")["text"], {}
+    for size in (100_000, 1_000_000):
+        texts = sentences.sample(size, replace=True, random_state=0).to_numpy()
+        table = pd.DataFrame({"user": np.arange(size) // 50, "text": texts})
+        table.to_csv(file := given.work / "memory-input.csv", index=False)
+        figures[size] = predict(out, file)._asdict()
+    return {"texts": figures}
+
+
 def _fine_tuning_steps(folder, bag_size, n_steps=4):
     data = ToxicDataModule(folder / "toxic/comments.parquet", max_length=96)
     task = FineTunedMIL(bag_size=bag_size, blend=[])
@@ -165,7 +182,7 @@ def fine_tuning(given):
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (embedding, paper_epoch, default_fit, scaling, fine_tuning)
+    for part in (embedding, paper_epoch, default_fit, scaling, predict_memory, fine_tuning)
 }
 
 if __name__ == "__main__":
