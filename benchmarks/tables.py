@@ -125,9 +125,13 @@ def few_labels():
 
 
 def fine_tuning():
-    yield "Toxic-5, one seed", "Macro-F1", "AUROC"
-    for row in csv("toxic5-finetune").itertuples():
-        yield f"`{row.method}`", f"{row.macro_f1:.3f}", f"{row.auroc:.3f}"
+    yield "Task", "Metric", "`default`", "`rl-finetune`", "Worst difference", "Best"
+    for name, task in (("toxic5", "Toxic-5"), ("congress-gender", "Congress gender")):
+        runs = csv(f"{name}-finetune").pivot(index=["seed", "fold"], columns="method")
+        for metric, shown in (("macro_f1", "Macro-F1"), ("auroc", "AUROC")):
+            gains = runs[metric, "rl-finetune"] - runs[metric, "default"]
+            means = (_mean_of(runs[metric], method) for method in ("default", "rl-finetune"))
+            yield task, shown, *means, f"{gains.min():+.3f}", f"{gains.max():+.3f}"
 
 
 def long_reviews():

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import lightning_mil
 from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
+from lightning_mil.store import example
 from lightning_mil.store.folder import ModelFolder
 from lightning_mil.text.passages import PassageRule
 from lightning_mil.text.spelling import words_in
-from tests.corpora import SIGNALS, filler, streams, trained
+from tests.corpora import SIGNALS, filler, plain_trainer, streams, trained
 
 PIECES = ["word ", "x" * 50, ". ", ", ", "\n", " " * 70, "\u732b" * 9, "\u3002", "\U0001f600"]
 
@@ -114,11 +115,27 @@ def test_a_remark_in_a_long_post_raises_an_alert_as_it_does_alone(encoder):
             rows += [(f"alone{person}", remark), (f"hidden{person}", " ".join(sentences))]
     queue = lightning_mil.load("run").monitor(pd.DataFrame(rows, columns=["bag", "text"]))
     alerted = queue.groupby(queue["bag"].str.rstrip("0123456789"))["alert"].sum()
-    assert ModelFolder(Path("run")).load()[1].passage_rule.by_sentence
     assert (queue["n_texts"] == 3).all()
     assert alerted["alone"] == 20
     assert alerted["hidden"] >= 17
     assert alerted["calm"] <= 2
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_model_with_alerts_reads_sentences_wherever_it_is_used(encoder, cli):
+    long_posts(80).to_csv("old.csv", index=False)
+    new = long_posts(6, seed=1)
+    options = [f"--data.encoder={encoder}", "--alert.label=dog", "--model.epochs=3"]
+    cli("fit", "--data.path=old.csv", *options, "--out=run")
+    task, own = ModelFolder(Path("run")).load()
+    assert own.passage_rule.by_sentence
+    bags = new.groupby("bag", sort=False)["text"].agg(list).tolist()
+    wanted = lightning_mil.load("run").predict_proba(bags)[:, 1]
+    batches = plain_trainer().predict(task, TableDataModule(new, encoder=encoder))
+    np.testing.assert_allclose(task.predictions(batches)["p_dog"], wanted, atol=0.02)
+    cli("export", "--run=run", "--out=out", "--without_alerts=true")
+    exported = [example.Model(Path("out")).columns(bag)["p_dog"] for bag in bags]
+    np.testing.assert_allclose(exported, wanted, atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["PaperRLMIL", "SupervisedMIL", "MeanMLP", "InstanceTransfer"])
