@@ -22,16 +22,13 @@ from lightning_mil.runs.training import Training
 from lightning_mil.tasks import ReinforcedMIL
 
 N_LABELLED, MOST_TESTED, N_SAMPLES = 100, 500, 5
-
-
-def corpora(data, work):
-    return {
-        "congress": congress(data, "[party, gender, age]"),
-        "mfq": mfq(data),
-        "casino": casino(data, work),
-        "persona": persona(data, work),
-        "forum": forum(data),
-    }
+CORPORA = {
+    "congress": lambda data, _: congress(data, "[party, gender, age]"),
+    "mfq": lambda data, _: mfq(data),
+    "casino": casino,
+    "persona": persona,
+    "forum": lambda data, _: forum(data),
+}
 
 
 def sample(data, n_bags, seed):
@@ -68,10 +65,12 @@ def scores_on(data):
 
 
 if __name__ == "__main__":
-    given, rows = options(__doc__), []
-    for name, arguments in corpora(given.data, given.work).items():
-        (data := RecipeParser(arguments).recipe().data).embed()
-        for seed in range(N_SAMPLES):
-            own = scores_on(sample(data, N_LABELLED, seed))
-            rows += [{"corpus": name, "sample": seed} | row for row in own]
-    write_table(RESULTS / "few-labels.csv", pd.DataFrame(rows).round(4))
+    given = options(__doc__, CORPORA)
+    for name in given.parts:
+        (data := RecipeParser(CORPORA[name](given.data, given.work)).recipe().data).embed()
+        rows = [
+            {"sample": seed} | row
+            for seed in range(N_SAMPLES)
+            for row in scores_on(sample(data, N_LABELLED, seed))
+        ]
+        write_table(RESULTS / f"few-labels-{name}.csv", pd.DataFrame(rows).round(4))

@@ -188,6 +188,6 @@ PARTS = {
 if __name__ == "__main__":
     given = options(__doc__, PARTS)
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
-    hardware = {"device": name, "threads": torch.get_num_threads(), "precision": FASTEST}
+    hardware = {"device": name, "threads": torch.get_num_threads(), "fastest precision": FASTEST}
     for part in given.parts:
         record(f"speed-{part}", {"hardware": hardware} | PARTS[part](given))

@@ -112,7 +112,7 @@ def estimates():
 
 def few_labels():
     yield "Task", "`tfidf`", "`default`", "AUROC or r of `tfidf`", "Of `default`"
-    table = csv("few-labels")
+    table = pd.concat(csv(f"few-labels-{name}").assign(corpus=name) for name in HEADLINE[1:])
     table["score"] = table["macro_f1"].fillna(table["r2"])
     table["ranking"] = table["auroc"].fillna(table["pearson_r"])
     for task, rows in table.groupby(["corpus", "target"], sort=False):

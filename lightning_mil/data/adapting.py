@@ -57,7 +57,7 @@ def with_encoder_of(data: BagDataModule, schema: Schema) -> BagDataModule:
     own, loaded = data.embedding.encoder, data.embedding.loaded
     if schema.encoder is None or (loaded and loaded.identity == schema.encoder.identity):
         return data
-    taken = {
+    taken: dict[str, Any] = {
         name: getattr(schema.encoder, name)
         for name, default in ENCODER_DEFAULTS.items()
         if getattr(own, name) == default

@@ -176,7 +176,7 @@ class BagDataModule(LightningDataModule):
     def with_default_features(self, defaults: dict[str, Any]) -> Self:
         """With a model's values of ``EncoderChoice``, wherever the user has chosen none."""
         chosen = {name: value for name, value in self.given_reading.items() if value is not None}
-        reading = {"by_sentence": False} | self.given_reading | defaults | chosen
+        reading: dict[str, Any] = {"by_sentence": False} | self.given_reading | defaults | chosen
         choice = replace(self.given_embedding.encoder, **reading)
         return self.with_options(given_embedding=replace(self.given_embedding, encoder=choice))
 
