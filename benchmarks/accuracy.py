@@ -39,8 +39,7 @@ def headline(data, work):
 
 def other_methods(data, work):
     tuned = ["default", "rl-finetune"]
-    openings = [*congress(data, "gender"), "--data.max_length=64"]
-    gender = [*openings, "--config=methods/rl-finetune", *HALF_THE_WORK]
+    gender = [*congress(data, "gender"), "--config=methods/rl-finetune", *HALF_THE_WORK]
     return {
         "toxic5-finetune": ([*toxic(data, "toxic5-finetune"), ONE_DRAW], tuned, 1, 3),
         "congress-gender-finetune": (gender, tuned, 5, 1),
