@@ -14,9 +14,17 @@ from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
 from lightning_mil.blend.linear import CrossFitted, RidgeInputs, fit_on_selection, fit_part
-from lightning_mil.blend.mix import HeldOut, Mix, add_network, calibrate, fit_mix, lengths_of
+from lightning_mil.blend.mix import (
+    HeldOut,
+    Mix,
+    add_network,
+    add_tuned_network,
+    calibrate,
+    fit_mix,
+    lengths_of,
+)
 from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags, OutOfFold, Part
-from lightning_mil.blend.stacking import GaussianPrior, Stacking
+from lightning_mil.blend.stacking import Stacking
 from lightning_mil.targets import LabelledBags, Target
 
 BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
@@ -24,8 +32,6 @@ CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
 MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
-# Narrow, since a hundred validation bags are a weak judge of a model that thousands have fitted.
-TUNED_AND_FROZEN = (GaussianPrior(0.3, 0.2), GaussianPrior(0.8, 0.2))
 
 
 class Networks(NamedTuple):
@@ -119,7 +125,7 @@ class _Mixing:
     def with_tuned(
         self, before: Blend, frozen: Part, tuned: Callable[[BagSet], np.ndarray]
     ) -> Mixed:
-        """A fine-tuned network gets a say only if it beats the whole model from before it."""
+        """Weigh a fine-tuned network against the whole model from before fine-tuning."""
         assert before.mix is not None
         n, parts = self.target.n_outputs, {FROZEN: frozen, **before.parts}
         without = replace(before.mix, matrix=np.vstack([np.zeros((n, n)), before.mix.matrix]))
@@ -127,16 +133,7 @@ class _Mixing:
         whole = self._held_out(self.val, draws[0])
 
         def fit_on(bags: np.ndarray) -> Mix:
-            val = whole.of(bags)
-            alone = add_network(self._stacking, replace(without, matrix=0 * without.matrix), val)
-            tuned_loss, frozen_loss = (
-                self.target.negative_log_likelihood(own(val.outputs, val.lengths), val.truth)
-                for own in (alone, without)
-            )
-            if tuned_loss >= frozen_loss:
-                return without
-            mix = add_network(self._stacking, without, val, TUNED_AND_FROZEN)
-            return replace(without, matrix=mix.matrix, bias=mix.bias)
+            return add_tuned_network(self._stacking, without, whole.of(bags))
 
         return self._cross_validated(parts, draws, fit_on, without)
 

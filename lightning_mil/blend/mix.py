@@ -5,10 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
+from scipy.special import expit
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.stacking import GaussianPrior, Stacking, shift_for_macro_f1
 from lightning_mil.errors import InputError
+
+# A hundred validation bags are a weak judge, so a lead in their log-likelihood counts a third.
+TRUST_IN_VALIDATION = 1 / 3
+LEAST_TUNED_SHARE, MOST_TUNED_SHARE = 0.1, 0.75
+WEIGHT_OF_BOTH = 1.1  # two models that agree are surer than either
+WEIGHT_DEVIATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,21 @@ def add_network(
     matrix[:n_outputs] = own = weight * scale * target.centred(np.eye(n_outputs))
     bias = others_weight * others.bias + bias + weight * offset - centre @ own
     return Mix(matrix, bias, stacking.prior_output)
+
+
+def add_tuned_network(stacking: Stacking, frozen: Mix, val: HeldOut) -> Mix:
+    """The better the first part, a fine-tuned network, validates alone, the larger its share."""
+    alone = add_network(stacking, replace(frozen, matrix=0 * frozen.matrix), val)
+    tuned_loss, frozen_loss = (
+        stacking.target.negative_log_likelihood(own(val.outputs, val.lengths), val.truth)
+        for own in (alone, frozen)
+    )
+    share = min(expit(TRUST_IN_VALIDATION * (frozen_loss - tuned_loss)), MOST_TUNED_SHARE)
+    if not share >= LEAST_TUNED_SHARE:  # also if training diverged, and the loss is NaN
+        return frozen
+    priors = [GaussianPrior(WEIGHT_OF_BOTH * own, WEIGHT_DEVIATION) for own in (share, 1 - share)]
+    mix = add_network(stacking, frozen, val, priors)
+    return replace(frozen, matrix=mix.matrix, bias=mix.bias)
 
 
 def calibrate(
