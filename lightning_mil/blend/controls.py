@@ -13,6 +13,7 @@ from lightning_mil.storable import as_bytes, from_bytes
 from lightning_mil.targets import Target
 
 FOLDS = 5
+MOST_EVALUATIONS = 5000
 # Of the prior on a column's weight, in typical outputs.
 DEVIATIONS = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 
@@ -122,7 +123,10 @@ class _Problem:
 
         start = np.zeros(1 + n * (1 + columns.shape[1]))
         bounds = [(-0.999, None), *[(None, None)] * (len(start) - 1)]  # language's is above zero
-        best = regression(minimize(cost, start, jac=True, bounds=bounds).x)
+        # L-BFGS-B often stops short where the language nearly repeats a covariate.
+        limits = {"maxfun": MOST_EVALUATIONS}
+        found = minimize(cost, start, method="TNC", jac=True, bounds=bounds, options=limits)
+        best = regression(found.x)
         return best._replace(bias=best.bias - means @ best.weights - best.language_weight * usual)
 
     def held_out(self) -> np.ndarray:

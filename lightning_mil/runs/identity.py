@@ -70,7 +70,8 @@ def require_same(
     if migrations.is_of_earlier_release(kind, record, where):
         stored = migrations.upgrade_identity(record, identity, config)
         remark = ", as far as the earlier release that wrote it has recorded"
-    for key in identity | stored:
+    # The encoder's hash comes last, since it also changes with a model's choice of features.
+    for key in sorted(identity | stored, key=lambda key: key == "data.encoder weights"):
         if stored.get(key) != identity.get(key):
             raise InputError(
                 f"{where} holds work with another {key}{remark}. "
