@@ -32,6 +32,7 @@ CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
 MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
 VALIDATION_FOLDS = 5
+GAIN_BY_CHANCE = 10.0  # in log-likelihood. It keeps the ratio of two tiny gains near 1
 
 
 class Networks(NamedTuple):
@@ -77,7 +78,8 @@ def fit_blend(
         if alert:
             alarm = Alarm.fit(alert, target, mixing.of_single_texts(out_of_fold), train.bags)
         if networks.frozen:
-            mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws)
+            carried = mixing.carried_by(out_of_fold.outputs, mixed)
+            mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws, carried)
     controls, controlled = fit_controls(target, train.bags, mixed.bags, mixed.outputs)
     conformal = None
     if not target.labels:
@@ -122,8 +124,21 @@ class _Mixing:
 
         return self._cross_validated(parts, draws, fit_on, of_ridges)
 
+    def carried_by(self, network: OfTrainingBags, whole: Mixed) -> float:
+        """The share of the whole blend's gain over guessing that the network has alone."""
+        train, stacking = self.train, self._stacking
+        own = self._held_out(train, network(train, np.arange(len(train))))
+        alone = fit_mix(stacking, own, [PRIOR_COUNT])(own.outputs, own.lengths)
+        guesses = np.tile(stacking.prior_output, (len(train), 1))
+        of_guesses, *losses = (
+            self.target.negative_log_likelihood(outputs, train.targets)
+            for outputs in (guesses, alone, whole.outputs)
+        )
+        gain, whole_gain = (max(of_guesses - loss, 0) + GAIN_BY_CHANCE for loss in losses)
+        return min(gain / whole_gain, 1.0)
+
     def with_tuned(
-        self, before: Blend, frozen: Part, tuned: Callable[[BagSet], np.ndarray]
+        self, before: Blend, frozen: Part, tuned: Callable[[BagSet], np.ndarray], carried: float
     ) -> Mixed:
         """Weigh a fine-tuned network against the whole model from before fine-tuning."""
         assert before.mix is not None
@@ -133,7 +148,7 @@ class _Mixing:
         whole = self._held_out(self.val, draws[0])
 
         def fit_on(bags: np.ndarray) -> Mix:
-            return add_tuned_network(self._stacking, without, whole.of(bags))
+            return add_tuned_network(self._stacking, without, whole.of(bags), carried)
 
         return self._cross_validated(parts, draws, fit_on, without)
 

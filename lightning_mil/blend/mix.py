@@ -13,9 +13,9 @@ from lightning_mil.errors import InputError
 
 # A hundred validation bags are a weak judge, so a lead in their log-likelihood counts a third.
 TRUST_IN_VALIDATION = 1 / 3
+POWER_OF_CARRIED = 3  # a selection that carries half of the signal starts at odds of 1 to 8
 LEAST_TUNED_SHARE, MOST_TUNED_SHARE = 0.1, 0.75
 WEIGHT_OF_BOTH = 1.1  # two models that agree are surer than either
-WEIGHT_DEVIATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -111,17 +111,22 @@ def add_network(
     return Mix(matrix, bias, stacking.prior_output)
 
 
-def add_tuned_network(stacking: Stacking, frozen: Mix, val: HeldOut) -> Mix:
-    """The better the first part, a fine-tuned network, validates alone, the larger its share."""
+def add_tuned_network(stacking: Stacking, frozen: Mix, val: HeldOut, carried: float) -> Mix:
+    """The better the first part, a fine-tuned network, validates alone, the larger its share.
+
+    It reads only the selection. ``carried`` is the share of the signal that lay there before
+    fine-tuning, which all training bags have measured.
+    """
     alone = add_network(stacking, replace(frozen, matrix=0 * frozen.matrix), val)
     tuned_loss, frozen_loss = (
         stacking.target.negative_log_likelihood(own(val.outputs, val.lengths), val.truth)
         for own in (alone, frozen)
     )
-    share = min(expit(TRUST_IN_VALIDATION * (frozen_loss - tuned_loss)), MOST_TUNED_SHARE)
+    log_odds = TRUST_IN_VALIDATION * (frozen_loss - tuned_loss) + POWER_OF_CARRIED * np.log(carried)
+    share = min(expit(log_odds), MOST_TUNED_SHARE)
     if not share >= LEAST_TUNED_SHARE:  # also if training diverged, and the loss is NaN
         return frozen
-    priors = [GaussianPrior(WEIGHT_OF_BOTH * own, WEIGHT_DEVIATION) for own in (share, 1 - share)]
+    priors = [GaussianPrior(WEIGHT_OF_BOTH * own, own * (1 - own)) for own in (share, 1 - share)]
     mix = add_network(stacking, frozen, val, priors)
     return replace(frozen, matrix=mix.matrix, bias=mix.bias)
 
