@@ -93,7 +93,7 @@ def draws(people, products, default):
 
 if __name__ == "__main__":
     given = options(__doc__)
-    source = {"path": str(given.data / "congress/hein-layout"), "max_length": 64}
+    source = {"path": str(given.data / "congress/hein-layout")}
     corpus = CongressDataModule(**source, covariates=["gender"]).labelled
     bags = corpus.bags.assign(
         republican=corpus.bags["label"] == "R", man=corpus.bags["covariate:gender"] == "M"
