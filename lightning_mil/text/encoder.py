@@ -101,11 +101,12 @@ class Encoder(nn.Module, ABC):
     def identity(self) -> str:
         """A hash that is the same in fp32 and in bf16."""
         settings = self.settings()
-        if rule := self.passage_rule:
-            settings |= {"longest_passage": rule.longest, "by_sentence": rule.by_sentence}
         reading = {name: settings.get(name) for name in ("token_pooling", "max_length")}
-        optional = ("layers_read", "longest_passage", "by_sentence")
-        reading |= {name: settings[name] for name in optional if settings.get(name)}
+        optional = {"layers_read": settings.get("layers_read")}
+        if rule := self.passage_rule:
+            optional |= {"longest_passage": rule.longest, "by_sentence": rule.by_sentence}
+        # Those that are off stay out, so that a stored model's hash still matches.
+        reading |= {name: value for name, value in optional.items() if value}
         return _digest(reading, {k: v.bfloat16() for k, v in self.state_dict().items()})
 
     def encode_tokens(self, tokens: Sequence[list[int]], pad_to: int = PAD_TO_MULTIPLE) -> Tensor:
