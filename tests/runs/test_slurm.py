@@ -103,14 +103,9 @@ def submit(slurm, folder, script, options, arguments):
 
 
 def wait_until_done(slurm, job, folder):
-    def ended():
-        time.sleep(0.5)
-        state = slurm("squeue", "--noheader", "--format=%T")
-        if state == "PENDING" and "BeginTime" in slurm("scontrol", "show", "job", job):
-            slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-        return not state
-
-    wait_for(ended, seconds=3000 if STRESS else 400)
+    # Do not hurry a requeued job: if it starts in the second that it was stopped, it fails with
+    # "Job credential revoked". SLURM itself waits for cred_expire seconds.
+    wait_for(lambda: not slurm("squeue", "--noheader"), seconds=3000 if STRESS else 400, pause=0.5)
     states = set(
         slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}").split()
     )
