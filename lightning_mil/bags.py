@@ -13,6 +13,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from lightning_mil.memory import empty_on_cpu
+
 INSTANCES_PER_BATCH = 16384
 ROWS_BEFORE_RELEASE = 2048
 TEXTS_TO_SAMPLE = 4096
@@ -236,13 +238,16 @@ class BagSet:
             features = self.in_passages.gather(members).float()
             lengths = torch.from_numpy(np.diff(starts)).to(features.device)
             return torch.segment_reduce(features, "mean", lengths=lengths, unsafe=True)
-        wanted, parts = torch.from_numpy(self.feature_rows[rows]).to(self.features.device), []
-        if self.release is None:
-            return self.features.index_select(0, wanted)
-        for some in wanted.split(ROWS_BEFORE_RELEASE):
-            parts.append(self.features.index_select(0, some))
-            self.release()
-        return torch.cat(parts)
+        wanted = torch.from_numpy(self.feature_rows[rows])
+        if not self.features.is_cpu:
+            return self.features.index_select(0, wanted.to(self.features.device))
+        gathered = empty_on_cpu((len(wanted), self.features.shape[1]), self.features.dtype)
+        for start in range(0, len(wanted), ROWS_BEFORE_RELEASE):
+            some = slice(start, start + ROWS_BEFORE_RELEASE)
+            torch.index_select(self.features, 0, wanted[some], out=gathered[some])
+            if self.release:
+                self.release()
+        return gathered
 
     def sample_features(self, most: int) -> Tensor:
         """The features of at most ``most`` evenly spaced passages."""

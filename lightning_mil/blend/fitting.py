@@ -74,11 +74,12 @@ def fit_blend(
     elif out_of_fold is None:
         mixed = mixing.on_validation_bags(networks.draws)
     else:
-        mixed = mixing.on_training_bags(out_of_fold.outputs)
+        of_network = out_of_fold.outputs(train.bags, np.arange(len(train.bags)))
+        mixed = mixing.on_training_bags(of_network, out_of_fold.outputs)
         if alert:
             alarm = Alarm.fit(alert, target, mixing.of_single_texts(out_of_fold), train.bags)
         if networks.frozen:
-            carried = mixing.carried_by(out_of_fold.outputs, mixed)
+            carried = mixing.carried_by(of_network, mixed)
             mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws, carried)
     controls, controlled = fit_controls(target, train.bags, mixed.bags, mixed.outputs)
     conformal = None
@@ -98,9 +99,10 @@ class _Mixing:
     reads_texts: bool
     calibrates: bool
 
-    def on_training_bags(self, network: OfTrainingBags) -> Mixed:
+    def on_training_bags(self, of_network: np.ndarray, network: OfTrainingBags) -> Mixed:
+        """``of_network`` are the outputs on the whole bags. ``network`` reads those cut short."""
         train, each = self.train, [network, *(r.out_of_fold for r in self.ridges.values())]
-        whole = self._of_training_bags(network(train, np.arange(len(train))))
+        whole = self._of_training_bags(of_network)
         short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in each]))
         mix = fit_mix(self._stacking, whole, [PRIOR_COUNT, *self._prior_counts])
         mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
@@ -124,10 +126,10 @@ class _Mixing:
 
         return self._cross_validated(parts, draws, fit_on, of_ridges)
 
-    def carried_by(self, network: OfTrainingBags, whole: Mixed) -> float:
+    def carried_by(self, of_network: np.ndarray, whole: Mixed) -> float:
         """The share of the whole blend's gain over guessing that the network has alone."""
         train, stacking = self.train, self._stacking
-        own = self._held_out(train, network(train, np.arange(len(train))))
+        own = self._held_out(train, of_network)
         alone = fit_mix(stacking, own, [PRIOR_COUNT])(own.outputs, own.lengths)
         guesses = np.tile(stacking.prior_output, (len(train), 1))
         of_guesses, *losses = (

@@ -23,7 +23,7 @@ from lightning_mil.verdicts.part import VerdictPart
 FOLDS = 5
 FEW_GROUPS, FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a fifth
 PAIR_WEIGHT = 0.4  # word pairs are many and rare, and at full weight their noise drowns the words
-INSTANCES_AT_ONCE = 4096
+INSTANCES_AT_ONCE = 1024
 INSTANCES_TO_WHITEN = 12_000
 WHITENING_SHRINKAGE = 0.3  # of the mean variance, added in each direction
 MOST_LANDMARKS = 1024

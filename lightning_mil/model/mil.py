@@ -66,7 +66,7 @@ class MILNetwork(Network):
         return None if self.rule == "all" else self.bag_size
 
     def standardise(self, batch: Batch) -> Tensor:
-        return self.in_own_dtype(self.input_scaler(batch.features))
+        return self.in_own_dtype(self.input_scaler.in_blocks(batch.features))
 
     def select(self, batch: Batch, features: Tensor) -> Selection:
         if self.rule in ("first", "all"):

@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_mil.memory import empty_on_cpu
+
 LARGEST_DEVIATION = 20.0
+VALUES_IN_A_BLOCK = 2**18  # they stay in the processor's cache
 
 
 class KeepsStatistics(nn.Module):
@@ -50,3 +53,16 @@ class Scaler(KeepsStatistics):
             values = F.normalize(values, dim=-1, out=buffer)
         values = torch.addcmul(-self.mean / self.scale, values, 1 / self.scale, out=buffer)
         return values.clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION)
+
+    def in_blocks(self, features: Tensor) -> Tensor:
+        """The same values. On a CPU, a large batch is then read from memory only once."""
+        if not features.is_cpu or features.requires_grad or features.numel() <= VALUES_IN_A_BLOCK:
+            return self.forward(features)
+        rows = features.flatten(0, -2)
+        values, size = (
+            empty_on_cpu(rows.shape, torch.float32),
+            VALUES_IN_A_BLOCK // rows.shape[1] + 1,
+        )
+        for block, standardised in zip(rows.split(size), values.split(size), strict=True):
+            standardised.copy_(self.forward(block))
+        return values.view(features.shape)
