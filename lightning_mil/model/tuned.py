@@ -18,6 +18,8 @@ from lightning_mil.text.transformer import TransformerEncoder
 TunedSelection = Literal["top", "sampled", "random"]
 TEXTS_TO_MEASURE = 256
 TEXTS_TO_CACHE = 100_000
+# The frozen classifier is so sure of the training bags that they would give next to no gradient.
+SHRINKAGE_OF_HEAD = 0.3
 
 
 class TunedNetwork(MILNetwork):
@@ -63,6 +65,8 @@ class TunedNetwork(MILNetwork):
         if self.starts_from_cached:
             self.scaler.load_state_dict(self.frozen.scaler.state_dict())
             self.classifier.load_state_dict(self.frozen.classifier.first.state_dict())
+            if self.target.labels:
+                self.classifier.last_layer.weight.data *= SHRINKAGE_OF_HEAD
 
     @torch.no_grad()
     def fit_scaler(self, train: BagSet) -> None:

@@ -98,6 +98,10 @@ class Classifier(nn.Module):
     def is_additive(self) -> bool:
         return isinstance(self.pooling, Additive)
 
+    @property
+    def last_layer(self) -> nn.Linear:
+        return [layer for layer in self.head if isinstance(layer, nn.Linear)][-1]
+
     def prior_output(self) -> Tensor | None:
         """The output of an instance that is far below the threshold, if there is one."""
         last = self.head[-1]

@@ -175,6 +175,20 @@ def test_pretraining_by_hand_gives_the_same_model(kind, encoder):
     assert (list(whole.history), list(by_hand.history)) == (["pretrain", "main"], ["main"])
 
 
+def test_fine_tuning_starts_less_sure_of_the_training_bags_than_the_frozen_model(encoder):
+    data = TableDataModule(posts(200), encoder=encoder, seed=0)
+    task = FineTunedMIL(bag_size=3, pretrain_epochs=4, members=1)
+    task.start_from(first := trained(task.first_stage(), data))
+    network, bags = task.network, data.view().bags("train")
+    tuned, frozen = (
+        network.objective(torch.tensor(each.outputs(bags)), torch.tensor(bags.targets))
+        for each in (network, network.frozen)
+    )
+    assert frozen < 0.001
+    assert tuned > 0.05
+    assert torch.equal(weights_of(network.frozen), weights_of(network_of(first)))
+
+
 def test_reward_and_entropy_are_logged_and_dropout_stays_on():
     task, trainer = ReinforcedMIL(bag_size=3, dropout=0.2), plain_trainer(max_epochs=2)
     trainer.fit(task, point_data(points(40)))
