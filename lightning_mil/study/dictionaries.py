@@ -6,20 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_mil.errors import InputError
-from lightning_mil.io.cells import Table, as_number, as_text, fold_name
-from lightning_mil.io.decoding import decode, format_of
-from lightning_mil.io.labels import label_key
-from lightning_mil.io.readers import existing, read_table
+import regex
 
-TERM = ("term", "word", "dicterm", "phrase", "token", "ngram", "feat", "entry")
-CATEGORY = ("category", "emotion", "sentiment", "class", "label", "topic")
-WEIGHT = ("weight", "score", "value", "association", "intensity")
-ROW_NAMES = ("id", "", "unnamed: 0")
-INTERCEPT = "_intercept"
+from lightning_mil.errors import InputError, first_line
+from lightning_mil.io.decoding import decode, format_of
+from lightning_mil.io.readers import DAMAGE, existing
+from lightning_mil.study.lexicons import read_lexicon
+
 # A category's number, perhaps with a condition: 12, <of>131/125 or (02 134)125/464.
 CODE = re.compile(r"(?:<([^<>]+)>|\(([^()]+)\))(\d+)(?:/(\d+))?|(\d+)")
-CODES_AT_THE_END = re.compile(rf"(?:\s+(?:{CODE.pattern}))+$")
+CODES_AT_THE_END = regex.compile(rf"(?:\s+(?:{CODE.pattern}))+", regex.REVERSE)
 CONTEXT = r"\((\w[\w'* ]*)\)"
 IN_CONTEXT = re.compile(rf"(?:{CONTEXT} +)?(.*?\w.*?)(?: +{CONTEXT})?")
 
@@ -55,23 +51,26 @@ class Entry:
 
 @dataclass(frozen=True)
 class Dictionary:
-    """LIWC's give percentages, and each word counts for one entry. A lexicon's entries add up."""
+    """LIWC's give percentages. Unless entries add up, a word counts only for its longest match."""
 
     name: str
     categories: Sequence[str]
     entries: Sequence[Entry]
     is_liwc: bool
+    adds_up: bool = False
     intercepts: Mapping[str, float] = field(default_factory=dict)
 
 
 def read_dictionary(path: Path) -> Dictionary:
     if not existing(path).is_file():
         raise InputError(f"{path} is a folder. Give the dictionary's own file.")
-    lines = decode(path, None).text.splitlines() if format_of(path) in (".dic", ".txt") else []
-    if format_of(path) == ".dic" or any(_is_divider(line) for line in lines):
-        dictionary = _from_dic(path, lines)
-    else:
-        dictionary = _from_table(path, read_table(path, [*TERM, *CATEGORY, *WEIGHT]))
+    try:
+        suffix = format_of(path)
+        lines = decode(path, None).text.splitlines() if suffix in (".dic", ".txt") else []
+        is_dic = suffix == ".dic" or sum(map(_is_divider, lines)) > 1
+        dictionary = _from_dic(path, lines) if is_dic else _from_table(path)
+    except DAMAGE as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
     if not dictionary.entries:
         raise InputError(f"{path} lists no words.")
     return dictionary
@@ -117,10 +116,10 @@ def _entry(line: str, names: Mapping[int, str], has_only_tabs: bool) -> Entry:
             raise ValueError(f"names the category {number}, which the header lacks.")
         return names[int(number)]
 
-    def patterns(words: str | None) -> tuple[Pattern, ...]:
-        return tuple(Category(category(w)) if w.isdecimal() else w for w in (words or "").split())
+    def patterns(words: str) -> tuple[Pattern, ...]:
+        return tuple(Category(category(w)) if w.isdecimal() else w for w in words.split())
 
-    if not (codes := CODES_AT_THE_END.search(line)):
+    if not (codes := CODES_AT_THE_END.match(line)):
         raise ValueError("does not end in the numbers of its categories.")
     term, first_cell = line[: codes.start()], line.partition("\t")[0].strip()
     if "\t" in term:
@@ -141,71 +140,21 @@ def _entry(line: str, names: Mapping[int, str], has_only_tabs: bool) -> Entry:
         else:
             choices = (category(then), category(otherwise) if otherwise else None)
             conditions.append(Condition(bool(after), patterns(after or before), *choices))
-    before, term, after = (
-        own.groups() if (own := IN_CONTEXT.fullmatch(term)) else (None, term, None)
-    )
+    before, term, after = _in_context(term)
     return Entry(term, weights, conditions, patterns(before), patterns(after))
 
 
-def _from_table(path: Path, table: Table) -> Dictionary:
-    """A row for each term and category or, without a column of categories, a column for each."""
-
-    def first_of(names: Sequence[str]) -> str | None:
-        return next(filter(None, map(table.find, names)), None)
-
-    if not (of_terms := first_of(TERM)):
-        raise InputError(
-            f"{path} has no column 'term'. A lexicon has the header term,category,weight."
-        )
-    others = [name for name in table.columns if fold_name(name) not in (*ROW_NAMES, *TERM)]
-    of_categories, terms = first_of(CATEGORY), table.names(of_terms)
-    if of_categories and _holds_weights(table, of_categories) and not first_of(WEIGHT):
-        of_categories = None  # a column such as "sentiment", which holds that category's weights
-    if of_categories:
-        rest = [name for name in others if name != of_categories]
-        of_weights = first_of(WEIGHT)
-        if not of_weights and (numeric := [name for name in rest if _holds_weights(table, name)]):
-            raise InputError(f"{path}: if {numeric[0]!r} holds the weights, name it 'weight'.")
-        columns = [(_as_first_spelt(table.names(of_categories)), of_weights)]
-    elif not others or others == [first_of(WEIGHT)]:
-        columns = [([path.name.partition(".")[0]] * len(terms), first_of(WEIGHT))]
-    else:
-        columns = [([name] * len(terms), name) for name in others]
-    weights: dict[str, dict[str, float]] = {}
-    for categories, name in columns:
-        cells = table.names(name) if name else ["1"] * len(terms)
-        for row, (term, category, cell) in enumerate(zip(terms, categories, cells, strict=True)):
-            if not cell and len(columns) > 1:
-                continue
-            if (weight := _weight(cell)) is None:
-                raise table.error(row, f"{cell[:40]!r} in {name!r} is no weight.")
-            if not (term and category):
-                raise table.error(row, "the term or its category is empty.")
-            if weights.setdefault(term, {}).setdefault(category, weight) != weight:
-                raise table.error(
-                    row, f"{term[:40]!r} already has another weight for {category!r}."
-                )
-    found = [*dict.fromkeys(name for categories, _ in columns for name in categories)]
-    intercepts, is_liwc = weights.pop(INTERCEPT, {}), fold_name(of_terms) == "dicterm"
-    entries = [Entry(term, {k: w for k, w in own.items() if w}) for term, own in weights.items()]
-    return Dictionary(path.name, found, entries, is_liwc, intercepts)
+def _in_context(term: str) -> tuple[str, str, str]:
+    """The three parts of "(to) like (this)"."""
+    parts = IN_CONTEXT.fullmatch(term := " ".join(term.split()))
+    return (parts[1] or "", parts[2], parts[3] or "") if parts else ("", term, "")
 
 
-def _as_first_spelt(names: Sequence[str]) -> list[str]:
-    keys = {name: label_key(name).rstrip(".") for name in set(names)}
-    first = {keys[name]: name for name in reversed(names)}
-    return [first[keys[name]] for name in names]
-
-
-def _weight(cell: str) -> float | None:
-    return (
-        1.0
-        if cell.lower() in ("x", "true")
-        else 0.0
-        if cell.lower() == "false"
-        else as_number(cell)
+def _from_table(path: Path) -> Dictionary:
+    lexicon, entries = read_lexicon(path), []
+    for typed, weights in lexicon.weights.items():
+        before, term, after = _in_context(typed) if lexicon.is_liwc else ("", typed, "")
+        entries.append(Entry(term, weights, (), (*before.split(),), (*after.split(),)))
+    return Dictionary(
+        path.name, lexicon.categories, entries, lexicon.is_liwc, lexicon.adds_up, lexicon.intercepts
     )
-
-
-def _holds_weights(table: Table, name: str) -> bool:
-    return all(_weight(as_text(cell)) is not None for cell in set(table.names(name)) - {""})

@@ -1,26 +1,26 @@
 """Counting a dictionary's entries in texts."""
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import regex
 from scipy import sparse
 
+from lightning_mil.study import splitting
 from lightning_mil.study.dictionaries import Category, Condition, Dictionary, Pattern
 from lightning_mil.study.tokens import WILDCARD, Tokens, words_of
 
-STAND_IN = "zqwildcardzq"  # takes a wildcard through the tokenizer
+STAND_IN = "\N{COMBINING GRAPHEME JOINER}"  # for a wildcard: it joins a word of any script
 # LIWC takes a star anywhere in a word. In a lexicon, f*ck is a spelling.
 LIWC_STAR, LEXICON_STAR = (
-    re.compile(r"(?<=[\w'-])\*(?!\*)|(?<!\S)\*(?=\w)"),
-    re.compile(r"(?<=\w)\*(?!\S)"),
+    regex.compile(r"(?<=[\w'\u2019-])\*(?!\*)|(?<!\S)\*(?=\w)"),
+    regex.compile(r"(?<=\w)\*(?!\S)"),
 )
-PUNCTUATION = ".,'\u2019-"  # may end a word of a dictionary, as in "etc."
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Hits(NamedTuple):
 
 
 class Matches:
-    """Where a dictionary's entries occur. One that is no word, such as :-/, must stand alone."""
+    """Where a dictionary's entries occur. Signs, such as :-/, are sought apart from words."""
 
     def __init__(self, dictionary: Dictionary, texts: pa.Array, words: Tokens) -> None:
         self.categories, self._hits = dictionary.categories, list[_Hits]()
@@ -60,13 +60,14 @@ class Matches:
             words = Tokens(
                 [word.removeprefix("#") for word in words.words], words.ids, words.owners
             )
+        signs = {part for phrase in of_signs for part in phrase.words if not part.isalnum()}
         for phrases, tokens in (
             (of_words, words),
-            (of_signs, of_signs and Tokens.of_chunks(texts)),
+            (of_signs, of_signs and Tokens.of_signs(texts, signs)),
         ):
             if tokens:
                 matcher = _Matcher(tokens, phrases)
-                for rivals in [phrases] if dictionary.is_liwc else _rivals_in_a_lexicon(phrases):
+                for rivals in _rivals_in_a_lexicon(phrases) if dictionary.adds_up else [phrases]:
                     self._hits += matcher.hits(rivals)
         owners = [hits.tokens.owners[hits.starts] for hits in self._hits]
         layout = (np.concatenate([np.zeros(0, int), *owners]), np.cumsum([0, *map(len, owners)]))
@@ -79,44 +80,73 @@ class Matches:
                 self.weights[row, columns[name]] = weight
 
     def in_text(self, text: int, category: str) -> list[list[str]]:
-        """The words and phrases that raise one text's score."""
-        return [
-            [hits.tokens.words[n] for n in hits.tokens.ids[start : start + hits.length]]
+        """The words and phrases that raise one text's score, as the model splits them."""
+        found = [
+            " ".join(hits.tokens.words[n] for n in hits.tokens.ids[start : start + hits.length])
             for hits in map(self._hits.__getitem__, self.counts[[text]].indices)
             if hits.weights.get(category, 0) > 0
             for start in hits.starts[hits.tokens.owners[hits.starts] == text]
+        ]
+        return [
+            words if _is_spelt_by(phrase, words) or splitting.LINK.match(phrase) else [phrase]
+            for phrase, words in zip(found, words_of(found), strict=True)
         ]
 
 
 def _phrases(dictionary: Dictionary) -> tuple[list[_Phrase], list[_Phrase]]:
     """Those of words and those of signs. Spellings of one phrase get the mean of their weights."""
     star = LIWC_STAR if dictionary.is_liwc else LEXICON_STAR
-    typed = [unicodedata.normalize("NFC", entry.term).lower() for entry in dictionary.entries]
-    marked = [star.sub(STAND_IN, term) for term in typed]
     phrases: dict[tuple[bool, tuple[object, ...]], _Phrase] = {}
     weights = defaultdict[tuple[int, str], list[float]](list)
-    for entry, term, words in zip(dictionary.entries, marked, words_of(marked), strict=True):
-        if is_sign := not _is_spelt_by(term, words):
-            words = term.split()
-        elif words[-1] == STAND_IN:  # after a hyphen, or a script without spaces
-            words = words[:-1] or words
-        patterns = tuple(word.replace(STAND_IN, WILDCARD) for word in words)
-        form = (patterns, entry.before, entry.after)
-        phrase = phrases.setdefault((is_sign, form), _Phrase(*form))
-        phrase.conditions += entry.conditions
-        for name, weight in entry.weights.items():
-            (own := weights[id(phrase), name]).append(weight)
-            phrase.weights[name] = sum(own) / len(own)
+    for entry in dictionary.entries:
+        is_sign, spellings = _spellings(unicodedata.normalize("NFC", entry.term).lower(), star)
+        for form in ((words, entry.before, entry.after) for words in spellings):
+            phrase = phrases.setdefault((is_sign, form), _Phrase(*form))
+            phrase.conditions += entry.conditions
+            for name, weight in entry.weights.items():
+                (listed := weights[id(phrase), name]).append(weight)
+                phrase.weights[name] = sum(listed) / len(listed)
     ranked = sorted(phrases.items(), key=lambda item: item[1].rank)
     of_words, of_signs = ([own for key, own in ranked if key[0] == side] for side in (False, True))
     return of_words, of_signs
 
 
-def _is_spelt_by(term: str, words: Sequence[str]) -> bool:
+def _spellings(term: str, star: Any) -> tuple[bool, list[tuple[str, ...]]]:
+    """Whether a term is a sign, and each sequence of tokens that it may be in a text."""
+    if splitting.LINK.match(term) and " " not in term:
+        return False, [(regex.sub(r"\*$", WILDCARD, splitting.as_address(term)),)]
+    term = star.sub(STAND_IN, term)
+    chunks = regex.sub(r"(?<=\w)[.,]+$", "", term).split()  # "etc." is the word etc
+    words = [token for chunk in chunks for token in splitting.tokens_in(chunk)]
+    if is_sign := not _is_spelt_by(term, words):
+        words = term.split()
+    elif words[-1] == STAND_IN:  # after a hyphen or an elision
+        words = words[:-1] or words
+    forms = [words]
+    if not is_sign and splitting.RUN.search(term):
+        forms += [
+            [part for word in words for part in _divided(word, han_is_japanese)]
+            for han_is_japanese in (False, True)
+        ]
+    patterns = (tuple(word.replace(STAND_IN, WILDCARD) for word in form) for form in forms)
+    return is_sign, [*dict.fromkeys(patterns)]
+
+
+def _divided(word: str, han_is_japanese: bool) -> list[str]:
+    """A wildcard at either end stays on the part at that end."""
+    stem = word.strip(STAND_IN)
+    if not stem or STAND_IN in stem:
+        return [word]
+    return word.replace(stem, " ".join(splitting.divided(stem, han_is_japanese))).split()
+
+
+def _is_spelt_by(term: str, tokens: Sequence[str]) -> bool:
     """Whether its words are all of it. Otherwise c++ would count every c."""
-    rest = re.sub(rf"[\w\s/&\ufe0e\ufe0f{PUNCTUATION}]", "", term)
+    not_words = (splitting.BREAK, splitting.EMOTICON)
+    words = "".join(token for token in tokens if not any(p.fullmatch(token) for p in not_words))
+    rest = regex.sub(r"[\w\s/&\ufe0e\ufe0f.,'\u2019-]", "", term)
     has_ends = not (term.startswith(("/", ".", ",", "-")) or term.endswith("/"))
-    return bool(words) and has_ends and all(sign in "".join(words) for sign in rest)
+    return bool(words) and has_ends and all(sign in words for sign in rest)
 
 
 def _rivals_in_a_lexicon(phrases: list[_Phrase]) -> Iterator[list[_Phrase]]:
@@ -124,7 +154,7 @@ def _rivals_in_a_lexicon(phrases: list[_Phrase]) -> Iterator[list[_Phrase]]:
     wild = {name for own in phrases if WILDCARD in "".join(own.words) for name in own.weights}
     contested = defaultdict[tuple[str, int], list[_Phrase]](list)
     for own in phrases:
-        if plain := {name: w for name, w in own.weights.items() if name not in wild}:
+        if plain := {name: w for name, w in own.weights.items() if w and name not in wild}:
             yield [_Phrase(own.words, (), (), plain)]
         for name in sorted(wild & own.weights.keys()):
             contested[name, len(own.words)].append(

@@ -54,7 +54,7 @@ def as_table(measures: Sequence[Measure], n_bags: int) -> pd.DataFrame:
 
 def _categories(dictionary: Dictionary, words: Tokens, bags: BagSet) -> list[Measure]:
     matches = Matches(dictionary, bags.texts, words)
-    lengths, weights = np.bincount(words.owners, minlength=len(bags.keys)), matches.weights.tocsc()
+    lengths, weights = words.lengths(len(bags.keys)), matches.weights.tocsc()
     totals = (by_bag(bags, matches.counts) @ weights).toarray()
     scores = totals / bags.sums(lengths).clip(1)[:, None] * (100 if dictionary.is_liwc else 1)
 

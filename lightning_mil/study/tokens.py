@@ -2,13 +2,15 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_mil.bags import offsets_of, take_ranges
+from lightning_mil.study import splitting
 from lightning_mil.text.tfidf import Chunks, counted
 from lightning_mil.text.words import tokenize
 
@@ -16,22 +18,52 @@ WILDCARD = "\0"  # in a pattern. A star may be part of a word
 
 
 class Tokens:
-    """All words of all texts, in order. A place is a position among them."""
+    """All words and breaks of all texts, in order. A place is a position among them."""
 
     def __init__(self, words: list[str], ids: np.ndarray, owners: np.ndarray) -> None:
         self.words, self.ids, self.owners = words, ids, owners
 
     @classmethod
     def of_words(cls, texts: pa.Array) -> "Tokens":
-        words, ids, owners = tokenize(texts, as_written=True)
-        return cls(words.to_pylist(), ids, owners)
+        """A text in a script without spaces is divided, unless it already is."""
+        paragraph = f" {splitting.PARAGRAPH} "
+        chunks = Chunks(pc.replace_substring_regex(texts, r"\n\s*\n|(?i)<br\b[ /]*>?", paragraph))
+        distinct = chunks.distinct.to_pylist()
+        whole = [*map(splitting.tokens_in, distinct)]
+        if not any(map(splitting.RUN.search, distinct)):
+            return cls._of_pieces(whole, chunks.ids, chunks.offsets)
+        n_kana, n_han = (
+            sum(bool(script.search(chunk)) for chunk in distinct)
+            for script in (splitting.KANA, splitting.HAN)
+        )
+        cut = [
+            [word for token in tokens for word in splitting.divided(token, 2 * n_kana > n_han)]
+            for tokens in whole
+        ]
+        is_cut = np.repeat(~_are_divided(chunks, whole, cut), np.diff(chunks.offsets))
+        return cls._of_pieces(whole + cut, chunks.ids + is_cut * len(whole), chunks.offsets)
 
     @classmethod
-    def of_chunks(cls, texts: pa.Array) -> "Tokens":
-        """Whatever stands between spaces, in lower case."""
+    def of_signs(cls, texts: pa.Array, signs: Collection[str]) -> "Tokens":
+        """Whatever stands between spaces, with these signs set apart."""
         chunks = counted(Chunks, texts)
-        owners = np.repeat(np.arange(len(texts)), np.diff(chunks.offsets))
-        return cls(chunks.distinct.to_pylist(), chunks.ids, owners)
+        pieces = [*map(splitting.sign_splitter(signs), chunks.distinct.to_pylist())]
+        return cls._of_pieces(pieces, chunks.ids, chunks.offsets)
+
+    @classmethod
+    def _of_pieces(cls, pieces: list[list[str]], ids: np.ndarray, offsets: np.ndarray) -> "Tokens":
+        """From the pieces of each distinct chunk, and the ids of each text's chunks."""
+        lists = pa.array(pieces, pa.large_list(pa.large_string()))
+        words = pc.dictionary_encode(lists.flatten())
+        tokens = pa.LargeListArray.from_arrays(lists.offsets, words.indices).take(ids)
+        lengths = np.diff(tokens.offsets.to_numpy()[offsets])
+        owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        return cls(words.dictionary.to_pylist(), tokens.flatten().to_numpy(), owners)
+
+    def lengths(self, n_texts: int) -> np.ndarray:
+        """Each text's number of words. A break is none."""
+        is_word = np.array([not splitting.BREAK.fullmatch(word) for word in self.words], bool)
+        return np.bincount(self.owners[is_word[self.ids]], minlength=n_texts)
 
     def matching(self, pattern: str) -> np.ndarray:
         """The ids of the words that fit."""
@@ -69,9 +101,30 @@ class Tokens:
         return np.argsort(self.ids), offsets_of(np.bincount(self.ids, minlength=len(self.words)))
 
 
+def _are_divided(chunks: Chunks, whole: list[list[str]], cut: list[list[str]]) -> np.ndarray:
+    """Whether more of a text's words are parted by spaces than a splitter would have to part.
+
+    Where that holds for the corpus, a text is divided if it has such a space or may be one word.
+    """
+    starts_unspaced, ends_unspaced = (
+        np.array([bool(tokens and splitting.RUN.match(tokens[end])) for tokens in whole])[
+            chunks.ids
+        ]
+        for end in (0, -1)
+    )
+    n_texts = len(chunks.offsets) - 1
+    owners = np.repeat(np.arange(n_texts), np.diff(chunks.offsets))
+    is_space = ends_unspaced[:-1] & starts_unspaced[1:] & (owners[:-1] == owners[1:])
+    spaces = np.bincount(owners[1:], is_space, n_texts)
+    cuts_in_chunks = np.subtract([*map(len, cut)], [*map(len, whole)])
+    cuts = np.bincount(owners, cuts_in_chunks[chunks.ids], n_texts)
+    return (spaces > 0) | (cuts < 2) if spaces.sum() > cuts.sum() else spaces > cuts
+
+
 def words_of(texts: Sequence[str]) -> list[list[str]]:
-    tokens = Tokens.of_words(pa.array(texts, pa.large_string()))
-    each: list[list[str]] = [[] for _ in texts]
-    for number, owner in zip(tokens.ids.tolist(), tokens.owners.tolist(), strict=True):
-        each[owner].append(tokens.words[number])
+    """As the model splits them."""
+    distinct, ids, owners = tokenize(pa.array(texts, pa.large_string()), as_written=True)
+    words, each = distinct.to_pylist(), [list[str]() for _ in texts]
+    for number, owner in zip(ids.tolist(), owners.tolist(), strict=True):
+        each[owner].append(words[number])
     return each
