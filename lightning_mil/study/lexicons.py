@@ -96,9 +96,12 @@ def _with_stated_separator(path: Path) -> str:
     marks = [mark for mark in "\t;|" if 2 * sum(mark in line for line in lines) > len(lines)]
     if not marks or "sep=" in lines[0].lower():
         return text
-    # NRC's files may begin with pages of prose, and an empty line.
-    start = text.rfind("\n\n", 0, text.index(marks[0])) + 1
-    return f"sep={marks[0]}\n" + "\n" * text.count("\n", 0, start) + text[start:]
+    # A title, or the pages of prose in NRC's files, ends at the last empty row before two cells.
+    mark = marks[0]
+    first_cells = re.search(rf"[{mark}][^\s{mark}]", text)
+    gaps = re.finditer(rf"(?m)^[ {mark}]*\n", text[: first_cells.start() if first_cells else 0])
+    start = max((gap.end() for gap in gaps), default=0)
+    return f"sep={mark}\n" + "\n" * text.count("\n", 0, start) + text[start:]
 
 
 def _has_header(table: Table) -> bool:
@@ -118,7 +121,9 @@ def _with_implied_header(path: Path, table: Table) -> Table:
         names = ("term", "valence", "arousal", "dominance")
     if len(columns) == 4 and not are_numbers[-1] and not columns[-1][0].startswith("["):
         names = None
-    if not names or all(_weight(cells[0]) is None for cells in columns[1:]):
+    if names and all(_weight(cells[0]) is None for cells in columns[1:]):
+        raise table.error(0, "this row has no weight and, if it is the header, no column 'term'.")
+    if not names:
         raise InputError(
             f"{path} has no column 'term', and is not laid out as AFINN, VADER or an NRC lexicon. "
             "Give it a header: term,category,weight, or term and the name of each category."

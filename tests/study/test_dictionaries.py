@@ -185,6 +185,7 @@ PROSE = "A lexicon, version 1\n\nEach line has a word, a category, and a flag.\n
         ("a.txt", f"calm\t1.3{RATINGS}:,(\t-2.0{RATINGS}calm\t1.7{RATINGS}", {"a": -0.005}),
         ("a.tsv", "term\tweight\nfun\t1.6\ncalm\t1.3\nfun\t1.2\n", {"a": 0.041}),
         ("a.tsv", "term\tweight\nfun\t0\nFUN\t3\n", {"a": 0.03}),
+        ("a.txt", "My words\t\n\t\ncalm\t2\n\nfun\t4\n", {"a": 0.1}),
         ("a.txt", EMOTIONS, {"joy": 0.02, "fear": 0.01}),
         ("a.txt", PROSE + EMOTIONS * 2, {"joy": 0.02, "fear": 0.01}),
         ("a.txt", "fun\t0.75\tjoy\ncalm\t0.5\ttrust\n", {"joy": 0.015, "trust": 0.005}),
