@@ -1,6 +1,7 @@
 """What each release stored still opens and predicts as it did."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -25,13 +26,22 @@ from lightning_mil.store import example
 from lightning_mil.store.migrations import DESCRIPTION
 from tests.corpora import network_of, plain_trainer, point_data
 from tests.released import write
-from tests.released.write import COMPARISON, HOME, INTERRUPTIONS, LATER_RUNS, POSTS, RUNS, STUDY
+from tests.released.write import (
+    COMPARISON,
+    HOME,
+    INTERRUPTIONS,
+    LATER_RUNS,
+    LAYER_RUNS,
+    POSTS,
+    RUNS,
+    STUDY,
+    VERDICT_RUNS,
+)
 
-FIRST = "6992402"
-LATER = ["691b280"]
-RELEASES = [FIRST, *LATER]
-THEIR_FEATURES = ("--data.layers=last", "--data.passages=false")
-EXPORTING = ["a7aead5"]  # the package of 691b280, with the parts that its archive lacks
+FIRST, SECOND, THIRD = RELEASES = ["6992402", "691b280", "c03ceec"]
+LATER = [SECOND, THIRD]
+NOT_CONTINUED = [FIRST, SECOND]  # their unfinished work is refused
+EXPORTING = ["a7aead5", THIRD]  # a7aead5 is the second, with the parts that its archive lacks
 # An option that only this class has, of those that follow it.
 KINDS = {
     "accumulate": "FineTunedMIL",
@@ -56,7 +66,7 @@ def unpacked(release, home):
     folder = home.with_name(f"release-{release}")
     shutil.unpack_archive(Path(__file__).with_name(f"{release}.tar.xz"), folder, filter="data")
     for file in folder.rglob("*"):
-        if file.suffix in (".yaml", ".journal") or file.match("run.json") or file.match("cells/*"):
+        if any(map(file.match, ("*.yaml", "*.journal", "run.json", "manifest.json", "cells/*"))):
             file.write_text(moved(file.read_text()))
     for file in folder.rglob("*.ckpt"):
         checkpoint = torch.load(file)
@@ -88,6 +98,10 @@ def leeway(release):
     return 0.05 if release == FIRST else 1e-3
 
 
+def features_of(release):
+    return [] if release == THIRD else ["--data.layers=last", "--data.passages=false"]
+
+
 def assert_same_table(found, expected, tolerance=1e-4):
     pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(expected), atol=tolerance)
 
@@ -99,11 +113,11 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("release", "name"),
-    [*product(RELEASES, RUNS), *product(LATER, LATER_RUNS)],
+    [*product(RELEASES, RUNS), *product(LATER, LATER_RUNS), *product([THIRD], LAYER_RUNS)],
     indirect=["release"],
 )
-def test_a_finished_run_predicts_explains_and_stays_finished(name, cli, refusal):
-    run, arguments = f"finished/{name}", (RUNS | LATER_RUNS)[name]
+def test_a_finished_run_predicts_explains_and_stays_finished(release, name, cli, refusal):
+    run, arguments = f"finished/{name}", (RUNS | LATER_RUNS | LAYER_RUNS)[name]
     cli("explain", "--run", run, "--out=again")
     for file in ("predictions.csv", "evidence.csv"):
         assert_same_table(f"again/{file}", f"{run}/{file}")
@@ -112,7 +126,7 @@ def test_a_finished_run_predicts_explains_and_stays_finished(name, cli, refusal)
     both = found.keys() & stored.keys()
     assert both & {"test/log_loss", "test/rmse"}
     assert {k: found[k] for k in both} == pytest.approx({k: stored[k] for k in both}, abs=1e-4)
-    if name == "numbers-and-text":  # nothing shows whether these are the texts that it read
+    if name == "numbers-and-text" and release != THIRD:  # nothing shows which texts it read
         assert "another data.text" in refusal("fit", *arguments, "--out", run)
     else:
         assert "already finished" in cli("fit", *arguments, "--out", run).err
@@ -125,7 +139,67 @@ def test_a_finished_run_predicts_explains_and_stays_finished(name, cli, refusal)
     assert_same_table("predictions.csv", f"{run}/predictions.csv")
 
 
-@written_by(RELEASES)
+@written_by([THIRD])
+@pytest.mark.parametrize("name", VERDICT_RUNS)
+def test_a_run_of_verdicts_predicts_explains_selects_and_stays_finished(name, cli):
+    run = f"finished/{name}"
+    cli("explain", "--run", run, "--out=again")
+    model = shutil.copytree(f"{run}/model", "copy")
+    cli("explain", "--run", model, "--data.path=new-forum.csv", "--out=new-again")
+    for file in ("predictions.csv", "evidence.csv"):
+        assert_same_table(f"again/{file}", f"{run}/{file}")
+        assert_same_table(f"new-again/{file}", f"new/{name}/{file}")
+    assert "already finished" in cli("fit", *VERDICT_RUNS[name], "--out", run).err
+
+
+@written_by([THIRD])
+@pytest.mark.parametrize("name", [*VERDICT_RUNS, *LAYER_RUNS])
+def test_a_runs_checkpoint_predicts_as_its_model_folder(name):
+    file = f"finished/{name}/checkpoints/main-best.ckpt"
+    model = tasks.ReinforcedMIL.load_from_checkpoint(file)
+    table, folder = ("new-forum.csv", "new") if name in VERDICT_RUNS else ("posts.csv", "finished")
+    outputs = Trainer(logger=False).predict(model, TableDataModule(table, cache_dir="cache"))
+    model.predictions(outputs).to_csv("again.csv", index=False)
+    assert_same_table("again.csv", f"{folder}/{name}/predictions.csv")
+
+
+@written_by([THIRD])
+def test_a_stock_trainers_checkpoint_of_verdicts_predicts_and_selects():
+    model = tasks.ReinforcedMIL.load_from_checkpoint("verdicts.ckpt")
+    outputs = Trainer(logger=False).predict(model, write.judged_forum())
+    model.predictions(outputs).to_csv("again.csv", index=False)
+    assert_same_table("again.csv", "verdicts-predictions.csv")
+    assert outputs[0].selected.tolist() == json.loads(Path("verdicts-selected.json").read_text())
+
+
+@written_by([THIRD])
+def test_a_model_of_verdicts_alerts(cli):
+    cli("monitor", "--run=finished/verdicts-and-alerts", "--data.path=new-forum.csv")
+    assert_same_table("alerts.csv", "forum-alerts.csv")
+
+
+@written_by([THIRD])
+def test_a_review_explains_and_goes_on_from_its_verdicts(cli):
+    cli("explain", "--run=review", "--data.path=new-forum.csv", "--out=again")
+    for file in ("predictions.csv", "evidence.csv"):
+        assert_same_table(f"again/{file}", f"new/review/{file}")
+    before, state = pd.read_csv("review/verdicts.csv"), write.review(2)
+    assert state["yes"] + state["no"] == len(before) + 2
+    pd.testing.assert_frame_equal(pd.read_csv("review/verdicts.csv")[:-2], before)
+
+
+@written_by([THIRD])
+@pytest.mark.parametrize("stop", INTERRUPTIONS)
+def test_an_interrupted_run_goes_on_to_the_same_model(stop, cli):
+    name = stop.partition(".")[0]
+    cli("fit", *RUNS[name], f"--out=interrupted/{stop}")
+    found, expected = (
+        f"{run}/predictions.csv" for run in (f"interrupted/{stop}", f"finished/{name}")
+    )
+    assert_same_table(found, expected, leeway(THIRD))
+
+
+@written_by(NOT_CONTINUED)
 @pytest.mark.parametrize("stop", INTERRUPTIONS)
 def test_an_interrupted_run_opens_and_is_not_continued(stop, refusal):
     before = contents(run := f"interrupted/{stop}")
@@ -140,7 +214,7 @@ def test_an_interrupted_run_opens_and_is_not_continued(stop, refusal):
             assert kind.load_from_checkpoint(file).model.targets
 
 
-@written_by(RELEASES)
+@written_by(NOT_CONTINUED)
 def test_a_checkpoint_is_not_resumed_but_its_weights_train_on():
     file, data = (
         "finished/numbers/checkpoints/main-best.ckpt",
@@ -175,7 +249,8 @@ def test_the_config_of_a_run_repeats_it(release, cli):
     ],
 )
 def test_a_finished_run_does_not_pass_for_another(option, key, refusal):
-    assert f"another {key}," in refusal("fit", *RUNS["default"], option, "--out=finished/default")
+    said = refusal("fit", *RUNS["default"], option, "--out=finished/default")
+    assert re.search(rf"another {key}[,.] ", said)
 
 
 @written_by([FIRST])
@@ -220,27 +295,35 @@ def test_a_trained_encoder_serves_only_its_own_split(trained):
 
 
 @written_by(RELEASES)
-def test_the_cache_is_used(cli):
-    assert "Embedded 0 new texts" in cli("embed", *POSTS, *THEIR_FEATURES).err
+def test_the_cache_is_used(release, cli):
+    assert "Embedded 0 new texts" in cli("embed", *POSTS, *features_of(release)).err
 
 
 @written_by(RELEASES)
-def test_a_comparison_opens_and_is_not_extended(cli, refusal):
+def test_a_comparison_opens(release, cli, refusal):
     before = pd.read_csv("comparison/results.csv")
     Path("comparison/results.csv").unlink()
     assert ", seed " not in cli(*COMPARISON, "--seeds=2").err
     pd.testing.assert_frame_equal(pd.read_csv("comparison/results.csv"), before)
-    assert "begun by an earlier release" in refusal(*COMPARISON, "--seeds=3")
+    if release in NOT_CONTINUED:
+        assert "begun by an earlier release" in refusal(*COMPARISON, "--seeds=3")
+    else:
+        cli(*COMPARISON, "--seeds=3")
+        assert pd.read_csv("comparison/results.csv")["seed"].nunique() == 3
 
 
 @written_by(RELEASES)
-def test_a_search_opens_and_is_not_extended(release, cli, refusal):
+def test_a_search_opens(release, cli, refusal):
     assert "Trial" not in cli(*STUDY, "--trials=2").err
     assert pd.read_csv("study/trials.csv")["state"].tolist() == ["COMPLETE"] * 2
     best = yaml.safe_load(Path("study/best.yaml").read_text())
     expected = (1, ["words", "features", "calibration"]) if release == FIRST else (None, None)
     assert (best["model"]["init_args"]["members"], best["blend"]) == expected
-    assert "begun by an earlier release" in refusal(*STUDY, "--trials=3")
+    if release in NOT_CONTINUED:
+        assert "begun by an earlier release" in refusal(*STUDY, "--trials=3")
+    else:
+        cli(*STUDY, "--trials=3")
+        assert len(pd.read_csv("study/trials.csv")) == 3
 
 
 @written_by(LATER)
@@ -254,7 +337,7 @@ def test_an_analysis_predicts_and_tests_a_second_sample(cli):
 
 
 @written_by(LATER)
-def test_an_analysis_opens_and_is_not_completed(cli, refusal):
+def test_an_analysis_opens(release, cli, refusal):
     def predictions():
         table = pd.read_csv("analysis/predictions.csv")  # one column has classes and numbers
         numbers = pd.to_numeric(table["prediction"], errors="coerce")
@@ -265,6 +348,10 @@ def test_an_analysis_opens_and_is_not_completed(cli, refusal):
     assert ", seed " not in cli(*write.ANALYSIS).err
     pd.testing.assert_frame_equal(predictions(), before, atol=1e-6)
     Path("analysis/cells/default-seed0-fold1.json").unlink()
+    if release not in NOT_CONTINUED:
+        cli(*write.ANALYSIS)
+        pd.testing.assert_frame_equal(predictions(), before, atol=leeway(release))
+        return
     assert "begun by an earlier release" in refusal(*write.ANALYSIS)
     shutil.rmtree("analysis/cells")
     with pytest.raises(InputError, match="begun by an earlier release"):
@@ -276,9 +363,23 @@ def test_a_monitor_goes_on_from_its_state(cli):
     cli(*write.MONITOR, "--data.path=late.csv", "--state=state", "--output=again.csv")
     found, stored = (pd.read_csv(f, index_col="bag") for f in ("again.csv", "whole-alerts.csv"))
     found = found.loc[stored.index]
+    stored = stored.drop(columns="is_new", errors="ignore")  # the state has shown some already
     for own, earlier in zip(found.pop("evidence"), stored.pop("evidence").dropna(), strict=False):
         assert earlier in own  # it is now of all posts so far
     pd.testing.assert_frame_equal(found[[*stored]], stored, atol=1e-3)
+
+
+@written_by([THIRD])
+def test_a_state_keeps_its_verdicts_and_its_erasure(cli):
+    monitor = [*write.MONITOR, "--state=judged-state"]
+    cli(*monitor, "--labelled=again.csv")
+    assert_same_table("alerts.csv", "judged-alerts.csv")
+    assert_same_table("again.csv", "judged-posts.csv")
+    cli(*monitor, "--data.path=whole.csv")
+    assert_same_table("alerts.csv", "judged-later-alerts.csv", 1e-3)
+    queue = pd.read_csv("alerts.csv", index_col="bag")
+    assert queue["status"]["u1"] == "confirmed"
+    assert "u5" not in queue.index
 
 
 @written_by(EXPORTING)
@@ -293,9 +394,9 @@ def test_an_export_predicts_with_its_own_script_and_with_todays(cli):
 
 
 @written_by(EXPORTING)
-def test_cached_sentences_are_not_split_again(cli, monkeypatch):
+def test_cached_sentences_are_not_split_again(release, cli, monkeypatch):
     monkeypatch.delattr("lightning_mil.text.sentences.sentence_spans")
-    assert "Embedded 0 new texts" in cli(*write.SENTENCES, *THEIR_FEATURES).err
+    assert "Embedded 0 new texts" in cli(*write.SENTENCES, *features_of(release)).err
 
 
 @written_by(EXPORTING)

@@ -13,12 +13,16 @@ from pathlib import Path
 from unittest import mock
 
 import onnx
+import pandas as pd
 import torch
+import transformers
+from fastapi.testclient import TestClient
 
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import ReinforcedMIL
 from tests import corpora
+from tests.verdicts import worlds
 
 HOME = Path("/released")
 ENCODER = ["--data.encoder=encoder", "--data.cache_dir=cache"]
@@ -52,6 +56,23 @@ LATER_RUNS = {
         *("--model.bag_size=3", "--model.epochs=3"),
     ],
 }
+GPT2_FAST = [POSTS[0], "--data.encoder=gpt2-encoder", ENCODER[1], "--config=methods/fast"]
+# From c03ceec on. GPT-2 has a final norm, which that release applied to the middle layer.
+LAYER_RUNS = {
+    "static": [*POSTS, "--config=methods/static", "--model.epochs=2"],
+    "fast": [*POSTS, "--config=methods/fast", "--model.epochs=2"],
+    "fast-gpt2": [*GPT2_FAST, "--model.epochs=2"],
+    "skim-gpt2": [*GPT2_FAST, "--config=methods/skim", "--model.bag_size=3", "--model.epochs=2"],
+}
+FORUM = ["--data.path=forum.csv", *ENCODER, "--model.bag_size=3"]
+JUDGED, DESCRIBED = "--data.instance_label=verdict", f"--model.description={worlds.DESCRIPTION}"
+VERDICT_RUNS = {
+    "verdicts": [*FORUM, JUDGED],
+    "description": [*FORUM, DESCRIBED],
+    "verdicts-and-alerts": [*FORUM, JUDGED, DESCRIBED, "--alert.label=1"],
+    "labels-and-verdicts": [*FORUM, JUDGED, "--data.label=truth", "--model.epochs=3"],
+}
+REVIEW = ["review", *FORUM, "--data.id=post", DESCRIBED, "--out=review"]
 ANALYSIS = [
     *("analyze", "--data.path=people.csv", *ENCODER, "--data.group=person", "--folds=2"),
     *("--data.label=[pet,mood]", "--data.target={mood: regression}", "--data.covariates=[age]"),
@@ -112,14 +133,86 @@ def write_monitor():
     run(*MONITOR, "--data.path=whole.csv", "--output=whole-alerts.csv")
 
 
+def write_judged_state():
+    """With both verdicts and an erasure, and the queue before and after the later posts."""
+    state = shutil.copytree("state", "judged-state")
+    verdicts = pd.DataFrame({"bag": ["u1", "u3"], "verdict": ["confirmed", "dismissed"]})
+    verdicts.to_csv("people-verdicts.csv", index=False)
+    judging = ["--verdicts=people-verdicts.csv", "--forget=u5", "--labelled=judged-posts.csv"]
+    run(*MONITOR, f"--state={state}", *judging, "--output=judged-alerts.csv")
+    later = shutil.copytree(state, "later-state")
+    run(*MONITOR, "--data.path=whole.csv", f"--state={later}", "--output=judged-later-alerts.csv")
+    shutil.rmtree(later)
+
+
+def write_verdicts():
+    """Each run with its evidence, and what it makes of new people."""
+    worlds.judged(worlds.forum(60)).to_csv("forum.csv", index=False)
+    worlds.forum(9, seed=1)[["bag", "text"]].to_csv("new-forum.csv", index=False)
+    for name, arguments in VERDICT_RUNS.items():
+        write_run(name, arguments)
+        run("explain", f"--run=finished/{name}", "--data.path=new-forum.csv", f"--out=new/{name}")
+    alerting = ["monitor", "--run=finished/verdicts-and-alerts", "--data.path=new-forum.csv"]
+    run(*alerting, "--output=forum-alerts.csv")
+
+    trainer, model = corpora.plain_trainer(), ReinforcedMIL(bag_size=3)
+    trainer.fit(model, judged_forum())
+    trainer.save_checkpoint("verdicts.ckpt")
+    outputs = trainer.predict(model, judged_forum())
+    model.predictions(outputs).to_csv("verdicts-predictions.csv", index=False)
+    Path("verdicts-selected.json").write_text(json.dumps(outputs[0].selected.tolist()))
+
+
+def judged_forum():
+    options = {"instance_label": "verdict", "encoder": "encoder", "cache_dir": "cache"}
+    return TableDataModule("forum.csv", **options)
+
+
+def review(n_verdicts):
+    """Judge so many more texts rightly, and finish. The page's last state is returned."""
+    states = []
+
+    def judge(app, address):
+        client = TestClient(app, base_url=f"http://127.0.0.1:{address.port}")
+        states.append(client.get("/state").json())
+        for _ in range(n_verdicts):
+            shown = states[-1]["shown"]
+            answer = {
+                "place": shown["place"],
+                "answer": "yes" if "awful" in shown["text"] else "no",
+            }
+            states.append(client.post("/verdict", json=answer).raise_for_status().json())
+
+    with mock.patch("lightning_mil.serve.server.run", judge):
+        run(*REVIEW)
+    return states[-1]
+
+
+def write_review():
+    review(40)
+    run("explain", "--run=review", "--data.path=new-forum.csv", "--out=new/review")
+
+
+def write_layers():
+    shutil.copytree("encoder", "gpt2-encoder")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 80, "n_positions": 32, "n_embd": 8, "n_layer": 2, "n_head": 2}
+    model = transformers.GPT2Model(transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2))
+    torch.nn.init.normal_(model.ln_f.weight)  # as after training, where it is far from 1
+    model.save_pretrained("gpt2-encoder")
+    for name, arguments in LAYER_RUNS.items():
+        write_run(name, arguments)
+
+
 def write_export():
     """With what its own script printed."""
     run("fit", *RUNS["default"], "--out=to-export")
     run("export", "--run=to-export", "--out=export")
-    graph = onnx.load("export/model.onnx")
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # tracebacks, with the paths of the machine
-    onnx.save(graph, "export/model.onnx")
+    for file in Path("export").glob("*.onnx"):
+        graph = onnx.load(file)
+        for node in graph.graph.node:
+            del node.metadata_props[:]  # tracebacks, with the paths of the machine
+        onnx.save(graph, file)
     bags = corpora.posts(6, seed=1).groupby("bag")["text"].agg(list).tolist()
     Path("bags.json").write_text(json.dumps(bags))
     printed = subprocess.check_output([sys.executable, "export/example.py", "bags.json"])
@@ -149,15 +242,19 @@ def write_inputs():
     posts.assign(score=(posts["label"] == "dog") * 3 + 1.5).to_csv("posts.csv", index=False)
 
 
+def write_run(name, arguments):
+    run("fit", *arguments, f"--out=finished/{name}")
+    run("explain", f"--run=finished/{name}", "--out=explained")
+    shutil.move("explained/evidence.csv", f"finished/{name}")
+    shutil.rmtree("explained")
+
+
 def write_runs():
     points = corpora.points(60, size=6).round(2)
     points.assign(note="a remark of some length").to_csv("points.csv", index=False)
     corpora.streams(80).to_csv("streams.csv", index=False)
     for name, arguments in (RUNS | LATER_RUNS).items():
-        run("fit", *arguments, f"--out=finished/{name}")
-        run("explain", f"--run=finished/{name}", "--out=explained")
-        shutil.move("explained/evidence.csv", f"finished/{name}")
-        shutil.rmtree("explained")
+        write_run(name, arguments)
     for stop, when in INTERRUPTIONS.items():
         interrupt(stop, *when)
     run(*COMPARISON, "--seeds=2")
@@ -167,7 +264,11 @@ def write_runs():
 
 
 PARTS = {
+    "verdicts": write_verdicts,
+    "review": write_review,
+    "layers": write_layers,
     "runs": write_runs,
+    "judged-state": write_judged_state,
     "export": write_export,
     "sentences": write_sentences,
     "checkpoint": write_checkpoint,
