@@ -4,7 +4,7 @@ from typing import Any
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "out": {"type": str | None, "help": "The folder to write."},
-    "output": {"type": str | None, "help": "The file to write."},
+    "output": {"type": str | None, "help": "The file to write, in its ending's format."},
     "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
     "state": {"type": str | None, "help": "A folder or a PostgreSQL URL that keeps the queue."},
     "verdicts": {"type": str | None, "help": "A table of bags, each confirmed or dismissed."},

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.options import OPTIONS, flag_of
 from lightning_mil.errors import InputError
+from lightning_mil.io.writers import check_writable
 from lightning_mil.recipes.parser import RecipeParser
 
 
@@ -15,7 +16,10 @@ def parse(command: str, arguments: Sequence[str]) -> RecipeParser:
         for name in COMMANDS[command].options:
             parser.add_argument(f"--{flag_of(name)}", **OPTIONS[name])
 
-    return RecipeParser(arguments, command, add_options)
+    cli = RecipeParser(arguments, command, add_options)
+    for file in filter(None, map(cli.config.get, ("output", "labelled"))):
+        check_writable(Path(file).expanduser())
+    return cli
 
 
 def required_path(cli: RecipeParser, option: str) -> Path:

@@ -16,7 +16,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.data.adapting import OPTIONAL_COLUMNS, table_arguments
 from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_json
+from lightning_mil.io.files import write_metrics
 from lightning_mil.io.folders import files_of
 from lightning_mil.options import defaults_of
 from lightning_mil.recipes.parser import RECIPE_KEYS, RecipeParser
@@ -115,7 +115,7 @@ def _evaluate(command: str, split: str, arguments: list[str]) -> None:
             print_scores(metrics)
             output = output or (is_free(SCORES_FILE, is_scores) and SCORES_FILE)
         if output:
-            write_json(output, metrics)
+            write_metrics(output, metrics)
             print(f"Wrote {output}")
 
 

@@ -18,7 +18,7 @@ from lightning_mil.data.tidying import tidy, tidy_features
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
-from lightning_mil.io.readers import read_table
+from lightning_mil.io.readers import read_table, with_index_as_columns
 
 
 def corpus_of(
@@ -66,10 +66,10 @@ def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict
         return {}
     if given is None:
         are_tables = all(isinstance(bag, pd.DataFrame) for bag in bags)
-        given = [bag.bfill().iloc[0] if are_tables else {} for bag in bags]
+        given = [with_index_as_columns(bag).bfill().iloc[0] if are_tables else {} for bag in bags]
     if len(frame := pd.DataFrame(given)) != len(bags):
         raise InputError(f"Give one row of covariates for each of the {len(bags)} bags.")
-    table = read_table(frame.reset_index(drop=True).assign(**{"\0": "no row is empty"}))
+    table = read_table(frame.assign(**{"\0": "no row is empty"}))
     if lacking := [name for name in names if name != N_TEXTS and not table.find(name)]:
         raise InputError(
             f"The model reads the covariates {lacking}. Give them in `covariates`, or give "

@@ -17,7 +17,8 @@ from lightning_mil.io.cells import Table
 from lightning_mil.io.decoding import format_of, open_bytes
 from lightning_mil.io.delimited import STATED_SEPARATOR, read_delimited
 from lightning_mil.io.ids import id_key
-from lightning_mil.io.readers import DAMAGE, from_arrow, from_json
+from lightning_mil.io.partials import scratch_folder
+from lightning_mil.io.readers import DAMAGE, from_arrow, from_json, range_index
 
 LARGE_FILE = 8 << 20  # bytes
 TEXTS_IN_A_PIECE = 50_000
@@ -69,13 +70,13 @@ def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
     """Runs of rows, with their numbers in the whole file."""
     source, kind, n_before = str(path), format_of(path), 0
     if path.suffix.lower() in (".parquet", ".pq"):
-        for batch in pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(
-            ROWS_AT_ONCE, use_threads=False
-        ):
-            yield replace(
-                from_arrow(source, batch), rows=range(n_before + 1, n_before + 1 + len(batch))
-            )
-            n_before += len(batch)
+        parquet = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        index = range_index(parquet.schema_arrow, parquet.metadata.num_rows)
+        for batch in parquet.iter_batches(ROWS_AT_ONCE, use_threads=False):
+            end = n_before + len(batch)
+            table = from_arrow(source, batch, {name: index[name][n_before:end] for name in index})
+            yield replace(table, rows=range(n_before + 1, end + 1))
+            n_before = end
         return
     is_json = kind in (".jsonl", ".ndjson")
     if not (is_json or kind in (".csv", ".tsv")):
@@ -112,7 +113,7 @@ def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
 
 
 def _regrouped(spool: Any, piece_of_bag: np.ndarray) -> Iterator[Table]:
-    with spool, tempfile.TemporaryDirectory() as folder:
+    with spool, scratch_folder() as folder:
         notes, names = Counter[str](), dict[str, None]()
         for table, codes in _unpickled(spool):
             notes.update(table.notes)

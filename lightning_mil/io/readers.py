@@ -73,8 +73,8 @@ def read_table(
         raise InputError("Give the data's file with --data.path.")
     if isinstance(source, Table):
         return source
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(source)
+    if isinstance(source, pd.DataFrame | pd.Series):
+        return _from_frame(pd.DataFrame(source))
     if not isinstance(source, str | int | os.PathLike):
         return _from_dataset("the data set", source)
     path = Path(str(source)).expanduser()
@@ -175,9 +175,11 @@ def _by_format(path: Path, expected: Layout) -> Table:
     if suffix in ARROW_FORMATS:
         data = read_bytes(path, math.inf)
         if suffix in (".parquet", ".pq"):
-            return from_arrow(str(path), pq.read_table(pa.BufferReader(data)))
-        opener = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
-        return from_arrow(str(path), opener(data).read_all())
+            arrow = pq.read_table(pa.BufferReader(data))
+        else:
+            opener = pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream
+            arrow = opener(data).read_all()
+        return from_arrow(str(path), arrow, range_index(arrow.schema, len(arrow)))
     if suffix in EXCEL_FORMATS:
         return read_workbook(
             str(path), read_bytes(path, math.inf), wanted, expected.header, expected.sheet
@@ -262,9 +264,32 @@ def _from_statistics(path: Path, suffix: str) -> Table:
     return replace(_from_frame(frame), source=str(path), value_labels=about.variable_value_labels)
 
 
-def from_arrow(source: str, table: pa.Table) -> Table:
-    columns = dict(zip(table.column_names, table.columns, strict=True))
+def from_arrow(source: str, table: pa.Table, index: dict[str, range] | None = None) -> Table:
+    columns = {name: pa.chunked_array([pa.array(ids)]) for name, ids in (index or {}).items()}
+    columns |= zip(table.column_names, table.columns, strict=True)
     return Table(source, columns, range(1, len(table) + 1))
+
+
+def range_index(schema: pa.Schema, n_rows: int) -> dict[str, range]:
+    """pandas saves an index of evenly spaced numbers as a description, and any other as columns."""
+    taken = set(map(fold_name, schema.names))
+    ranges = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and index["name"] is not None
+    }
+    return {n: ids for n, ids in ranges.items() if len(ids) == n_rows and fold_name(n) not in taken}
+
+
+def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each level of the index that has a name, unless a column has that name too."""
+    taken = set(map(fold_name, frame.columns))
+    levels = {
+        fold_name(name): level
+        for level, name in enumerate(frame.index.names)
+        if name is not None and fold_name(name) not in taken
+    }
+    return frame.reset_index([*levels.values()]) if levels else frame
 
 
 def _from_frame(frame: pd.DataFrame) -> Table:
@@ -272,7 +297,7 @@ def _from_frame(frame: pd.DataFrame) -> Table:
         str(name): pa.array(column, from_pandas=True)
         if pd.api.types.is_numeric_dtype(column)
         else column.astype(object).where(column.notna(), None).tolist()
-        for name, column in frame.items()
+        for name, column in with_index_as_columns(frame).items()
     }
     return Table("the DataFrame", columns, range(1, len(frame) + 1))
 

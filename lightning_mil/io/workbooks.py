@@ -2,10 +2,11 @@
 
 import io
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
 
 import openpyxl
+import pandas as pd
 
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.io.cells import Table
@@ -13,6 +14,9 @@ from lightning_mil.io.delimited import most_named, table_from_rows
 from lightning_mil.io.notices import listed
 
 MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+MOST_ROWS, LONGEST_CELL = 1_048_575, 32_767  # of a sheet under its header; characters
+# What XML cannot hold or would change, and text that would be read as an escape.
+NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
 def read_workbook(
@@ -59,3 +63,33 @@ def _chosen(source: str, sheets: list[Any], wanted: Sequence[str], name: str | N
 
 def _unescape(cell: Any) -> Any:
     return openpyxl.utils.escape.unescape(cell) if isinstance(cell, str) else cell
+
+
+def write_workbook(file: IO[bytes], parts: Iterable[pd.DataFrame]) -> None:
+    """One sheet. Each text is stored as text, so no id is rounded and no formula runs."""
+    tables, advice = [], "Write a .csv or .parquet file."
+    for table in parts:
+        tables.append(table)
+        if sum(map(len, tables)) > MOST_ROWS:
+            raise InputError(f"An .xlsx file holds at most {MOST_ROWS:,} rows. {advice}")
+    whole = pd.concat(tables).astype(object)
+    rows = [[*whole.columns], *whole.where(whole.notna(), None).to_numpy()]
+    if any(isinstance(cell, str) and len(cell) > LONGEST_CELL for row in rows for cell in row):
+        raise InputError(f"A cell of .xlsx holds at most {LONGEST_CELL:,} characters. {advice}")
+    workbook = openpyxl.Workbook(write_only=True)
+    sheet = workbook.create_sheet()
+    for row in rows:
+        sheet.append([_text_cell(sheet, cell) if isinstance(cell, str) else cell for cell in row])
+    with io.BytesIO() as saved:  # a compressed file cannot seek
+        workbook.save(saved)
+        file.write(saved.getvalue())
+
+
+def _text_cell(sheet: Any, text: str) -> Any:
+    if not text:
+        return None
+    cell = openpyxl.cell.WriteOnlyCell(sheet, "")
+    # The public setter would take "=1+1" for a formula and "#N/A" for an error.
+    cell._value = NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+    cell.quotePrefix = True  # it stays text when it is edited
+    return cell

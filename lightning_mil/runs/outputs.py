@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
-import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from lightning_mil.errors import InputError
 from lightning_mil.io.files import read_json, write_json, write_table
 from lightning_mil.io.folders import LEDGER, written_in
+from lightning_mil.io.partials import remove_abandoned
+from lightning_mil.io.readers import read_table
 from lightning_mil.store.baselines import BASELINES_FILE
 
 log = logging.getLogger(__name__)
@@ -96,9 +97,9 @@ def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
 
 
 def is_predictions(file: Path) -> bool:
-    if file.suffix == ".parquet":
-        with suppress(ValueError):
-            return bool(re.fullmatch(OUR_HEADER, ",".join(pq.read_schema(file).names).encode()))
+    if file.suffix != ".csv":
+        with suppress(InputError):
+            return bool(re.fullmatch(OUR_HEADER, ",".join(read_table(file).columns).encode()))
     with file.open("rb") as lines:
         return bool(re.fullmatch(OUR_HEADER, lines.readline(1 << 20)))
 
@@ -150,6 +151,7 @@ class OutFolder:
         self.patterns = [name for name in WRITES[command] if name not in without]
 
     def check(self) -> None:
+        """Refuse a folder that may not be written. In any other, remove what a kill has left."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and --out must be a folder.")
         for rival, mark in RIVALS.get(self.command, {}).items():
@@ -163,6 +165,8 @@ class OutFolder:
                 f"{self.path} holds files that lightning-mil did not write and would overwrite: "
                 f"{', '.join(theirs)}. Choose another --out, or move them."
             )
+        for folder in filter(Path.is_dir, [self.path, *ours]):
+            remove_abandoned(folder)
 
     @contextmanager
     def claimed(self, shared: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ import pandas as pd
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import as_spreadsheet_text
+from lightning_mil.io.writers import as_spreadsheet_text
 from lightning_mil.runs.fit import read_run
 from lightning_mil.targets import Targets
 

@@ -78,8 +78,6 @@ def rows_of(
 def spare_verdicts(output: Path, data: BagDataModule, inputs: Sequence[Path]) -> None:
     """Refuse to write over an input, or over verdicts that the data does not hold."""
     spare_inputs([output], [*data.sources(), *inputs])
-    if output.is_dir():
-        raise InputError(f"{output} is a folder, and --output must be a file.")
     if not (output.exists() and output.stat().st_size):
         return
     corpus = data.corpus

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
+from lightning_mil.io.partials import remove_unfinished
+
 TERMINATED = 143
 SECONDS_TO_CLEAN_UP = 10  # SLURM kills a job 30 seconds after its SIGTERM
 launchers: WeakSet[Any] = WeakSet()  # Lightning's, whose ranks must end with this process
@@ -81,6 +83,7 @@ def _stop_everything(message: str) -> None:
     cleaner.join(SECONDS_TO_CLEAN_UP)
     for worker in multiprocessing.active_children():
         worker.kill()
+    remove_unfinished()
     os.write(2, message.encode())  # the main thread may hold the lock of sys.stderr
 
 

@@ -27,6 +27,7 @@ from lightning_mil.evidence.coverage import (
 )
 from lightning_mil.evidence.scores import Evidence, evidence_table, explain
 from lightning_mil.io.files import write_in_parts, write_json, write_table
+from lightning_mil.io.writers import endings_of
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports import figures
@@ -183,7 +184,8 @@ def write_predictions(inputs: Inputs, file: Path, band: float, coverage: float |
 
     write_in_parts(file, tables())
     print(f"Wrote {n_bags:,} predictions to {file}")
-    beside = file.with_name(f"{file.stem}-groups{file.suffix}")
+    stem = file.name[: len(file.name) - len("".join(endings_of(file)))]
+    beside = file.with_name(f"{stem}-groups{file.name.removeprefix(stem)}")
     if of_groups and is_free(beside, is_predictions):
         write_table(beside, table := inputs.model.predictions(of_groups, band, by_group=True))
         print(f"Wrote {len(table):,} groups' predictions to {beside}")

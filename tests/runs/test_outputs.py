@@ -174,3 +174,53 @@ def test_a_torn_journal_is_mended_and_no_other_file_is_taken_for_one(
     assert pd.read_csv("d/trials.csv")["state"].tolist() == ["COMPLETE"] * 2
     Path("notes.json").write_text(json.dumps({"a": 1}))
     assert "not the journal" in refusal(*arguments, "--storage=notes.json")
+
+
+@pytest.mark.parametrize("name", ["p.xls", "p.dta", "p.html", "p.sav.gz", "folder"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"{command} --output" for command in ("predict", "test", "validate", "monitor")),
+        "monitor --state=state --labelled",
+        "suggest --output",
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_before_any_work(flags, name, run, refusal):
+    Path("folder").mkdir()
+    of_run = [f"--run={run}"] * (not flags.startswith("suggest"))
+    line = refusal(*flags.split(), name, *of_run, "--data.path=absent.csv")
+    assert line.startswith(f"Error: {name}")
+    assert "is not written" in line or "is a folder" in line
+    assert os.listdir() == ["folder"]
+
+
+def test_predictions_and_scores_are_written_as_the_ending_says(run, posts_csv, cli):
+    predict = ["predict", "--run", run, "--data.path", posts_csv, "--data.group=site"]
+    for name in ("p.csv", "p.xlsx", "p.xlsx", "p.tsv.gz"):
+        assert "not ours" not in cli(*predict, "--output", name).err
+    for stem in ("p", "p-groups"):
+        for table in (pd.read_excel(f"{stem}.xlsx"), pd.read_table(f"{stem}.tsv.gz")):
+            pd.testing.assert_frame_equal(table, pd.read_csv(f"{stem}.csv"))
+    for name in ("m.json", "m.xlsx"):
+        cli("test", "--run", run, "--output", name)
+    scores = pd.read_excel("m.xlsx", index_col="metric")["value"].to_dict()
+    assert scores == pytest.approx(json.loads(Path("m.json").read_text()))
+
+
+def test_suggestions_in_a_workbook_come_back_with_verdicts(posts_arguments, cli, refusal):
+    suggest = ["suggest", *posts_arguments, "--model.description=purr", "--n=6"]
+    cli(*suggest, "--output=1.xlsx")
+    first = pd.read_excel("1.xlsx").assign(verdict=["yes", "no"] * 3)
+    first.to_excel("1.xlsx", index=False)
+    assert "would be lost" in refusal(*suggest, "--output=1.xlsx")
+    cli(*suggest, "--data.verdicts=1.xlsx", "--output=2.xlsx")
+    assert len({*first["id"], *pd.read_excel("2.xlsx")["id"]}) == 12
+
+
+def test_a_rerun_removes_what_a_killed_run_left(run, cli):
+    shutil.copytree(run, "run")
+    Path("run/.partial-0123abcd-model").mkdir()
+    for name in (".partial-0123abce-report.html", "checkpoints/.partial-0123abcf-main-last.ckpt"):
+        Path("run", name).write_text("someone's words")
+    assert "already finished" in cli("fit", "--config=run/config.yaml", "--out=run").err
+    assert not list(Path("run").rglob(".partial-*"))
