@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from lightning_mil.io.times import EPOCH_SECONDS
+from lightning_mil.io.times import EPOCH_SECONDS, SAME_MOMENT
 
 MINUTE = 60  # seconds. Exports round times to this, or to the second
 LEAST_LIKENESS, CHARACTERS_TO_COMPARE = 0.75, 1000  # of an edit that has no id
@@ -41,12 +41,13 @@ def paired(posts: Sequence[Post], stored: Sequence[Post]) -> Iterator[tuple[Post
     taken = {old.revision for old in found if old}
     by_time, by_content = defaultdict(list), defaultdict(list)
     for old in stored:
-        by_time[old.time].append(old)
+        by_time[round(old.time, 3)].append(old)
         by_content[old.content].append(old)
     # Where either has no id, the time and the text must tell. The surest matches go first.
     for is_match in (_is_same_row, is_repeat, _is_edit):
         for place, post in enumerate(posts):
-            near = () if found[place] else (*by_time[post.time], *by_content[post.content])
+            moment = round(post.time, 3)
+            near = () if found[place] else (*by_time[moment], *by_content[post.content])
             free = (old for old in near if old.revision not in taken and not (old.id and post.id))
             if match := next((old for old in free if is_match(post, old)), None):
                 found[place] = match
@@ -63,12 +64,17 @@ def is_repeat(post: Post, old: Post) -> bool:
 
 
 def _is_same_row(post: Post, old: Post) -> bool:
-    return (post.time, post.tie) == (old.time, old.tie)
+    return post.tie == old.tie and _is_same_moment(post.time, old.time)
+
+
+def _is_same_moment(time: float, stored: float) -> bool:
+    """Each unit of an epoch count is rounded in its own way on the way to seconds."""
+    return time == stored or (time >= EPOCH_SECONDS[0] and abs(time - stored) < SAME_MOMENT)
 
 
 def _is_same_time(time: float, stored: float) -> bool:
     """Or the stored one, rounded. Not the reverse: a minute of spam would count as one post."""
-    return time == stored or any(
+    return _is_same_moment(time, stored) or any(
         time >= EPOCH_SECONDS[0] and time % unit == 0 and -unit / 2 <= stored - time < unit
         for unit in (1, MINUTE)
     )
@@ -76,8 +82,8 @@ def _is_same_time(time: float, stored: float) -> bool:
 
 def _is_edit(post: Post, old: Post) -> bool:
     """Nobody writes nearly the same twice in one second. In one minute or turn, people do."""
-    is_exact = post.time == old.time >= EPOCH_SECONDS[0] and post.time % MINUTE != 0
-    if not (is_exact and post.text and old.text):
+    is_exact = post.time >= EPOCH_SECONDS[0] and post.time % MINUTE != 0
+    if not (is_exact and _is_same_moment(post.time, old.time) and post.text and old.text):
         return False
     short, long = sorted((text[:CHARACTERS_TO_COMPARE] for text in (post.text, old.text)), key=len)
     likeness = SequenceMatcher(None, short, long, autojunk=False)

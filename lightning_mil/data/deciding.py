@@ -18,7 +18,13 @@ from lightning_mil.io import ids
 from lightning_mil.io.cells import Table, as_number, as_text
 from lightning_mil.io.column_types import BadCell, ColumnType, ColumnTypes
 from lightning_mil.io.labels import label_key
-from lightning_mil.io.times import day_comes_first, fits_format, short_dates, time_cells
+from lightning_mil.io.times import (
+    dates_in,
+    day_comes_first,
+    fits_format,
+    refuse_half_converted,
+    time_cells,
+)
 
 PRINTED_NULLS = {"nan", "NaN", "NULL", "\\N", "<NA>", "#N/A", "#NAME?"}
 MOST_WITHOUT_ID = 0.05  # of the rows
@@ -49,7 +55,7 @@ class Survey:
                 counts.update(_printed_nulls(table.cells(column)))
             elif role == "time":
                 cells = dict.fromkeys(time_cells(table, column))
-                counts.update(short_dates(cells))
+                counts.update(dates_in(cells))
                 self.first_times = self.first_times or [*cells][:TIMES_TO_TRY]
             elif role == "bag":
                 counts.update(
@@ -110,7 +116,7 @@ def naming_the_row(
         for table in tables:
             cells = cells_of(table, name)
             for row in range(len(cells)) if rows is None else rows:
-                if cells[row] == bad.cell or (is_date and bad.cell in short_dates([cells[row]])):
+                if cells[row] == bad.cell or (is_date and bad.cell in dates_in([cells[row]])):
                     raise table.error(row, f"{cells[row][:40]!r} in {name!r} {cause}") from None
         raise InputError(f"{cell!r} in {name!r} {cause}") from None
 
@@ -191,16 +197,14 @@ def _text_type(name: str, nulls: Counter[str], n_rows: int, declared: Declared) 
 def _time_type(name: str, dates: Counter[str], first: list[str], declared: Declared) -> ColumnType:
     trained = next(iter(declared.trained.of_kind("time") if declared.trained else ()), None)
     missing = _missing(name, declared, lambda key: not re.fullmatch(r"\d+", key))
-    column = partial(
-        ColumnType,
-        "time",
-        missing=tuple(sorted(missing)),
-        as_typed=declared.is_as_typed(name.removesuffix(ONLY_TIME))
-        or bool(trained and trained.as_typed),
-    )
+    as_typed = declared.is_as_typed(name.removesuffix(ONLY_TIME))
+    as_typed |= bool(trained and trained.as_typed)
+    column = partial(ColumnType, "time", missing=tuple(sorted(missing)), as_typed=as_typed)
     if declared.time_format:
         return column(format=declared.time_format)
     if trained and trained.format and fits_format(first, trained.format):
         return column(format=trained.format)
+    if not as_typed:
+        refuse_half_converted(dates)
     otherwise = trained.day_first if declared.day_first is None and trained else declared.day_first
     return column(day_first=day_comes_first(dates, otherwise))

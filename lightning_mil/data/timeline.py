@@ -11,7 +11,10 @@ from lightning_mil.data.splits import HELD_OUT_SHARE
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table
 from lightning_mil.io.column_types import ColumnType
-from lightning_mil.io.times import read_times, time_cells
+from lightning_mil.io.times import EPOCH_SECONDS, SAME_MOMENT, read_times, time_cells
+
+FLOAT_DIGITS = 15
+FLOAT_ERROR = 0.75e-6  # seconds, of an epoch count that has been through a float
 
 
 def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -> Corpus:
@@ -32,9 +35,26 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
         tie=keys[row_of] // 2 + within,
     )
     places = instances.filter(["time", "tie", "id"]).assign(bag=corpus.owners)
-    kept = places.drop_duplicates().sort_values(["bag", *places.columns[:-1]]).index.to_numpy()
+    kept_places = _without_repeats(places, instances["when"].str.len())
+    order = ["bag", *places.columns[:-1]]
+    if all(len(cell) > FLOAT_DIGITS and cell.isdecimal() for cell in typed):
+        # Long ids that are close together become one float.
+        kept_places["digits"] = instances["when"].str.zfill(2 * FLOAT_DIGITS)
+        order.insert(2, "digits")
+    kept = kept_places.sort_values(order).index.to_numpy()
     corpus.notes["texts that were given twice, counted once"] = len(places) - len(kept)
     return replace(corpus, instances=instances).with_instances(kept)
+
+
+def _without_repeats(places: pd.DataFrame, lengths: pd.Series) -> pd.DataFrame:
+    """In another unit, a time has another length as typed, and is rounded in another way."""
+    same_post = [name for name in places if name != "time"]
+    places = places.sort_values([*same_post, "time"])
+    lengths, gaps = lengths[places.index], places["time"].diff()
+    is_rounding = gaps < np.where(lengths.diff() == 0, FLOAT_ERROR, SAME_MOMENT)
+    is_same_time = (gaps == 0) | (is_rounding & (places["time"] >= EPOCH_SECONDS[0]))
+    is_repeat = places.duplicated(same_post) & is_same_time
+    return places.loc[lengths.groupby((~is_repeat).cumsum()).idxmin()]
 
 
 def split_by_time(corpus: Corpus) -> Corpus:

@@ -15,6 +15,11 @@ from lightning_mil.io.numbers import number_format, read_number
 
 SHORT_DATE = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?![\d:])")
 NAMED_MONTH = re.compile(r"(?<![\d:])(\d{1,2})([ /-])([A-Za-z]{3,9})\2(\d{2})(?![\d:])")
+# Dates that leave no doubt of their day, as a spreadsheet writes those that it has converted.
+PLAIN_DATE = re.compile(
+    r"\b\d{4}[/.-](?P<month>\d\d?)[/.-](\d\d?)(?!\d)|(?<![\d:])(\d\d?)[ /-][A-Za-z]{3,9}[ /-]\d+"
+    r"|[A-Za-z]{3}\.? (\d\d?),? \d{4}"
+)
 CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[aApP]\.?[mM]\.?)?"
 DOTTED_CLOCK = re.compile(r"(?<=[ T])(\d\d?)[.h](\d\d)(?:\.(\d\d))?(?=$| ?[A-Za-z+-])")
 HAS_ZONE = re.compile(r"\d:\d\d.*(?:Z|[+-]\d\d(?::?\d\d)?)(?: \d{4})?$|T\d{4,6}(?:Z|[+-]\d+)$")
@@ -26,6 +31,9 @@ ZONE_NAME = re.compile(r"(?<=[\dMm]) ?\b(?![AP]M\b)([A-Z]{1,4}T|UTC|MSK)\b(?=$| 
 ZONES = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "BST": 1}
 ZONES |= {"UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
 EPOCH_SECONDS = (1e8, 1e11)  # 1973 to 5138. Larger counts are of smaller units
+LATEST_DATE = 4.2e9  # seconds, in 2103. A number that would be a later date is rather an id
+SAME_MOMENT = 0.999e-3  # seconds. One time, written in two units, differs by less
+MANY_DAYS = 20  # more than one month has up to its 12th, or after it
 ROUNDED_TO, A_DAY = 10_000, 86_400  # seconds. A spreadsheet shows six digits at most
 NAME_THE_FORMAT = "Give its pattern with --data.time_format, such as '%y/%m/%d %H:%M'."
 
@@ -34,13 +42,36 @@ def time_cells(table: Table, name: str) -> list[str]:
     return ["" if pd.isna(cell) is True else str(cell).strip() for cell in table.cells(name)]
 
 
-def short_dates(cells: Collection[str]) -> list[str]:
-    """The dates in these cells whose order of day, month and year has to be decided."""
-    return [m[0] for cell in cells if (m := SHORT_DATE.search(cell) or NAMED_MONTH.search(cell))]
+def dates_in(cells: Collection[str]) -> list[str]:
+    """The dates in these cells, without their times of day."""
+    return [m[0] for cell in cells if (m := SHORT_DATE.search(cell) or PLAIN_DATE.search(cell))]
+
+
+def refuse_half_converted(dates: Collection[str]) -> None:
+    """Of ``dates_in`` a column. A spreadsheet that expects the month first swaps it with the day
+    where it can, and leaves the dates after the 12th as text. So does one that expects the day.
+    """
+    short = [(int(m[1]), int(m[3]), d) for d in dates if (m := SHORT_DATE.search(d))]
+    left_as_text = [date for first, second, date in short if max(first, second) > 12]
+    plain = [m for date in dates if (m := PLAIN_DATE.search(date))]
+    days = {m.string: int(m[m.lastindex or 0]) for m in plain}
+    swappable = [m.string for m in plain if int(m["month"] or 0) != days[m.string] <= 12]
+    all_short_are_late = len(left_as_text) == len(short)
+    all_plain_are_early = all(day <= 12 for day in days.values())
+    is_divided = (all_short_are_late and (all_plain_are_early or len(short) >= MANY_DAYS)) or (
+        all_plain_are_early and len(plain) >= MANY_DAYS
+    )
+    if is_divided and swappable and left_as_text:
+        raise BadCell(
+            swappable[0],
+            "may have its day and month swapped: a spreadsheet seems to have converted the dates "
+            f"up to the 12th, and left others such as {left_as_text[0]!r}. Import the original "
+            "column as text. If the dates are right, give --data.as_typed '[COLUMN]'.",
+        )
 
 
 def day_comes_first(dates: Collection[str], otherwise: bool | None) -> bool | None:
-    """Of a column's distinct ``short_dates``. ``otherwise`` decides where they do not."""
+    """Of ``dates_in`` a column. ``otherwise`` decides where they do not."""
     _refuse_year_first(dates, is_settled=otherwise is not None)
     fields = [(int(m[1]), int(m[3]), date) for date in dates if (m := SHORT_DATE.search(date))]
     by_day = [date for first, _, date in fields if first > 12]
@@ -94,18 +125,50 @@ def read_times(cells: list[str], column: ColumnType) -> np.ndarray:
     numbers = {cell: read_number(cell, form) for cell in numeric if not SHORT_DATE.fullmatch(cell)}
     values = np.array([numbers.get(cell) for cell in cells], dtype=float)
     is_date = ~np.isfinite(values)
-    while (is_fine := ~is_date & (values >= EPOCH_SECONDS[1])).any():
-        values[is_fine] /= 1000
     if not is_date.any():
+        values = in_unit(values, _units_of_column(cells, values, column.as_typed))
         if not column.as_typed:
             _refuse_misleading_numbers(cells, values, np.bincount(codes))
         return np.asarray(values[codes])
+    values = in_unit(values, _units_by_size(np.where(is_date, 0, values)))
     dates = [cell for cell, is_so in zip(cells, is_date, strict=True) if is_so]
     values[is_date], has_zone = _dates(dates, column)
     _refuse(cells, ~is_date & (values < EPOCH_SECONDS[0]), "is a number among dates.")
     if has_zone.any() or not is_date.all():
         _refuse(dates, ~has_zone, "has no time zone, as others there do.")
     return np.asarray(values[codes])
+
+
+def is_likely_date(seconds: np.ndarray) -> np.ndarray:
+    return np.asarray((seconds >= EPOCH_SECONDS[0]) & (seconds < LATEST_DATE))
+
+
+def in_unit(numbers: np.ndarray, units: np.ndarray | int) -> np.ndarray:
+    """The units 0 to 3 are seconds to nanoseconds. States and runs hold exactly this rounding."""
+    for step in range(np.max(units, initial=0)):
+        numbers = np.where((units > step) & (numbers > 0), numbers / 1000, numbers)
+    return numbers
+
+
+def _units_by_size(numbers: np.ndarray) -> np.ndarray:
+    return np.searchsorted(EPOCH_SECONDS[1] * 1000.0 ** np.arange(10), numbers, side="right")
+
+
+def _units_of_column(cells: list[str], numbers: np.ndarray, as_typed: bool) -> np.ndarray | int:
+    """One for the whole column, unless several units make a likely date of each large number."""
+    units = _units_by_size(numbers)
+    is_date, is_large = is_likely_date(in_unit(numbers, units)), numbers >= EPOCH_SECONDS[0]
+    share_of_dates = pd.Series(is_date[is_large]).groupby(units[is_large]).mean()
+    if (share_of_dates >= 2 / 3).sum() > 1:
+        if is_date[is_large].all():
+            return units
+        cause = (
+            "is no likely date, in a column that seems to mix units such as seconds and "
+            "milliseconds. Name it in --data.missing or, if all the numbers are on one scale, as "
+            "ids are, give --data.as_typed '[COLUMN]'."
+        )
+        _refuse(cells, is_large & ~is_date & (not as_typed), cause)
+    return int(units.max(initial=0))
 
 
 def _refuse(cells: list[str], is_bad: np.ndarray | list[bool], cause: str) -> None:
@@ -116,6 +179,7 @@ def _refuse(cells: list[str], is_bad: np.ndarray | list[bool], cause: str) -> No
 def _refuse_misleading_numbers(cells: list[str], values: np.ndarray, counts: np.ndarray) -> None:
     is_round = (values >= EPOCH_SECONDS[0]) & (values % ROUNDED_TO == 0)
     is_round &= (values % A_DAY != 0).any()
+    is_round &= np.array([cell.endswith("0") or not cell.isdecimal() for cell in cells])
     if 2 * counts[is_round].sum() > counts.sum() and (counts.sum() > 2 or "E" in cells[0]):
         cause = (
             "looks as if a spreadsheet has rounded the time, which loses the order. Export the "

@@ -1,7 +1,6 @@
 """``monitor``: the review queue of a table, or of all rows that a state has been given."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -23,11 +22,14 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.embedding import bags_for, in_models_order
 from lightning_mil.data.post_ids import LONGEST_ID
 from lightning_mil.errors import InputError, NoTexts
+from lightning_mil.io.cells import as_number
 from lightning_mil.io.column_types import ColumnType, ColumnTypes
 from lightning_mil.io.ids import id_key, respelling, without_decimals
 from lightning_mil.io.labels import YES_OR_NO, label_key
 from lightning_mil.io.notices import listed, notice
+from lightning_mil.io.partials import scratch_folder
 from lightning_mil.io.readers import read_table
+from lightning_mil.io.times import in_unit, is_likely_date
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.console import log_notes
 from lightning_mil.schema import Schema
@@ -106,7 +108,7 @@ class Monitor:
         """
         verdicts = [] if call.verdicts is None else self._verdicts_in(call.verdicts)
         with ExitStack() as stack:
-            place = call.state or stack.enter_context(tempfile.TemporaryDirectory())
+            place = call.state or stack.enter_context(scratch_folder())
             state = self.state_at(place, SECONDS_TO_WAIT, may_create := pieces is not None)
             stack.callback(state.database.engine.dispose)
             with state.opened(call.alert, may_create) as queue:
@@ -175,7 +177,13 @@ class Monitor:
         places = (instances[name].tolist() for name in ("time", "tie", "when"))
         posts = [*map(Post, *places, texts, map(content_of, texts, vectors), vectors, ids, parts)]
         bags = _known_spellings(corpus, queue)
-        return {bag: posts[a:b] for bag, (a, b) in zip(bags, pairwise(corpus.offsets), strict=True)}
+        ends = pairwise(corpus.offsets)
+        streams = {bag: posts[a:b] for bag, (a, b) in zip(bags, ends, strict=True)}
+        is_numbered = as_number(posts[0].when) is not None
+        for bag, person in queue.spelt_like(streams if is_numbered else ()).items():
+            if bag in streams:
+                _keep_stored_unit(streams[bag], person, queue)
+        return streams
 
     def verdict_of(self, word: str) -> Verdict | None:
         """An empty cell, or an alert that is still open, has none."""
@@ -291,6 +299,21 @@ def _known_spellings(corpus: Corpus, queue: ReviewQueue) -> list[str]:
                 raise InputError(f"The id {bag[:40]!r} {respelling(other).replace('COLUMN', name)}")
             respelt[bag] = other
     return [respelt.get(bag, bag) for bag in bags]
+
+
+def _keep_stored_unit(posts: list[Post], person: Person, queue: ReviewQueue) -> None:
+    """Numbers that are no dates, such as ids, keep their scale when they gain a digit."""
+    ends = [*queue.latest_posts(person, 1), posts[-1]]
+    times = np.array([post.time for post in ends])
+    numbers = np.array([as_number(post.when) for post in (*ends, *posts)], dtype=float)
+    if is_likely_date(times).all() or np.isnan(numbers).any() or not times.all():
+        return
+    stored_unit, given_unit = np.rint(np.log10(np.abs(numbers[:2] / times)) / 3).astype(int)
+    if stored_unit != given_unit:
+        # A row that is sent again keeps its time, even if that was stored on another scale.
+        stored = {old.when: old.time for old in queue.latest_posts(person, person.n_texts)}
+        for post, time in zip(posts, in_unit(numbers[2:], stored_unit).tolist(), strict=True):
+            post.time = stored.get(post.when, time)
 
 
 def _people_to_show(queue: ReviewQueue, only_changed: bool) -> list[Person]:

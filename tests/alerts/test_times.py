@@ -1,5 +1,9 @@
 """Times as people save them, and the split by time."""
 
+import calendar
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +11,7 @@ import pytest
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
 from lightning_mil.io import pieces
+from lightning_mil.io import times as reading
 
 MOMENTS = pd.Timestamp("2023-12-20 09:05", tz="UTC") + pd.to_timedelta(np.arange(40) * 31, "h")
 SECONDS = (MOMENTS - pd.Timestamp(0, tz="UTC")).total_seconds().astype(int)
@@ -146,3 +151,128 @@ def test_a_split_by_time_tests_those_who_began_last():
     splits = TableDataModule(table, time="at", split_by_time=True).split.table()
     by_start = splits["split"].to_numpy()[began[splits["bag"].astype(int)].argsort()]
     assert by_start.tolist() == ["train"] * 48 + ["val"] * 6 + ["test"] * 6
+
+
+@pytest.mark.parametrize(
+    ("left", "converted"),
+    [
+        ("%d/%m/%Y %H:%M", "%Y-%d-%m %H:%M:%S"),
+        ("%m/%d/%Y %H:%M", "%Y-%d-%mT%H:%M"),
+        ("%d.%m.%y", "%Y/%d/%m"),
+        ("%d-%m-%Y", "%m-{month}-%y"),
+        ("%d/%m/%Y", "{month} %m, %Y"),
+        ("%d/%m/%Y %H:%M", "a workbook's own dates"),
+    ],
+)
+def test_dates_that_a_spreadsheet_half_converted_stop(left, converted):
+    def spelt(moment):
+        if moment.day > 12:
+            return moment.strftime(left)
+        if "%" not in converted:
+            return moment.replace(day=moment.month, month=moment.day, tzinfo=None)
+        return moment.strftime(converted.format(month=calendar.month_abbr[moment.day]))
+
+    table = pd.DataFrame({"bag": "a", "text": "t", "at": [*map(spelt, MOMENTS)]})
+    table.to_excel("t.xlsx")
+    for options in ({}, {"day_first": True}):
+        with pytest.raises(InputError, match=r"row \d+: .* may have its day and month swapped"):
+            TableDataModule("t.xlsx", label=None, time="at", **options).read()
+    assert len(TableDataModule("t.xlsx", label=None, time="at", as_typed="at").corpus) == 1
+
+
+def test_so_do_they_in_a_streamed_file_or_beside_a_file_that_is_intact(monkeypatch):
+    days = pd.date_range("2024-01-01", periods=100)
+    half = np.where(days.day > 12, days.strftime("%d/%m/%Y"), days.strftime("%Y-%d-%m"))
+    for intact in ("%d/%m/%Y", "%Y-%m-%d"):
+        with pytest.raises(InputError, match="swapped"):
+            read([*half, *days.shift(400).strftime(intact)])
+    for name, value in {"LARGE_FILE": 0, "TEXTS_IN_A_PIECE": 4, "BYTES_AT_ONCE": 40}.items():
+        monkeypatch.setattr(pieces, name, value)
+    pd.DataFrame({"bag": range(100), "text": "t", "at": half}).to_csv("t.csv", index=False)
+    with pytest.raises(InputError, match=r"row 3: .* swapped"):
+        next(TableDataModule("t.csv", label=None, time="at").pieces())
+
+
+def test_two_spellings_that_do_not_divide_at_the_twelfth_are_read():
+    for is_plain in (np.arange(40) % 2, np.arange(40) < 20):
+        times = np.where(is_plain, SPELLINGS["year first"], SPELLINGS["day first"])
+        assert read(times).instances["time"].tolist() == SECONDS.tolist()
+
+
+COUNTS = {
+    **{
+        f"across 1e{n}": [10**n + (i - 20) * 3 ** (2 * n - 6) for i in range(40)]
+        for n in (11, 14, 17)
+    },
+    "of many years": [int(10 ** (7 + 0.28 * i)) for i in range(40)],
+    "too close for a float": [17 * 10**17 + i for i in range(40)],
+    "milliseconds since 1960": [(i - 8) * 4 * 10**10 + 1 for i in range(40)],
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_column_of_counts_has_one_unit(name):
+    corpus = read([*map(str, COUNTS[name])])
+    assert corpus.texts.to_pylist() == [f"t{n}" for n in range(40)]
+
+
+def test_a_number_that_is_no_date_among_mixed_units_stops():
+    times = [*SPELLINGS["both"], 9_999_999_999]
+    with pytest.raises(InputError, match=r"row \d+: '9999999999' .* mix units"):
+        read(times)
+    assert read(times, missing={"at": times[-1:]}).instances["time"].tolist() == SECONDS.tolist()
+
+
+MILLISECONDS = np.array(SECONDS) * 1000 + np.random.default_rng(0).integers(1000, size=40)
+UNITS = {
+    "milliseconds": MILLISECONDS.astype(str),
+    "microseconds": (MILLISECONDS * 1000).astype(str),
+    "nanoseconds": (MILLISECONDS * 10**6).astype(str),
+    "nanoseconds of a float": (MILLISECONDS / 1000 * 1e9).astype(int).astype(str),
+    "seconds": (MILLISECONDS / 1000).astype(str),
+    "dates": pd.to_datetime(MILLISECONDS, unit="ms").strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+}
+
+
+def stream(times):
+    return pd.DataFrame({"bag": "a", "text": [f"w{n} w1" for n in range(40)], "at": times})
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_rows_that_come_again_in_another_unit_count_once(unit, model):
+    tables = [stream(UNITS[name]) for name in ("nanoseconds", unit)]
+    assert TableDataModule(pd.concat(tables), label=None, time="at").corpus.offsets[-1] == 40
+    for state, order in (("one", tables), ("other", tables[::-1])):
+        first, again = (model.monitor(table, state) for table in order)
+        assert again["n_texts"].tolist() == again["revision"].tolist() == [40]
+        assert again["current_score"].equals(first["current_score"])
+
+
+def test_one_text_at_times_or_ids_that_are_close_counts_each_time():
+    for first in (1_700_000_000_000, 1_700_000_000_000_000):
+        table = stream(first + np.arange(40)).assign(text="spam")
+        assert TableDataModule(table, label=None, time="at").corpus.offsets[-1] == 40
+
+
+def stored_posts(state):
+    with closing(sqlite3.connect(f"{state}/state.sqlite")) as database:
+        return [row[0] for row in database.execute('SELECT "when" FROM posts ORDER BY time')]
+
+
+@pytest.mark.parametrize("cuts", [(10, 30), (20, 21), (25, 35)])
+@pytest.mark.parametrize("step", [1, -1])
+def test_ids_keep_their_order_from_batch_to_batch(cuts, step, model):
+    table = stream([*map(str, COUNTS["across 1e17"])])
+    for rows in [*np.split(np.arange(40), cuts)[::step], np.arange(40)]:
+        model.monitor(table.iloc[rows], "state")
+    assert stored_posts("state") == table["at"].tolist()
+
+
+def test_a_state_that_took_each_ids_unit_by_its_size_counts_none_twice(model, monkeypatch):
+    table = stream([*map(str, COUNTS["across 1e17"])])
+    with monkeypatch.context() as earlier:
+        earlier.setattr(reading, "_units_of_column", lambda _, ids, __: reading._units_by_size(ids))
+        model.monitor(table[:30], "state")
+    assert stored_posts("state")[0] == table["at"][20]
+    assert model.monitor(table, "state")["n_texts"].tolist() == [40]
+    assert stored_posts("state")[-10:] == table["at"][30:].tolist()
