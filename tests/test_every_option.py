@@ -46,7 +46,7 @@ OF_TABLES = {
     **{"batch_size": 4, "folds": 3, "fold": 1, "seed": 5, "classes": ["dog", "cat"]},
     **{"covariates": "site", "min_words": 85, "static": True, "precision": "fp32"},
     **{"time_format": "%y/%m/%d", "types": {"label": "number"}, "id": "at"},
-    **{"sheet": "Posts", "as_typed": "other", "weight": "at"},
+    **{"sheet": "Posts", "as_typed": "other", "weight": "at", "labels_key": "site_bag"},
     "verdicts": pd.DataFrame({"id": [2, 3], "verdict": ["yes", "no"]}),
 }
 OF_DATA_SETS = {

@@ -138,7 +138,19 @@ def assemble(
         _read_features(table, names)[at] if names else None,
         tuple(names),
         notes,
+        emptied=emptied_answers(table, own, codes, bag_ids),
     )
+
+
+def emptied_answers(
+    table: Table, columns: dict[str, str], codes: np.ndarray, bag_ids: np.ndarray
+) -> dict[str, dict[str, str]]:
+    """See ``Corpus.emptied``. ``codes`` has each row's place among ``bag_ids``, or -1."""
+    return {
+        role: {bag_ids[code]: c for code, c in zip(codes, cells, strict=True) if code >= 0 and c}
+        for role, name in columns.items()
+        if (cells := table.emptied.get(table.require(name)))
+    }
 
 
 def row_ids(table: Table) -> list[str]:

@@ -43,6 +43,8 @@ class Corpus:
     feature_names: tuple[str, ...] = ()
     notes: Counter[str] = field(default_factory=Counter)
     column_types: ColumnTypes = field(default_factory=ColumnTypes)
+    # By column of ``bags`` and by bag id: the answers that were taken as missing.
+    emptied: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.bags)

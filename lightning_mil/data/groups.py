@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import Table, as_number, as_text
+from lightning_mil.io.cells import Table, as_number, as_text, fold_name
 from lightning_mil.io.labels import label_key
 
 Overlap = Literal["group", "drop", "allow"]
@@ -22,6 +22,19 @@ UNUSED = "unused"  # the split of a bag that is linked to a held-out one
 PERSON = re.compile(
     r"(?i)(?<![a-z])(person|people|user|author|writer|speaker|participant|subject|respondent|"
     r"patient|student|customer|member|account|pid|uid)"
+)
+# A name that ends so, as user_occupation and JobTitle do, says what people are and not who.
+ATTRIBUTE = re.compile(
+    r"\b(occupation(al)?|occ|job|profession|employment|work|career|trade|role|position|industry|"
+    r"sector|isco|education|degree|major|discipline|income|age|gender|sex|marital|religion|"
+    r"ethnicity|race|nationality|language|country|region|state|province|party|diagnosis|segment|"
+    r"category|type)s?"
+    r"( ?(title|name|code|group|class|level|status|field|label|text|description|of \w+))*[ \d]*$"
+)
+# Two of these among its cells show a column of occupations, whatever its name.
+COMMON_JOBS = re.compile(
+    r"(?i)([a-z]+ )*(teacher|nurse|engineer|doctor|lawyer|manager|accountant|driver|electrician|"
+    r"cashier|programmer|developer|mechanic|retired|unemployed)"
 )
 LARGEST_SHARE = 0.25  # a larger group would leave no fair split
 FEWEST_REPEATED = 8  # values of a column, for it to look like an id
@@ -106,11 +119,19 @@ def notice_unnamed_groups(
     taken = {table.find(name) for name in used} | {*corpus.feature_names, *table.lacking}
     for column in [name for name in table.columns if name not in taken][:MOST_COLUMNS]:
         ids = _cells_at(table, column, first)
+        if _is_attribute(column, ids):
+            continue
         if (ids == _cells_at(table, column, last)).all() and any(
             _fixes(ids, own) or (PERSON.search(column) and _goes_with(ids, own))
             for own in labels.values()
         ):
             corpus.bags[UNNAMED] = column
+
+
+def _is_attribute(column: str, cells: np.ndarray) -> bool:
+    words = fold_name(re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", " ", column))
+    n_jobs = sum(bool(COMMON_JOBS.fullmatch(cell)) for cell in set(cells))
+    return bool(ATTRIBUTE.search(words)) or n_jobs >= max(2, len(set(cells)) / 20)
 
 
 def _cells_at(table: Table, name: str, rows: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from lightning_mil.data.assembly import (
     Columns,
     as_list,
     assemble,
+    emptied_answers,
     feature_columns,
     one_value_a_bag,
     row_ids,
@@ -31,7 +32,7 @@ from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.tidying import read_id, tidy, tidy_features
 from lightning_mil.data.timeline import in_time_order, split_by_time
 from lightning_mil.data.verdict_tables import as_sources, with_verdict_tables
-from lightning_mil.errors import InputError, NoTexts
+from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.io.cells import Table, fold_name
 from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.io.folders import files_of
@@ -79,6 +80,7 @@ class TableDataModule(BagDataModule):
         id: The column of the rows' own ids, such as a post's. They need differ only within a bag.
         verdicts: Tables of ``suggest`` or ``review`` whose verdicts are filled in: a file, a glob
             or a list.
+        labels_key: The column of bag ids in ``labels``, if it has another name than ``bag``.
     """
 
     whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
@@ -109,10 +111,13 @@ class TableDataModule(BagDataModule):
         sheet: str | None = None,
         id: str | None = None,
         verdicts: Any = None,
+        labels_key: str | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(TableDataModule, locals())
-        self.label = label
+        if labels_key is not None and labels is None:
+            raise InputError("--data.labels_key has no effect: --data.labels names no table.")
+        self.label, self.labels_key = label, labels_key
         super().__init__(**kwargs)
         self.group = group
         self.path, self.labels_path, self.sentences = path, labels, sentences
@@ -161,7 +166,8 @@ class TableDataModule(BagDataModule):
             raise NoTexts(f"{table.source} holds no texts.")
         labels = None
         if self.labels_path is not None:
-            labels = read_table(self.labels_path, wanted, encoding=self.encoding)
+            of_labels = [*wanted, *as_list(self.labels_key)]
+            labels = read_table(self.labels_path, of_labels, encoding=self.encoding)
         tables = [table, *filter(None, [labels])]
         columns = self._present(self.choose_columns(table), tables)
         ignored = [name for each in tables for name in each.columns if self.ignores(name)]
@@ -170,7 +176,8 @@ class TableDataModule(BagDataModule):
         roles = self._roles(columns)
         others = [N_TEXTS, "split", *(name for each in tables for name in each.columns)]
         studied: dict[str, Role] = dict.fromkeys(self.study_columns, "covariate")
-        self._declared.check(studied | roles | dict.fromkeys(features, "feature"), others)
+        key: dict[str, Role] = dict.fromkeys(as_list(self.labels_key), "bag")
+        self._declared.check(key | studied | roles | dict.fromkeys(features, "feature"), others)
         types = self._tidy(table, roles)
         types.update(tidy_features(table, features, self._declared))
         if table.named_split and columns.label and not (columns.split or self.ignores("split")):
@@ -189,8 +196,10 @@ class TableDataModule(BagDataModule):
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():
-            ids = source.names(columns.bag) if columns.bag else row_ids(source)
-            notice_unnamed_groups(corpus, source, ids, [*columns.names, *ignored, *studied])
+            bag = (source is labels and self.labels_key) or columns.bag
+            ids = source.names(bag) if bag else row_ids(source)
+            used = [*columns.names, *as_list(bag), *ignored, *studied]
+            notice_unnamed_groups(corpus, source, ids, used)
         return corpus
 
     @property
@@ -357,21 +366,25 @@ class TableDataModule(BagDataModule):
         """``types`` gains those of the columns that ``labels`` gives."""
         if not columns.bag:
             raise InputError("Name the column that joins the two tables with --data.bag.")
+        key = self.labels_key or columns.bag
+        if not (self.labels_key or labels.find(key)):
+            raise InputError(
+                f"{labels.source} has no column {key!r}. Name its column of bag ids with "
+                f"--data.labels_key. {suggest(key, labels.columns)}"
+            )
         joined = {
             role: name
             for role, name in columns.of_bags.items()
             if role.startswith("label") or not table.find(name)
         }
-        roles = self._roles(replace(columns, text=None, time=None))
-        typed = labels.names(columns.bag)
-        given = self._tidy(
-            labels, {n: r for n, r in roles.items() if n in (columns.bag, *joined.values())}
-        )
-        types.update({name: own for name, own in given.items() if name != columns.bag})
+        roles = self._roles(replace(columns, bag=key, text=None, time=None))
+        typed = labels.names(key)
+        given = self._tidy(labels, {n: r for n, r in roles.items() if n in (key, *joined.values())})
+        types.update({name: own for name, own in given.items() if name != key})
         corpus = self._assemble(table, columns, features, joined)
         bag_ids = corpus.bags["bag"].to_numpy(object)
-        ids = labels.names(columns.bag)
-        if given[columns.bag].kind == "id":  # 1.0 may have been 1 or 01, which is for ``matching``
+        ids = labels.names(key)
+        if given[key].kind == "id":  # 1.0 may have been 1 or 01, which is for ``matching``
             ids = [cell and own for cell, own in zip(ids, typed, strict=True)]
         respelt = matching(list(bag_ids), ids)
         corpus.notes["ids of the labels table joined under another spelling"] = len(respelt)
@@ -381,6 +394,7 @@ class TableDataModule(BagDataModule):
             corpus.bags[role] = np.where(values == "", corpus.bags.get(role, ""), values)
         if "group" in joined:
             corpus.bags["person"] = corpus.bags["group"]
+        corpus.emptied.update(emptied_answers(labels, joined, codes, bag_ids))
         corpus.notes.update(labels.notes)
         corpus.notes["rows of the labels table without texts"] = int((codes < 0).sum())
         return corpus

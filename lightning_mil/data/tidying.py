@@ -66,7 +66,8 @@ def _replace_cells(table: Table, name: str, read: Callable[[str], str]) -> None:
     changed = {cell: new for cell in set(cells) if cell and (new := read(cell)) != cell}
     if changed:
         table.columns[name] = [changed.get(cell, cell) for cell in cells]
-        n_emptied = sum(changed.get(cell) == "" for cell in cells)
+        table.emptied[name] = [cell if changed.get(cell) == "" else "" for cell in cells]
+        n_emptied = sum(map(bool, table.emptied[name]))
         table.notes[f"cells of {name!r} taken as missing"] += n_emptied
 
 

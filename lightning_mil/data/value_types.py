@@ -67,7 +67,30 @@ def value_type(values: Values, declared: Declared) -> ColumnType:
         column = _number_type(values, given, trained, asks, as_typed)
     else:
         column = _category_type(values, trained, asks, as_typed, is_declared=bool(kind))
+    if asks and not kind and declared.trained is None:
+        _refuse_negative_code(values.without(column.missing), column)
     return replace(column, missing=tuple(sorted({*missing, *column.missing})), as_typed=as_typed)
+
+
+def _refuse_negative_code(values: Values, column: ColumnType) -> None:
+    """Beside 0 and 1, -1 marks the unlabelled as often as it is a class. -2 to 2 is a scale."""
+    outcome = values.outcome
+    if values.role == "score" or (outcome and (outcome.order or outcome.is_numeric)):
+        return
+    read = {n: cell for cell in values.counts if (n := as_number(values.named(cell))) is not None}
+    negative = sorted(number for number in read if number < 0)
+    is_scale = len(negative) > 2 or (len(negative) == 2 and -negative[0] <= max(read))
+    is_quantity = column.kind == "number" and max(read, default=0) > 1
+    if is_scale or is_quantity or not {0, 1} <= read.keys() or any(n % 1 for n in read):
+        return
+    for cell in (read[number] for number in negative):
+        if not (outcome and label_key(cell) in outcome.named):
+            raise BadCell(
+                cell,
+                f"may be a {'class' if outcome else 'value'}, or a code for no answer. Leave it "
+                "out with --data.missing '{COLUMN: [CELL]}' or, if it is real, give --data.types "
+                f"'{{COLUMN: {column.kind}}}' or --data.as_typed '[COLUMN]'.",
+            )
 
 
 def _holds_numbers(values: Values) -> bool:

@@ -80,6 +80,7 @@ class Table:
     named_split: bool = False  # whether the column "split" comes from the files' names
     dropped: set[int] = field(default_factory=set)  # the places of rows that give no instance
     parsed: set[str] = field(default_factory=set)  # columns whose printed lists have been read
+    emptied: dict[str, list[str]] = field(default_factory=dict)  # cells taken as missing, or ""
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name."""

@@ -14,6 +14,7 @@ from pytorch_lightning.plugins import Precision
 
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
+from lightning_mil.io.column_types import COLUMN_TYPES
 from lightning_mil.options import parameters_of
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.trainers import as_list
@@ -72,11 +73,23 @@ def require_same(
         remark = ", as far as the earlier release that wrote it has recorded"
     # The encoder's hash comes last, since it also changes with a model's choice of features.
     for key in sorted(identity | stored, key=lambda key: key == "data.encoder weights"):
-        if stored.get(key) != identity.get(key):
+        if _effect_of(key, stored) != _effect_of(key, identity):
             raise InputError(
                 f"{where} holds work with another {key}{remark}. "
                 "Choose another --out, or delete it."
             )
+
+
+def _effect_of(key: str, identity: Identity) -> Any:
+    """Declaring a column's numbers adds their format, but ``data`` already hashes their values."""
+    value = identity.get(key)
+    if key != "data.columns" or not value:
+        return value
+    types = {
+        name: column | {"format": None} if column["kind"] == "number" else column
+        for name, column in value.get(COLUMN_TYPES, {}).items()
+    }
+    return value | {COLUMN_TYPES: types}
 
 
 def begun_by_earlier_release(where: object) -> InputError:

@@ -306,8 +306,29 @@ def upgrade_config(config: dict[str, Any], file: Path) -> dict[str, Any]:
         config = config | {
             "data": data | {"class_path": _MOVED_DATA_SET.sub("lightning_mil.data.", name)}
         }
+    if file.name in ("config.yaml", "study.yaml"):
+        config = _with_negative_values_kept(config, read_json(file.with_name("data.json")))
     run = file.name == "config.yaml" and read_json(file.with_name("run.json"))
     return with_defaults_of(run, config) if isinstance(run, dict) and "identity" in run else config
+
+
+def _with_negative_values_kept(config: dict[str, Any], summary: Any) -> dict[str, Any]:
+    """Earlier releases took -1 beside 0 and 1 as real without asking. Their runs still do."""
+    data = config.get("data")
+    if not (isinstance(summary, dict) and isinstance(data, dict)):
+        return config
+    options = data.get("init_args", {})
+    kinds = {
+        name: column["kind"]
+        for name, column in summary.get("columns", {}).items()
+        if {"0", "1"} <= {*column.get("categories", ())} and not column.get("as_typed")
+        if any(re.fullmatch(r"-\d+", value) for value in column["categories"])
+    }
+    if not kinds or "types" not in options:
+        return config
+    declared = options["types"] or {}
+    types = declared | {name: kind for name, kind in kinds.items() if name not in declared}
+    return config | {"data": data | {"init_args": options | {"types": types}}}
 
 
 def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
