@@ -24,18 +24,17 @@ def faithfulness(
     chosen = np.sort(
         random.permutation(len(evidence.bags))[: MOST_SKIMMED if evidence.is_skimmed else MOST_BAGS]
     )
-    bags, before = evidence.bags.subset(chosen), evidence.output.of_language[0].numpy()[chosen]
+    bags, before = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
     support = evidence.support[take_ranges(evidence.bags.offsets, chosen)[0]]
     orders = {"top": bags.ranks(support), "random": bags.ranks(random.random(len(support)))}
     most_deleted = bags.sizes[bags.owners] - 1
 
     def effect(kept: np.ndarray) -> dict[str, Any]:
-        return _effect(
-            model, bags, before, model.read(bags.keep(kept)).of_language[0].numpy(), labelled
-        )
+        after = model.read(bags.keep(kept)).outputs[0].numpy()
+        return _effect(model, bags, before, after, evidence.shift, labelled)
 
     results: dict[str, Any] = {"bags": len(bags), "exact_scores": evidence.is_exact}
-    results["whole"] = _effect(model, bags, before, before, labelled)
+    results["whole"] = _effect(model, bags, before, before, evidence.shift, labelled)
     for name, ranks in orders.items():
         deleted = {str(k): effect(ranks >= np.minimum(k, most_deleted)) for k in SIZES}
         results[f"deleting_{name}"] = deleted
@@ -47,12 +46,17 @@ def faithfulness(
 
 
 def _effect(
-    model: TargetModel, bags: BagSet, before: np.ndarray, after: np.ndarray, labelled: bool
+    model: TargetModel,
+    bags: BagSet,
+    before: np.ndarray,
+    after: np.ndarray,
+    shift: np.ndarray,
+    labelled: bool,
 ) -> dict[str, Any]:
     if not model.target.labels:
         return {"mean_change": float(np.abs(after - before).mean())}
-    predicted = (before + model.decision_shift()).argmax(1)
-    flipped = (after + model.decision_shift()).argmax(1) != predicted
+    predicted = (before + shift).argmax(1)
+    flipped = (after + shift).argmax(1) != predicted
     effect: dict[str, Any] = {
         "probability": float(softmax(after, 1)[np.arange(len(after)), predicted].mean()),
         "flipped": float(flipped.mean()),

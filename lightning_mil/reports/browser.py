@@ -8,8 +8,10 @@ import numpy as np
 from scipy.special import softmax
 
 from lightning_mil.data.corpus import Corpus
+from lightning_mil.evidence.decisions import decision_terms
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.io.notices import shorten
+from lightning_mil.model.target_model import TargetModel
 
 BUDGET = 7_000_000  # bytes
 MOST_BAGS = 2000
@@ -34,8 +36,13 @@ def plain_number(value: float) -> str:
     return np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
+def shown_scores(evidence: Evidence) -> np.ndarray:
+    """Of two classes, each text's score for the second. Of more, for its bag's prediction."""
+    return evidence.signed[:, -1] if evidence.scores.shape[1] <= 2 else evidence.support
+
+
 def browser_data(
-    labels: Sequence[str],
+    model: TargetModel,
     corpus: Corpus,
     evidence: Evidence,
     labelled: bool,
@@ -43,9 +50,8 @@ def browser_data(
     budget: int = BUDGET,
 ) -> dict[str, Any]:
     """Each bag's strongest texts, as many and as long as fit, and a note of what is left out."""
-    n_bags = min(len(corpus), MOST_BAGS)
-    # With two classes one colour scale serves all bags. With more, each bag's is its prediction.
-    scores = evidence.signed[:, -1] if len(labels) <= 2 else evidence.support
+    labels, n_bags = model.target.labels, min(len(corpus), MOST_BAGS)
+    scores, terms = shown_scores(evidence), decision_terms(model, evidence)
     is_wrong = evidence.shifted[0].argmax(1) != evidence.bags.targets
     misleads = (is_wrong & bool(labelled and labels))[evidence.bags.owners]
     ranks = evidence.bags.ranks(np.where(misleads, evidence.support, np.abs(scores)))
@@ -68,6 +74,7 @@ def browser_data(
         return (
             name
             | _prediction(labels, evidence.outputs[0, bag], evidence.shift, target)
+            | {"sums": _sums(np.array([term[bag] for term in terms.values()]), target)}
             | {"texts": items}
         )
 
@@ -89,11 +96,23 @@ def browser_data(
     strength = np.abs(scores[scores != 0])
     return {
         "bags": bags,
+        "n_bags": len(corpus),
+        "terms": [*terms],
         "labels": [shorten(label, 80) for label in labels],
         "left_out": left_out,
         "running": "start" in corpus.instances and texts is not None,
         "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
     }
+
+
+def _sums(terms: np.ndarray, truth: Any) -> list[tuple[int, list[float]]]:
+    """The outputs that decide, with their terms. Of several classes: the best two and the true."""
+    n_outputs = terms.shape[1]
+    shown = [n_outputs - 1]
+    if n_outputs > 2:
+        best = np.argsort(-terms.sum(0), kind="stable")[:2].tolist()
+        shown = [*dict.fromkeys(best if truth is None else [*best, int(truth)])]
+    return [(output, [float(f"{term:.8g}") for term in terms[:, output]]) for output in shown]
 
 
 def _text_and_passage(text: str, marked: np.ndarray, most_characters: int) -> list[str]:
@@ -114,7 +133,7 @@ def _prediction(
     predicted = int((outputs + shift).argmax())
     return {
         "prediction": shorten(labels[predicted], 80),
-        "probability": round(float(softmax(outputs)[predicted]), 3),
+        "probability": round(float(softmax(outputs)[predicted]), 6),
         "truth": None if target is None else shorten(labels[target], 80),
         "wrong": (is_wrong := bool(target is not None and target != predicted)),
         # The sign of the scores that led to a mistake.

@@ -13,13 +13,14 @@ from lightning_mil.data.corpus import Corpus
 from lightning_mil.evaluation.comparison import breakdown
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evidence.cautions import nothing_selected
+from lightning_mil.evidence.decisions import decision_rule
 from lightning_mil.evidence.faithfulness import SIZES, faithfulness
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.io.notices import NOTICE, shorten
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.reports import figures
-from lightning_mil.reports.browser import BUDGET, browser_data
+from lightning_mil.reports.browser import BUDGET, browser_data, shown_scores
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
 from lightning_mil.reports.streams import streams_data
@@ -133,6 +134,7 @@ def _section(
         "conclusion": concluded if scores else None,
         "doubt": concluded and concluded.doubt,
         "has_covariates": evidence.output.language is not None,
+        "rule": decision_rule(target, evidence.shift) if target.labels else None,
         "tests": tests,
         "alerts": streams_data(model, corpus, bags, labelled, hide_text),
         "is_skimmed": evidence.is_skimmed,
@@ -140,9 +142,7 @@ def _section(
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),
         "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow
         "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
-        "browser": browser_data(
-            target.labels, corpus, evidence, labelled, hide_text, BUDGET // n_targets
-        ),
+        "browser": browser_data(model, corpus, evidence, labelled, hide_text, BUDGET // n_targets),
         "checks": _against_labels(model, evidence) if labelled else None,
         "subgroups": [] if subgroups is None else subgroups.to_dict("records"),
     }
@@ -224,19 +224,24 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
     directions = (
         np.eye(len(model.target.labels)) if model.target.labels else np.array([[1.0], [-1.0]])
     )
-    # Per text read, or the texts of the smallest bags would always win.
-    n_read = evidence.bags.sums((evidence.scores != 0).any(1).astype(int))[evidence.bags.owners]
+    shown, owners = shown_scores(evidence), evidence.bags.owners
     words, effects = model.blend.word_effects(evidence.bags)
     strongest = []
-    for name, direction in zip(names, directions, strict=False):
+    for place, (name, direction) in enumerate(zip(names, directions, strict=False)):
         scores = evidence.signed @ direction
-        best = [i for i in np.argsort(-scores * n_read)[: 10 * STRONGEST_TEXTS] if scores[i] > 0]
-        texts = dict.fromkeys(shorten(corpus.texts[i].as_py(), 280) for i in best)
+        if len(directions) > 2:  # the page scores a text for its bag's prediction alone
+            scores = scores * (evidence.shifted[0].argmax(1) == place)[owners]
+        order = np.argsort(-scores, kind="stable")[: (scores > 0).sum()]
+        best = order[~pd.Index(corpus.short_keys[order]).duplicated()][:STRONGEST_TEXTS]
+        texts = [
+            (shown[i], shorten(corpus.texts[i].as_py(), 280), corpus.bags["bag"].iat[owners[i]])
+            for i in best
+        ]
         effect = effects @ direction if words else np.zeros(0)
         terms = [
             shorten(words[i], 40) for i in np.argsort(-effect)[:STRONGEST_WORDS] if effect[i] > 0
         ]
-        strongest.append({"label": name, "texts": list(texts)[:STRONGEST_TEXTS], "words": terms})
+        strongest.append({"label": name, "texts": texts, "words": terms})
     return strongest
 
 

@@ -25,6 +25,7 @@ from lightning_mil.evidence.coverage import (
     band_for_coverage,
     precision_by_coverage,
 )
+from lightning_mil.evidence.decisions import decision_rule
 from lightning_mil.evidence.scores import Evidence, evidence_table, explain
 from lightning_mil.io.files import write_in_parts, write_json, write_table
 from lightning_mil.io.writers import endings_of
@@ -191,6 +192,9 @@ def write_predictions(inputs: Inputs, file: Path, band: float, coverage: float |
         print(f"Wrote {len(table):,} groups' predictions to {beside}")
     if band:
         print(f"The neutral band is {band:.4f}")
+    for model in inputs.model:
+        if model.target.labels:
+            print(decision_rule(model.target, model.decision_shift(first.is_controlled), band))
 
 
 def write_report_of(

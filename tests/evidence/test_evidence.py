@@ -1,17 +1,21 @@
 import csv
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import softmax
 
 import lightning_mil
 from lightning_mil import nn
 from lightning_mil.data.given import corpus_of
+from lightning_mil.evidence.decisions import decision_rule, decision_terms
 from lightning_mil.evidence.scores import explain
 from lightning_mil.reports.run import check_evidence, write_report
-from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
+from lightning_mil.targets import Classes
+from lightning_mil.tasks import InstanceTransfer, ReinforcedMIL, SupervisedMIL
 from tests.corpora import built, posts, random_bags
 
 HOSTILE = ["<script>document.title='x'</script>", "</script><img src=x>", "{{x}} $a_ $ \\"]
@@ -62,6 +66,51 @@ def test_other_models_score_a_text_by_leaving_it_out(task):
         ]
         np.testing.assert_allclose(evidence.scores[instance], change - change.mean(), atol=1e-6)
     assert not evidence.scores[~evidence.selected].any()
+
+
+@pytest.mark.parametrize(
+    ("task", "rest"),
+    [
+        (ReinforcedMIL(bag_size=3), []),
+        (
+            ReinforcedMIL(bag_size=3, pooling=nn.Max()),
+            ["Base rate, and what texts do only together"],
+        ),
+        (InstanceTransfer(), ["From probability to logit"]),
+    ],
+)
+def test_the_terms_of_a_decision_name_what_the_scores_leave_over(task, rest):
+    bags = random_bags([6, 2, 9, 1])
+    model = built(task, bags).model.only
+    torch.manual_seed(0)
+    for weights in model.parameters():
+        torch.nn.init.normal_(weights, std=0.3)
+    evidence = explain(model, bags)
+    terms = decision_terms(model, evidence)
+    assert [*terms][1:-1] == rest
+    shifted = evidence.shifted[0]
+    np.testing.assert_allclose(sum(terms.values()), shifted - shifted.mean(1)[:, None], atol=1e-5)
+
+
+@pytest.mark.parametrize("band", [0.05, 0.2, 0.45])
+@pytest.mark.parametrize("shift", [(0, 0), (0, 0.6), (2.5, 0.3)])
+def test_the_stated_ends_of_a_neutral_band_give_the_predictions(shift, band):
+    target, shift = Classes(("no", "yes")), np.array(shift)
+    stated = r"as (\w+) if .* above ([\d.]+), as (\w+) below ([\d.]+), and as neutral between"
+    above, high, below, low = re.search(stated, decision_rule(target, shift, band)).groups()
+    table = target.columns(np.random.default_rng(0).normal(0, 3, (300, 2)), shift, band)
+    chances, ends = table[f"p_{above}"], np.array([low, high], float)
+    is_clear = ~np.isclose(chances[:, None], ends, rtol=0.005).any(1)
+    expected = np.array([below, "neutral", above])[np.digitize(chances, ends)]
+    assert (table["prediction"] == expected)[is_clear].all()
+
+
+def test_the_stated_factors_give_the_predictions():
+    target, shift = Classes(("a", "b", "c")), np.array([0.4, -0.3, 1.2])
+    factors = dict(re.findall(r"(\w) (\d+(?:\.\d+)?)", decision_rule(target, shift)))
+    table = target.columns(np.random.default_rng(0).normal(size=(50, 3)), shift)
+    weighted = pd.DataFrame({name: table[f"p_{name}"] * float(factors[name]) for name in "abc"})
+    assert weighted.idxmax(axis=1).tolist() == table["prediction"].tolist()
 
 
 def test_the_report_searches_filters_and_shows_text_as_typed(encoder, cli, tmp_path, visit):

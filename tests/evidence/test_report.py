@@ -5,12 +5,13 @@ import re
 
 import numpy as np
 import pandas as pd
+import pypdf
 import pytest
 
 from lightning_mil.cli.main import main
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.targets import Classes, Number
-from tests.corpora import people, posts, reviews
+from tests.corpora import people, posts, reviews, streams
 
 pytestmark = pytest.mark.xdist_group("reports")
 LONG = "Strongly_prefers_not_to_answer_the_question"
@@ -66,7 +67,26 @@ def reports(encoder, tmp_path_factory):
     ]
     run("fit", "several", table, *several, "--data.group=person")
     run("fit", "running", reviews(80), "--data.sentences=true", "--model.bag_size=2")
+    run(
+        "fit",
+        "rare",
+        seldom_awful(400, 0),
+        "--data.time=at",
+        "--alert.label=awful_poster",
+        "--alert.precision=0.3",
+    )
+    labelled = ["--data.label=label", "--data.overlap=allow"]
+    run("explain", "forum", seldom_awful(150, 1), f"--run={folder}/rare", *labelled)
     return folder
+
+
+def seldom_awful(n_bags, seed):
+    """A quarter of the people have a label that nobody writes, and a weak sign of it."""
+    table, random = streams(n_bags, size=6, seed=seed), np.random.default_rng(seed)
+    number = table["bag"].str[1:].astype(int)
+    is_rare = (random.random(n_bags) < np.resize([0.08, 0.42], n_bags))[number]
+    table["label"] = np.where(is_rare, "awful_poster", "calm")
+    return table[table.index % 6 <= number % 5 + 1]
 
 
 @pytest.fixture
@@ -79,7 +99,7 @@ def ids_in(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["classes", "labelled", "unlabelled", "noise", "several", "running"]
+    "name", ["classes", "labelled", "unlabelled", "noise", "several", "running", "forum"]
 )
 def test_every_kind_explains_itself_and_nothing_is_cut(name, report):
     page = report(name)
@@ -147,6 +167,124 @@ def test_a_mistake_leads_with_the_texts_that_misled(report, reports):
         own = evidence[evidence["bag"] == int(name)].sort_values(f"score_{predicted}")
         bag.locator(".text").first.wait_for()
         assert bag.locator(".text > :nth-child(3)").all_inner_texts() == own["text"].tolist()[::-1]
+
+
+READ_BAGS = """(list) => [...list.querySelectorAll('details')].map((bag) => {
+  bag.open = true;
+  bag.dispatchEvent(new Event('toggle'));
+  const texts = (parts) => [...parts].map((part) => part.textContent);
+  return {
+    id: bag.querySelector('b').textContent,
+    summary: bag.querySelector('summary').textContent,
+    classes: texts(bag.querySelectorAll('.sums thead th')).slice(1),
+    rows: [...bag.querySelectorAll('.sums :is(tbody, tfoot) tr')].map((row) => texts(row.cells)),
+    scores: texts(bag.querySelectorAll('.text > :nth-child(2)')).map(Number),
+    texts: texts(bag.querySelectorAll('.text > :nth-child(3)')),
+  };
+})"""
+
+
+def every_bag(page, suffix=""):
+    page.locator(f"#more{suffix}").evaluate("(more) => { while (!more.hidden) more.click(); }")
+    return page.locator(f"#list{suffix}").evaluate(READ_BAGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "column"),
+    [
+        *((name, "", "prediction") for name in ("forum", "labelled", "wrong", "noise")),
+        *(("several", "", "pet"), ("several", "-2", "mood")),
+    ],
+)
+def test_each_bags_evidence_adds_up_to_its_prediction(name, suffix, column, report, reports):
+    table = pd.read_csv(reports / name / "predictions.csv", dtype={"bag": str})
+    predicted, bags = table.set_index("bag")[column], every_bag(report(name), suffix)
+    assert len(bags) == len(predicted)
+    for bag in bags:
+        *terms, total = np.array([row[1:] for row in bag["rows"]], float)
+        assert terms[0][0] == pytest.approx(sum(bag["scores"]), abs=0.006)
+        np.testing.assert_allclose(sum(terms), total, atol=0.003)
+        assert ("Covariates" in [row[0] for row in bag["rows"]]) == (name == "several")
+        if not bag["classes"]:
+            assert total[0] == pytest.approx(predicted[bag["id"]], abs=0.001)
+        elif len(total) == 1:
+            assert (bag["classes"] == [f"For {predicted[bag['id']]}"]) == (total[0] > 0)
+        else:
+            assert bag["classes"][total.argmax()] == f"For {predicted[bag['id']]}"
+
+
+def test_the_stated_cut_off_gives_the_predictions(report, reports, cli):
+    page, table = report("forum"), pd.read_csv(reports / "forum/predictions.csv")
+    rule = page.inner_text("header .rule")
+    assert rule in cli("predict", "--run", reports / "rare", "--output=p.csv").out
+    cut_off = float(re.search(r"as awful_poster if .* above the cut-off of ([\d.]+),", rule)[1])
+    is_named, chances = table["prediction"] == "awful_poster", table["p_awful_poster"]
+    assert chances[~is_named].max() - 5e-4 < cut_off < chances[is_named].min() + 5e-4
+    unlikely = set(table["bag"][is_named & (chances < 0.5)])
+    assert len(unlikely) > 10
+    assert {
+        bag["id"] for bag in every_bag(page) if "above the cut-off" in bag["summary"]
+    } == unlikely
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("forum", ""), ("labelled", ""), ("noise", ""), ("several", "-2")]
+)
+def test_the_strongest_texts_are_so_by_the_pages_own_scores(name, suffix, report):
+    page = report(name)
+    bags, sides = every_bag(page, suffix), page.locator(f"#strongest{suffix} .grid > div").all()
+    for side in sides:
+        label = side.locator("h3").inner_text().removeprefix("For ")
+        sign = -1 if label in ("awful_poster", "a low value") else 1
+        scored = [
+            (sign * score, text)
+            for bag in bags
+            if len(sides) == 2 or f"predicted {label} " in bag["summary"]
+            for score, text in zip(bag["scores"], bag["texts"], strict=True)
+        ]
+        best = pd.DataFrame(scored).groupby(1)[0].max()
+        highest = best[best > 0].nlargest(5)
+        listed = side.locator("li > :first-child").all_text_contents()
+        shown = [sign * float(score) for score in side.locator("li b").all_inner_texts()]
+        assert listed
+        np.testing.assert_allclose(best[listed], highest, atol=1e-9)
+        np.testing.assert_allclose(shown, highest, atol=1.1e-3)
+
+
+def test_the_search_reads_only_texts_and_ids(report):
+    page, table = report("forum"), seldom_awful(150, 1)
+    writers = table["bag"][table["text"].str.contains("awful")].unique().tolist()
+    page.fill("#search", "awf*")
+    assert [bag["id"] for bag in every_bag(page)] == writers
+    page.fill("#alert-search", "awf*")
+    assert page.inner_text("#alert-count") == f"{len(writers)} of 150 bags"
+    for query in ("calm", "awful_poster", "predicted", "cut-off"):
+        for box, count in (("#search", "#count"), ("#alert-search", "#alert-count")):
+            page.fill(box, query)
+            assert page.inner_text(count) == "0 of 150 bags"
+    page = report("noise")
+    page.fill("#search", "199*")
+    assert not ids_in(page), "a predicted or true number"
+
+
+def test_a_printout_says_what_it_leaves_out(report, tmp_path):
+    def printed():
+        page.pdf(path=tmp_path / "report.pdf")
+        pages = pypdf.PdfReader(tmp_path / "report.pdf").pages
+        return " ".join(" ".join(own.extract_text() for own in pages).split())
+
+    page = report("forum")
+    assert "printout" not in page.inner_text("body")
+    paper = printed()
+    assert paper.count("lists 20 of the 150 bags, and the texts of 1.") == 2, "alerts and bags"
+    assert paper.count("\xb7 predicted") == 20
+    page.fill("#search", "awful")
+    page.select_option("#truth", "calm")
+    page.click("#more")
+    page.locator("#list summary").nth(3).click()
+    n_found, paper = int(page.inner_text("#count").split()[0]), printed()
+    assert f"lists {len(ids_in(page))} of the 150 bags, and the texts of 2." in paper
+    assert f"the {n_found} that match: the search \u201cawful\u201d; truly calm." in paper
 
 
 def test_small_bags_get_no_claims_that_hold_of_large_ones(report):

@@ -57,10 +57,19 @@ function signed(score) {
   return (score > 0 ? "+" : "") + (score && Math.abs(score) < 0.001 ? score.toExponential(0) : score.toFixed(3));
 }
 
+// Paper shows neither the controls nor what a click would open, so it says what is missing.
+function printedNote(shown, nFound, nBags, filters) {
+  const number = (n) => n.toLocaleString("en");
+  const chosen = filters.length ? ` They are from the ${number(nFound)} that match: ${filters.join("; ")}.` : "";
+  const nOpen = shown.filter((details) => details.open).length;
+  return `This printout lists ${number(shown.length)} of the ${number(nBags)} bags, and the texts of ${number(nOpen)}.${chosen}`
+    + (nOpen < nBags ? " To print others, first find and open them on the screen." : "");
+}
+
 function browse(section) {
   const data = JSON.parse(section.querySelector("script").textContent);
-  const [search, truth, prediction, mistakes, count, list, more] = [
-    "search", "truth", "prediction", "mistakes", "count", "list", "more"].map((name) => section.querySelector(`.${name}`));
+  const [search, truth, prediction, mistakes, count, list, more, printed] = [
+    "search", "truth", "prediction", "mistakes", "count", "list", "more", "printed"].map((name) => section.querySelector(`.${name}`));
   const controls = [search, truth, prediction, mistakes].filter(Boolean);
   let found = [];
   let pattern = null;
@@ -69,6 +78,22 @@ function browse(section) {
     const strength = Math.min(Math.abs(score) / data.scale, 1).toFixed(3);
     element.style.background = `rgba(var(${score > 0 ? "--for" : "--against"}), calc(${strength} * var(--depth)))`;
     element.title = `Row ${row}, score ${score}`;
+  }
+
+  function showSums(parent, bag) {
+    const table = add(parent, "table", "", "sums");
+    const addRow = (part, tag, name, cellOf) => {
+      const row = add(part, "tr");
+      add(row, "th", name);
+      for (const [output, terms] of bag.sums) add(row, tag, cellOf(terms, output));
+    };
+    if (data.labels.length) addRow(add(table, "thead"), "th", "", (_, output) => `For ${data.labels[output]}`);
+    const body = add(table, "tbody");
+    const listed = bag.texts.length < bag.size ? ` (${bag.texts.length} of ${bag.size} are listed)` : "";
+    data.terms.forEach((name, place) => addRow(body, "td", name + (place ? "" : listed), (terms) => signed(terms[place])));
+    const side = `Total: ${bag.prediction === data.labels[1] ? "above" : "below"} 0`;
+    const total = data.labels.length ? `${data.labels.length === 2 ? side : "Total"}, so ${bag.prediction}` : "Prediction";
+    addRow(add(table, "tfoot"), "td", total, (terms) => signed(terms.reduce((sum, term) => sum + term)));
   }
 
   function showRunningText(parent, bag) {
@@ -100,12 +125,17 @@ function browse(section) {
     const details = add(list, "details");
     const summary = add(details, "summary");
     addMarked(summary, "b", bag.id, pattern);
+    const reason = data.labels.length === 2 && bag.probability < 0.5 ? ", above the cut-off" : "";
     const probability = bag.probability === undefined
-      ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)})`;
+      ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)}${reason})`;
     add(summary, "span", ` \u00b7 predicted ${bag.prediction}${probability}`);
     if (bag.truth !== null) add(summary, "span", ` \u00b7 truly ${bag.truth}`, bag.wrong ? "mistake" : "");
     add(summary, "span", ` \u00b7 ${bag.size}\u00a0text${bag.size === 1 ? "" : "s"}`, "note");
-    const fill = () => details.children.length > 1 || (data.running ? showRunningText : showList)(details, bag);
+    const fill = () => {
+      if (details.children.length > 1) return;
+      showSums(details, bag);
+      (data.running ? showRunningText : showList)(details, bag);
+    };
     details.addEventListener("toggle", fill);
     if (open) {
       details.open = true;
@@ -118,13 +148,20 @@ function browse(section) {
     const shown = list.querySelectorAll("details").length;
     const added = found.slice(shown, shown + PAGE).map((bag, index) => showBag(bag, shown + index === 0));
     more.hidden = shown + added.length >= found.length;
+    notePrinted();
     return added[0];
+  }
+
+  function notePrinted() {
+    const filters = [pattern && `the search \u201c${search.value.trim()}\u201d`, truth?.value && `truly ${truth.value}`,
+      prediction?.value && `predicted ${prediction.value}`, mistakes?.checked && "mistakes only"].filter(Boolean);
+    printed.textContent = printedNote([...list.querySelectorAll("details")], found.length, data.n_bags, filters);
   }
 
   function filter() {
     const query = search.value.trim().normalize();
     pattern = query ? patternOf(query) : null;
-    const words = (bag) => (bag.words ??= [bag.id, bag.prediction, bag.truth, ...bag.texts.map((item) => item[4])].join("\0"));
+    const words = (bag) => (bag.words ??= [bag.id, ...bag.texts.map((item) => item[4])].join("\0"));
     const isId = (bag) => Number(bag.id === query) + Number(bag.id.toLowerCase() === query.toLowerCase());
     found = data.bags.filter((bag) => (!mistakes?.checked || bag.wrong)
       && (!truth?.value || bag.truth === truth.value)
@@ -148,6 +185,7 @@ function browse(section) {
   history.state?.[section.id]?.forEach((value, index) => { controls[index][stateOf(controls[index])] = value; });
   for (const control of controls) control.addEventListener("input", changed);
   more.addEventListener("click", () => showMore()?.focus());
+  list.addEventListener("toggle", notePrinted, true);
   addEventListener("pageshow", filter);
   filter();
 }
