@@ -118,9 +118,7 @@ class Study:
         return [level for level in TABLES if (target.name, level) in self.facts["comparisons"]]
 
     def _tests(self, target: Target, level: Level, kind: str) -> pd.DataFrame:
-        """Of two classes, those of the second."""
-        tests = self._own(TABLES[level][kind], target)
-        return tests[tests["label"] == target.labels[1]] if len(target.labels) == 2 else tests
+        return self._own(TABLES[level][kind], target)
 
     def _confusion(self) -> pd.DataFrame:
         rows = [
@@ -173,7 +171,7 @@ class Study:
             about["rows"] = tests[:MOST_PLANNED].to_dict("records")
         if not about["n_found"] or (self.hide_text and kind == "word"):
             return about
-        shown = strongest(tests, target.labels, kind)
+        shown = strongest(tests, kind)
         about["quoted"] = [*self._with_quotes(target, level, kind, shown)]
         if kind != "measure":
             about["rows"], names = shown.to_dict("records"), shown[kind].str[:46]

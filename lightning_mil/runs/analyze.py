@@ -209,7 +209,9 @@ def _finish(
         warnings.warn(message, ModelWarning, stacklevel=1)
     write_data_summary(out, split.corpus)
     write_json(out / "metrics.json", metrics)
-    facts = facts_of(replace(recipe, data=data), view, questions, language.comparisons, weight)
+    facts = facts_of(
+        replace(recipe, data=data), view, questions, language.comparisons, weight, tests
+    )
     facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
     study = Study(results, tables, facts, hide_text)
     for name in set(STUDY_TABLES) - study.all_tables.keys():  # of an earlier call's questions

@@ -27,6 +27,8 @@ class Language:
         self.view, self.questions, self.sampling = view, questions, sampling
         self.bags, self.targets, self.hide_text = view.all_bags, view.split.targets, hide_text
         self.themes = find_themes(self.bags, view.source.seed, hide_text)
+        self.shows_texts = self.bags.texts is not None and not hide_text
+        self.typical = quotes.typical_sentences(self.themes, self.bags) if self.shows_texts else {}
         self.measures = self._measure(self.bags)
         sides = [*zip(self.targets, self.targets.labelled(self.bags), strict=True)]
         each = (compare(*side, sampling, level) for level in get_args(Level) for side in sides)
@@ -41,7 +43,7 @@ class Language:
         tables |= self._tests("between") | {"measures": self._everyones_measures()}
         if len(between) < len(self.comparisons):
             tables |= self._tests("within")
-        if self.bags.texts is not None and not self.hide_text:
+        if self.shows_texts:
             tables["quotes"] = self._quote(tables)
         return tables
 
@@ -53,7 +55,9 @@ class Language:
         comparisons = [each for each in self.comparisons if each.level == level]
         words, themes = open_search(comparisons, self.themes)
         tests = {"word": words.assign(word="") if self.hide_text else words}
-        tests["theme"] = themes.assign(example="")
+        tests["theme"] = themes.assign(
+            example="", typical=[self.typical.get(name, "") for name in themes["theme"]]
+        )
         if self.measures:
             tests["measure"] = planned_tests(comparisons, as_table(self.measures, len(self.bags)))
         return {TABLES[level][kind]: table for kind, table in tests.items()}

@@ -9,8 +9,9 @@ from scipy import sparse
 
 from lightning_mil.bags import BagSet
 from lightning_mil.covariates import Covariate
+from lightning_mil.evaluation.clusters import adder, lies_within
 from lightning_mil.study.regression import Design, associations
-from lightning_mil.study.sampling import Sampling, adder, lies_within, means_by
+from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.targets import LabelledBags, Target
 
 Level = Literal["between", "within"]
@@ -70,19 +71,25 @@ class Comparison:
         return np.asarray(np.min([*counts], 0))
 
     def test(self, of_units: np.ndarray) -> pd.DataFrame:
-        """Its index has the columns that were tested. Of two classes, the second is tested."""
-        labels = self.target.labels or ("",)
-        sides = [*zip(labels, self.outcomes.T, strict=True)][len(labels) == 2 :]
+        """Its index has the columns that were tested."""
         usage = of_units[self.unit_of_row]
         return pd.concat(
             associations(usage, outcome, self.design).assign(target=self.target.name, label=label)
-            for label, outcome in sides
+            for label, outcome in to_test(self.target, self.outcomes)
         )
 
 
 def outcomes_of(target: Target, truth: np.ndarray) -> np.ndarray:
     """``(bags, outputs)``: the value, or an indicator of each class."""
     return np.eye(target.n_outputs)[truth] if target.labels else truth[:, None]
+
+
+def to_test(target: Target, outcomes: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Each class that occurs, with its column. Of two, only the second: they test the same."""
+    if not target.labels:
+        return [("", outcomes[:, 0])]
+    sides = [side for side in zip(target.labels, outcomes.T, strict=True) if side[1].any()]
+    return sides[len(sides) == 2 :]
 
 
 def changes_within(truth: np.ndarray, people: np.ndarray) -> bool:

@@ -7,8 +7,9 @@ import pandas as pd
 from scipy import sparse, stats
 
 from lightning_mil.bags import BagSet
+from lightning_mil.evaluation.clusters import adder
 from lightning_mil.study.comparisons import Comparison, Level, compare
-from lightning_mil.study.sampling import Sampling, adder
+from lightning_mil.study.sampling import Sampling
 from lightning_mil.study.themes import Themes
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.tfidf import counted
@@ -68,15 +69,11 @@ def planned_tests(comparisons: Sequence[Comparison], measures: pd.DataFrame) -> 
 
 
 def _as_family(tables: Iterable[pd.DataFrame], comparisons: Sequence[Comparison]) -> pd.DataFrame:
-    """With q, in order. Of two classes, one's test is the other's: it counts once, for both."""
+    """With q, in order."""
     if not (tables := [table for table in tables if len(table)]):
         return pd.DataFrame(columns=["target", "label", "kind", "name", *RESULTS, *COUNTS])
     tests, targets = pd.concat(tables, ignore_index=True), [each.target for each in comparisons]
     tests["q"] = stats.false_discovery_control(tests["p"].to_numpy(float))
-    first_labels = {each.name: each.labels[0] for each in targets if len(each.labels) == 2}
-    twins = tests[tests["target"].isin(first_labels)]
-    opposite = {"effect": -twins["effect"], "low": -twins["high"], "high": -twins["low"]}
-    tests = pd.concat([tests, twins.assign(label=twins["target"].map(first_labels), **opposite)])
     order = tests["target"].map([each.name for each in targets].index)
     return tests.assign(order=order).sort_values(
         ["order", "p", "effect"], ascending=[True, True, False]

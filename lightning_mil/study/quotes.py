@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_mil.bags import BagSet
 from lightning_mil.study.comparisons import Comparison, outcomes_of
 from lightning_mil.study.findings import FOUND
 from lightning_mil.study.measures import SHORT_TEXT, Measure
 from lightning_mil.study.sampling import means_by
 from lightning_mil.study.themes import Themes
 from lightning_mil.study.tokens import words_of
+from lightning_mil.text.sentences import sentence_spans
 from lightning_mil.text.tfidf import counted
 from lightning_mil.text.words import TermCounts
 
@@ -21,14 +23,13 @@ QUOTES_EACH = 2
 FEWEST_WORDS = 4  # a shorter text is quoted only for want of any other
 LONGEST = 280  # characters
 COLUMNS = ["target", "label", "level", "kind", "finding", "bag", "row", "truth", "quote", "marks"]
+OUTSIDE_A_WORD = r"(?!(?<=\w)\w)"
 Span = tuple[int, int]
 
 
-def strongest(tests: pd.DataFrame, labels: Sequence[str], kind: str) -> pd.DataFrame:
+def strongest(tests: pd.DataFrame, kind: str) -> pd.DataFrame:
     """One target's clearest findings, from each side in turn so that no class fills the list."""
-    found = tests[
-        (tests["q"] < FOUND) & ((tests["label"] != labels[0]) if len(labels) == 2 else True)
-    ]
+    found = tests[tests["q"] < FOUND]
     turns = found.groupby([found["label"], found["effect"] > 0]).cumcount().to_numpy()
     shown = found.iloc[np.argsort(turns, kind="stable")[: MOST_SHOWN[kind]]]
     return shown.sort_values(["label", "effect"], ascending=[True, False])
@@ -56,7 +57,7 @@ class Quoter:
     def quotes(self, tests: pd.DataFrame, kind: str) -> Iterator[dict[str, Any]]:
         """Rows of ``quotes.csv``, for the strongest of these tests."""
         target, bags = self.comparison.target, self.comparison.bags
-        shown = strongest(tests[tests["target"] == target.name], target.labels, kind)
+        shown = strongest(tests[tests["target"] == target.name], kind)
         for test in shown.to_dict("records"):
             for place in self._examples(test, kind, QUOTES_EACH):
                 text, bag = bags.rows[place], bags.owners[place]
@@ -103,6 +104,24 @@ class Quoter:
         return [test[kind].split(" ")]
 
 
+def typical_sentences(themes: Themes, bags: BagSet) -> dict[str, str]:
+    """By theme: its most central text or, if that is long, the sentence with most of its words."""
+    assert bags.texts is not None
+    counts = counted(TermCounts, bags.texts)
+    is_short = counts.matrix[:, : len(counts.words)].sum(1) < FEWEST_WORDS
+    order, typical = np.lexsort((themes.distances, is_short)), {}
+    for theme, first in zip(*np.unique(themes.of_texts[order], return_index=True), strict=True):
+        text, words = bags.texts[order[first]].as_py(), themes.words[theme]
+        if len(text) > LONGEST:
+            sentences = [text[start:end] for start, end in sentence_spans(text)] or [text]
+            merits = [
+                (len(own) >= FEWEST_WORDS, len({*own} & {*words})) for own in words_of(sentences)
+            ]
+            text = sentences[merits.index(max(merits))]
+        typical[themes.names[theme]] = excerpt(text, [[word] for word in words])[0]
+    return typical
+
+
 def excerpt(text: str, phrases: Sequence[Sequence[str]]) -> tuple[str, list[Span]]:
     """The part of a text round the first of these phrases, and where they stand in it."""
     text = " ".join(text.split())
@@ -132,7 +151,11 @@ def _spans(text: str, phrases: Sequence[Sequence[str]]) -> list[Span]:
         whole, anywhere = (
             re.compile(form, re.I) for form in (rf"(?<!\w){spelling}(?!\w)", spelling)
         )
-        for place in (n for n in range(len(words)) if words[n : n + len(phrase)] == phrase):
+        places = [n for n in range(len(words)) if words[n : n + len(phrase)] == phrase]
+        if not places:  # a dictionary also finds amour in l'amour, and :( in bad:(
+            apart = re.finditer(rf"{OUTSIDE_A_WORD}{spelling}{OUTSIDE_A_WORD}", text, re.I)
+            spans |= {match.span() for match in apart}
+        for place in places:
             ends = homes[place].start(), homes[place + len(phrase) - 1].end()
             found = [*whole.finditer(text, *ends)] or [*anywhere.finditer(text, *ends)]
             spans |= {match.span() for match in found} or {ends}

@@ -9,9 +9,11 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from lightning_mil.data import TableDataModule
+from lightning_mil.data.given import corpus_of
 from lightning_mil.study.comparisons import compare
 from lightning_mil.study.describing import coefficients, descriptives
 from lightning_mil.study.findings import open_search, planned_tests
+from lightning_mil.study.quotes import excerpt, typical_sentences
 from lightning_mil.study.regression import Design, associations
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.study.themes import Themes
@@ -70,6 +72,41 @@ def test_effects_intervals_and_p_values_are_those_of_statsmodels():
         )
     assert len(ours) == 30
     assert len(kinds) == 2
+
+
+@pytest.mark.parametrize("bins", [[0], [0, 1]])
+def test_a_test_of_two_classes_is_listed_and_corrected_once(bins):
+    """The bags of a third bin have no weight."""
+    random = np.random.default_rng(0)
+    table = writers(60, 1, random).assign(y=random.normal(size=60), z=np.arange(60) % 3)
+    split = TableDataModule(table, label=["y", "z"], bins={"y": bins}).split
+    counts = (table["y"] < 1).to_numpy()
+    comparisons = comparisons_in(split, split.all_bags, weights=counts.astype(float))
+    words, themes = open_search(comparisons, themes_of(split.all_bags))
+    tests = pd.concat([words, themes])
+    np.testing.assert_allclose(tests["q"], multipletests(tests["p"], method="fdr_bh")[1])
+    assert words.groupby("word")["target"].agg(sorted).map("".join).unique().tolist() == ["yzzz"]
+    usage = table["text"].str.split().map(lambda own: own.count("w5") / len(own)) ** 0.5
+    effect = words.query("target == 'y' and word == 'w5'")["effect"].item()
+    assert effect == pytest.approx(usage[counts].corr(table["y"] >= 0))
+
+
+def test_a_theme_is_shown_by_a_whole_sentence_near_its_centre():
+    long = "It was a day like any other day. " * 12 + "My dog chased the ball. Dog, ball!"
+    texts = ["so wet", "the rain was cold today", "it may rain later on", long, "a dog and a ball"]
+    bags = corpus_of([texts]).as_bags()
+    words = [["rain"], ["dog", "ball"], []]
+    themes = Themes(np.array([0, 0, 0, 1, 1]), np.array([1, 3, 2, 1, 2]), [*"abc"], words, None)
+    assert typical_sentences(themes, bags) == {"a": texts[2], "b": "My dog chased the ball."}
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "marked"),
+    [("c'est l'Amour", "amour", ["Amour"]), ("so bad:(", ":(", [":("]), ("my dog", "do", [])],
+)
+def test_a_quote_marks_what_a_dictionary_counts(text, word, marked):
+    quote, spans = excerpt(text, [[word]])
+    assert [quote[start:end] for start, end in spans] == marked
 
 
 def test_a_person_counts_once_and_all_tests_are_one_family():

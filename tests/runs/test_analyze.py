@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -74,10 +75,11 @@ def test_language_that_only_tracks_a_covariate_is_no_finding_and_no_gain(study):
         "q",
         "n_bags",
     ]
-    found = words[(words["q"] < 0.05) & (words["effect"] > 0)].fillna("")
-    found = set(zip(found["target"], found["label"], found["word"], strict=True))
-    assert {("pet", "cat", "purr"), ("pet", "dog", "bark"), ("mood", "", "great")} <= found
-    assert ("age", "", "music") not in found
+    found = words[words["q"] < 0.05].fillna("").assign(rises=lambda t: t["effect"] > 0)
+    found = set(found[["target", "label", "word", "rises"]].itertuples(index=False, name=None))
+    assert {("pet", "dog", "purr", False), ("pet", "dog", "bark", True)} <= found
+    assert ("mood", "", "great", True) in found
+    assert ("age", "", "music", True) not in found
     themes = table_of(study, "themes").query("target == 'pet' and label == 'dog'")
     assert "bark" in themes.loc[themes["effect"].idxmax(), ["theme", "example"]].str.cat()
 
@@ -121,6 +123,7 @@ def test_a_rerun_does_only_what_is_missing_and_can_hide_the_text(study, command,
     for file in [*again.glob("*.*"), *again.glob("figures/*"), *again.glob("cells/*.json")]:
         if file.suffix != ".safetensors":
             assert not {"purr", "bark", "awful"} & set(file.read_text().replace(",", " ").split())
+    assert table_of(again, "themes")["typical"].isna().all()
     with pytest.raises(lightning_mil.InputError, match="another data"):
         cli(*command, "--out", again, "--folds=4")
     with pytest.raises(lightning_mil.InputError, match="work of analyze"):
@@ -139,7 +142,14 @@ def test_the_report(study, visit):
     assert page.locator("#table tbody tr").count() == 6
     assert page.title() == f"Study: pet, mood and age ({study.name})"
     methods = page.inner_text("#methods")
-    assert "the 48 bags that lacked it were left out for this outcome only" in methods
+    assert "the other 48 bags were left out for this outcome only" in methods
+    assert "48 had a blank for pet" in methods
+    stated = re.search(r"as dog if .*? bags: (.*?)\. ", methods)[1]
+    cut_offs = [*map(float, re.findall(r"0\.\d+", stated))]
+    pets = table_of(study, "predictions").query("target == 'pet' and method == 'default'")
+    chances = pets.groupby("prediction")["p_dog"]
+    assert chances.min()["dog"] > min(cut_offs) - 5e-4
+    assert chances.max()["cat"] < max(cut_offs) + 5e-4
     assert "In the 240 bags with more than 2 texts, a policy" in methods
     assert not page.locator(".within").count(), "no label changes within a person"
     assert "add nothing clear to the covariates" in page.inner_text("header")
@@ -151,6 +161,43 @@ def test_the_report(study, visit):
     assert set(table_of(study, "curves")["axis"]) == {"people", "texts"}
     page.set_viewport_size({"width": 320, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+@pytest.mark.usefixtures("short_epochs")
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_the_methods_tell_a_blank_from_an_answer_that_a_setting_left_out(
+    is_joined, tmp_path, visit
+):
+    """Joined, the answers come from a second table, and there is a second outcome."""
+    answers = pd.DataFrame({"bag": range(100), "gender": ["woman", "man"] * 50})
+    answers = answers.assign(age=(20 + answers["bag"] % 31).astype(str), side=answers["bag"] // 50)
+    answers.loc[:13, "gender"] = [""] * 2 + ["other"] * 3 + ["both"] * 4 + ["declined"] * 5
+    answers.loc[20:32, "age"] = [""] * 6 + ["-99"] * 7
+    table = points(100, size=2).drop(columns="label")
+    data = point_data(
+        table if is_joined else table.merge(answers),
+        labels=answers if is_joined else None,
+        label=["gender", "side"] if is_joined else "gender",
+        classes={"gender": ["woman", "man"]},
+        missing={"gender": ["declined"], "age": [-99]},
+        covariates="age",
+    )
+    lightning_mil.analyze(data, tmp_path, ReinforcedMIL(epochs=1, members=2), folds=2)
+    methods = visit(tmp_path / "report.html").inner_text("#methods")
+    methods = re.sub("[\u201c\u201d]", '"', methods)
+    for said in (
+        "Of the 100 bags that were read, 2 had a blank for gender.",
+        'excluded the answer to gender in 7 bags ("both" in 4, "other" in 3).',
+        'the answer to gender as missing in 5 bags ("declined").',
+        "6 had a blank for age.",
+        'the answer to age as missing in 7 bags ("-99").',
+    ):
+        assert said in methods
+    left_out = re.search(r"Before that, we left out (.*?)\.", methods)[1]
+    n_analysed = int(re.search(r"There were (\d+) bags", methods)[1])
+    assert (
+        sum(map(int, re.findall(r"\d+", left_out))) == 100 - n_analysed == (13 if is_joined else 27)
+    )
 
 
 def test_from_python_without_texts_or_members(tmp_path):

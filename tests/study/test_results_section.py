@@ -14,7 +14,7 @@ import lightning_mil
 from lightning_mil import InputError, ModelWarning
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
-from lightning_mil.study.estimates import PredictionPowered
+from lightning_mil.study.estimates import estimates_table
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import SIGNALS, filler, plain_trainer, point_data, points
@@ -76,8 +76,8 @@ def table_of(study, name):
     return pd.read_csv(study / f"{name}.csv", keep_default_na=False, na_values=[""])
 
 
-def found_in(study, name, kind):
-    tests = table_of(study, name).query("q < 0.05 and effect > 0").fillna("")
+def found_in(study, name, kind, side=">"):
+    tests = table_of(study, name).query(f"q < 0.05 and effect {side} 0").fillna("")
     return set(zip(tests["target"], tests["label"], tests[kind], strict=True))
 
 
@@ -109,9 +109,8 @@ def test_everyone_is_measured_and_each_level_has_its_own_findings(study):
         "q",
     ]
     assert [*table_of(study, "within")] == [*table_of(study, "words")]
-    assert {("pet", "dog", "dog talk"), ("pet", "cat", "cats")} <= found_in(
-        study, "planned", "measure"
-    )
+    assert ("pet", "dog", "dog talk") in found_in(study, "planned", "measure")
+    assert ("pet", "dog", "cats") in found_in(study, "planned", "measure", "<")
     assert ("mood", "", "words.dic: joy") in found_in(study, "planned-within", "measure")
     assert ("mood", "", "great") in found_in(study, "within", "word") - found_in(
         study, "words", "word"
@@ -139,14 +138,13 @@ def test_estimates_follow_from_predictions_that_saw_no_label_of_their_person(stu
     bags = diaries().drop_duplicates("bag")
     terms = np.column_stack([np.ones(480), bags["sex"] == "M"])
     sampling = Sampling(bags["person"].to_numpy(), {}, bags["w"].to_numpy())
-    fit = PredictionPowered(terms, *population[["truth", "prediction"]].to_numpy().T, sampling)
+    columns = (population[name].to_numpy() for name in ("truth", "prediction", "left_out"))
+    expected = estimates_table(pd.DataFrame(terms), *columns, sampling)
     estimates = table_of(study, "estimates")
     assert estimates["term"].tolist() == [
         *("Intercept", "Intercept", "sex[T.M]", "Intercept", "site[T.1]", "site[T.2]")
     ]
-    np.testing.assert_allclose(
-        estimates.iloc[1:3, 2:8].T, [*fit.from_everyone(), *fit.from_labelled()]
-    )
+    np.testing.assert_allclose(estimates.iloc[1:3, 2:8], expected.iloc[:, 1:7])
     share = estimates.iloc[0]
     assert (share["label"], share["n_labelled"], share["n_unlabelled"]) == ("dog", 80, 80)
     assert share["high"] - share["low"] < 0.8 * (share["labelled_high"] - share["labelled_low"])
@@ -176,15 +174,55 @@ def test_each_quote_shows_its_finding_and_names_its_source(study, visit):
 def test_the_methods_say_what_was_done(study, visit):
     methods = visit(study / "report.html").inner_text("#methods")
     for said in (
-        *("720 texts from 80 people", "240 bags without a label", "static features"),
+        *("720 texts from 80 people", "240 bags without a usable label", "static features"),
         *("\u201clow\u201d coded as 1", "stretched by up to", "at least 8 people and 2% of all"),
         *("All texts of each bag were read", "fixed effect", "weighted by w", "words.dic gave 4"),
+        f"(\u201cjoy\u201d, \u201cdog talk\u201d, \u201cunused\u201d and \u201c{LONG}\u201d)",
+        "For cats, the sentences were \u201cpurr purr\u201d and \u201cpurr\u201d.",
+        "For joy, the sentence was \u201cgreat\u201d.",
     ):
         assert said in methods
     assert not re.search("select|REINFORCE", methods.partition("Angelopoulos, A.")[0])
     cited = set(re.findall(r"\((\w+)[^()]*, (\d{4})\)", methods))
     assert cited == set(re.findall(r"^(\w+), .*?\((\d{4})\)\.", methods, re.MULTILINE))
-    assert len(cited) == 7
+    assert len(cited) == 9
+
+
+def test_each_test_of_two_classes_is_listed_once(study, visit):
+    page = visit(study / "report.html")
+    for name, kind in (("words", "word"), ("themes", "theme"), ("planned", "measure")):
+        tests = table_of(study, name).query("target == 'pet'")
+        assert tests[kind].is_unique
+        part = page.locator(f"#target-1 .{kind}s-found")
+        assert f"Of {len(tests):,} tests, {(tests['q'] < 0.05).sum()} ha" in part.inner_text()
+        listed = part.locator("tbody th").all_inner_texts()
+        assert len(set(listed)) == len(listed) > 0
+
+
+def test_each_theme_is_shown_by_its_most_typical_sentence(study, visit):
+    themes = pd.concat(table_of(study, name) for name in ("themes", "themes-within"))
+    typical = themes.set_index("theme")["typical"].to_dict()
+    rows = visit(study / "report.html").locator(".themes-found tbody tr:has(th)").all()
+    assert rows
+    for row in rows:
+        name, sentence = row.locator("th").inner_text(), row.locator("+ tr bdi").inner_text()
+        assert sentence == typical[name]
+        assert sentence in set(diaries()["text"].str.split().str.join(" "))
+        assert {*sentence.split()} & {*name.partition(": ")[2].split(", ")}
+
+
+@pytest.mark.parametrize("width", [320, 390, 768, 980, 1280])
+def test_the_main_table_shows_each_gain_without_scrolling(width, study, visit):
+    page = visit(study / "report.html")
+    page.add_style_tag(content="body { font-family: 'DejaVu Sans' !important }")  # a wide one
+    page.set_viewport_size({"width": width, "height": 800})
+    gains = page.locator("#table td[data-column=Gain]").all_inner_texts()
+    np.testing.assert_allclose([*map(float, gains)], table_of(study, "table")["gain"], atol=5e-4)
+    ends = "(cells) => cells.map((cell) => cell.getBoundingClientRect().right)"
+    assert max(page.locator("#table tbody td").evaluate_all(ends)) <= width
+    assert page.locator("#table").evaluate(
+        "(t) => t.parentNode.scrollWidth <= t.parentNode.clientWidth"
+    )
 
 
 def test_printing_keeps_every_quote_and_cell(study, visit, tmp_path):
