@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_mil.schema import Layers
 
@@ -41,6 +43,15 @@ def only_lowest(model: Any, n_layers: int) -> Iterator[None]:
         yield
     finally:
         stacks[0].extend(upper)
+
+
+def checkpoint_gradients(model: Any, trained: nn.ModuleList) -> None:
+    """Recompute the layers' activations in the backward pass, instead of keeping them."""
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return
+    for layer in trained:
+        layer.forward = partial(checkpoint, type(layer).forward, layer, use_reentrant=False)
 
 
 @contextmanager

@@ -46,4 +46,13 @@ def load_encoder(
     if choice.passages or (choice.passages is None and choice.max_length is None):
         longest = min(LONGEST_PASSAGE, BYTES_PER_TOKEN * encoder.max_length)
         encoder.passage_rule = PassageRule(longest, choice.by_sentence)
-    return StaticEncoder(encoder, Path(name)) if choice.static else encoder
+    chosen = _for_choice(encoder, choice)
+    if encoder.skips_final_norm and choice.identity not in (None, chosen.identity):
+        normed = _for_choice(encoder.with_final_norm(), choice)
+        if normed.identity == choice.identity:
+            return normed
+    return chosen
+
+
+def _for_choice(transformer: TransformerEncoder, choice: EncoderChoice) -> Encoder:
+    return StaticEncoder(transformer, Path(choice.name)) if choice.static else transformer

@@ -59,9 +59,14 @@ class OnnxEngine:
 
     def __init__(self, encoder: nn.Module) -> None:
         import onnxruntime
+        from onnxscript.optimizer import optimize_ir
 
         example, shapes = [torch.ones(5, 3, dtype=torch.long)], [{0: ANY_SIZE, 1: ANY_SIZE}]
-        program = traced(_Unpadded(encoder), example, shapes, opset_version=OPSET_WITH_ATTENTION)
+        # The exporter's own optimizer would also fuse rotary embeddings, into a node that fails.
+        program = traced(
+            _Unpadded(encoder), example, shapes, opset_version=OPSET_WITH_ATTENTION, optimize=False
+        )
+        optimize_ir(program.model)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         graph = program.model_proto.SerializeToString()

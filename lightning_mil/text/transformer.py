@@ -23,7 +23,7 @@ from lightning_mil.schema import Layers, TokenPooling
 from lightning_mil.store.migrations import training_hashes_of
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.languages import script_of
-from lightning_mil.text.layers import layers_to_read, only_lowest, stacks_of
+from lightning_mil.text.layers import checkpoint_gradients, layers_to_read, only_lowest, stacks_of
 from lightning_mil.text.onnx_graph import LARGEST_GRAPH, OnnxEngine
 from lightning_mil.text.pretrained import (
     DEFAULT_ENCODER,
@@ -76,6 +76,7 @@ class TransformerEncoder(Encoder):
         self.max_length: int = max_length
         try:
             self._lower = {} if layers == "last" else self._lower_layers()
+            self.skips_final_norm = layers == "lower" and self._norms_its_last_layer()
             self.n_features = self.embed(["a"])[0].shape[1]
         except Exception as error:
             kind = type(self.model).__name__
@@ -113,11 +114,21 @@ class TransformerEncoder(Encoder):
         return next(filter(None, sides), self.model)
 
     @torch.no_grad()
-    def _lower_layers(self) -> dict[int, int]:
-        """The places of the hidden states that it reads besides the last, and their widths."""
+    def _probed_states(self) -> Any:
         token_ids = torch.tensor(self.tokenizer([PROBE])["input_ids"])[:, : self.max_length]
         inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
-        states = self.text_model(**inputs, output_hidden_states=True).hidden_states
+        return self.text_model(**inputs, output_hidden_states=True).hidden_states
+
+    def _norms_its_last_layer(self) -> bool:
+        """Whether a pass that ends at the middle layer changes that layer's hidden state."""
+        middle = max(self._lower)
+        with only_lowest(self.text_model, max(middle, 1)):
+            state = self._probed_states()[middle]
+        return not torch.equal(state, self._probed_states()[middle])
+
+    def _lower_layers(self) -> dict[int, int]:
+        """The places of the hidden states that it reads besides the last, and their widths."""
+        states = self._probed_states()
         places = layers_to_read(self.layers, states)
         lower = places if self.layers == "lower" else places[:-1]
         return {place: states[place].shape[-1] for place in lower}
@@ -129,7 +140,8 @@ class TransformerEncoder(Encoder):
 
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
         if self.layers == "lower":
-            with only_lowest(self.text_model, max(*self._lower, 1)):
+            # One more layer keeps the final norm off the middle one.
+            with only_lowest(self.text_model, max(*self._lower, 1) + self.skips_final_norm):
                 pooled, states = [], self._pass(token_ids, mask).hidden_states
         else:
             last, states = self._last_layer(token_ids, mask)
@@ -161,6 +173,14 @@ class TransformerEncoder(Encoder):
         )
         top.n_features = top.embed(["a"])[0].shape[1]
         return top
+
+    def with_final_norm(self) -> "TransformerEncoder":
+        """With the features that some stored models were trained on: a normed middle layer."""
+        normed = copy.copy(self)
+        normed.skips_final_norm = False
+        for digest in ("identity", "fingerprint"):
+            vars(normed).pop(digest, None)
+        return normed
 
     def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
         before = self._characters_expected
@@ -222,12 +242,13 @@ class TransformerEncoder(Encoder):
         config = self.model.config.to_diff_dict()
         for volatile in ("transformers_version", "architectures", "_name_or_path", "dtype"):
             config.pop(volatile, None)
+        layers_read = [self.layers, *self._lower, *["without final norm"] * self.skips_final_norm]
         return {
             "tokenizer": hashlib.sha256(json.dumps(tokenizer, sort_keys=True).encode()).hexdigest(),
             "config": config,
             "token_pooling": self.token_pooling,
             "max_length": self.max_length,
-        } | ({} if self.layers == "last" else {"layers_read": [self.layers, *self._lower]})
+        } | ({} if self.layers == "last" else {"layers_read": layers_read})
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -249,7 +270,8 @@ class TransformerEncoder(Encoder):
         )
         layers = [*stacks_of(self.text_model), *lists][0]
         self.model.requires_grad_(False)
-        layers[frozen_layers:].requires_grad_(True)
+        trained = layers[frozen_layers * len(layers) // depth :]  # ALBERT's layers share weights
+        trained.requires_grad_(True)
         for part in self.model.modules():
             if isinstance(part, torch.nn.Dropout):
                 part.p = 0.0
@@ -259,7 +281,7 @@ class TransformerEncoder(Encoder):
                 ):
                     setattr(part, name, 0.0)
         if checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            checkpoint_gradients(self.model, trained)
         self.train()
 
     def _length_limit(self) -> int:

@@ -128,6 +128,8 @@ def test_a_finished_run_predicts_explains_and_stays_finished(release, name, cli,
     assert {k: found[k] for k in both} == pytest.approx({k: stored[k] for k in both}, abs=1e-4)
     if name == "numbers-and-text" and release != THIRD:  # nothing shows which texts it read
         assert "another data.text" in refusal("fit", *arguments, "--out", run)
+    elif name.endswith("gpt2"):  # today's command would read the middle layer without the norm
+        assert "another data.encoder weights" in refusal("fit", *arguments, "--out", run)
     else:
         assert "already finished" in cli("fit", *arguments, "--out", run).err
 
@@ -297,6 +299,12 @@ def test_a_trained_encoder_serves_only_its_own_split(trained):
 @written_by(RELEASES)
 def test_the_cache_is_used(release, cli):
     assert "Embedded 0 new texts" in cli("embed", *POSTS, *features_of(release)).err
+
+
+@written_by([THIRD])
+def test_cached_lower_layers_are_used_unless_they_were_normed(cli):
+    assert "Embedded 0 new texts" in cli("embed", *POSTS, "--data.layers=lower").err
+    assert "Embedded 540 new texts" in cli("embed", *write.GPT2_FAST).err
 
 
 @written_by(RELEASES)

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import InstanceTransfer, PaperRLMIL, ReinforcedMIL
 from lightning_mil.text.loading import load_encoder
+from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.transformer import TransformerEncoder
 from tests.corpora import plain_trainer, point_data, points, posts
 
@@ -48,6 +50,11 @@ FAMILIES = {
         "vision_config": SIZES | {"intermediate_size": 16, "image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
     },
+    "gpt2": BERT,
+    "qwen3": BERT | {"num_key_value_heads": 1, "head_dim": 8},
+    "modernbert": BERT | {"local_attention": 8, "pad_token_id": 0},
+    "mpnet": BERT,
+    "albert": BERT | {"embedding_size": 16},
     "BertweetTokenizer": BERT,
     "PhobertTokenizer": BERT,
 }
@@ -66,6 +73,7 @@ def write_family(family, folder, tokenizer_folder):
     tokenizer.save_pretrained(folder)
     kind = "roberta" if family.endswith("Tokenizer") else family
     config = transformers.AutoConfig.for_model(kind, **FAMILIES.get(family, BERT))
+    torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -100,8 +108,41 @@ def test_a_family_gives_several_layers_or_its_lower_half(family, encoder, tmp_pa
     assert several.shape == (4, 3 * 16)
     unit = last / np.linalg.norm(last, axis=1, keepdims=True)
     np.testing.assert_allclose(several[:, -16:], unit, atol=2e-3)
-    np.testing.assert_allclose(several[:, :16], lower[:, :16], atol=2e-3)
+    np.testing.assert_allclose(several[:, :32], lower, atol=2e-3)
     assert not np.array_equal(lower[:, -16:], several[:, -16:])
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_features_of_a_normed_middle_layer_serve_only_their_model(static, encoder, tmp_path):
+    name = write_family("gpt2", tmp_path, encoder)
+    choice = EncoderChoice(name, static=static, layers="lower")
+    today = load_encoder(choice, CPU, "fp32")
+    normed = TransformerEncoder(name, layers="lower").with_final_norm()
+    normed = StaticEncoder(normed, tmp_path) if static else normed
+    assert today.fingerprint != normed.fingerprint
+    assert not np.allclose(today.embed(TEXTS)[0], normed.embed(TEXTS)[0], atol=2e-3)
+    for trained_on in (today, normed):
+        loaded = load_encoder(replace(choice, identity=trained_on.identity), CPU, "fp32")
+        assert loaded.fingerprint == trained_on.fingerprint
+        np.testing.assert_array_equal(loaded.embed(TEXTS)[0], trained_on.embed(TEXTS)[0])
+
+
+@pytest.mark.parametrize("family", ["mpnet", "albert", "xlnet", "squeezebert", "t5", "gpt2"])
+def test_checkpointing_keeps_less_and_gives_the_same_gradients(family, encoder, tmp_path):
+    def gradients(checkpointing):
+        ours, kept = TransformerEncoder(name), []
+        ours.prepare_training(20, None, checkpointing)
+        ours = copy.deepcopy(ours)  # as weight averaging does
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            features = ours.encode_tokens(ours.tokenize(TEXTS)[0])
+        features[:, 0].sum().backward()
+        return [weight.grad for weight in ours.parameters() if weight.requires_grad], len(kept)
+
+    name = write_family(family, tmp_path, encoder)
+    (plain, n_plain), (recomputed, n_kept) = gradients(False), gradients(True)
+    assert any(gradient is not None and gradient.any() for gradient in plain)
+    torch.testing.assert_close(recomputed, plain)
+    assert n_kept < n_plain
 
 
 def test_the_lower_half_skips_the_upper_layers_and_keeps_them(encoder, tmp_path):
@@ -130,7 +171,9 @@ def test_a_long_job_runs_in_onnx_runtime_with_the_same_features(encoder, monkeyp
     np.testing.assert_array_equal(copy.deepcopy(ours).embed(texts)[0], by_torch)
 
 
-@pytest.mark.parametrize("family", ["roberta", "mpnet", "distilbert", "t5", "dense"])
+@pytest.mark.parametrize(
+    "family", ["roberta", "mpnet", "distilbert", "t5", "dense", "qwen3", "modernbert"]
+)
 def test_the_engine_runs_the_common_families_without_a_mask(family, encoder, tmp_path):
     if family == "dense":
         write_sentence_model(family, encoder, tmp_path)
