@@ -11,6 +11,7 @@ from importlib import import_module
 from lightning_mil import __version__
 from lightning_mil.cli.help import COMMANDS, check_arguments, help_for, usage
 from lightning_mil.errors import InputError, OutOfTime, causes, first_line, suggest
+from lightning_mil.ranks import ending_together
 from lightning_mil.runs.termination import exiting_at_sigterm
 
 TRY_AGAIN = 75
@@ -25,7 +26,10 @@ def main(args: Sequence[str] | None = None) -> int:
         print(__version__ if arguments == ["--version"] else usage())
         return 0
     try:
-        with exiting_at_sigterm("Stopped. Run the same command again to go on.\n"):
+        with (
+            exiting_at_sigterm("Stopped. Run the same command again to go on.\n"),
+            ending_together(_exit_now),
+        ):
             _run(arguments[0], arguments[1:])
     except OutOfTime as stop:
         print(f"{stop} Run the same command again to go on.", file=sys.stderr)
@@ -65,6 +69,11 @@ def _first_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _exit_now(error: Exception) -> None:
+    os.write(2, f"Error: {_describe(error)}\n".encode())  # the main thread may hold stderr's lock
+    os._exit(1)
 
 
 def _describe(error: Exception) -> str:

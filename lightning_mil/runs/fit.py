@@ -20,6 +20,7 @@ from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import read_json, write_json, write_table, write_text
 from lightning_mil.io.folders import written_in
 from lightning_mil.model.output import ModelOutput
+from lightning_mil.ranks import ending_together
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.recipes.yamls import read_yaml
 from lightning_mil.reports.run import check_evidence, write_report
@@ -48,6 +49,7 @@ from lightning_mil.verdicts.summary import UNCHECKED, Summary
 log = logging.getLogger(__name__)
 
 
+@ending_together()
 def fit_run(
     recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool | None = None
 ) -> dict[str, float] | None:

@@ -16,6 +16,7 @@ from pytorch_lightning.callbacks import Checkpoint, ProgressBar, Timer
 from pytorch_lightning.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector
 
+from lightning_mil import ranks
 from lightning_mil.errors import InputError
 from lightning_mil.runs import termination
 from lightning_mil.runs.launch import launch_settings
@@ -72,6 +73,7 @@ def make_trainer(
     trainer._signal_connector = _NoSignalHandlers(trainer)
     if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
         termination.launchers.add(launcher)
+    ranks.connect(trainer)
     return trainer
 
 

@@ -14,6 +14,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.data.embedding import FeatureOptions
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, OutOfTime
+from lightning_mil.ranks import ending_together
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.checkpoints import StageFiles, is_sound
 from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
@@ -44,20 +45,24 @@ class Training:
 
     def run(self) -> Trained | None:
         """Of several processes, only the first goes on to return the model."""
-        data, task, convnet, history = self.recipe.data, self.recipe.model, self.recipe.convnet, {}
         try:
-            if convnet and self.of_convnet:
-                without_verdicts = data.with_options(trains_on_verdicts=False)
-                if not self._fit("convnet", convnet, without_verdicts, self.of_convnet):
-                    return None
-                history["convnet"] = convnet.history.get("main", [])
-                embedding = FeatureOptions.of_trained(convnet.encoder.eval(), self.folder / "cache")
-                data = data.with_options(embedding=embedding)
-            if not self._fit("main", task, data, self.trainer) or not self.trainer.is_global_zero:
-                return None
+            return self._fit_stages()
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
+
+    @ending_together()
+    def _fit_stages(self) -> Trained | None:
+        data, task, convnet, history = self.recipe.data, self.recipe.model, self.recipe.convnet, {}
+        if convnet and self.of_convnet:
+            without_verdicts = data.with_options(trains_on_verdicts=False)
+            if not self._fit("convnet", convnet, without_verdicts, self.of_convnet):
+                return None
+            history["convnet"] = convnet.history.get("main", [])
+            embedding = FeatureOptions.of_trained(convnet.encoder.eval(), self.folder / "cache")
+            data = data.with_options(embedding=embedding)
+        if not self._fit("main", task, data, self.trainer) or not self.trainer.is_global_zero:
+            return None
         task.to(device := self.trainer.strategy.root_device, torch.float32).eval()
         return Trained(task, DataView(data, Placement(device)), history | task.history)
 

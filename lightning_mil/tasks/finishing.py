@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, Timer
 
+from lightning_mil import ranks
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.blend.blend import Blend
 from lightning_mil.errors import ModelWarning
@@ -54,6 +55,19 @@ class Finishing(Callback):
     def on_fit_end(self, trainer: Trainer, task: Any) -> None:
         if task.status == "training":  # resumed after its last epoch, so none ran
             self.on_train_end(trainer, task)
+
+    def teardown(self, trainer: Trainer, task: Any, stage: str) -> None:
+        trainer.strategy.barrier()  # a rank may still fail in its last hooks
+        if cause := ranks.end():
+            raise cause
+
+    def on_exception(self, trainer: Trainer, task: Any, exception: BaseException) -> None:
+        ranks.listen(trainer)  # it may have failed before any callback was set up
+        if cause := ranks.end(exception):
+            for logger in trainer.loggers:  # Lightning would do this after the hook
+                logger.finalize("failed")
+            trainer._teardown()
+            raise cause from None
 
 
 def fit_blends_of(trainer: Trainer, task: Any) -> None:

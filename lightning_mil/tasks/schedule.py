@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import LearningRateFinder
 
+from lightning_mil import ranks
 from lightning_mil.tasks.averaging import restart_averages
 from lightning_mil.tasks.best_epoch import restore_best
 from lightning_mil.tasks.progress import Limits, Progress
@@ -20,6 +21,7 @@ class Preparation(Callback):
     """Runs before the user's callbacks, some of which copy the layers or read ``max_epochs``."""
 
     def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
+        ranks.listen(trainer)
         task.prepare(stage)
         if stage == "fit":
             _reset_early_stopping(trainer)
