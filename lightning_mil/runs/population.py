@@ -19,11 +19,12 @@ from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.labels import is_labelled
+from lightning_mil.io.notices import listed
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.cells import Test
 from lightning_mil.study.comparisons import outcomes_of
 from lightning_mil.study.describing import as_variables
-from lightning_mil.study.estimates import PredictionPowered
+from lightning_mil.study.estimates import estimates_table
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.targets import Target
@@ -65,6 +66,8 @@ class _Regression:
     outputs: slice  # the target's, among the model's
     terms: pd.DataFrame  # its index has the bags' places
     truth: np.ndarray  # (bags, outputs), NaN without a label
+    left_out: np.ndarray  # the bags whose label --data.classes leaves out
+    among: str  # whom the estimates describe
     rare: list[str]  # the categories that were left out
 
 
@@ -116,10 +119,19 @@ class Population:
             labels = target.labels or ("",)
             for column, label in [*enumerate(labels)][len(labels) == 2 :]:
                 truth, prediction = own.truth[:, column], predicted[:, column]
-                estimates.append(self._estimates(own, truth, prediction).assign(label=label))
+                rows = own.terms.index.to_numpy()
+                table = estimates_table(
+                    own.terms,
+                    truth[rows],
+                    prediction[rows],
+                    own.left_out[rows],
+                    self.sampling.subset(rows),
+                )
+                table.insert(0, "formula", own.formula.text)
+                estimates.append(table.assign(label=label, among=own.among))
                 predictions[target.name, label] = pd.DataFrame(
                     {"bag": self.corpus.bags["bag"], "target": target.name, "label": label}
-                    | {"truth": truth, "prediction": prediction}
+                    | {"truth": truth, "prediction": prediction, "left_out": own.left_out}
                 )
         tables = {"estimates": estimates, "population": predictions.values()}
         return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
@@ -132,7 +144,8 @@ class Population:
             )
         for name, own in predictions.groupby("target", sort=False):
             table = own.assign(person=np.resize(self.sampling.people, len(own)))
-            sides = table.groupby(["label", table["truth"].isna(), "person"])["prediction"].mean()
+            is_unlabelled = table["truth"].isna() & ~table["left_out"]
+            sides = table.groupby(["label", is_unlabelled, "person"])["prediction"].mean()
             labels = sides.index.unique("label")
             p = [stats.ttest_ind(sides[n, False], sides[n, True]).pvalue for n in labels]
             if min(p) < UNLIKE / len(labels):
@@ -140,21 +153,6 @@ class Population:
                     f"The people who lack a label for {name} are predicted unlike those who have "
                     "one. The estimates hold only if the labelled people are a random part of all."
                 )
-
-    def _estimates(
-        self, own: _Regression, truth: np.ndarray, predicted: np.ndarray
-    ) -> pd.DataFrame:
-        rows = own.terms.index.to_numpy()
-        truth, sampling = truth[rows], self.sampling.subset(rows)
-        fit = PredictionPowered(own.terms.to_numpy(), truth, predicted[rows], sampling)
-        alone = {f"labelled_{name}": end for name, end in fit.from_labelled()._asdict().items()}
-        n_labelled, n_unlabelled = (len(set(sampling.people[side])) for side in _sides(truth))
-        return pd.DataFrame(
-            {"formula": own.formula.text, "term": own.terms.columns}
-            | fit.from_everyone()._asdict()
-            | alone
-            | {"n_labelled": n_labelled, "n_unlabelled": n_unlabelled, "lambda": fit.trust}
-        )
 
     def _regression(
         self, data: BagDataModule, formula: Formula, variables: pd.DataFrame
@@ -166,13 +164,16 @@ class Population:
         has_label = is_labelled(labels.tolist(), outcome.is_numeric)
         truth = np.full((len(labels), target.n_outputs), np.nan)
         truth[has_label] = outcomes_of(target, target.encode(labels[has_label].tolist()))
-        # A label that --data.classes leaves out is known, so it is not for a model to guess.
-        is_left_out = ~has_label & is_labelled(typed, numeric=True)
-        known = variables.loc[
-            ~is_left_out & (self.sampling.weights > 0), formula.variables
-        ].dropna()
+        # The unlabelled people include such people too, so these still tell how a model errs.
+        left_out = ~has_label & is_labelled(typed, numeric=True)
+        among = "everyone"
+        if left_out.any():
+            names = sorted(set(np.array(typed, object)[left_out]))
+            among = f"those whose {outcome.name} is not {listed(names)}"
+        is_unlabelled = ~has_label & ~left_out
+        known = variables.loc[self.sampling.weights > 0, formula.variables].dropna()
         people = pd.Series(self.sampling.people[known.index], known.index)
-        sides = {"labelled": has_label[known.index], "unlabelled": ~has_label[known.index]}
+        sides = {"labelled": has_label[known.index], "unlabelled": is_unlabelled[known.index]}
         for side, rows in sides.items():
             if (n_people := people[rows].nunique()) < FEWEST_PEOPLE:
                 having = f" who have {' and '.join(formula.variables)}" * bool(formula.variables)
@@ -191,22 +192,18 @@ class Population:
             is_kept &= ~cells.isin(few).to_numpy()
             rare += [f"{name} {own!r}" for own in few if (cells == own).any()]
         terms = formula.terms(known[is_kept])
-        for side, rows in zip(sides, _sides(truth[terms.index, 0]), strict=True):
-            if (
-                rows.sum() < terms.shape[1] + FEWEST_PEOPLE
-                or np.linalg.matrix_rank(terms[rows]) < terms.shape[1]
+        sizes = np.linalg.norm(terms, axis=0).clip(1e-150)  # so that units do not decide the rank
+        for side, rows in sides.items():
+            scaled = terms[rows[is_kept]].to_numpy() / sizes
+            if len(scaled) < len(sizes) + FEWEST_PEOPLE or np.linalg.matrix_rank(scaled) < len(
+                sizes
             ):
                 raise formula.error(
                     f"has terms that cannot be told apart among the {side} people, as when too few "
                     "are in each category. Merge rare categories, or leave a term out."
                 )
-        return _Regression(
-            formula, target, data.split.targets.outputs_of(place), terms, truth, rare
-        )
-
-
-def _sides(truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return ~np.isnan(truth), np.isnan(truth)
+        outputs = data.split.targets.outputs_of(place)
+        return _Regression(formula, target, outputs, terms, truth, left_out, among, rare)
 
 
 def _predicted(tests: Sequence[Test]) -> list[dict[str, Any]]:

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from lightning_mil.bags import BagSet
 from lightning_mil.covariates import N_TEXTS
+from lightning_mil.evaluation.clusters import clustered_variance, lies_within
+from lightning_mil.evaluation.least_squares import LeastSquares
 from lightning_mil.io.cells import as_number
 from lightning_mil.io.labels import label_key
-from lightning_mil.study.comparisons import Comparison, outcomes_of
+from lightning_mil.study.comparisons import Comparison, outcomes_of, to_test
 from lightning_mil.study.findings import FEWEST_USERS
 from lightning_mil.study.regression import FEWEST_FREE
-from lightning_mil.study.sampling import Sampling, lies_within
+from lightning_mil.study.sampling import Sampling
 from lightning_mil.targets import Targets
 from lightning_mil.text.tfidf import counted
 from lightning_mil.text.words import TermCounts
@@ -75,8 +78,6 @@ def _described(name: str, values: pd.Series, sampling: Sampling) -> Iterator[dic
 
 def coefficients(comparison: Comparison) -> pd.DataFrame:
     """Of the target on the covariates alone, in their own units. Each person counts once."""
-    from statsmodels.regression.linear_model import WLS
-
     target, sampling = comparison.target, comparison.sampling
     variables, rare = as_variables(comparison.bags.covariates), []
     for name in variables.select_dtypes("category"):
@@ -88,24 +89,29 @@ def coefficients(comparison: Comparison) -> pd.DataFrame:
     terms.insert(0, "Intercept", 1.0, allow_duplicates=True)
     # A term that the earlier ones add up to has no coefficient of its own.
     left = np.abs(np.diagonal(np.linalg.qr(terms.to_numpy(), "r")))
-    clusterings = sorted(sampling.clusterings, key=np.max)[:2]  # statsmodels takes two ways
-    degrees = min(len(terms) - terms.shape[1], clusterings[0].max())
+    clusterings = sampling.clusterings
+    degrees = min(len(terms) - terms.shape[1], *(numbers.max() for numbers in clusterings))
     if degrees < FEWEST_FREE:
         return pd.DataFrame(columns=COEFFICIENTS)
     terms = terms.loc[:, left > 1e-9 * np.linalg.norm(terms, axis=0)]
-    options: dict[str, Any] = {"cov_type": "HC3"}
-    if clusterings[0].max() + 1 < len(terms):
-        options = {
-            "cov_type": "cluster",
-            "cov_kwds": {"groups": np.column_stack(clusterings).squeeze()},
-        }
-    labels, tables = target.labels or ("",), []
-    sides = [*zip(labels, outcomes_of(target, comparison.bags.targets).T, strict=True)]
-    for label, outcome in sides[len(labels) == 2 :]:
-        model = WLS(outcome, terms.to_numpy(), sampling.weights * sampling.shares)
-        with np.errstate(all="ignore"):  # a category of one person has no standard error
-            fit = model.fit(use_t=True, **options)
-            columns = (terms.columns, fit.params, *fit.conf_int().T, fit.pvalues)
+    fit = LeastSquares(
+        terms.to_numpy(), sampling.weights * sampling.shares, np.ones(len(terms), bool)
+    )
+    n_rows, n_terms = terms.shape
+    is_clustered = any(numbers.max() + 1 < n_rows for numbers in clusterings)
+    degrees = degrees if is_clustered else n_rows - n_terms
+    tables = []
+    for label, outcome in to_test(target, outcomes_of(target, comparison.bags.targets)):
+        values, scores = fit.coefficients(outcome), (fit.influence * fit.residuals(outcome)).T
+        if is_clustered:
+            variance = clustered_variance(scores, clusterings) * (n_rows - 1) / (n_rows - n_terms)
+        else:  # HC3
+            leverage = (fit.terms * fit.influence.T).sum(1, keepdims=True)
+            variance = ((scores / (1 - leverage).clip(1e-8)) ** 2).sum(0)
+        error = np.sqrt(variance).clip(1e-150)
+        margin = stats.t.ppf(0.975, degrees) * error
+        p = 2 * stats.t.sf(np.abs(values) / error, degrees)
+        columns = (terms.columns, values, values - margin, values + margin, p)
         tables.append(dict(zip(COEFFICIENTS, (target.name, label, *columns), strict=True)))
     table = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
     # A robust standard error that rests on a few people is far too small.

@@ -1,6 +1,7 @@
 """Formulas such as ``age ~ gender``, as R and statsmodels write them."""
 
 import re
+from ast import literal_eval
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,7 +11,22 @@ import pandas as pd
 from lightning_mil.errors import InputError, first_line, suggest
 from lightning_mil.io.cells import fold_name
 
-NAME = re.compile(r"`([^`]+)`|([\w.]+)")
+SIDES = re.compile(r"\s*(?:`([^`]*)`|([^~]*?))\s*~(.*\S)\s*", re.DOTALL)
+STRING = r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' """
+# What is no column is matched too, so that the search goes on after it.
+TOKEN = re.compile(
+    rf"""
+    `(?P<quoted>[^`]+)` | Q\(\s*(?P<string>{STRING})\s*\) | {STRING}
+    | \d[\d.]*(?:[eE][+-]?\d+)?(?![\w.]) | \.astype\(\w+\) | \.\w+
+    | (?:and|or|not|in|is|if|else|True|False|None)(?![\w.])
+    | (?:np|contr)\.[\w.]+
+    | (?:,|contrasts\s*=)\s*(?:Treatment|Sum|Helmert|Diff|Poly)(?![\w.])
+    | \w++(?=\(|\s*=(?!=))  # a function, or the name of an argument
+    | (?P<plain>\w++(?:\.\w++(?!\())*)  # such as age.group, which R users often have
+    """,
+    re.VERBOSE,
+)
+ALIAS = re.compile(r"_column_(\d+)_")
 
 
 class Formula:
@@ -20,18 +36,18 @@ class Formula:
         import formulaic
 
         self.text = text
-        left, _, right = text.partition("~")
-        self.outcome = left.strip().strip("`")
-        if not (self.outcome and right.strip()):
+        sides = SIDES.fullmatch(text)
+        if not sides or not (outcome := sides[1] or sides[2]):
             raise self.error("is no formula. Write 'LABEL ~ 1' or 'LABEL ~ COLUMN + COLUMN'.")
+        self.outcome: str = outcome
+        # formulaic takes a column named like a transform for that transform, and cannot list the
+        # columns inside scale(). So it is given aliases, and the columns are listed here.
+        self._spellings: dict[str, str] = {}
         with self._as_input_error():
-            self._right = formulaic.Formula(right)
-            if not isinstance(self._right, formulaic.SimpleFormula) or not len(self._right):
-                raise self.error("needs one sum of terms on the right.")
-            # formulaic gives only the start of a name such as age.group, which R users often have.
-            starts = set(map(str, self._right.required_variables))
-        names = (quoted or plain for quoted, plain in NAME.findall(right))
-        self.variables = sorted({name for name in names if name.partition(".")[0] in starts})
+            self._right = formulaic.Formula(TOKEN.sub(self._alias, sides[3]))
+        if not isinstance(self._right, formulaic.SimpleFormula) or not len(self._right):
+            raise self.error("needs one sum of terms on the right.")
+        self.variables = sorted(self._spellings)
         if fold_name(self.outcome) in map(fold_name, self.variables):
             raise self.error(f"has {self.outcome!r} on both sides.")
 
@@ -46,15 +62,35 @@ class Formula:
 
     def terms(self, variables: pd.DataFrame) -> pd.DataFrame:
         """A column for each term, from its variables without blanks."""
-        own = variables.copy()
-        for name in own.select_dtypes("category"):
-            own[name] = own[name].cat.remove_unused_categories()
+        table = variables[[*self._spellings]].set_axis(
+            [f"_column_{n}_" for n in range(len(self._spellings))], axis=1
+        )
+        for name in table.select_dtypes("category"):
+            table[name] = table[name].cat.remove_unused_categories()
         with self._as_input_error(), np.errstate(all="ignore"):
-            matrix = self._right.get_model_matrix(own, context={}, na_action="ignore")
-        terms = pd.DataFrame(np.asarray(matrix, float), own.index, [*matrix.columns])
+            matrix = self._right.get_model_matrix(table, context={}, na_action="ignore")
+            values = np.asarray(matrix, float)
+        terms = pd.DataFrame(values, table.index, [*map(self._without_aliases, matrix.columns)])
         if odd := [name for name, column in terms.items() if not np.isfinite(column).all()]:
             raise self.error(f"has the term {odd[0]}, which is not a finite number for every bag.")
         return terms
+
+    def _alias(self, token: re.Match[str]) -> str:
+        name = token["quoted"] or token["plain"] or literal_eval(token["string"] or "''")
+        if not name:
+            return token[0]
+        self._spellings.setdefault(name, token[0])
+        return f"_column_{[*self._spellings].index(name)}_"
+
+    def _without_aliases(self, text: str) -> str:
+        """A column is written as in the formula inside a transform, and else by its plain name."""
+
+        def written(alias: re.Match[str]) -> str:
+            name, spelling = [*self._spellings.items()][int(alias[1])]
+            before, after = text[: alias.start()][-1:], text[alias.end() :][:1]
+            return name if before in ("", ":") and after in ("", ":", "[") else spelling
+
+        return ALIAS.sub(written, text)
 
     @contextmanager
     def _as_input_error(self) -> Iterator[None]:
@@ -62,5 +98,6 @@ class Formula:
 
         try:
             yield
-        except (FormulaicError, SyntaxError) as error:
-            raise self.error(f"cannot be read: {first_line(error)}") from error
+        except (FormulaicError, SyntaxError, TypeError, ValueError) as error:
+            cause = self._without_aliases(first_line(error))
+            raise self.error(f"cannot be read: {cause}") from error

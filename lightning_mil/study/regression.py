@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, stats
 
-from lightning_mil.study.sampling import adder, clustered_variance, means_by
+from lightning_mil.evaluation.clusters import adder, clustered_variance
+from lightning_mil.study.sampling import means_by
 
 FEWEST_FREE = 5  # degrees of freedom
 NOISE = 1e-10  # a share of a sum of squares that is only rounding
