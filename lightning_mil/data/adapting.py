@@ -61,7 +61,7 @@ def with_encoder_of(data: BagDataModule, schema: Schema) -> BagDataModule:
         name: getattr(schema.encoder, name)
         for name, default in ENCODER_DEFAULTS.items()
         if getattr(own, name) == default
-    } | {"by_sentence": schema.encoder.by_sentence}
+    } | {"by_sentence": schema.encoder.by_sentence, "identity": schema.encoder.identity}
     return data.with_options(embedding=replace(data.embedding, encoder=replace(own, **taken)))
 
 
