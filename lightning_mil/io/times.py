@@ -179,7 +179,7 @@ def _refuse(cells: list[str], is_bad: np.ndarray | list[bool], cause: str) -> No
 def _refuse_misleading_numbers(cells: list[str], values: np.ndarray, counts: np.ndarray) -> None:
     is_round = (values >= EPOCH_SECONDS[0]) & (values % ROUNDED_TO == 0)
     is_round &= (values % A_DAY != 0).any()
-    is_round &= np.array([cell.endswith("0") or not cell.isdecimal() for cell in cells])
+    is_round &= np.array([cell.endswith("0") or not cell.isdecimal() for cell in cells], bool)
     if 2 * counts[is_round].sum() > counts.sum() and (counts.sum() > 2 or "E" in cells[0]):
         cause = (
             "looks as if a spreadsheet has rounded the time, which loses the order. Export the "
