@@ -36,7 +36,7 @@ class FeatureCache:
 
     def __init__(self, root: Path, encoder: Encoder) -> None:
         self.encoder = encoder
-        self.folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
+        self.folder = encoder.cache_folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
         self._index_file = self.folder / "index.bin"
         self._feature_file = self.folder / "features.f16"
         self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # sorted keys, and their rows

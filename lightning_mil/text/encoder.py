@@ -56,6 +56,7 @@ class Encoder(nn.Module, ABC):
     passage_rule: PassageRule | None = None  # if long texts are cut into passages
     dtype: torch.dtype | None = None  # if it follows the device
     cpu_token_budget = 1024  # tokens in a batch; small ones stay in the processor's cache
+    cache_folder: Path | None = None  # that of its features, once a cache is opened for it
     trained_on = TrainingHashes()  # the bags whose labels it was trained on
 
     @abstractmethod

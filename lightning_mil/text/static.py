@@ -3,22 +3,26 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from torch import Tensor
 
 from lightning_mil.bags import offsets_of
+from lightning_mil.io.files import replacing
 from lightning_mil.text.encoder import Encoder
 from lightning_mil.text.tfidf import by_text
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
 from lightning_mil.text.word_tokens import WordTokens, special_tokens_of
 
 TABLE_FILE = "static.safetensors"
+CACHED_TABLE_FILE = "static-v1.safetensors"  # the whole table, beside the cached features
 TOKENS_TO_CENTRE = 1024
 LARGEST_WHOLE_TABLE = 65536  # of a larger vocabulary, only the tokens that were met are saved
 
@@ -48,8 +52,7 @@ class StaticEncoder(Encoder):
         )
         self.word_tokens = WordTokens(transformer.tokenizer) if is_plain else None
         if (folder / TABLE_FILE).is_file():
-            stored = load_file(folder / TABLE_FILE)
-            self.table[stored["tokens"]], self.is_made[stored["tokens"]] = stored["rows"], True
+            self._read_table(folder / TABLE_FILE)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
         if self.word_tokens is None:
@@ -72,9 +75,27 @@ class StaticEncoder(Encoder):
         return (weights[:, None] @ F.embedding(token_ids, torch.from_numpy(self.table)))[:, 0]
 
     def make(self, tokens: np.ndarray) -> None:
-        if len(new := np.unique(tokens[~self.is_made[tokens]])):
-            rows = F.normalize(self._alone(new) - self._centre).numpy() * self._rarity[new, None]
-            self.table[new], self.is_made[new] = rows.astype(np.float16), True  # as they are saved
+        if self.cache_folder and not self.is_made[tokens].all():
+            with suppress(OSError, SafetensorError):  # a missing or damaged table is made again
+                self._read_table(self.cache_folder / CACHED_TABLE_FILE)
+        if not len(new := np.unique(tokens[~self.is_made[tokens]])):
+            return
+        rows = F.normalize(self._alone(new) - self._centre).numpy() * self._rarity[new, None]
+        self.table[new], self.is_made[new] = rows.astype(np.float16), True  # as they are saved
+        if self.cache_folder and self.is_made.all():
+            cached = self.cache_folder / CACHED_TABLE_FILE
+            with suppress(OSError, SafetensorError), replacing(cached) as partial:  # if writable
+                self._write_table(partial)
+
+    def _read_table(self, file: Path) -> None:
+        stored = load_file(file)
+        # torch converts float16 several times as fast as numpy does.
+        self.table[stored["tokens"]] = torch.from_numpy(stored["rows"]).float().numpy()
+        self.is_made[stored["tokens"]] = True
+
+    def _write_table(self, file: Path) -> None:
+        rows = torch.from_numpy(self.table[self.is_made]).half().numpy()
+        save_file({"tokens": np.flatnonzero(self.is_made), "rows": rows}, file)
 
     @cached_property
     def _rarity(self) -> np.ndarray:
@@ -124,8 +145,7 @@ class StaticEncoder(Encoder):
         self.transformer.save(folder)
         if len(self.table) <= LARGEST_WHOLE_TABLE:
             self.make(np.arange(len(self.table)))
-        rows = self.table[self.is_made].astype(np.float16)
-        save_file({"tokens": np.flatnonzero(self.is_made), "rows": rows}, folder / TABLE_FILE)
+        self._write_table(folder / TABLE_FILE)
 
 
 def _marked(digest: str) -> str:
