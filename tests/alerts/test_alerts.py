@@ -98,16 +98,16 @@ def test_what_a_fit_refuses(alerting, stream_arguments, refusal, cli):
         trained(ReinforcedMIL(epochs=1, alert={"precision": 0.95}), point_data(noise))
 
 
-def test_the_learned_stop_is_no_worse_than_the_threshold_that_it_starts_from():
-    random, bags = np.random.default_rng(0), random_bags([12] * 1000)
+def test_the_learned_stop_beats_any_threshold_where_early_scores_mislead():
+    random, bags = np.random.default_rng(0), random_bags([40] * 300)
     truth, n_read = bags.targets == 1, bags.places + 1
-    logits = random.normal(size=12000) * np.where(n_read < 3, 6, 0.5) + 2 * truth[bags.owners]
+    logits = random.normal(size=12000) * np.where(n_read < 3, 3, 0.3) + 2 * truth[bags.owners]
     seen = stopping.observations(logits, 0 * logits, n_read)
-    learned = stopping.learn_to_stop(seen, bags.offsets, truth, 12)
+    learned = stopping.learn_to_stop(seen, bags.offsets, truth, 40)
     plain, better = (
         stopping.best_threshold(seen @ w, bags.offsets, truth)[1] for w in (stopping.PLAIN, learned)
     )
-    assert better >= plain
+    assert better > plain + 0.03
 
 
 def test_a_checkpoint_holds_the_alarm(alerting, model, encoder):

@@ -38,7 +38,8 @@ BART = {
 BART |= {"vocab_size": 80, "d_model": 16, "attention_dropout": 0.2, "activation_dropout": 0.2}
 FAMILIES = {
     "xlnet": {"vocab_size": 80, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 16},
-    "squeezebert": BERT | {"embedding_size": 16},
+    # With the default range, its grouped layers hardly change a text's features.
+    "squeezebert": BERT | {"embedding_size": 16, "initializer_range": 0.2},
     "mamba": {"vocab_size": 80, "hidden_size": 16, "num_hidden_layers": 2},
     "m2m_100": BART,
     "pegasus": BART,
@@ -109,7 +110,7 @@ def test_a_family_gives_several_layers_or_its_lower_half(family, encoder, tmp_pa
     unit = last / np.linalg.norm(last, axis=1, keepdims=True)
     np.testing.assert_allclose(several[:, -16:], unit, atol=2e-3)
     np.testing.assert_allclose(several[:, :32], lower, atol=2e-3)
-    assert not np.array_equal(lower[:, -16:], several[:, -16:])
+    assert not np.allclose(lower[:, -16:], unit, atol=2e-3)
 
 
 @pytest.mark.parametrize("static", [False, True])
