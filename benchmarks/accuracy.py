@@ -6,9 +6,9 @@ from itertools import islice
 import pandas as pd
 from common import RESULTS, casino, congress, forum, mfq, options, persona, toxic
 
+import lightning_mil
 from lightning_mil.io.files import write_table, write_text
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.compare import compare
 from lightning_mil.runs.summary import summarise
 
 HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=-2"]  # as in toxic10-finetune
@@ -84,6 +84,13 @@ def two_kinds(data, work, n_bags=1000, size=12):
     }
 
 
+def compare(arguments, out, methods, **options):
+    cli = RecipeParser(arguments)
+    recipe, settings = cli.recipe(), cli.given()["model"].get("init_args", {})
+    options |= {"model_options": settings, "may_be_unused": settings, "trainer": recipe.trainer}
+    return lightning_mil.compare(recipe.data, out, methods, **options)
+
+
 def keep(name, folder):
     """Copy the results into the repository, with methods named without their paths."""
     stored = [json.loads(file.read_bytes()) for file in sorted(folder.glob("cells/*.json"))]
@@ -104,5 +111,5 @@ if __name__ == "__main__":
     missing = [name for name in table if not (RESULTS / f"{name}.csv").exists()]
     for name in missing if given.parts == ["missing"] else given.parts:
         arguments, methods, folds, seeds = table[name]
-        if compare(RecipeParser(arguments), methods, folds, seeds, given.work / name) is not None:
+        if compare(arguments, given.work / name, methods, folds=folds, seeds=seeds) is not None:
             keep(name, given.work / name)

@@ -10,8 +10,6 @@ from common import options, record
 import lightning_mil
 from lightning_mil.data import TableDataModule
 from lightning_mil.io.files import write_table, write_text
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.compare import compare
 from lightning_mil.tasks import ReinforcedMIL
 
 LONG = 400  # words
@@ -26,9 +24,9 @@ def reviews(given):
     long = table[table["text"].str.split().str.len() > LONG].sample(N_REVIEWS, random_state=0)
     write_table(file := given.work / "long-reviews.parquet", long[["text", "rating"]])
     write_text(cut := given.work / "cut.yaml", json.dumps({"data": {"max_length": 256}}))
-    arguments = [f"--data.path={file}", "--data.label=rating", "--data.target=regression"]
+    data = TableDataModule(file, label="rating", target="regression")
     methods, out = ["tfidf", str(cut), "default"], given.work / "long-reviews"
-    compare(RecipeParser(arguments), methods, 5, 1, out)
+    lightning_mil.compare(data, out, methods, folds=5)
     keep("long-reviews", out)
 
 

@@ -3,14 +3,15 @@
 import pandas as pd
 from common import options, record
 
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.compare import compare
+from lightning_mil import compare
+from lightning_mil.data import TableDataModule
 
 if __name__ == "__main__":
     given = options(__doc__)
-    table = [f"--data.path={given.data}/classic/musk1.csv", "--data.header=false"]
-    table += ["--data.label=c1", "--data.bag=c2", "--data.features=c*"]
-    compare(RecipeParser(table), ["majority", "default"], 10, 5, given.work / "musk1")
+    data = TableDataModule(
+        given.data / "classic/musk1.csv", header=False, label="c1", bag="c2", features="c*"
+    )
+    compare(data, given.work / "musk1", ["majority", "default"], folds=10, seeds=5)
     by_seed = (
         pd.read_csv(given.work / "musk1/results.csv").groupby(["method", "seed"])["accuracy"].mean()
     )

@@ -8,6 +8,11 @@ from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 if TYPE_CHECKING:
     from lightning_mil.api import Predictor, analyze, fit, load, suggest
     from lightning_mil.estimator import MILClassifier
+    from lightning_mil.runs.compare import compare
+    from lightning_mil.runs.embed import embed
+    from lightning_mil.runs.paper import paper
+    from lightning_mil.runs.tune import tune
+    from lightning_mil.serve.reviewing import review
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,15 +22,21 @@ __all__ = [
     "OutOfTime",
     "Predictor",
     "analyze",
+    "compare",
+    "embed",
     "fit",
     "load",
+    "paper",
+    "review",
     "suggest",
+    "tune",
 ]
+_MODULES = {"MILClassifier": "estimator", "review": "serve.reviewing"}  # the others are in api
+_MODULES |= {name: f"runs.{name}" for name in ("compare", "embed", "paper", "tune")}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `lightning-mil --help` should not wait for.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "estimator" if name == "MILClassifier" else "api"
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)

@@ -67,6 +67,7 @@ def analyze(
     model: BagTask | None = None,
     *,
     folds: int = 5,
+    jobs: int = 1,
     dictionary: File | Sequence[File] | None = None,
     concepts: File | dict[str, Any] | None = None,
     estimate: str | Sequence[str] | None = None,
@@ -76,7 +77,7 @@ def analyze(
     """Do what the ``analyze`` command does, and return its tables by the names of their files."""
     recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
     asked = Questions.read(dictionary, concepts, estimate)
-    study = run_study(lambda: recipe, asked, folds, Path(out).expanduser(), hide_text=hide_text)
+    study = run_study(recipe, asked, folds, Path(out).expanduser(), jobs, hide_text=hide_text)
     return {**study.tables, "table": study.headline} if study else {}
 
 

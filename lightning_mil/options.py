@@ -2,11 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from numbers import Integral, Real
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -35,6 +35,18 @@ ACCEPTED: dict[Any, Any] = {
 }
 
 
+class KeepsArguments:
+    """A base of its own, since jsonargparse would read a class's options from this ``__new__``."""
+
+    arguments: dict[str, Any]  # those that its constructor was given
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        names = [*inspect.signature(cls.__init__).parameters][1:]
+        instance.arguments = dict(zip(names, args, strict=False)) | kwargs
+        return instance
+
+
 def check_options(owner: type, arguments: Mapping[str, Any]) -> None:
     """Refuse a value that the annotations of ``owner``'s constructor do not allow."""
     for name, hint in _hints_of(owner).items():
@@ -59,6 +71,13 @@ def refuse_ignored(
     for name, reason in reasons.items():
         if name in defaults and values.get(name, defaults[name]) != defaults[name]:
             raise InputError(f"--{section}.{name} has no effect: {reason}. Leave it out.")
+
+
+def as_names(given: Any) -> list[Any]:
+    """Of a list, of one item, or of a string with commas, as on the command line."""
+    if isinstance(given, str):
+        return [name.strip() for name in given.split(",") if name.strip()]
+    return [*given] if isinstance(given, Iterable) else [given]
 
 
 @cache

@@ -10,10 +10,8 @@ import transformers.models.bert.modeling_bert  # noqa: F401
 import lightning_mil.cli.training
 import lightning_mil.cli.using
 import lightning_mil.runs.tune  # noqa: F401
-from lightning_mil.cli.help import check_arguments
 from lightning_mil.cli.parsing import parse
 
-for start in (check_arguments, parse):
-    start("fit", ["--data.path=t.csv", "--model.epochs=1", "--out=run"])
+parse("fit", ["--data.path=t.csv", "--model.epochs=1", "--out=run"])
 gc.freeze()
 gc.set_threshold(20_000)

@@ -1,15 +1,9 @@
-"""Help, and the commonest mistakes in arguments. Neither waits for torch to be imported."""
+"""Help, which does not wait for torch to be imported."""
 
-import ast
-from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-from lightning_mil.cli.options import OPTIONS, flag_of
-from lightning_mil.errors import InputError, suggest
+from lightning_mil.cli.options import OPTIONS
 
-PACKAGE = Path(__file__).parents[1]
 TABLE = "--data.path posts.csv --data.bag user --data.text post"
 TRAINING: tuple[str, ...] = (
     "data.path",
@@ -51,7 +45,7 @@ COMMANDS = {
         "training",
         "Run a whole study: cross-validation, controls, findings, a report",
         f"{TABLE} --data.label '[party, gender]' --out DIR",
-        ("out", "dictionary", "concepts", "estimate", "study_folds", "jobs", "hide_text"),
+        ("out", "dictionary", "concepts", "estimate", "folds", "jobs", "hide_text"),
         (*TRAINING, "data.weight"),
     ),
     "review": Command(
@@ -153,7 +147,7 @@ COMMANDS = {
         "--toxic train.csv --congress hein-daily --ages congress-terms.csv --out DIR",
         (
             *("out", "toxic", "congress", "ages", "mfq", "tasks", "poolings"),
-            *("paper_trials", "paper_seeds", "grace"),
+            *("trials", "seeds", "grace"),
         ),
         ("data.encoder",),
     ),
@@ -182,22 +176,6 @@ COMMON = {
     "alert.false_alarms": "The most false alarms in 1,000 texts of harmless people.",
     "config": "A YAML, or a shipped one such as methods/skim.",
 }
-RECIPE = (
-    "config",
-    "print_config",
-    "seed_everything",
-    "data",
-    "model",
-    "blend",
-    "alert",
-    "convnet",
-    "trainer",
-)
-# The default classes, and the files of those whose arguments they take.
-DEFAULTS = {
-    "data": ("TableDataModule", "data/table.py", "data/base.py"),
-    "model": ("ReinforcedMIL", "tasks/reinforced.py", "tasks/base.py"),
-}
 
 
 def usage() -> str:
@@ -209,7 +187,7 @@ def usage() -> str:
 def help_for(name: str) -> str:
     command = COMMANDS[name]
     options = {key: COMMON[key] for key in command.common}
-    options |= {flag_of(key): OPTIONS[key]["help"] for key in command.options}
+    options |= {key: OPTIONS[key]["help"] for key in command.options}
     return "\n".join(
         [
             *(
@@ -224,44 +202,3 @@ def help_for(name: str) -> str:
             "data and of the model. --help-all lists those of Lightning's Trainer.",
         ]
     )
-
-
-def check_arguments(name: str, arguments: Sequence[str]) -> None:
-    """Refuse what is surely wrong. The parser, which needs torch, sees to the rest."""
-    keys = [each[2:].partition("=")[0].removesuffix("+") for each in arguments if each[:2] == "--"]
-    own = [*map(flag_of, COMMANDS[name].options)]
-    known = [*own, *RECIPE, "help"]
-    if any(key.endswith(("help", "print_config")) for key in keys):
-        return
-    has_config = "-c" in (each[:2] for each in arguments) or any(
-        "config".startswith(k) for k in keys
-    )
-    for key in keys:
-        section, _, option = key.replace(".init_args", "").partition(".")
-        if not any(each.startswith(section) for each in known):  # the parser takes abbreviations
-            flags = [f"--{each}" for each in (*known, *COMMON)]
-            raise InputError(f"There is no option --{key}. {suggest(f'--{key}', flags)}")
-        is_default = not (
-            has_config
-            or "run" in own
-            or name == "demo"
-            or {section, f"{section}.class_path"} & set(keys)
-        )
-        if section in DEFAULTS and is_default:
-            owner, *files = DEFAULTS[section]
-            if (option := option.partition(".")[0]) not in (names := _arguments_in(*files)):
-                raise InputError(f"{owner} has no option {option!r}. {suggest(option, names)}")
-    for option in [
-        each for each in ("run", "out") if each in own and name != "demo" and not has_config
-    ]:
-        if not any(option.startswith(key) for key in keys):
-            raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
-
-
-@cache
-def _arguments_in(*files: str) -> list[str]:
-    nodes = (node for file in files for node in ast.walk(ast.parse((PACKAGE / file).read_bytes())))
-    inits = (
-        node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "__init__"
-    )
-    return sorted({argument.arg for init in inits for argument in init.args.args[1:]})

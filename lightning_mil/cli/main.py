@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from lightning_mil import __version__
-from lightning_mil.cli.help import COMMANDS, check_arguments, help_for, usage
+from lightning_mil.cli.help import COMMANDS, help_for, usage
 from lightning_mil.errors import InputError, OutOfTime, causes, first_line, suggest
 from lightning_mil.ranks import ending_together
 from lightning_mil.runs.termination import exiting_at_sigterm
@@ -48,7 +48,6 @@ def _run(command: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         return print(help_for(command))
     arguments = ["--help" if each == "--help-all" else each for each in arguments]
-    check_arguments(command, arguments)
     with _first_imports():
         from lightning_mil.runs.console import quieten
 

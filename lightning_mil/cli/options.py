@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The commands' options. One without a default here has that of the command's function."""
 
 from typing import Any
 
@@ -26,14 +26,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": str | None,
         "help": "Embed only share I/N. By default, that of a rank under srun.",
     },
-    "jobs": {"type": int, "default": 1, "help": "Processes, spread over the GPUs or the cores."},
-    "methods": {
-        "type": str,
-        "default": "majority,tfidf,full,rl,default",
-        "help": "Names or YAMLs.",
-    },
-    "folds": {"type": int, "default": 1, "help": "Grouped folds; 1 is the 80/10/10 split."},
-    "study_folds": {"type": int, "default": 5, "help": "How many grouped folds."},
+    "jobs": {"type": int, "help": "Processes, spread over the GPUs or the cores."},
+    "methods": {"type": str, "help": "Names or YAMLs, with commas."},
+    "folds": {"type": int, "help": "Grouped folds. In compare, 1 is the 80/10/10 split."},
     "dictionary": {
         "type": str,
         "nargs": "+",
@@ -47,12 +42,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "action": "extend",
         "help": "Formulas such as 'party ~ 1', estimated from unlabelled people too.",
     },
-    "seeds": {"type": int, "default": 1, "help": "How many seeds, from --seed_everything on."},
-    "trials": {"type": int, "default": 50, "help": "The study's total, over all workers."},
-    "space": {"type": str, "default": "default", "help": "The search space: a name or a YAML."},
+    "seeds": {"type": int, "help": "How many seeds, from --seed_everything on."},
+    "trials": {"type": int, "help": "A search's total, over all workers."},
+    "space": {"type": str, "help": "The search space: a name or a YAML."},
     "storage": {"type": str | None, "help": "A journal file or a database URL. Default: in --out."},
     "study": {"type": str | None, "help": "The study's name in a shared storage."},
-    "grace": {"type": float, "default": 120.0, "help": "Seconds of silence that end a trial."},
+    "grace": {"type": float, "help": "Seconds of silence that end a trial."},
     "without_alerts": {"type": bool, "default": False, "help": "Leave out the model's alerts."},
     "toxic": {"type": str | None, "help": "Jigsaw's comments, for Toxic-5 and Toxic-10."},
     "congress": {"type": str | None, "help": "The hein-daily folder of speeches."},
@@ -60,11 +55,4 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "mfq": {"type": str | None, "help": "Posts with scores on the five moral foundations."},
     "tasks": {"type": str | None, "help": "Such as toxic5,mfq-care. Default: all that have data."},
     "poolings": {"type": str | None, "help": "Default: Attention,Max,Mean,RepSet."},
-    "paper_trials": {"type": int, "default": 50, "help": "The trials of each search."},
-    "paper_seeds": {"type": int, "default": 10, "help": "Training seeds after each search."},
 }
-
-
-def flag_of(option: str) -> str:
-    """``analyze`` and ``paper`` have some of the flags of others, with their own defaults."""
-    return option.removeprefix("study_").removeprefix("paper_")

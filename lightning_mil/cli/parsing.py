@@ -1,25 +1,41 @@
 """Parsing a command's recipe and its own options."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_mil.cli.help import COMMANDS
-from lightning_mil.cli.options import OPTIONS, flag_of
+from lightning_mil.cli.options import OPTIONS
 from lightning_mil.errors import InputError
 from lightning_mil.io.writers import check_writable
 from lightning_mil.recipes.parser import RecipeParser
 
 
-def parse(command: str, arguments: Sequence[str]) -> RecipeParser:
+def parse(
+    command: str, arguments: Sequence[str], function: Callable[..., Any] | None = None
+) -> RecipeParser:
+    """An option's default is that of the ``function`` which the command calls."""
+    parameters = inspect.signature(function).parameters.values() if function else ()
+    defaults = {p.name: {"default": p.default} for p in parameters if p.default is not p.empty}
+
     def add_options(parser: Any) -> None:
         for name in COMMANDS[command].options:
-            parser.add_argument(f"--{flag_of(name)}", **OPTIONS[name])
+            parser.add_argument(f"--{name}", **OPTIONS[name] | defaults.get(name, {}))
 
     cli = RecipeParser(arguments, command, add_options)
     for file in filter(None, map(cli.config.get, ("output", "labelled"))):
         check_writable(Path(file).expanduser())
     return cli
+
+
+def parse_for(
+    function: Callable[..., Any], arguments: Sequence[str]
+) -> tuple[RecipeParser, dict[str, Any]]:
+    """For the command of a function's name. The command's options come as keyword arguments."""
+    cli = parse(function.__name__, arguments, function)
+    flags = COMMANDS[function.__name__].options
+    return cli, {f: required_path(cli, f) if f == "out" else cli.config[f] for f in flags}
 
 
 def required_path(cli: RecipeParser, option: str) -> Path:

@@ -1,17 +1,11 @@
 """The commands that ask a reviewer for verdicts."""
 
-import signal
-from contextlib import suppress
-from functools import partial
-from importlib.util import find_spec
-
-from lightning_mil.cli.parsing import parse, required_path
+import lightning_mil
+from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
 from lightning_mil.io.files import write_table
 from lightning_mil.runs import suggest as suggesting
-from lightning_mil.runs.outputs import VERDICTS_FILE
-from lightning_mil.runs.review import opened_review, write_run
 
 
 def suggest(arguments: list[str]) -> None:
@@ -33,26 +27,8 @@ def suggest(arguments: list[str]) -> None:
 
 
 def review(arguments: list[str]) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise InputError("review needs more packages: pip install 'lightning_mil[serve]'.")
-    from lightning_mil.serve.review import review_app
-    from lightning_mil.serve.server import Address, run
-
-    cli = parse("review", arguments)
-    out, recipe, address = required_path(cli, "out"), cli.recipe(), Address(port=cli.config.port)
-    metrics: dict[str, float] = {}
-
-    def finish() -> str:
-        metrics.update(write_run(recipe, out, cli.as_dict()))
-        return str(out)
-
-    with opened_review(recipe, out) as opened:
-        stop = partial(signal.raise_signal, signal.SIGINT)  # as Ctrl-C does
-        with suppress(KeyboardInterrupt):
-            run(review_app(opened, recipe.model.description, address, finish, stop), address)
-        if opened.entries:
-            print(f"The verdicts are in {out / VERDICTS_FILE}. The same command goes on from them.")
-        if not metrics:
-            finish()
-    print_scores(metrics)
-    print(f"Report: {out / 'report.html'}")
+    cli, options = parse_for(lightning_mil.review, arguments)
+    recipe = cli.recipe()
+    options |= {"model": recipe.model, "convnet": recipe.convnet}
+    print_scores(lightning_mil.review(recipe.data, trainer=cli.as_dict()["trainer"], **options))
+    print(f"Report: {options['out'] / 'report.html'}")

@@ -27,7 +27,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.io.cells import fold_name
 from lightning_mil.io.column_types import ColumnTypes
 from lightning_mil.io.folders import files_of
-from lightning_mil.options import check_options, refuse_ignored
+from lightning_mil.options import KeepsArguments, check_options, refuse_ignored
 from lightning_mil.schema import EncoderChoice, Layers, TokenPooling
 from lightning_mil.text.loading import Precision
 from lightning_mil.text.pretrained import DEFAULT_ENCODER, full_name
@@ -55,7 +55,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
 )
 
 
-class BagDataModule(LightningDataModule):
+class BagDataModule(LightningDataModule, KeepsArguments):
     """Base class of the data sets. A subclass implements ``read``.
 
     Its options never change. A fit, a test or a prediction works on a copy with the options that
@@ -172,6 +172,11 @@ class BagDataModule(LightningDataModule):
             vars(data).pop(stale, None)
         vars(data).update(changes)
         return data
+
+    def with_arguments(self, **changes: Any) -> Self:
+        """Made anew, with other arguments of its constructor. It has read nothing."""
+        kept = {name: getattr(self, name) for name in {"seed", "batch_size"} - changes.keys()}
+        return type(self)(**self.arguments | changes).with_options(**kept)
 
     def with_default_features(self, defaults: dict[str, Any]) -> Self:
         """With a model's values of ``EncoderChoice``, wherever the user has chosen none."""

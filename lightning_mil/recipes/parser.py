@@ -133,9 +133,10 @@ class RecipeParser(LightningCLI):
         keys = (each[2:].partition("=")[0] for each in self._given if each.startswith("--"))
         return {key.replace(".init_args", "").removesuffix("+") for key in keys}
 
-    def given(self) -> dict[str, Any]:
-        """Only what the user set, without any defaults."""
-        config = self.parser.parse_args(self._args, defaults=False)
+    def given(self, instead: Sequence[str] | None = None) -> dict[str, Any]:
+        """Only what the user set, or what other arguments would, without any defaults."""
+        arguments = self._args if instead is None else [self._args[0], *instead]
+        config = self.parser.parse_args(arguments, defaults=False)
         return {key: value for key, value in config.as_dict().items() if key in RECIPE_KEYS}
 
 

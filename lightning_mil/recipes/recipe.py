@@ -68,6 +68,16 @@ class Recipe:
         trainer = self.trainer | {"callbacks": copy.deepcopy(self.trainer.get("callbacks"))}
         return replace(self, model=self.model.with_options(), convnet=convnet, trainer=trainer)
 
+    def unread(self) -> "Recipe":
+        """For a worker process, which reads the data and loads the encoder for itself."""
+        return replace(self, data=self.data.with_arguments())
+
+
+def untrained_copy(model: BagTask) -> BagTask:
+    if model.has_loaded_weights:
+        raise InputError("Each fit here starts afresh. Give a new model, not one that was loaded.")
+    return model.with_options()
+
 
 def with_blend_and_alert(
     model: BagTask, blend: Sequence[BlendPart] | None, alert: dict[str, Any] | None = None

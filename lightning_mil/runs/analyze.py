@@ -20,11 +20,11 @@ from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import write_json, write_text
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports.study import Study
-from lightning_mil.runs.cells import Cell, Test, claim, refuse_to_mix_releases
+from lightning_mil.runs.cells import Cell, Test, cells_in, claim, require_continuable
 from lightning_mil.runs.compare import require_no_other_folds
 from lightning_mil.runs.console import log_notes, without_epochs
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
-from lightning_mil.runs.identity import Identity, begun_by_earlier_release, require_same
+from lightning_mil.runs.identity import Identity, require_same
 from lightning_mil.runs.language import Language
 from lightning_mil.runs.outputs import STUDY_CONFIG, STUDY_TABLES, OutFolder
 from lightning_mil.runs.pooled import pooled_results
@@ -54,7 +54,7 @@ class _Prepared(NamedTuple):
 
 
 def analyze(
-    new_recipe: Callable[[], Recipe],
+    recipe: Recipe,
     questions: Questions,
     folds: int,
     out: Path,
@@ -65,26 +65,19 @@ def analyze(
     """Run what is missing. None while other workers still hold folds."""
     if folds < 2:
         raise InputError(f"A study needs 2 or more folds, not {folds}.")
-    recipe, *_, population = prepared = _prepared(new_recipe, questions, folds)
+    unread = recipe.unread() if jobs > 1 else recipe
+    recipe, *_, population = prepared = _prepared(recipe, questions, folds)
     inputs = [*recipe.data.sources(), *questions.files]
     folder = OutFolder(out, "analyze", inputs, [] if config else [STUDY_CONFIG])
     folder.check()
     recipe.check_targets()
     corpus, seed = recipe.data.split.corpus, recipe.data.seed
     methods = [*baseline_names(corpus), "default"]
-    places = [(fold, method) for fold in range(folds) for method in methods]
-    cells = [
-        Cell(
-            method,
-            seed,
-            fold,
-            out / "cells" / f"{method}-seed{seed}-fold{fold}.json",
-            f"[{n}/{len(places)}]",
-        )
-        for n, (fold, method) in enumerate(places, 1)
-    ]
-    is_earlier = refuse_to_mix_releases(out, cells)
-    if not is_earlier:
+    cells, final = cells_in(out, methods, [seed], folds), _final_record(out)
+    if not (final and all(cell.tests() for cell in cells)) or _without_population(
+        cells, population
+    ):
+        require_continuable(out, final)
         recipe.check()
     by_fold = [replace(recipe, data=recipe.data.with_options(fold=fold)) for fold in range(folds)]
     identities = {cell: cell.identity(by_fold[cell.fold]) for cell in cells}
@@ -97,17 +90,13 @@ def analyze(
             for file in out.glob("cells/[!.]*-fold0.json")
         ):
             raise InputError(f"{out} holds work with another seed. Choose another --out.")
-        _has_final_model(out, identity, is_earlier)
+        _has_final_model(out, identity)
         claim(identities)
         for cell in _without_population(cells, population):
-            if is_earlier:
-                raise begun_by_earlier_release(out)
             log.info("Fold %s is trained again, to predict the unlabelled bags", cell.fold)
             cell.file.unlink(missing_ok=True)
         hide_text = folder.hides_text(hide_text)
-        source = (
-            (lambda: prepared) if jobs == 1 else partial(_prepared, new_recipe, questions, folds)
-        )
+        source = partial(_prepared, unread, questions, folds) if jobs > 1 else lambda: prepared
         in_parallel(partial(_work, source, cells), jobs)
         if not all(finished := [cell.tests() for cell in cells]) or _without_population(
             cells, population
@@ -119,12 +108,11 @@ def analyze(
                 options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
                 write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
             tests = [test for own in finished for test in own]
-            trains = not _has_final_model(out, identity, is_earlier)
+            trains = not _has_final_model(out, identity)
             return _finish(prepared, questions, tests, out, identity if trains else None, hide_text)
 
 
-def _prepared(new_recipe: Callable[[], Recipe], questions: Questions, folds: int) -> _Prepared:
-    recipe = new_recipe()
+def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
     model, data = recipe.model, recipe.data
     require_no_other_folds(data, folds)
     if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
@@ -158,16 +146,18 @@ def _work(source: Callable[[], _Prepared], cells: list[Cell], job: int) -> None:
         cell.run(recipe, population.predict if population else None)
 
 
-def _has_final_model(out: Path, identity: Identity, has_earlier_cells: bool) -> bool:
-    """Whether it is there and whole. That of another study is refused."""
+def _final_record(out: Path) -> dict[str, Any] | None:
+    """That of the final model, if it is there and whole."""
     try:
-        record = check_files(out / "model")["record"]
+        return dict(check_files(out / "model")["record"])
     except InputError:
-        record = None
-    if record and "identity" in record:
+        return None
+
+
+def _has_final_model(out: Path, identity: Identity) -> bool:
+    """That of another study is refused."""
+    if (record := _final_record(out)) and "identity" in record:
         require_same("cell", record, identity, out / "model")
-    elif bool(record) != has_earlier_cells:  # such a model is known only by its cells
-        raise begun_by_earlier_release(out)
     return bool(record)
 
 

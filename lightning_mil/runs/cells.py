@@ -7,9 +7,10 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,8 @@ from lightning_mil.io.files import read_json, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.identity import (
-    Identity,
-    begun_by_earlier_release,
-    data_identity,
-    identity_of,
-    require_same,
-)
+from lightning_mil.runs.identity import Identity, data_identity, identity_of, require_same
+from lightning_mil.runs.methods import file_name
 from lightning_mil.runs.scoring import Answers, answers_by_part, evaluate, fit_baseline
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE
@@ -40,14 +36,8 @@ from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
 EXTRAS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
-OF_MODELS: tuple[str, ...] = (
-    "witness_recall",
-    "tokens_read",
-    "alert_precision",
-    "alert_recall",
-    "median_delay",
-)
-OF_MODELS += ("erde_5", "erde_50", "latency_f1")
+OF_ALERTS = ("alert_precision", "alert_recall", "median_delay", "erde_5", "erde_50", "latency_f1")
+OF_MODELS = ("witness_recall", "tokens_read", *OF_ALERTS)
 Test = dict[str, Any]  # one method's outputs for one target on one split, as stored
 Addition = Callable[[BagModel, DataView], Test]  # what else to store with a model's first test
 
@@ -110,14 +100,8 @@ class Cell:
         sides = (targets.labelled(split.bags(name)) for name in ("val", "test"))
         for target, baseline, (_, val), (_, bags) in zip(targets, baselines, *sides, strict=True):
             checked = target.measure(target.headline, baseline.outputs(val), val.targets)
-            yield self._test(
-                self.method,
-                target,
-                bags,
-                Answers.of_baseline(baseline, bags),
-                checked,
-                len(targets),
-            )
+            answers = Answers.of_baseline(baseline, bags)
+            yield self._test(self.method, target, bags, answers, checked, len(targets))
 
     def _of_model(self, training: Training, addition: Addition | None) -> Iterator[Test]:
         """With covariates, the method's own name stands for the language alone."""
@@ -202,14 +186,19 @@ def _is_claimed(cell: Cell, identity: Identity) -> bool:
     return False
 
 
-def refuse_to_mix_releases(out: Path, cells: Iterable[Cell]) -> bool:
-    """An earlier release's work opens if it has all these cells. True if it is such work."""
+def cells_in(out: Path, methods: Sequence[str], seeds: Sequence[int], folds: int) -> list[Cell]:
+    """In the order in which they are worked on."""
+    cells, places = [], [*product(seeds, range(folds), methods)]
+    for number, (seed, fold, method) in enumerate(places, 1):
+        file = out / "cells" / f"{file_name(method)}-seed{seed}-fold{fold}.json"
+        cells.append(Cell(method, seed, fold, file, f"[{number}/{len(places)}]"))
+    return cells
+
+
+def require_continuable(out: Path, *further_records: Any) -> None:
+    """Before anything is trained beside what the folder holds."""
     files = [*out.glob("cells/[!.]*.json"), *out.glob("cells/*/started.json")]
-    records = ((read_json(file), file) for file in files)
-    is_earlier = any(own and migrations.is_of_earlier_release("cell", own, f) for own, f in records)
-    if is_earlier and not all(cell.tests() for cell in cells):
-        raise begun_by_earlier_release(out)
-    return is_earlier
+    migrations.require_continuable("cell", chain(map(read_json, files), further_records), out)
 
 
 def target_of(test: Test) -> Target:
@@ -219,11 +208,3 @@ def target_of(test: Test) -> Target:
 def _best_epoch(epochs: list[dict[str, float]], warmup_epochs: int) -> int:
     first = max(min(warmup_epochs, len(epochs) - 1), 0)
     return first + int(np.argmax([each.get("score", -np.inf) for each in epochs[first:]] or [0]))
-
-
-def distinct(tests: list[Test]) -> list[Test]:
-    """Each model brings the same ``controls`` for a split, and one will do."""
-    keys = [
-        tuple(test["row"].get(k) for k in ("target", "method", "seed", "fold")) for test in tests
-    ]
-    return list(dict(zip(keys, tests, strict=True)).values())

@@ -1,82 +1,94 @@
 """Methods by seeds by folds, on the same splits."""
 
-from collections.abc import Sequence
+import copy
+import os
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.base import ENCODER_OPTIONS
-from lightning_mil.errors import InputError, require_positive
+from lightning_mil.errors import InputError, ModelWarning, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.io.files import write_table
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.cells import Cell, distinct, refuse_to_mix_releases
+from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.runs.cells import Cell, cells_in, require_continuable
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
-from lightning_mil.runs.methods import file_names, method_arguments, refuse_unused
+from lightning_mil.runs.methods import Methods, by_name, method_recipe
 from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.summary import out_of_fold, write_summary
 from lightning_mil.runs.workers import in_parallel
-
-SAME_CORPUS = ("fold", *ENCODER_OPTIONS)  # whatever these options are
+from lightning_mil.tasks import DocumentConvNet, ReinforcedMIL
 
 
 def compare(
-    cli: RecipeParser, methods: Sequence[str], folds: int, seeds: int, out: Path, jobs: int = 1
+    data: BagDataModule,
+    out: str | os.PathLike[str],
+    methods: Methods = "majority,tfidf,full,rl,default",
+    *,
+    folds: int = 1,
+    seeds: int = 1,
+    jobs: int = 1,
+    model_options: dict[str, Any] | None = None,
+    blend: Sequence[BlendPart] | None = None,
+    convnet: DocumentConvNet | None = None,
+    alert: dict[str, Any] | None = None,
+    trainer: dict[str, Any] | None = None,
+    may_be_unused: Collection[str] = (),
 ) -> pd.DataFrame | None:
-    """Run what is missing. Return the summary, or None while other workers still hold cells."""
-    require_positive(folds=folds, seeds=seeds, methods=len(methods))
-    names, given, data = file_names(methods), cli.given(), (recipe := cli.recipe()).data
-    arguments = {method: method_arguments(method, given) for method in methods}
-    recipes = [RecipeParser(arguments[name]).recipe() for name in methods if name not in BASELINES]
-    for each in recipes:
-        each.check_targets()
-    refuse_unused(cli.flags(), recipe, recipes)
+    """Run what is missing. Return the summary, or None while other workers still hold cells.
+
+    A method is a shipped name, a YAML or a model, and a dict gives them names. ``model_options``
+    and ``blend`` go to each name or YAML that can use them, except ``default``. An option that no
+    method takes is refused, unless it ``may_be_unused``, as those of a config may.
+    """
+    out, named = Path(out).expanduser(), by_name(methods)
+    require_positive(folds=folds, seeds=seeds, jobs=jobs, methods=len(named))
     require_no_other_folds(data, folds)
-    any_takes_verdicts = any(each.model.takes_verdicts for each in recipes)
-    first_seed, cells = data.seed if data.has_own_seed else int(cli.config.seed_everything), {}
-    places = list(product(range(first_seed, first_seed + seeds), range(folds), methods))
-    for number, (seed, fold, method) in enumerate(places, 1):
-        file = out / "cells" / f"{names[method]}-seed{seed}-fold{fold}.json"
-        cells[Cell(method, seed, fold, file, f"[{number}/{len(places)}]")] = [
-            *arguments[method],
-            *(f"--seed_everything={seed}", f"--data.seed={seed}"),
-            *(f"--data.folds={folds}", f"--data.fold={fold}"),
-        ]
-    refuse_to_mix_releases(out, cells)
+    shared = Recipe(data, ReinforcedMIL(alert=alert or None), convnet, trainer or {})
+    options = (model_options or {}) | ({} if blend is None else {"blend": blend})
+    recipes, unused = {}, options.keys() - may_be_unused
+    for name, method in named.items():
+        recipe, taken = method_recipe(method, shared, options)
+        recipes[name] = recipe.unread() if jobs > 1 else recipe
+        unused -= taken | {k for k, v in recipe.model.options.items() if options.get(k) == v}
+    if trained := [recipe for name, recipe in recipes.items() if name not in BASELINES]:
+        for recipe in trained:
+            recipe.check_targets()
+        flags = [f"model.{k}" for k in sorted(unused) if options[k] != shared.model.options.get(k)]
+        if convnet and "convnet" not in may_be_unused and not any(r.convnet for r in trained):
+            flags.append("convnet")
+        if flags:
+            raise InputError(
+                f"--{flags[0]} has no effect: none of these methods takes it, and default takes "
+                "no model option. Leave it out, or write it in a method's YAML."
+            )
+    cells = cells_in(out, [*named], range(data.seed, data.seed + seeds), folds)
+    if not all(cell.tests() for cell in cells):
+        require_continuable(out)
+    takes_verdicts = any(recipe.model.takes_verdicts for recipe in trained)
     with OutFolder(out, "compare", data.sources()).claimed(shared=True):
-        in_parallel(partial(_work, cells, any_takes_verdicts), jobs)
-    finished = [tests for cell in cells if (tests := cell.tests())]
-    if not finished:
+        in_parallel(partial(_work, cells, recipes, folds, takes_verdicts), jobs)
+    if not (finished := [tests for cell in cells if (tests := cell.tests())]):
         return None
-    summary = write_summary(tests := distinct([test for own in finished for test in own]), out)
+    summary = write_summary(tests := _distinct(finished), out)
     # A run in the same folder keeps its own predictions.
     if (table := out_of_fold(tests)) is not None and not (out / "run.json").exists():
         write_table(out / "predictions.csv", table)
-    return summary if len(finished) == len(cells) else None
-
-
-def _work(cells: dict[Cell, list[str]], any_takes_verdicts: bool, job: int) -> None:
-    shared = _SharedData()
-    for number, (cell, arguments) in enumerate(cells.items()):
-        cli = RecipeParser(arguments)
-        recipe = cli.recipe()
-        data = shared.like(recipe.data, cli.as_dict()["data"])
-        data.check()
-        corpus = data.split.corpus
-        if any_takes_verdicts and not recipe.model.takes_verdicts:
-            data = data.with_options(trains_on_verdicts=False)
-        if number == job == 0:
-            log_columns(corpus)
-            log_notes(corpus.notes)
-        cell.run(replace(recipe, data=data, shares_data=True))
-        if number == job == 0:
-            write_data_summary(cell.file.parents[1], corpus)
+    if len(finished) < len(cells):
+        return None
+    weak = summary.query("low <= chance and method != 'majority'")
+    doubtful = weak["method"] + " on " + weak["target"] if "target" in weak else weak["method"]
+    if len(doubtful):
+        warnings.warn(f"Not clearly above chance: {', '.join(doubtful)}.", ModelWarning, 2)
+    return summary
 
 
 def require_no_other_folds(data: BagDataModule, folds: int) -> None:
@@ -84,16 +96,36 @@ def require_no_other_folds(data: BagDataModule, folds: int) -> None:
         raise InputError("--data.folds and --data.fold have no effect here. Give --folds.")
 
 
-class _SharedData:
-    """Lets the methods of one split share a DataModule, and the folds of one seed a corpus."""
-
-    def __init__(self) -> None:
-        self.last: tuple[BagDataModule, dict[str, Any]] | None = None
-
-    def like(self, data: BagDataModule, config: dict[str, Any]) -> BagDataModule:
-        config = config | {"init_args": config["init_args"] | dict.fromkeys(SAME_CORPUS)}
-        if self.last and config == self.last[1]:
+def _work(
+    cells: list[Cell], recipes: dict[str, Recipe], folds: int, any_takes_verdicts: bool, job: int
+) -> None:
+    last: BagDataModule | None = None
+    for number, cell in enumerate(cells):
+        recipe = recipes[cell.method]
+        data = recipe.data.with_options(seed=cell.seed, folds=folds, fold=cell.fold)
+        if last and _has_same_corpus(data, last):  # which is then read only once
             names = ("fold", "given_embedding", "given_reading")
-            data = self.last[0].with_options(**{name: getattr(data, name) for name in names})
-        self.last = (data, config)
-        return data
+            data = last.with_options(**{name: getattr(data, name) for name in names})
+        (last := data).check()
+        corpus = data.split.corpus
+        if any_takes_verdicts and not recipe.model.takes_verdicts:
+            data = data.with_options(trains_on_verdicts=False)
+        if number == job == 0:
+            log_columns(corpus)
+            log_notes(corpus.notes)
+        trainer = recipe.trainer | {"logger": copy.deepcopy(recipe.trainer.get("logger"))}
+        cell.run(replace(recipe, data=data, trainer=trainer, shares_data=True))
+        if number == job == 0:
+            write_data_summary(cell.file.parents[1], corpus)
+
+
+def _has_same_corpus(first: BagDataModule, second: BagDataModule) -> bool:
+    names = (first.arguments.keys() | second.arguments.keys()) - {*ENCODER_OPTIONS}
+    is_alike = all(first.arguments.get(name) is second.arguments.get(name) for name in names)
+    return is_alike and type(first) is type(second) and first.seed == second.seed
+
+
+def _distinct(by_cell: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Each model brings the same ``controls`` for a split, and one will do."""
+    keys, tests = ("target", "method", "seed", "fold"), [t for each in by_cell for t in each]
+    return [*{tuple(map(test["row"].get, keys)): test for test in tests}.values()]

@@ -1,28 +1,42 @@
 """Filling the cache ahead of training."""
 
 import logging
+from functools import partial
 from typing import Any
 
+from lightning_mil.data import BagDataModule
 from lightning_mil.data.embedding import check_script, note_lengths, texts_to_embed
 from lightning_mil.errors import InputError
-from lightning_mil.recipes.parser import recipe_of
+from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.launch import launched_ranks
 from lightning_mil.runs.trainers import make_trainer
-from lightning_mil.runs.workers import ONE_DEVICE
+from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
+from lightning_mil.tasks import BagTask, ReinforcedMIL
 from lightning_mil.text.cache import FeatureCache
 
 log = logging.getLogger(__name__)
 
 
-def launched_shard() -> str:
-    """This process's share, as ``--shard`` would name it."""
-    return "{}/{}".format(*launched_ranks())
+def embed(
+    data: BagDataModule,
+    model: BagTask | None = None,
+    *,
+    shard: str | None = None,
+    jobs: int = 1,
+    trainer: dict[str, Any] | None = None,
+) -> None:
+    """Cache the features that ``model`` reads. A ``shard`` such as "0/4" is a share of them."""
+    index, _, count = str(shard or "{}/{}".format(*launched_ranks())).partition("/")
+    if not (index.isdigit() and count.isdigit() and int(index) < int(count)):
+        raise InputError(f"--shard must be like 0/4 to 3/4, not {shard!r}.")
+    recipe = Recipe(data, (model or ReinforcedMIL()).with_options(), trainer=trainer or {})
+    recipe = recipe.unread() if jobs > 1 else recipe
+    in_parallel(partial(_fill_cache, recipe, int(index), int(count), jobs), jobs)
 
 
-def fill_cache(config: dict[str, Any], shard: int, n_shards: int, jobs: int, job: int) -> None:
+def _fill_cache(recipe: Recipe, shard: int, n_shards: int, jobs: int, job: int) -> None:
     """Embed one job's part of one shard."""
-    recipe = recipe_of(config)
     data = recipe.data.with_options(needs_labels=False)
     device = make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
     data.check()

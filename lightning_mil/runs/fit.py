@@ -28,11 +28,7 @@ from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.explanation import write_tables
-from lightning_mil.runs.identity import (
-    begun_by_earlier_release,
-    identity_of,
-    require_same,
-)
+from lightning_mil.runs.identity import identity_of, require_same
 from lightning_mil.runs.outputs import OutFolder, hides_text
 from lightning_mil.runs.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
 from lightning_mil.runs.training import Trained, Training
@@ -103,8 +99,8 @@ def _finished(recipe: Recipe, out: Path) -> dict[str, float] | None:
         return None
     metrics, manifest = _whole_run(out)
     is_earlier = migrations.is_of_earlier_release("run", stored, out)
-    if is_earlier and not metrics:
-        raise begun_by_earlier_release(out)
+    if not metrics:
+        migrations.require_continuable("run", [stored], out)
     config = read_yaml(out / "config.yaml") if is_earlier and is_there(out / "config.yaml") else {}
     require_same("run", stored, identity := identity_of(recipe), out, config)
     if "identity" in manifest.get("record", {}):

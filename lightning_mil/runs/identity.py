@@ -92,13 +92,6 @@ def _effect_of(key: str, identity: Identity) -> Any:
     return value | {COLUMN_TYPES: types}
 
 
-def begun_by_earlier_release(where: object) -> InputError:
-    return InputError(
-        f"{where} was begun by an earlier release, and is not continued under this one's defaults. "
-        "To start anew, choose another --out or delete it. To finish it, use that release."
-    )
-
-
 def _encoder_identity(recipe: Recipe) -> Identity:
     embedding = recipe.data.embedding
     if recipe.convnet or recipe.data.corpus.features is not None:

@@ -1,79 +1,79 @@
-"""The methods of a comparison: each is the user's config with a YAML laid over it."""
+"""The methods of a comparison: each is a model, or a YAML laid over the user's options."""
 
-from collections.abc import Collection, Sequence
-from importlib import import_module
+import os
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.evaluation.baselines import BASELINES
-from lightning_mil.options import defaults_of, parameters_of
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.recipes.yamls import CONF, config_argument, expand_configs, find_yaml
+from lightning_mil.options import as_names, parameters_of
+from lightning_mil.recipes.configs import as_config, config_of, parsed, rebuilt
+from lightning_mil.recipes.recipe import Recipe, untrained_copy, with_blend_and_alert
+from lightning_mil.recipes.yamls import CONF, find_yaml
+from lightning_mil.tasks import BagTask
 from lightning_mil.tasks.checks import ignored_options
 
 NAMED = sorted(file.stem for file in (CONF / "methods").glob("*.yaml"))
-MODEL_KEYS = ("model", "blend", "convnet")
+Method = str | os.PathLike[str] | BagTask
+Methods = Method | Sequence[Method] | Mapping[str, Method]
 
 
-def method_arguments(method: str, given: dict[str, Any]) -> list[str]:
-    """The command line of one method. ``given`` is what the user set for all of them.
+def by_name(methods: Methods) -> dict[str, str | BagTask]:
+    """A model is named after its class, unless a mapping names it."""
+    given = [*methods.values()] if isinstance(methods, Mapping) else as_names(methods)
+    if wrong := [each for each in given if not isinstance(each, str | os.PathLike | BagTask)]:
+        raise InputError(f"A method is a name, a YAML or a model object, not {wrong[0]!r}.")
+    given = [each if isinstance(each, BagTask) else os.fspath(each) for each in given]
+    names = [each if isinstance(each, str) else type(each).__name__ for each in given]
+    names = [*map(str, methods)] if isinstance(methods, Mapping) else names
+    if len(set(map(file_name, names))) < len(names):
+        raise InputError(f"Two of the methods {names} have the same name.")
+    for name, method in zip(names, given, strict=True):
+        if name != method and {name, method} & {*BASELINES, "controls"}:
+            raise InputError(f"{name!r} cannot be that method's name: a baseline keeps its name.")
+    return dict(zip(names, given, strict=True))
 
-    A method takes those of the user's model settings that have an effect on it and its YAML does
-    not set.
+
+def file_name(method: str) -> str:
+    return Path(method).name.replace(".", "-")
+
+
+def method_recipe(
+    method: str | BagTask, shared: Recipe, options: dict[str, Any]
+) -> tuple[Recipe, set[str]]:
+    """Its recipe, and those of the model's ``options`` that it takes.
+
+    It takes those that have an effect on it, and that its YAML does not set.
     """
-    shared = [config_argument({k: v for k, v in given.items() if k not in MODEL_KEYS})]
+    alert = shared.model.alert
+    if isinstance(method, BagTask):
+        model = with_blend_and_alert(untrained_copy(method), None, alert)
+        return replace(shared, model=model), set()
+    config = config_of(shared) | {"model": {"init_args": {}}, "alert": alert or {}}
     if method in (*BASELINES, "default"):
-        return shared
+        return rebuilt(shared, config | {"convnet": None}), set()
     if method not in NAMED and not method.endswith((".yaml", ".yml")):
         hint = suggest(method, [*BASELINES, "default", *NAMED])
         raise InputError(f"There is no method {method!r}. {hint}")
-    file = find_yaml(f"methods/{method}" if method in NAMED else method)
-    overlay = expand_configs(["--config", str(file)])
-    own = RecipeParser([*shared, *overlay]).given()["model"]
-    module, _, name = own["class_path"].rpartition(".")
-    known = parameters_of(getattr(import_module(module), name))
-    settings = {k: v for k, v in given["model"].get("init_args", {}).items() if k in known}
-    given = {"blend": settings.pop("blend")} | given if "blend" in settings else given
-    ours = {key: given[key] for key in ("blend", "convnet") if key in given}
+    overlay = f"--config={find_yaml(f'methods/{method}' if method in NAMED else method)}"
+    in_yaml = parsed(config, overlay).given()
+    kind = in_yaml["model"]["class_path"]
 
-    def with_settings(settings: dict[str, Any]) -> list[str]:
-        model = {"class_path": own["class_path"], "init_args": settings}
-        return [*shared, config_argument(ours | {"model": model}), *overlay]
+    def with_options(names: set[str]) -> Recipe:
+        taken = {name: as_config(options[name]) for name in names}
+        model = {
+            "blend": taken.pop("blend", None),
+            "model": {"class_path": kind, "init_args": taken},
+        }
+        return rebuilt(shared, config | model, overlay)
 
-    if settings:
-        recipe = RecipeParser(with_settings(settings)).recipe()
-        ignored = ignored_options(recipe.model, recipe.data)
-        settings = {name: value for name, value in settings.items() if name not in ignored}
-    return with_settings(settings)
-
-
-def refuse_unused(flags: Collection[str], given: Recipe, recipes: Sequence[Recipe]) -> None:
-    """A model option that was typed must reach one of the methods that train a model."""
-    typed = {
-        flag.removeprefix("model.").partition(".")[0] for flag in flags if flag.startswith("model.")
-    }
-    options, defaults = given.model.options, defaults_of(type(given.model))
-    unused = [
-        f"model.{name}"
-        for name in sorted((typed | {"blend"} & {*flags}) & options.keys())
-        if options[name] != defaults[name]
-        and all(recipe.model.options.get(name) != options[name] for recipe in recipes)
-    ]
-    unused += ["convnet"] * (
-        "convnet" in flags and bool(given.convnet) and not any(r.convnet for r in recipes)
-    )
-    if recipes and unused:
-        raise InputError(
-            f"--{unused[0]} has no effect: none of these methods takes it, and default takes no "
-            "model option. Leave it out, or write it in a method's YAML."
-        )
-
-
-def file_names(methods: Sequence[str]) -> dict[str, str]:
-    """A name for each method's files."""
-    names = {method: Path(method).name.replace(".", "-") for method in methods}
-    if len(set(names.values())) < len(methods):
-        raise InputError(f"Two of the methods {list(methods)} have the same name.")
-    return names
+    known = options.keys() & parameters_of(pkgutil.resolve_name(kind))
+    recipe = with_options(known)
+    if ignored := known & ignored_options(recipe.model, recipe.data).keys():
+        recipe = with_options(known - ignored)
+    overridden = {*in_yaml["model"].get("init_args", {})}
+    overridden |= set() if in_yaml.get("blend") is None else {"blend"}
+    return recipe, known - ignored - overridden

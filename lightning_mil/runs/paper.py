@@ -5,22 +5,26 @@ held by another, and the last writes the tables.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from lightning_mil.errors import InputError, require_positive
+from lightning_mil.errors import InputError, require_positive, suggest
 from lightning_mil.io.files import read_json, write_json, write_table
+from lightning_mil.options import as_names
+from lightning_mil.recipes.configs import as_config
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.yamls import read_yaml
+from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs.cells import Cell
 from lightning_mil.runs.outputs import OutFolder
-from lightning_mil.runs.tune import Search, read_space, tune
+from lightning_mil.runs.tune import tune
 
 log = logging.getLogger(__name__)
 FOUNDATIONS = ("authority", "care", "fairness", "loyalty", "purity")
@@ -32,6 +36,9 @@ TASKS = (
 )
 POOLINGS = ("Attention", "Max", "Mean", "RepSet")
 METHODS = ("mean-mlp", "mil", "ensemble", "rl-paper")
+OF_EACH_TASK = ("data.path", "data.label", "data.ages", "data.class_path")
+OF_EACH_METHOD = ("model", "blend", "convnet", "alert", "config")
+File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,67 @@ class Entry:
         return f"{self.task}/{self.method}-{self.pooling.lower()}".removesuffix("-")
 
 
+def paper(
+    out: File,
+    *,
+    toxic: File | None = None,
+    congress: File | None = None,
+    ages: File | None = None,
+    mfq: File | None = None,
+    tasks: str | Sequence[str] | None = None,
+    poolings: str | Sequence[str] | None = None,
+    trials: int = 50,
+    seeds: int = 10,
+    grace: float = 120.0,
+    seed_everything: int = 0,
+    data_options: dict[str, Any] | None = None,
+    trainer: dict[str, Any] | None = None,
+) -> dict[str, pd.DataFrame] | None:
+    """The tables by their files' names, or None while other workers still hold entries.
+
+    ``data_options``, such as the encoder, go to every task's DataModule.
+    """
+    require_positive(trials=trials, seeds=seeds, grace=grace)
+    refuse_options_of_tasks([f"data.{name}" for name in data_options or {}])
+    shared = {"seed_everything": seed_everything, "trainer": trainer}
+    shared = {key: value for key, value in shared.items() if value}
+    config = config_argument(as_config(shared | {"data": {"init_args": data_options or {}}}))
+    paths = {"toxic": toxic, "congress": congress, "ages": ages, "mfq": mfq}
+    by_task = _data_arguments(paths, _chosen(tasks, TASKS))
+    arguments = {task: [*flags, config] for task, flags in by_task.items()}
+    chosen, out = _chosen(poolings, POOLINGS) or POOLINGS, Path(out).expanduser()
+    study = _PaperStudy(arguments, chosen, trials, seeds, grace, out)
+    recipes = (RecipeParser([f"--config=paper/{t}", *arguments[t]]).recipe() for t in arguments)
+    sources = [file for recipe in recipes for file in recipe.data.sources()]
+    with OutFolder(out, "paper", sources).claimed(shared=True):
+        while [entry for entry in study.entries() if study.take(entry)]:
+            pass  # look again: a worker may have died meanwhile
+    if not all(results := [study.results(entry) for entry in study.entries()]):
+        return None
+    tables = tables_of(pd.DataFrame([row for rows in results for row in rows]))
+    for name, table in tables.items():
+        write_table(out / name, table)
+    return tables
+
+
+def refuse_options_of_tasks(flags: Iterable[str]) -> None:
+    for flag in sorted(flags):
+        if flag in OF_EACH_TASK or flag.partition(".")[0] in OF_EACH_METHOD:
+            raise InputError(
+                f"--{flag} cannot be given: the study sets its own tasks and models. "
+                "Their data is --toxic, --congress with --ages, and --mfq."
+            )
+
+
+def _chosen(given: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    for name in (names := as_names(given or ())):
+        if name not in known:
+            raise InputError(f"The paper has no {name!r}. {suggest(name, known)}")
+    return [name for name in known if name in names]
+
+
 @dataclass(frozen=True)
-class PaperStudy:
+class _PaperStudy:
     """``tasks`` has each task's arguments: where its data is, and the user's other options."""
 
     tasks: dict[str, list[str]]
@@ -57,25 +123,6 @@ class PaperStudy:
     seeds: int
     grace: float
     out: Path
-
-    def run(self) -> dict[str, pd.DataFrame] | None:
-        """The tables by their files' names, or None while other workers still hold entries."""
-        require_positive(trials=self.trials, seeds=self.seeds, grace=self.grace)
-        sources = [
-            source
-            for task in self.tasks
-            for source in self._parser([f"--config=paper/{task}"], task).recipe().data.sources()
-        ]
-        with OutFolder(self.out, "paper", sources).claimed(shared=True):
-            while [entry for entry in self.entries() if self._take(entry)]:
-                pass  # look again: a worker may have died meanwhile
-        results = [self._results(entry) for entry in self.entries()]
-        if not all(results):
-            return None
-        tables = tables_of(pd.DataFrame([row for rows in results for row in rows]))
-        for name, table in tables.items():
-            write_table(self.out / name, table)
-        return tables
 
     def entries(self) -> Iterator[Entry]:
         """The policies come last, since each needs its classifier's search."""
@@ -89,47 +136,44 @@ class PaperStudy:
     def _asked(self, entry: Entry) -> dict[str, Any]:
         return {"arguments": self.tasks[entry.task], "trials": self.trials, "seeds": self.seeds}
 
-    def _results(self, entry: Entry) -> list[dict[str, Any]]:
+    def results(self, entry: Entry) -> list[dict[str, Any]]:
         """One row a seed, once it is done. Under other options, its work is checked anew."""
         stored = read_json(self._folder(entry) / "done.json") or {}
         return stored["rows"] if stored.get("asked") == self._asked(entry) else []
 
-    def _take(self, entry: Entry) -> bool:
+    def take(self, entry: Entry) -> bool:
         """Whether this worker has just done it."""
         (folder := self._folder(entry)).mkdir(parents=True, exist_ok=True)
         with suppress(Timeout), FileLock(folder / "entry.lock", blocking=False):
-            if not self._results(entry):
+            if not self.results(entry):
                 log.info("%s", entry.name)
                 rows = list(self._repeat(entry, self._search(entry)))
                 write_json(folder / "done.json", {"asked": self._asked(entry), "rows": rows})
                 return True
         return False
 
-    def _parser(self, arguments: list[str], task: str) -> RecipeParser:
-        return RecipeParser([*arguments, *self.tasks[task]])
-
     def _search(self, entry: Entry) -> Path:
         """The file of the best settings. A search that another worker is at, this one joins."""
-        out = self._folder(entry) / "search"
-        config, space = self._policy(entry) if entry.method == "rl-paper" else self._core(entry)
-        journal = str(out / "study.journal")
-        tune(Search(config, read_space(space), self.trials, 1, out, journal, "paper", self.grace))
+        arguments, space = self._policy(entry) if entry.method == "rl-paper" else self._core(entry)
+        recipe, out = (cli := RecipeParser(arguments)).recipe(), self._folder(entry) / "search"
+        search = partial(tune, trials=self.trials, study="paper", grace=self.grace)
+        search(recipe.data, out, recipe.model, space=space, trainer=cli.as_dict()["trainer"])
         return out / "best.yaml"
 
-    def _core(self, entry: Entry) -> tuple[dict[str, Any], str]:
+    def _core(self, entry: Entry) -> tuple[list[str], str]:
         """Appendix A.4."""
         arguments = [f"--config=paper/{entry.task}", f"--config=methods/{entry.method}"]
         arguments += [f"--model.pooling={entry.pooling}"] * bool(entry.pooling)
         space = "paper-repset" if entry.pooling == "RepSet" else "paper-classifier"
-        return self._parser(arguments, entry.task).as_dict(), space
+        return [*arguments, *self.tasks[entry.task]], space
 
-    def _policy(self, entry: Entry) -> tuple[dict[str, Any], str]:
+    def _policy(self, entry: Entry) -> tuple[list[str], str]:
         """Appendix A.5. The classifier is pretrained with the best settings of MIL."""
         core = self._search(replace(entry, method="mil"))
         epochs = read_yaml(core)["model"]["init_args"]["epochs"]
         arguments = [f"--config={core}", "--config=paper/parts/rl-mil"]
         arguments += [f"--model.pretrain_epochs={epochs}", "--model.patience=100"]
-        return RecipeParser(arguments).as_dict(), "paper-policy"
+        return arguments, "paper-policy"
 
     def _repeat(self, entry: Entry, best: Path) -> Iterator[dict[str, Any]]:
         """Only the training seed changes. Another split would test on bags that the search saw."""
@@ -144,7 +188,7 @@ class PaperStudy:
             yield vars(entry) | test["row"]
 
 
-def task_arguments(paths: dict[str, str | None], names: Sequence[str]) -> dict[str, list[str]]:
+def _data_arguments(paths: dict[str, File | None], names: Sequence[str]) -> dict[str, list[str]]:
     """Where each task's data is. Without ``names``, every task whose data is given."""
     found = {}
     for task in TASKS:

@@ -12,7 +12,7 @@ from lightning_mil.evaluation.intervals import ScoredBags, scored
 from lightning_mil.evaluation.people import by_person, mean_by_person
 from lightning_mil.reports.study import Result
 from lightning_mil.runs.cells import Test
-from lightning_mil.runs.summary import out_of_fold
+from lightning_mil.runs.summary import grouped_by, out_of_fold, pooled_folds
 from lightning_mil.study.comparisons import changes_within, outcomes_of
 from lightning_mil.study.findings import length_matters
 from lightning_mil.study.sampling import means_by
@@ -57,15 +57,12 @@ def _pooled(tests: list[Test], bags: BagSet, is_shifted: bool = True) -> dict[st
     Shifted outputs are largest for the predicted class. The others give probabilities.
     """
     pooled = {}
-    for method in dict.fromkeys(test["row"]["method"] for test in tests):
-        folds = [test for test in tests if test["row"]["method"] == method]
-        order = pd.Index([bag for test in folds for bag in test["bags"]]).get_indexer(bags.ids)
-        outputs = np.concatenate(
-            [np.add(t["outputs"], t["shift"] if is_shifted else 0) for t in folds]
+    for method, folds in grouped_by("method", tests).items():
+        tested = pooled_folds(
+            folds, lambda t: np.add([t["outputs"]], t["shift"] if is_shifted else 0)
         )
-        truth = np.concatenate([test["targets"] for test in folds])
-        numbers = np.arange(len(folds)).repeat([len(test["bags"]) for test in folds])
-        pooled[method] = ScoredBags(outputs[None, order], truth[order], bags.groups, numbers[order])
+        order = pd.Index([bag for test in folds for bag in test["bags"]]).get_indexer(bags.ids)
+        pooled[method] = tested.of(order)._replace(groups=bags.groups)
     return pooled
 
 

@@ -29,17 +29,19 @@ from lightning_mil.io.cells import as_text
 from lightning_mil.io.files import read_json, write_json, write_table
 from lightning_mil.io.notices import shorten
 from lightning_mil.io.readers import read_table
+from lightning_mil.recipes.configs import config_of, is_nameable, rebuilt, whole_config
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.outputs import VERDICTS_FILE, OutFolder
 from lightning_mil.runs.suggest import knowledge_of, rows_of
+from lightning_mil.store.migrations import REVIEW_VERSION
 from lightning_mil.tasks.verdict_part import Knowledge
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.pool import UNJUDGED
 from lightning_mil.verdicts.summary import Summary
 
-FORMAT_VERSION, BEGUN = 1, "review.json"
+BEGUN = "review.json"
 Answer = Literal["yes", "no", "skip"]
 TEXTS_OF_CONTEXT = 2  # on each side
 RISKIEST, LONGEST_CONTEXT = 10, 400  # bags; characters
@@ -198,12 +200,12 @@ def opened_review(recipe: Recipe, out: Path) -> Iterator[Review]:
     if (out / "run.json").exists() and not (file.exists() or (out / BEGUN).exists()):
         raise InputError(f"{out} holds a run that no review has made. Choose another --out.")
     if isinstance(begun := read_json(out / BEGUN), dict):
-        require_known_format(out, begun.get("format_version", 0), FORMAT_VERSION)
+        require_known_format(out, begun.get("format_version", 0), REVIEW_VERSION)
     if data.corpus.texts is None:
         raise InputError("review shows texts. Name their column with --data.text.")
     replace(recipe, data=data.with_options(trains_on_verdicts=False)).check()
     with folder.claimed(shared=True), _only_review_of(out):
-        write_json(out / BEGUN, {"format_version": FORMAT_VERSION})
+        write_json(out / BEGUN, {"format_version": REVIEW_VERSION})
         saved = _saved_rows(data, file) if file.exists() else []
         knowledge = knowledge_of(data, recipe.model.description)
         rows = knowledge.corpus.instances["at"].to_numpy()[knowledge.pool.texts.offsets[:-1]]
@@ -238,18 +240,16 @@ def _only_review_of(out: Path) -> Iterator[None]:
         raise InputError(f"Another review is writing to {out}. Use its page, or stop it.") from None
 
 
-def write_run(recipe: Recipe, out: Path, config: dict[str, Any]) -> dict[str, float]:
+def write_run(recipe: Recipe, out: Path) -> dict[str, float]:
     """Fit a model to the review's verdicts. It replaces that of an earlier sitting."""
-    data: Any = recipe.data.with_options(may_lack_labels=True)
+    data: Any = recipe.data
     if (file := out / VERDICTS_FILE).exists():
-        data = data.with_options(verdicts=[*as_sources(data.verdicts), file])
-        arguments = config["data"]["init_args"]
-        given = {"verdicts": [*as_sources(arguments["verdicts"]), str(file.resolve())]}
-        config = config | {"data": config["data"] | {"init_args": arguments | given}}
-    (recipe := replace(recipe.untrained(), data=data)).check()
+        data = data.with_arguments(verdicts=[*as_sources(data.verdicts), file])
+    config = config_of(recipe := replace(recipe, data=data.with_options(may_lack_labels=True)))
+    (recipe := rebuilt(recipe, config).untrained()).check()
     with OutFolder(out, "fit", data.sources()).claimed():
         for path in (out / name for name in OF_EARLIER_RUN):
             if path.is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
-    return fit_run(recipe, out, config) or {}
+    return fit_run(recipe, out, whole_config(recipe, config) if is_nameable(data) else None) or {}

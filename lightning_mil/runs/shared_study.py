@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError
 
 from lightning_mil.errors import InputError, causes, first_line
-from lightning_mil.runs.identity import Identity, begun_by_earlier_release, require_same
+from lightning_mil.runs.identity import Identity
 from lightning_mil.runs.journal import open_journal
 from lightning_mil.runs.termination import at_sigterm, wait_if_terminated
 from lightning_mil.store import migrations
@@ -40,13 +40,7 @@ class SharedStudy:
     """
 
     def __init__(
-        self,
-        storage: str,
-        name: str,
-        out: Path,
-        total: int,
-        grace: float,
-        identity: Identity,
+        self, storage: str, name: str, out: Path, total: int, grace: float, identity: Identity
     ) -> None:
         self.total, self.grace = total, grace
         self.last_outage = -float("inf")
@@ -65,12 +59,8 @@ class SharedStudy:
                 for key, value in migrations.record_of("search", identity).items():
                     self.study.set_user_attr(key, value)
             self.record = self.study.user_attrs
-        where = f"The study {name!r}"
-        if migrations.is_of_earlier_release("search", self.record, where):
-            ended = (each for each in self.study.get_trials(deepcopy=False) if _has_ended(each))
-            if len([*ended]) < total:
-                raise begun_by_earlier_release(where)
-        require_same("search", self.record, identity, where)
+        if sum(map(_has_ended, self.study.get_trials(deepcopy=False))) < total:
+            migrations.require_continuable("search", [self.record], f"The study {name!r}")
 
     def trials(self, seed: int) -> Iterator[optuna.Trial]:
         """This worker's trials. It waits for the others' too, in case one must be made up for."""
@@ -96,7 +86,7 @@ class SharedStudy:
 
     def in_memory(self) -> optuna.Study:
         """A copy, which needs no storage."""
-        copy = optuna.create_study(direction="maximize")
+        copy = optuna.create_study(study_name=self.study.study_name, direction="maximize")
         copy.add_trials(self.study.get_trials(deepcopy=False))
         return copy
 

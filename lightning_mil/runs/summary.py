@@ -1,7 +1,10 @@
 """The tables and the plot of a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,15 +34,20 @@ def write_summary(cells: list[Test], out: Path) -> pd.DataFrame:
     return summary
 
 
-def summarise(cells: list[Test], against: str | None = None) -> pd.DataFrame:
-    """One row a method, best first, each set against the strongest baseline or ``against``."""
-    by_target: dict[str | None, list[Test]] = {}
-    for cell in cells:
-        by_target.setdefault(cell["row"].get("target"), []).append(cell)
-    tables = {name: _summary_of_target(own, against) for name, own in by_target.items()}
+def summarise(cells: list[Test]) -> pd.DataFrame:
+    """One row a method, best first, each set against the strongest baseline."""
+    by_target = grouped_by("target", cells)
+    tables = {name: _summary_of_target(tests) for name, tests in by_target.items()}
     if None in tables:
         return tables[None]
     return pd.concat(tables, names=["target"]).reset_index("target").reset_index(drop=True)
+
+
+def grouped_by(column: str, tests: Sequence[Test]) -> dict[Any, list[Test]]:
+    groups: dict[Any, list[Test]] = {}
+    for test in tests:
+        groups.setdefault(test["row"].get(column), []).append(test)
+    return groups
 
 
 def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
@@ -64,13 +72,13 @@ def _margin(cell: Test) -> Margin | None:
     return Margin(**{key: cell[key] for key in Margin._fields if key in cell})
 
 
-def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
+def _summary_of_target(cells: list[Test]) -> pd.DataFrame:
     target = target_of(cells[0])
     metric = target.headline
     results = pd.DataFrame([cell["row"] for cell in cells])
     means = results.groupby("method")[metric].mean().sort_values(ascending=False, kind="stable")
-    against = against or next((name for name in means.index if name in HONEST_BASELINES), None)
-    rows = []
+    against = next((name for name in means.index if name in HONEST_BASELINES), None)
+    rows, by_method = [], grouped_by("method", cells)
     for method in means.index:
         own = results[results["method"] == method]
         # As the paper reports: of each fold's seeds, the one with the best validation score.
@@ -83,40 +91,46 @@ def _summary_of_target(cells: list[Test], against: str | None) -> pd.DataFrame:
             "worst_seed": own.groupby("seed")[metric].mean().min(),
             "best_validation": chosen[metric].mean(),
         }
-        tests = [cell for cell in cells if cell["row"]["method"] == method]
+        tests = by_method[method]
         low, high = interval(target, metric, *_by_seed(target, tests))
         row["low"], row["high"] = min(low, means[method]), max(high, means[method])
         row["chance"] = np.mean([target.chance(np.array(cell["targets"])) for cell in tests])
         row |= own.filter(["witness_recall", "tokens_read", "seconds"]).mean().to_dict()
         other = "controls" if method.endswith("+controls") and "controls" in means else against
         if other and other != method:
-            row |= {"against": other, **_paired_gain(target, cells, method, other)}
+            row |= {"against": other, **_paired_gain(target, tests, by_method[other])}
         rows.append(row)
     return pd.DataFrame(rows)
 
 
+def pooled_folds(tests: Sequence[Test], outputs_of: Callable[[Test], np.ndarray]) -> ScoredBags:
+    """One method's folds as one test, since the scores of small folds are biased one by one."""
+    return ScoredBags.pooled(
+        [
+            ScoredBags(
+                outputs_of(test), np.array(test["targets"]), np.array(test["groups"], object)
+            )
+            for test in tests
+        ]
+    )
+
+
 def _by_seed(target: Target, cells: Sequence[Test]) -> list[ScoredBags]:
-    """Each seed's folds are pooled, since the scores of small folds are biased one by one."""
-    folds: dict[int, list[ScoredBags]] = {}
-    for cell in cells:
-        folds.setdefault(cell["row"]["seed"], []).append(_tested(target, cell))
-    return [*map(ScoredBags.pooled, folds.values())]
-
-
-def _tested(target: Target, cell: Test) -> ScoredBags:
-    outputs = target.as_outputs(np.array(cell["predicted"]))
-    return ScoredBags(outputs, np.array(cell["targets"]), np.array(cell["groups"], dtype=object))
-
-
-def _paired_gain(target: Target, cells: list[Test], method: str, other: str) -> dict[str, float]:
-    """The mean gain on the same splits, with a 95% interval over groups."""
-    by_split = {(c["row"]["method"], c["row"]["seed"], c["row"]["fold"]): c for c in cells}
-    pairs = [
-        (cell, by_split[other, *key[1:]])
-        for key, cell in by_split.items()
-        if key[0] == method and (other, *key[1:]) in by_split
+    by_seed = grouped_by("seed", cells).values()
+    return [
+        pooled_folds(each, lambda t: target.as_outputs(np.array(t["predicted"])))
+        for each in by_seed
     ]
-    pairs = [(ours, theirs) for ours, theirs in pairs if ours["groups"] == theirs["groups"]]
+
+
+def _paired_gain(target: Target, tests: list[Test], rivals: list[Test]) -> dict[str, float]:
+    """The mean gain on the same splits, with a 95% interval over groups."""
+    split = itemgetter("seed", "fold")
+    pairs = [
+        (ours, theirs)
+        for ours, theirs in product(tests, rivals)
+        if split(ours["row"]) == split(theirs["row"]) and ours["groups"] == theirs["groups"]
+    ]
     if not pairs:
         return {}
     sides = (_by_seed(target, side) for side in zip(*pairs, strict=True))

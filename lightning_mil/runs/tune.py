@@ -2,16 +2,17 @@
 
 import json
 import logging
+import os
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
-import pandas as pd
 import torch
 import yaml
 from optuna.distributions import (
@@ -23,16 +24,17 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 from pytorch_lightning import Callback, Trainer
 
+from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
 from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.io.files import write_table, write_text
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.recipes.yamls import config_argument, find_yaml, layers_of
+from lightning_mil.recipes.configs import as_config, config_of, parsed, rebuilt, whole_config
+from lightning_mil.recipes.recipe import Recipe, untrained_copy, with_blend_and_alert
+from lightning_mil.recipes.yamls import find_yaml, layers_of
 from lightning_mil.reports import figures
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.identity import identity_of
+from lightning_mil.runs.identity import identity_of, require_same
 from lightning_mil.runs.outputs import OutFolder, spare_inputs
 from lightning_mil.runs.scoring import evaluate
 from lightning_mil.runs.shared_study import SharedStudy, StorageLost
@@ -40,6 +42,7 @@ from lightning_mil.runs.trainers import make_trainer, muted
 from lightning_mil.runs.training import Training
 from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
 from lightning_mil.store.migrations import with_defaults_of
+from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 
 log = logging.getLogger(__name__)
 SPLITTING_KEYS = {"seed_everything", "data.seed", "data.bags_seed", "data.fold", "data.folds"}
@@ -47,72 +50,76 @@ WORKER_FAILURES = 3  # in a row, after which a worker stops
 BRIEFLY = {"max_epochs": 1, "limit_train_batches": 2}
 
 
-@dataclass(frozen=True)
-class Search:
-    """A search's settings. ``config`` is the whole config that each trial changes."""
+def tune(
+    data: BagDataModule,
+    out: str | os.PathLike[str],
+    model: BagTask | None = None,
+    *,
+    trials: int = 50,
+    space: str | os.PathLike[str] | Mapping[str, Any] = "default",
+    seeds: int = 1,
+    storage: str | os.PathLike[str] | None = None,
+    study: str | None = None,
+    grace: float = 120.0,
+    jobs: int = 1,
+    blend: Sequence[BlendPart] | None = None,
+    convnet: DocumentConvNet | None = None,
+    trainer: dict[str, Any] | None = None,
+) -> optuna.Study:
+    """Work on the search until it has all its trials, write its results, and return a copy of it.
 
-    config: dict[str, Any]
+    ``space`` is a shipped name, a YAML, or a dict such as ``{"model.bag_size": [5, 20]}``.
+    """
+    require_positive(trials=trials, seeds=seeds, grace=grace, jobs=jobs)
+    out, space = Path(out).expanduser(), _read_space(space)
+    model = with_blend_and_alert(untrained_copy(model or ReinforcedMIL()), blend)
+    recipe = Recipe(data, model, convnet, trainer or {})
+    storage = os.path.expanduser(storage or out / "study.journal")
+    search = _Search(recipe, space, seeds, storage, study or "lightning_mil", out, trials, grace)
+    examples = {key: _example(each) for key, each in _distributions(space).items()}
+    parsed(config_of(recipe), *_flags(examples))  # refuses an unknown key
+    spare_inputs([Path(storage)], inputs := data.sources())
+    with muted("optuna"):
+        with OutFolder(out, "tune", inputs).claimed(shared=True):
+            shared = _Worker(search).shared
+        of_workers = search._replace(recipe=recipe.unread()) if jobs > 1 else search
+        in_parallel(partial(_work, of_workers), jobs)
+        _write_results(search, finished := shared.retrying(shared.in_memory), shared.record)
+    return finished
+
+
+class _Search(NamedTuple):
+    recipe: Recipe  # which each trial changes
     space: dict[str, Any]
-    trials: int
     seeds: int
-    out: Path
     storage: str
-    study: str
+    name: str
+    out: Path
+    trials: int
     grace: float
-    kept: dict[str, BagDataModule] = field(default_factory=dict)  # the last data, as it was read
-
-    def recipe(self, parameters: dict[str, Any]) -> Recipe:
-        cli = self.with_parameters(parameters)
-        recipe, key = cli.recipe(), json.dumps(cli.as_dict()["data"])
-        data = self.kept.get(key, recipe.data)
-        self.kept.clear()
-        self.kept[key] = data
-        return replace(recipe, data=data)
-
-    def with_parameters(self, parameters: dict[str, Any], *more: str) -> RecipeParser:
-        flags = [
-            f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in parameters.items()
-        ]
-        return RecipeParser([config_argument(self.config), *flags, *more])
-
-    def open(self) -> tuple[SharedStudy, pd.DataFrame]:
-        """The study, and the split that each of its trials must keep."""
-        recipe = self.recipe({})
-        recipe.check()
-        identity = identity_of(recipe) | {"space": self.space, "seeds": self.seeds}
-        shared = SharedStudy(self.storage, self.study, self.out, self.trials, self.grace, identity)
-        return shared, recipe.data.split.table()
 
 
-def read_space(name: str) -> dict[str, Any]:
-    space = {
-        key: value for layer in layers_of(find_yaml(name, "search")) for key, value in layer.items()
-    }
-    if not space:
-        raise InputError(f"The search space {name} is empty.")
-    return space
-
-
-@muted("optuna")
-def tune(search: Search, jobs: int = 1) -> optuna.trial.FrozenTrial:
-    """Work on the study until it has all its trials, and write its results."""
-    require_positive(trials=search.trials, seeds=search.seeds, grace=search.grace)
-    if splitting := {key.replace(".init_args", "") for key in search.space} & SPLITTING_KEYS:
+def _read_space(given: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    layers = [given] if isinstance(given, Mapping) else layers_of(find_yaml(str(given), "search"))
+    if not (space := {key: as_config(spec) for layer in layers for key, spec in layer.items()}):
+        raise InputError(f"The search space {given} is empty.")
+    if splitting := {key.replace(".init_args", "") for key in space} & SPLITTING_KEYS:
         raise InputError(
             f"{min(splitting)} moves test bags into validation, so it cannot be tuned."
         )
-    distributions = {key: _distribution(key, spec) for key, spec in search.space.items()}
-    search.with_parameters({key: _example(spec) for key, spec in distributions.items()})
-    base = search.with_parameters({}).recipe()
-    spare_inputs([Path(search.storage)], inputs := base.data.sources())
-    with OutFolder(search.out, "tune", inputs).claimed(shared=True):
-        shared, _ = search.open()
-    if jobs > 1:  # each worker reads for itself
-        search.kept.clear()
-    in_parallel(partial(_work, search, distributions), jobs)
-    config = with_defaults_of(shared.record, search.config)
-    return _write_results(replace(search, config=config), shared.retrying(shared.in_memory))
+    return space
+
+
+def _flags(parameters: dict[str, Any]) -> list[str]:
+    """A config's blend stands beside its model."""
+    return [
+        f"--{key.replace('model.blend', 'blend')}={v if isinstance(v, str) else json.dumps(v)}"
+        for key, v in parameters.items()
+    ]
+
+
+def _distributions(space: dict[str, Any]) -> dict[str, BaseDistribution]:
+    return {key: _distribution(key, spec) for key, spec in space.items()}
 
 
 def _distribution(key: str, spec: Any) -> BaseDistribution:
@@ -162,111 +169,105 @@ class _Pruning(Callback):
 
 
 @muted("optuna")
-def _work(search: Search, distributions: dict[str, BaseDistribution], job: int) -> None:
-    shared, split = search.open()
-    if shared.is_finished():
-        return
-    _require_device(search.recipe({}))
-    failures = 0
-    for trial in shared.trials(int(search.config["seed_everything"])):
-        cause = _run_trial(search, shared, trial, distributions, split)
-        failures = failures + 1 if cause else 0
-        if failures == WORKER_FAILURES:
+def _work(search: _Search, job: int) -> None:
+    _Worker(search).run()
+
+
+class _Worker:
+    def __init__(self, search: _Search) -> None:
+        self.search, self.distributions = search, _distributions(search.space)
+        (recipe := self._recipe({})).check()
+        self.split = recipe.data.split.table()  # which each trial must keep
+        identity = identity_of(recipe) | {"space": search.space, "seeds": search.seeds}
+        self.shared = SharedStudy(
+            search.storage, search.name, search.out, search.trials, search.grace, identity
+        )
+        stored = self.shared.record["identity"].get("space", {})
+        if _distributions(stored) == self.distributions:  # a YAML and a dict spell it differently
+            identity["space"] = stored
+        require_same("search", self.shared.record, identity, f"The study {search.name!r}")
+
+    def run(self) -> None:
+        if self.shared.is_finished():
+            return
+        try:
+            device = make_trainer(self._recipe({}).trainer | ONE_DEVICE).strategy.root_device
+            torch.ones(1, device=device).item()
+        except Exception as error:
+            raise InputError(f"This worker cannot train: {first_line(error)}") from error
+        failures = 0
+        for trial in self.shared.trials(self.search.recipe.data.seed):
+            failures = failures + 1 if (cause := self._run_trial(trial)) else 0
+            if failures == WORKER_FAILURES:
+                raise InputError(
+                    f"This worker cannot train, and stops. It has used up no trial. {cause}"
+                )
+
+    def _recipe(self, parameters: dict[str, Any]) -> Recipe:
+        return rebuilt(self.search.recipe, config_of(self.search.recipe), *_flags(parameters))
+
+    def _run_trial(self, trial: optuna.Trial) -> str | None:
+        """End the trial in one way or another. If the worker was at fault, return the cause."""
+        try:
+            self._complete(trial)
+            return None
+        except StorageLost:
+            raise
+        except Exception as error:
+            cause, was_refused = first_line(error), isinstance(error, InputError)
+        # Only here is the traceback gone, and with it the memory of a model that ran out of it.
+        log.warning("Trial %d failed: %s", trial.number, cause)
+        if was_refused or self._can_train():
+            self.shared.fail(trial, cause)
+            return None
+        self.shared.give_up(trial, cause)
+        return cause
+
+    def _complete(self, trial: optuna.Trial) -> None:
+        try:
+            parameters = {
+                key: self.shared.retrying(partial(_suggest, trial, key, distribution))
+                for key, distribution in self.distributions.items()
+            }
+            recipe, pruning = self._recipe(parameters), [_Pruning(self.shared, trial)]
+            repeats = range(self.search.seeds)
+            score = float(np.mean([self._score(recipe, n, [] if n else pruning) for n in repeats]))
+            log.info("Trial %d: %.4f with %s", trial.number, score, parameters)
+            self.shared.end(trial, TrialState.COMPLETE, score)
+        except optuna.TrialPruned:
+            self.shared.end(trial, TrialState.PRUNED)
+            log.info("Trial %d: pruned", trial.number)
+        except optuna.exceptions.UpdateFinishedTrialError:
+            log.warning("Trial %d was given up for dead before it began", trial.number)
+
+    def _can_train(self) -> bool:
+        """Try a few batches with settings that have worked before, or else with the user's."""
+        get_complete = partial(self.shared.study.get_trials, states=[TrialState.COMPLETE])
+        complete = self.shared.retrying(get_complete)
+        try:
+            recipe = self._recipe(complete[-1].params if complete else {})
+            self._score(replace(recipe, trainer=recipe.trainer | BRIEFLY), 0, [])
+        except Exception:
+            return False
+        return True
+
+    def _score(self, recipe: Recipe, repeat: int, callbacks: Sequence[Callback]) -> float:
+        recipe.check()
+        if not recipe.data.split.table().equals(self.split):
             raise InputError(
-                f"This worker cannot train, and stops. It has used up no trial. {cause}"
+                "These settings change the split, which moves test bags into validation."
             )
+        # Only the training seed changes. Another split would validate on this one's test bags.
+        data = recipe.data.with_options(training_seed=recipe.data.seed + repeat)
+        recipe = replace(recipe, data=data, trainer=recipe.trainer | ONE_DEVICE | {"logger": False})
+        with tempfile.TemporaryDirectory() as folder, without_epochs():
+            task, view, _ = Training(recipe.untrained(), Path(folder), False, callbacks).run_alone()
+            scores = evaluate(task.model, "val", view.split.corpus, view.bags("val"))
+        targets, metrics = task.model.targets, prefixed("val", scores)
+        return float(np.mean([selection_score(targets.own(t, metrics, "val")) for t in targets]))
 
 
-def _require_device(recipe: Recipe) -> None:
-    try:
-        device = make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device
-        torch.ones(1, device=device).item()
-    except Exception as error:
-        raise InputError(f"This worker cannot train: {first_line(error)}") from error
-
-
-def _run_trial(
-    search: Search,
-    shared: SharedStudy,
-    trial: optuna.Trial,
-    distributions: dict[str, BaseDistribution],
-    split: pd.DataFrame,
-) -> str | None:
-    """End the trial in one way or another. If the worker was at fault, return the cause."""
-    try:
-        _complete(search, shared, trial, distributions, split)
-        return None
-    except StorageLost:
-        raise
-    except Exception as error:
-        cause, was_refused = first_line(error), isinstance(error, InputError)
-    # Only here is the traceback gone, and with it the memory of a model that ran out of it.
-    log.warning("Trial %d failed: %s", trial.number, cause)
-    if was_refused or _can_train(search, shared, split):
-        shared.fail(trial, cause)
-        return None
-    shared.give_up(trial, cause)
-    return cause
-
-
-def _complete(
-    search: Search,
-    shared: SharedStudy,
-    trial: optuna.Trial,
-    distributions: dict[str, BaseDistribution],
-    split: pd.DataFrame,
-) -> None:
-    try:
-        parameters = {
-            key: shared.retrying(partial(_suggest, trial, key, spec))
-            for key, spec in distributions.items()
-        }
-        scores = [
-            _score(search, parameters, n, split, [_Pruning(shared, trial)] if n == 0 else [])
-            for n in range(search.seeds)
-        ]
-        log.info("Trial %d: %.4f with %s", trial.number, np.mean(scores), parameters)
-        shared.end(trial, TrialState.COMPLETE, float(np.mean(scores)))
-    except optuna.TrialPruned:
-        shared.end(trial, TrialState.PRUNED)
-        log.info("Trial %d: pruned", trial.number)
-    except optuna.exceptions.UpdateFinishedTrialError:
-        log.warning("Trial %d was given up for dead before it began", trial.number)
-
-
-def _can_train(search: Search, shared: SharedStudy, split: pd.DataFrame) -> bool:
-    """Try a few batches with settings that have worked before, or else with the user's own."""
-    complete = shared.retrying(partial(shared.study.get_trials, states=[TrialState.COMPLETE]))
-    try:
-        _score(search, complete[-1].params if complete else {}, 0, split, [], BRIEFLY)
-    except Exception:
-        return False
-    return True
-
-
-def _score(
-    search: Search,
-    parameters: dict[str, Any],
-    repeat: int,
-    split: pd.DataFrame,
-    callbacks: list[Callback],
-    limits: dict[str, Any] | None = None,
-) -> float:
-    (recipe := search.recipe(parameters)).check()
-    if not recipe.data.split.table().equals(split):
-        raise InputError("These settings change the split, which moves test bags into validation.")
-    # Only the training seed changes. Another split would validate on this one's test bags.
-    data = recipe.data.with_options(training_seed=recipe.data.seed + repeat)
-    trainer = recipe.trainer | ONE_DEVICE | {"logger": False} | (limits or {})
-    with tempfile.TemporaryDirectory() as folder, without_epochs():
-        recipe = replace(recipe, data=data, trainer=trainer)
-        task, view, _ = Training(recipe, Path(folder), False, callbacks).run_alone()
-        metrics = prefixed("val", evaluate(task.model, "val", view.split.corpus, view.bags("val")))
-    targets = task.model.targets
-    return float(np.mean([selection_score(targets.own(each, metrics, "val")) for each in targets]))
-
-
-def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTrial:
+def _write_results(search: _Search, study: optuna.Study, record: dict[str, Any]) -> None:
     columns = ("number", "state", "value", "params", "duration", "user_attrs")
     table = study.trials_dataframe(columns).drop(columns="user_attrs_heartbeat", errors="ignore")
     write_table(
@@ -276,7 +277,8 @@ def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTr
     complete = study.get_trials(states=[TrialState.COMPLETE])
     if not complete:
         raise InputError(f"No trial finished. The causes are in {search.out / 'trials.csv'}.")
-    best = search.with_parameters(study.best_params).as_dict()
+    config = with_defaults_of(record, config_of(search.recipe))
+    best = whole_config(search.recipe, config, *_flags(study.best_params))
     write_text(search.out / "best.yaml", yaml.safe_dump(best, sort_keys=False))
     numbers, values = [t.number for t in complete], [t.value or 0.0 for t in complete]
     history = {
@@ -290,4 +292,3 @@ def _write_results(search: Search, study: optuna.Study) -> optuna.trial.FrozenTr
     shares = list(importance.values())
     plot = figures.ranking(list(importance), shares, 0, shares, "Importance")
     figures.save(plot, search.out / "importance.png")
-    return study.best_trial

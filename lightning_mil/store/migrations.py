@@ -7,7 +7,7 @@ version 4, the layers lay in the LightningModule itself.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from lightning_mil.storable import as_bytes, from_bytes
 
 MODEL_VERSION = 4  # of the model folder, checkpoints and state dicts
 STATE_VERSION = 2  # of a monitor's state
+REVIEW_VERSION = 1
 WorkKind = Literal["run", "cell", "search"]
 WORK_VERSIONS: dict[WorkKind, int] = {"run": 3, "cell": 4, "search": 3}
 DESCRIPTION = "_extra_state"  # its key in a state dict
@@ -253,6 +254,17 @@ def record_of(kind: WorkKind, identity: dict[str, Any]) -> dict[str, Any]:
 def is_of_earlier_release(kind: WorkKind, record: Mapping[str, Any], where: object) -> bool:
     require_known_format(where, record["format_version"], WORK_VERSIONS[kind])
     return bool(record["format_version"] < WORK_VERSIONS[kind])
+
+
+def require_continuable(kind: WorkKind, records: Iterable[Any], where: object) -> None:
+    """Refuse to add to an earlier release's work. Some of its records have no identity."""
+    for record in filter(None, records):
+        if "identity" not in record or is_of_earlier_release(kind, record, where):
+            raise InputError(
+                f"{where} was begun by an earlier release, and is not continued under this one's "
+                "defaults. To start anew, choose another --out or delete it. To finish it, use "
+                "that release."
+            )
 
 
 def upgrade_identity(

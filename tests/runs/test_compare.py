@@ -1,12 +1,26 @@
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.methods import NAMED, method_arguments
+import lightning_mil
+from lightning_mil import InputError, nn
+from lightning_mil.data import BagDataModule, TableDataModule
+from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.runs.methods import NAMED, method_recipe
 from lightning_mil.runs.summary import summarise
+from lightning_mil.tasks import ReinforcedMIL, SupervisedMIL
+from tests.corpora import points, posts
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_mil.ModelWarning")
+BRIEFLY = {"limit_train_batches": 2}
+
+
+def figures(folder):
+    return pd.read_csv(f"{folder}/results.csv").drop(columns="seconds")
 
 
 def test_a_comparison_shares_splits_and_reruns_only_what_is_missing(
@@ -73,14 +87,86 @@ def test_jobs_do_each_cell_once(points_arguments, cli, tmp_path):
 
 @pytest.mark.parametrize("method", ["default", *NAMED])
 def test_a_method_keeps_its_own_defaults_and_takes_the_users_settings(method):
-    given = RecipeParser(["--data.path=x.csv", "--model.epochs=7"]).given()
-    recipe = RecipeParser(method_arguments(method, given)).recipe()
+    recipe, _ = method_recipe(
+        method, Recipe(TableDataModule("x.csv"), ReinforcedMIL()), {"epochs": 7}
+    )
     assert recipe.data.path == "x.csv"
     assert recipe.model.epochs == (20 if method == "default" else 7)
     assert recipe.model.learning_rate == type(recipe.model)().learning_rate
     assert ("words" in recipe.model.blend_parts) == (
         method in ("default", "fast", "rl-finetune", "skim", "static")
     )
+
+
+def test_the_command_and_the_function_go_on_from_each_other(cli):
+    (table := points(60)).to_parquet("t.parquet")
+    command = ["compare", "--data.path=t.parquet", "--data.features=f*", "--methods=majority,mil"]
+    command += ["--folds=2", "--seed_everything=3", "--model.epochs=2", "--model.pooling=Max"]
+    command += ["--trainer.limit_train_batches=2"]
+
+    def compare(out, seeds):
+        data, options = TableDataModule(table, features="f*", seed=3), {"pooling": nn.Max()}
+        given = {"model_options": options | {"epochs": 2}, "trainer": BRIEFLY}
+        return lightning_mil.compare(data, out, ["majority", "mil"], folds=2, seeds=seeds, **given)
+
+    compare("a", 1)
+    assert "PL_GLOBAL_SEED" not in os.environ
+    assert cli(*command, "--seeds=2", "--out=a").err.count(", seed 4") == 4
+    cli(*command, "--out=b")
+    summary = compare("b", 2)
+    pd.testing.assert_frame_equal(figures("a"), figures("b"))
+    pd.testing.assert_frame_equal(summary, pd.read_csv("b/summary.csv"))
+    assert summary["runs"].tolist() == [4, 4]
+
+
+def test_models_and_yamls_are_compared_on_a_dataframe_that_is_read_once(encoder, monkeypatch):
+    reads, read = [], TableDataModule.read
+    monkeypatch.setattr(TableDataModule, "read", lambda data: reads.append(1) or read(data))
+    Path("cut.yaml").write_text("{include: methods/full, data: {init_args: {max_length: 3}}}")
+    model, data = (
+        SupervisedMIL(selection="all", epochs=2),
+        TableDataModule(posts(40), encoder=encoder),
+    )
+    methods = {"mine": model, "full": "full", "cut": Path("cut.yaml")}
+    lightning_mil.compare(data, "d", methods, folds=2, model_options={"epochs": 2}, trainer=BRIEFLY)
+    by_method = pd.read_csv("d/predictions.csv").groupby("method")["p_cat"].agg(list)
+    assert by_method["mine"] == by_method["full"] != by_method["cut"]
+    assert (len(reads), model.is_built, data.folds) == (1, False, 1)
+
+
+def test_a_datamodule_of_ones_own_is_compared():
+    class Points(BagDataModule):
+        def __init__(self, frame):
+            super().__init__(batch_size=8)
+            self.frame = frame
+
+        def read(self):
+            return TableDataModule(self.frame, features="f*").read()
+
+    methods = ["mil", SupervisedMIL()]
+    summary = lightning_mil.compare(Points(points(40)), "d", methods, trainer={"max_steps": 2})
+    assert set(summary["method"]) == {"mil", "SupervisedMIL"}
+
+
+@pytest.mark.parametrize(
+    ("methods", "options", "said"),
+    [
+        ([SupervisedMIL(), SupervisedMIL(epochs=1)], {}, "same name"),
+        ([SupervisedMIL], {}, "a model object"),
+        ({"tfidf": SupervisedMIL()}, {}, "a baseline keeps its name"),
+        ({"words": "tfidf"}, {}, "a baseline keeps its name"),
+        ([], {}, "methods must be above 0"),
+        ("mil", {"model_options": {"epohcs": 2}}, "epohcs has no effect"),
+        ("skim", {"model_options": {"bag_size": 3}}, "bag_size has no effect"),
+        ([SupervisedMIL()], {"model_options": {"epochs": 2}}, "epochs has no effect"),
+        ("rl", {"blend": ["features"]}, "blend has no effect"),
+        ("mil", {"trainer": {"max_epohcs": 2}}, "trainer.max_epochs"),
+    ],
+)
+def test_a_mistake_in_python_is_refused_before_any_work(methods, options, said):
+    with pytest.raises(InputError, match=said):
+        lightning_mil.compare(TableDataModule(points(20), features="f*"), "d", methods, **options)
+    assert not Path("d").exists()
 
 
 def test_the_summary_chooses_on_validation_and_resamples_groups():

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -15,10 +16,13 @@ import torch
 import yaml
 from filelock import FileLock
 
+import lightning_mil
+from lightning_mil.data import TableDataModule
 from lightning_mil.data.view import DataView
 from lightning_mil.runs.training import Training
-from lightning_mil.tasks import BagTask
+from lightning_mil.tasks import BagTask, SupervisedMIL
 from tests.conftest import require
+from tests.corpora import points
 from tests.processes import COMMAND, STRESS, finish, start, wait_for
 
 pytestmark = pytest.mark.usefixtures("without_reports")
@@ -120,6 +124,57 @@ def quick_search(points_arguments):
 
 def states():
     return pd.read_csv("out/trials.csv")["state"].tolist()
+
+
+def test_the_command_and_the_function_go_on_from_each_other(cli):
+    (table := points(60)).to_parquet("t.parquet")
+    Path("space.yaml").write_text(
+        "model.learning_rate: {low: 1e-3, high: 0.1}\ndata.batch_size: [4, 8]"
+    )
+    command = ["tune", "--data.path=t.parquet", "--data.features=f*", "--config=methods/full"]
+    command += ["--model.epochs=2", "--seed_everything=3", "--space=space.yaml"]
+    space = {"model.learning_rate": {"low": 1e-3, "high": 0.1}, "data.batch_size": (4, 8)}
+    data, model = (
+        TableDataModule(table, features="f*", seed=3),
+        SupervisedMIL(selection="all", epochs=2),
+    )
+
+    lightning_mil.tune(data, "a", model, trials=1, space=space)
+    assert "PL_GLOBAL_SEED" not in os.environ
+    assert cli(*command, "--trials=2", "--out=a").err.count("Trial") == 1
+    cli(*command, "--trials=1", "--out=b")
+    study = lightning_mil.tune(data, "b", model, trials=2, space=space)
+    first, second = (pd.read_csv(f"{out}/trials.csv").drop(columns="duration") for out in "ab")
+    pd.testing.assert_frame_equal(first, second)
+    assert study.best_value == pytest.approx(first["value"].max())
+    assert not model.is_built
+
+    # Of a DataFrame, best.yaml lacks only the path.
+    cli("fit", "--config=b/best.yaml", "--data.path=t.parquet", "--out=run")
+    assert "already finished" in cli("fit", "--config=a/best.yaml", "--out=run").err
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert (metrics["val/macro_f1"] + metrics["val/auroc"]) / 2 == pytest.approx(study.best_value)
+
+
+def test_best_yaml_keeps_the_commands_callbacks_and_takes_a_tuned_blend(quick_search, cli):
+    Path("space.yaml").write_text("model.blend: [[features]]")
+    cli(
+        *quick_search,
+        "--trials=1",
+        "--blend=[calibration]",
+        "--trainer.callbacks+=EMAWeightAveraging",
+    )
+    best = yaml.safe_load(Path("out/best.yaml").read_text())
+    assert best["blend"] == ["features"]
+    assert best["trainer"]["callbacks"][0]["class_path"].endswith("EMAWeightAveraging")
+
+
+def test_jobs_search_a_dataframe():
+    data, model = TableDataModule(points(40), features="f*"), SupervisedMIL(epochs=1)
+    study = lightning_mil.tune(
+        data, "out", model, trials=2, space={"model.bag_size": [2, 3]}, jobs=2
+    )
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * 2
 
 
 def test_a_dangling_lock_is_freed_and_optuna_is_quiet(quick_search):

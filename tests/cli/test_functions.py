@@ -1,0 +1,70 @@
+"""``embed``, ``paper`` and ``review``, called from Python."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from fastapi.testclient import TestClient
+
+import lightning_mil
+from lightning_mil import InputError
+from lightning_mil.data import TableDataModule
+from tests.corpora import comments, posts
+from tests.verdicts.worlds import DESCRIPTION, forum
+
+
+def test_embed_fills_the_cache_that_the_command_reads(encoder, cli):
+    (table := posts(10)).to_csv("t.csv", index=False)
+    data = TableDataModule(table, encoder=encoder)
+    for shard in ("0/2", "1/2"):
+        lightning_mil.embed(data, shard=shard)
+    assert "Embedded 0 new" in cli("embed", "--data.path=t.csv", "--data.encoder", encoder).err
+    with pytest.raises(InputError, match="like 0/4"):
+        lightning_mil.embed(data, shard="2/2")
+
+
+def test_the_papers_study_is_the_commands(encoder, cli):
+    comments(2000).to_csv("comments.csv")
+    tables = lightning_mil.paper(
+        "out",
+        toxic=Path("comments.csv"),
+        tasks=["toxic5"],
+        poolings=["Max"],
+        trials=1,
+        seeds=1,
+        data_options={"encoder": encoder, "max_length": 16},
+        trainer={"max_epochs": 1},
+    )
+    assert tables["table3.csv"]["method"].tolist() == ["mean-mlp", "mil", "ensemble", "rl-paper"]
+    next(Path("out").glob("entries/toxic5/rl-paper-*/done.json")).unlink()
+    arguments = ["--toxic=comments.csv", "--tasks=toxic5", "--poolings=Max", "--trials=1"]
+    arguments += [f"--data.encoder={encoder}", "--data.max_length=16", "--trainer.max_epochs=1"]
+    printed = cli("paper", *arguments, "--seeds=1", "--out=out").err
+    assert ("Trial" in printed, "seed" in printed) == (False, False)
+    pd.testing.assert_frame_equal(
+        pd.read_csv("out/table3.csv").fillna(""), tables["table3.csv"], check_names=False
+    )
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_review_of_a_dataframe_goes_on_from_the_command_line(encoder, cli, monkeypatch):
+    def judge(app, address):
+        client = TestClient(app, base_url=f"http://127.0.0.1:{address.port}")
+        for _ in range(8):
+            shown = client.get("/state").json()["shown"]
+            answer = "yes" if "awful" in shown["text"] else "no"
+            client.post(
+                "/verdict", json={"place": shown["place"], "answer": answer}
+            ).raise_for_status()
+
+    monkeypatch.setattr("lightning_mil.serve.server.run", judge)
+    (table := forum(12)[["post", "bag", "text"]]).to_csv("t.csv", index=False)
+    metrics = lightning_mil.review(
+        TableDataModule(table, id="post", encoder=encoder), "out", DESCRIPTION
+    )
+    assert metrics["verdicts/yes"] + metrics["verdicts/no"] == 8
+    assert len(lightning_mil.load("out").predict([["w1 w2"]])) == 1
+    data = ["--data.path=t.csv", f"--data.encoder={encoder}", f"--model.description={DESCRIPTION}"]
+    cli("review", *data, "--data.id=post", "--out=out")
+    assert len(pd.read_csv("out/verdicts.csv")) == 16
+    assert "already finished" in cli("fit", "--config=out/config.yaml", "--out=out").err
