@@ -83,10 +83,10 @@ def with_blend_and_alert(
     model: BagTask, blend: Sequence[BlendPart] | None, alert: dict[str, Any] | None = None
 ) -> BagTask:
     """Itself, or a copy that has these options too, and any weights that it has just loaded."""
-    own, changes = model.options["blend"], dict[str, Any]()
-    if blend is not None and own is not None and list(blend) != list(own):
-        raise InputError(f"The blend is given twice: as {blend}, and the model's as {own}.")
-    if blend is not None and own is None:
+    model_blend, changes = model.options["blend"], dict[str, Any]()
+    if blend is not None and model_blend is not None and list(blend) != list(model_blend):
+        raise InputError(f"The blend is given twice: as {blend}, and the model's as {model_blend}.")
+    if blend is not None and model_blend is None:
         changes["blend"] = blend
     if alert and "alert" not in model.options:
         raise InputError(NO_ALERTS)

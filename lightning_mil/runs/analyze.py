@@ -20,7 +20,7 @@ from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import write_json, write_text
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports.study import Study
-from lightning_mil.runs.cells import Cell, Test, cells_in, claim, require_continuable
+from lightning_mil.runs.cells import Cell, SplitResult, cells_in, claim, require_continuable
 from lightning_mil.runs.compare import require_no_other_folds
 from lightning_mil.runs.console import log_notes, without_epochs
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
@@ -164,7 +164,7 @@ def _has_final_model(out: Path, identity: Identity) -> bool:
 def _finish(
     prepared: _Prepared,
     questions: Questions,
-    tests: list[Test],
+    tests: list[SplitResult],
     out: Path,
     identity: Identity | None,
     hide_text: bool,

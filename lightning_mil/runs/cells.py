@@ -35,11 +35,20 @@ from lightning_mil.store import migrations
 from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
-EXTRAS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
-OF_ALERTS = ("alert_precision", "alert_recall", "median_delay", "erde_5", "erde_50", "latency_f1")
-OF_MODELS = ("witness_recall", "tokens_read", *OF_ALERTS)
-Test = dict[str, Any]  # one method's outputs for one target on one split, as stored
-Addition = Callable[[BagModel, DataView], Test]  # what else to store with a model's first test
+FURTHER_METRICS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
+ALERT_METRICS = (
+    "alert_precision",
+    "alert_recall",
+    "median_delay",
+    "erde_5",
+    "erde_50",
+    "latency_f1",
+)
+MODEL_METRICS = ("witness_recall", "tokens_read", *ALERT_METRICS)
+SplitResult = dict[str, Any]  # one method's outputs for one target on one split, as stored
+Addition = Callable[
+    [BagModel, DataView], SplitResult
+]  # what else to store with a model's first test
 
 
 @dataclass(frozen=True)
@@ -67,15 +76,17 @@ class Cell:
         claim({self: (identity := self.identity(recipe))})
         with suppress(Timeout), FileLock(self.file.with_suffix(".lock"), blocking=False):
             if not self.file.exists():
-                result = {"tests": self._timed(recipe, self.started.parent, addition)}
+                result = {"tests": self._run_timed(recipe, self.started.parent, addition)}
                 write_text(self.file, json.dumps(migrations.record_of("cell", identity) | result))
             shutil.rmtree(self.started.parent, ignore_errors=True)
 
-    def tests(self) -> list[Test]:
+    def tests(self) -> list[SplitResult]:
         """None yet, if it is not done."""
         return migrations.tests_in(stored) if (stored := read_json(self.file)) else []
 
-    def _timed(self, recipe: Recipe, work: Path, addition: Addition | None) -> list[Test]:
+    def _run_timed(
+        self, recipe: Recipe, work: Path, addition: Addition | None
+    ) -> list[SplitResult]:
         alone = ONE_DEVICE | {"logger": recipe.trainer.get("logger") or False}
         training = None
         if self.method not in BASELINES:
@@ -84,7 +95,9 @@ class Cell:
             DataView(recipe.data, Placement(training.trainer.strategy.root_device)).bags("train")
         started = time.perf_counter()
         split = recipe.data.split
-        tests = list(self._of_model(training, addition) if training else self._of_baseline(split))
+        tests = list(
+            self._test_model(training, addition) if training else self._test_baseline(split)
+        )
         seconds, shown = round(time.perf_counter() - started, 2), []
         for test in tests:
             row, metric = test["row"], target_of(test).headline
@@ -95,15 +108,15 @@ class Cell:
         log.info("%s: %s (%.0f s)", where, ", ".join(shown), seconds)
         return tests
 
-    def _of_baseline(self, split: SplitCorpus) -> Iterator[Test]:
+    def _test_baseline(self, split: SplitCorpus) -> Iterator[SplitResult]:
         targets, baselines = split.targets, fit_baseline(self.method, split)
         sides = (targets.labelled(split.bags(name)) for name in ("val", "test"))
         for target, baseline, (_, val), (_, bags) in zip(targets, baselines, *sides, strict=True):
-            checked = target.measure(target.headline, baseline.outputs(val), val.targets)
+            val_score = target.measure(target.headline, baseline.outputs(val), val.targets)
             answers = Answers.of_baseline(baseline, bags)
-            yield self._test(self.method, target, bags, answers, checked, len(targets))
+            yield self._result(self.method, target, bags, answers, val_score, len(targets))
 
-    def _of_model(self, training: Training, addition: Addition | None) -> Iterator[Test]:
+    def _test_model(self, training: Training, addition: Addition | None) -> Iterator[SplitResult]:
         """With covariates, the method's own name stands for the language alone."""
         with without_epochs():
             task, data, history = training.run_alone()
@@ -112,30 +125,32 @@ class Cell:
         metrics = prefixed("val", evaluate(model, "val", corpus, data.bags("val")))
         metrics |= prefixed("test", evaluate(model, "test", corpus, tested, output))
         added = addition(model, data) if addition else {}
-        for own, bags, own_output in model.by_target(tested, output):
-            target, parts = own.target, answers_by_part(own, bags, own_output)
+        for target_model, bags, target_output in model.by_target(tested, output):
+            target, parts = target_model.target, answers_by_part(target_model, bags, target_output)
             epochs = [targets.own(target, each, "val") for each in history.get("main", [])]
             names = {
                 "language": self.method,
                 "controls": "controls",
                 "model": f"{self.method}+controls",
             }
-            checked = targets.own(target, metrics, "val")[target.headline]
+            val_score = targets.own(target, metrics, "val")[target.headline]
             for part in [part for part in names if part in parts]:
                 name = names[part] if len(parts) > 1 else self.method
-                test = self._test(name, target, bags, parts[part], checked, len(targets))
+                test = self._result(name, target, bags, parts[part], val_score, len(targets))
                 if part != "controls":
-                    if margin := own.margin(model.interval, is_controlled=name != self.method):
+                    if margin := target_model.margin(
+                        model.interval, is_controlled=name != self.method
+                    ):
                         test |= margin._asdict()
                     test["epochs"] = _best_epoch(epochs, task.main_phase.warmup_epochs) + 1
                     scores = targets.own(target, metrics, "test")
-                    test["row"] |= {key: scores[key] for key in OF_MODELS if key in scores}
+                    test["row"] |= {key: scores[key] for key in MODEL_METRICS if key in scores}
                 if name != self.method:  # validation scores the language alone
                     del test["row"][f"val_{target.headline}"]
                 yield test | added
                 added = {}
 
-    def _test(
+    def _result(
         self,
         method: str,
         target: Target,
@@ -143,14 +158,14 @@ class Cell:
         answers: Answers,
         val: float,
         n_targets: int,
-    ) -> Test:
+    ) -> SplitResult:
         outputs, shift = answers
         scores, metric = target.score(outputs, bags.targets, shift), target.headline
         row = {"method": method, "seed": self.seed, "fold": self.fold}
         row = ({"target": target.name} if n_targets > 1 else {}) | row
         row |= {metric: scores[metric], "seconds": 0.0, f"val_{metric}": val}
         return {
-            "row": row | {name: scores[name] for name in EXTRAS if name in scores},
+            "row": row | {name: scores[name] for name in FURTHER_METRICS if name in scores},
             "target": asdict(target),
             "bags": bags.ids.tolist(),
             "people": None if bags.people is None else bags.people.tolist(),
@@ -201,7 +216,7 @@ def require_continuable(out: Path, *further_records: Any) -> None:
     migrations.require_continuable("cell", chain(map(read_json, files), further_records), out)
 
 
-def target_of(test: Test) -> Target:
+def target_of(test: SplitResult) -> Target:
     return Target.of(**test["target"])
 
 

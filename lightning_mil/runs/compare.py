@@ -18,7 +18,7 @@ from lightning_mil.errors import InputError, ModelWarning, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.io.files import write_table
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.cells import Cell, cells_in, require_continuable
+from lightning_mil.runs.cells import Cell, SplitResult, cells_in, require_continuable
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.methods import Methods, by_name, method_recipe
@@ -125,7 +125,7 @@ def _has_same_corpus(first: BagDataModule, second: BagDataModule) -> bool:
     return is_alike and type(first) is type(second) and first.seed == second.seed
 
 
-def _distinct(by_cell: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+def _distinct(by_cell: list[list[SplitResult]]) -> list[SplitResult]:
     """Each model brings the same ``controls`` for a split, and one will do."""
     keys, tests = ("target", "method", "seed", "fold"), [t for each in by_cell for t in each]
     return [*{tuple(map(test["row"].get, keys)): test for test in tests}.values()]

@@ -30,10 +30,10 @@ class _JournalLock(JournalFileSymlinkLock):
     def __init__(self, journal: Path) -> None:
         super().__init__(str(journal), grace_period=SECONDS_OF_A_WRITE)
         self.journal, self.link = journal, journal.with_name(f"{journal.name}.lock")
-        self.of_system = FileLock(journal.with_name(f".{journal.name}.flock"))
+        self.system_lock = FileLock(journal.with_name(f".{journal.name}.flock"))
 
     def acquire(self) -> bool:
-        self.of_system.acquire()
+        self.system_lock.acquire()
         try:
             if self.link.is_symlink() and not self.link.exists():  # Optuna would wait for ever
                 self.link.unlink(missing_ok=True)
@@ -49,7 +49,7 @@ class _JournalLock(JournalFileSymlinkLock):
         try:
             self.link.unlink(missing_ok=True)
         finally:
-            self.of_system.release()
+            self.system_lock.release()
 
 
 def open_journal(path: Path) -> JournalStorage:

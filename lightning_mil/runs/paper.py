@@ -36,8 +36,8 @@ TASKS = (
 )
 POOLINGS = ("Attention", "Max", "Mean", "RepSet")
 METHODS = ("mean-mlp", "mil", "ensemble", "rl-paper")
-OF_EACH_TASK = ("data.path", "data.label", "data.ages", "data.class_path")
-OF_EACH_METHOD = ("model", "blend", "convnet", "alert", "config")
+TASK_OPTIONS = ("data.path", "data.label", "data.ages", "data.class_path")
+METHOD_SECTIONS = ("model", "blend", "convnet", "alert", "config")
 File = str | os.PathLike[str]
 
 
@@ -99,7 +99,7 @@ def paper(
 
 def refuse_options_of_tasks(flags: Iterable[str]) -> None:
     for flag in sorted(flags):
-        if flag in OF_EACH_TASK or flag.partition(".")[0] in OF_EACH_METHOD:
+        if flag in TASK_OPTIONS or flag.partition(".")[0] in METHOD_SECTIONS:
             raise InputError(
                 f"--{flag} cannot be given: the study sets its own tasks and models. "
                 "Their data is --toxic, --congress with --ages, and --mfq."
@@ -217,11 +217,13 @@ def tables_of(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
     speakers = best.drop(columns=toxic)
     spread = seeds["macro_f1"].agg(["mean", "std"]).rename(columns={"std": "deviation"})
     spread = spread.unstack("task").reindex(best.index)
-    of_toxic = {f"{task} {of}": spread[of, task] for task in toxic for of in ("mean", "deviation")}
+    toxic_columns = {
+        f"{task} {name}": spread[name, task] for task in toxic for name in ("mean", "deviation")
+    }
     tables = {"results.csv": results}
     if len(speakers.columns):
         tables["table2.csv"] = speakers.assign(average=speakers.mean(axis=1)).reset_index()
     if toxic:
         tables["table3.csv"] = best[toxic].reset_index()
-        tables["table4.csv"] = pd.DataFrame(of_toxic).reset_index()
+        tables["table4.csv"] = pd.DataFrame(toxic_columns).reset_index()
     return tables

@@ -11,7 +11,7 @@ from lightning_mil.evaluation.comparison import breakdown, compared
 from lightning_mil.evaluation.intervals import ScoredBags, scored
 from lightning_mil.evaluation.people import by_person, mean_by_person
 from lightning_mil.reports.study import Result
-from lightning_mil.runs.cells import Test
+from lightning_mil.runs.cells import SplitResult
 from lightning_mil.runs.summary import grouped_by, out_of_fold, pooled_folds
 from lightning_mil.study.comparisons import changes_within, outcomes_of
 from lightning_mil.study.findings import length_matters
@@ -22,7 +22,7 @@ METHODS = ("default", "tfidf", "controls", "default+controls")
 
 
 def pooled_results(
-    split: SplitCorpus, bags: BagSet, tests: list[Test]
+    split: SplitCorpus, bags: BagSet, tests: list[SplitResult]
 ) -> tuple[list[Result], dict[str, pd.DataFrame]]:
     """Each target's result, and the tables of scores and predictions by the name of their files."""
     methods = METHODS if bags.texts is not None else (*METHODS, "majority")
@@ -30,9 +30,11 @@ def pooled_results(
     assert predictions is not None
     results, parts = [], dict[str, list[pd.DataFrame]](summary=[], groups=[], subgroups=[])
     for target, known in zip(split.targets, split.targets.labelled(bags), strict=True):
-        own = [test for test in tests if test["row"].get("target", target.name) == target.name]
-        pooled, people = _pooled(own, known.bags), known.bags.people
-        ranked = _pooled(own, known.bags, is_shifted=False)
+        target_tests = [
+            test for test in tests if test["row"].get("target", target.name) == target.name
+        ]
+        pooled, people = _pooled(target_tests, known.bags), known.bags.people
+        ranked = _pooled(target_tests, known.bags, is_shifted=False)
         for method in filter(pooled.__contains__, methods):
             both = (pooled[method], ranked[method])
             parts["summary"].append(_summary(target, method, *both, people))
@@ -47,11 +49,15 @@ def pooled_results(
         if columns:
             parts["subgroups"].append(breakdown(target, pooled["default"], people, columns))
         results.append(_result(target, known, pooled, ranked, predictions))
-    tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items() if own}
+    tables = {
+        name: pd.concat(frames, ignore_index=True) for name, frames in parts.items() if frames
+    }
     return results, tables | {"predictions": predictions.drop(columns="seed")}
 
 
-def _pooled(tests: list[Test], bags: BagSet, is_shifted: bool = True) -> dict[str, ScoredBags]:
+def _pooled(
+    tests: list[SplitResult], bags: BagSet, is_shifted: bool = True
+) -> dict[str, ScoredBags]:
     """By method, in the order of the bags. A median's classes are each fold's own.
 
     Shifted outputs are largest for the predicted class. The others give probabilities.
@@ -84,10 +90,10 @@ def _result(
     scores = compared(target, tests, bags.people, ranked[parts["model"]])
     coverage = None
     if not target.labels:
-        own = predictions[
+        rows = predictions[
             (predictions["target"] == target.name) & (predictions["method"] == "default")
         ]
-        coverage = float(own["truth"].between(own["low"], own["high"]).mean())
+        coverage = float(rows["truth"].between(rows["low"], rows["high"]).mean())
     n_people = len(set(bags.groups if bags.people is None else bags.people))
     is_controlled = N_TEXTS in bags.covariates
     return Result(
@@ -107,11 +113,11 @@ def _summary(
     levels = {"": both, "group_": tuple(by_person(each, people) for each in both)}
     return pd.DataFrame(
         {"target": target.name, "method": method, "metric": prefix + metric}
-        | scored(target, metric, own)._asdict()
-        | {"n": len(own.truth)}
+        | scored(target, metric, sample)._asdict()
+        | {"n": len(sample.truth)}
         for prefix, (decided, calibrated) in levels.items()
         for metric in target.reported
-        if (own := calibrated if metric == "auroc" else decided) and len(set(own.truth)) > 1
+        if (sample := calibrated if metric == "auroc" else decided) and len(set(sample.truth)) > 1
     )
 
 
@@ -132,11 +138,11 @@ def _by_level(target: Target, method: str, ranked: ScoredBags, people: np.ndarra
         ("between", firsts, between),
         ("within", repeated, changes),
     ):
-        own = ranked.of(bags.repeat(target.n_outputs))
-        own = own._replace(outputs=predicted.reshape(1, -1, 1), truth=truth.ravel())
+        level_bags = ranked.of(bags.repeat(target.n_outputs))
+        level_bags = level_bags._replace(outputs=predicted.reshape(1, -1, 1), truth=truth.ravel())
         rows += [
             {"target": target.name, "method": method, "metric": f"{level}_{metric}"}
-            | scored(number, metric, own)._asdict()
+            | scored(number, metric, level_bags)._asdict()
             | {"n": len(bags)}
             for metric in ("r2", "pearson_r")
         ]

@@ -21,7 +21,7 @@ from lightning_mil.io.cells import fold_name
 from lightning_mil.io.labels import is_labelled
 from lightning_mil.io.notices import listed
 from lightning_mil.model.bag_model import BagModel
-from lightning_mil.runs.cells import Test
+from lightning_mil.runs.cells import SplitResult
 from lightning_mil.study.comparisons import outcomes_of
 from lightning_mil.study.describing import as_variables
 from lightning_mil.study.estimates import estimates_table
@@ -100,10 +100,10 @@ class Population:
         }
         return {"population": own}
 
-    def is_predicted_in(self, tests: Sequence[Test]) -> bool:
+    def is_predicted_in(self, tests: Sequence[SplitResult]) -> bool:
         return any(own["corpus"] == self.corpus.fingerprint for own in _predicted(tests))
 
-    def tables(self, tests: Sequence[Test]) -> dict[str, pd.DataFrame]:
+    def tables(self, tests: Sequence[SplitResult]) -> dict[str, pd.DataFrame]:
         """A labelled person is predicted out of fold, and anyone else by the mean of all folds.
 
         The final model would not do: it has learned from more people, so it errs in another way.
@@ -206,7 +206,7 @@ class Population:
         return _Regression(formula, target, outputs, terms, truth, left_out, among, rare)
 
 
-def _predicted(tests: Sequence[Test]) -> list[dict[str, Any]]:
+def _predicted(tests: Sequence[SplitResult]) -> list[dict[str, Any]]:
     return [test["population"] for test in tests if "population" in test]
 
 

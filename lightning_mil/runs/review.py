@@ -46,7 +46,7 @@ Answer = Literal["yes", "no", "skip"]
 TEXTS_OF_CONTEXT = 2  # on each side
 RISKIEST, LONGEST_CONTEXT = 10, 400  # bags; characters
 # What marks a run as finished goes first, so that a kill leaves nothing that looks whole.
-OF_EARLIER_RUN = ("metrics.json", "checkpoints", "model", "run.json")
+EARLIER_RUN_FILES = ("metrics.json", "checkpoints", "model", "run.json")
 
 
 class OutOfTurn(InputError):
@@ -154,13 +154,15 @@ class Review:
         summary, logits = Summary.of(learned), learned.text_logits
         ends, riskiest = np.append(pool.first_texts, len(pool)), []
         for bag in np.argsort(-learned.bag_logits[:, 0], kind="stable")[:RISKIEST]:
-            own = slice(ends[bag], ends[bag + 1])
-            strongest = ends[bag] + np.argmax(np.where(pool.verdicts[own] == 0, -99, logits[own]))
+            texts = slice(ends[bag], ends[bag + 1])
+            strongest = ends[bag] + np.argmax(
+                np.where(pool.verdicts[texts] == 0, -99, logits[texts])
+            )
             score = float(expit(learned.bag_logits[bag, 0]))
             riskiest.append(
                 {"bag": pool.bags.ids[bag], "score": score, "text": self._short(strongest)}
             )
-        estimates = {name: own._asdict() for name, own in summary.estimates.items()}
+        estimates = {name: estimate._asdict() for name, estimate in summary.estimates.items()}
         progress = {"estimates": estimates, "remarks": summary.remarks, "riskiest": riskiest}
         self._latest = pool, logits, progress
 
@@ -169,7 +171,7 @@ class Review:
         pool, corpus, text = self.pool, self.knowledge.corpus, entry.text
         assert text is not None
         near = range(max(text - TEXTS_OF_CONTEXT, 0), min(text + TEXTS_OF_CONTEXT + 1, len(pool)))
-        own = [each for each in near if pool.owners[each] == pool.owners[text]]
+        same_bag = [each for each in near if pool.owners[each] == pool.owners[text]]
         instances = pool.instances_of(text)
         return {
             "place": text,
@@ -179,8 +181,8 @@ class Review:
             if "when" in corpus.instances
             else "",
             "text": whole_text(corpus, instances),
-            "before": [self._short(each) for each in own if each < text],
-            "after": [self._short(each) for each in own if each > text],
+            "before": [self._short(each) for each in same_bag if each < text],
+            "after": [self._short(each) for each in same_bag if each > text],
         }
 
     def _short(self, text: int) -> str:
@@ -210,7 +212,7 @@ def opened_review(recipe: Recipe, out: Path) -> Iterator[Review]:
         knowledge = knowledge_of(data, recipe.model.description)
         rows = knowledge.corpus.instances["at"].to_numpy()[knowledge.pool.texts.offsets[:-1]]
         places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
-        entries = [Entry(places.get(at), row) for at, row in saved]
+        entries = [Entry(places.get(position), row) for position, row in saved]
         review = Review(knowledge, file, entries, data.seed)
         try:
             yield review
@@ -227,7 +229,7 @@ def _saved_rows(data: TableDataModule, file: Path) -> list[tuple[int, dict[str, 
         if (answer := {1: "yes", 0: "no", CODES["skip"]: "skip"}.get(meaning(row.verdict))) is None:  # type: ignore[arg-type]
             raise table.error(row.place, "the verdict must be yes, no or skip.")
         known = {"verdict": answer, "chance": row.chance or np.nan, "round": row.round}
-        rows.append((row.at, {name: own[row.place] for name, own in cells.items()} | known))
+        rows.append((row.at, {name: column[row.place] for name, column in cells.items()} | known))
     return rows
 
 
@@ -248,7 +250,7 @@ def write_run(recipe: Recipe, out: Path) -> dict[str, float]:
     config = config_of(recipe := replace(recipe, data=data.with_options(may_lack_labels=True)))
     (recipe := rebuilt(recipe, config).untrained()).check()
     with OutFolder(out, "fit", data.sources()).claimed():
-        for path in (out / name for name in OF_EARLIER_RUN):
+        for path in (out / name for name in EARLIER_RUN_FILES):
             if path.is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)

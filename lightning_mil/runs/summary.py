@@ -14,19 +14,19 @@ from lightning_mil.evaluation.intervals import ScoredBags, gain_interval, interv
 from lightning_mil.io.files import write_table
 from lightning_mil.model.predictions import columns_of
 from lightning_mil.reports import figures
-from lightning_mil.runs.cells import Test, target_of
+from lightning_mil.runs.cells import SplitResult, target_of
 from lightning_mil.targets import Target
 
 HONEST_BASELINES = ("majority", "tfidf", "full")
 
 
-def write_summary(cells: list[Test], out: Path) -> pd.DataFrame:
-    results = pd.DataFrame([cell["row"] for cell in cells])
+def write_summary(tests: list[SplitResult], out: Path) -> pd.DataFrame:
+    results = pd.DataFrame([test["row"] for test in tests])
     write_table(out / "results.csv", results)
-    summary = summarise(cells)
+    summary = summarise(tests)
     write_table(out / "summary.csv", summary)
     mean, spread, names = summary["mean"], summary["deviation"].fillna(0), summary["method"]
-    metrics = " or ".join(sorted({target_of(cell).headline for cell in cells}))
+    metrics = " or ".join(sorted({target_of(test).headline for test in tests}))
     names = summary["target"] + ": " + names if "target" in summary else names
     title = f"Test {metrics}: mean and standard deviation"
     plot = figures.ranking(names.tolist(), mean, mean - spread, mean + spread, title)
@@ -34,31 +34,31 @@ def write_summary(cells: list[Test], out: Path) -> pd.DataFrame:
     return summary
 
 
-def summarise(cells: list[Test]) -> pd.DataFrame:
+def summarise(tests: list[SplitResult]) -> pd.DataFrame:
     """One row a method, best first, each set against the strongest baseline."""
-    by_target = grouped_by("target", cells)
-    tables = {name: _summary_of_target(tests) for name, tests in by_target.items()}
+    by_target = grouped_by("target", tests)
+    tables = {name: _summary_of_target(group) for name, group in by_target.items()}
     if None in tables:
         return tables[None]
     return pd.concat(tables, names=["target"]).reset_index("target").reset_index(drop=True)
 
 
-def grouped_by(column: str, tests: Sequence[Test]) -> dict[Any, list[Test]]:
-    groups: dict[Any, list[Test]] = {}
+def grouped_by(column: str, tests: Sequence[SplitResult]) -> dict[Any, list[SplitResult]]:
+    groups: dict[Any, list[SplitResult]] = {}
     for test in tests:
         groups.setdefault(test["row"].get(column), []).append(test)
     return groups
 
 
-def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
-    """Every test bag's prediction by each method. A cell that kept none adds none."""
+def out_of_fold(tests: list[SplitResult]) -> pd.DataFrame | None:
+    """Every test bag's prediction by each method. A test that kept none adds none."""
     tables = []
-    for cell in (cell for cell in cells if "outputs" in cell):
-        target, row = target_of(cell), cell["row"]
-        columns = {"bag": cell["bags"], "target": target.name, "method": row["method"]}
-        columns |= {"fold": row["fold"], "truth": target.decode(np.array(cell["targets"]))}
-        columns |= columns_of(target, np.array(cell["outputs"]), _margin(cell), cell["shift"])
-        columns |= {"seed": row["seed"]} | ({"group": cell["people"]} if cell["people"] else {})
+    for test in (test for test in tests if "outputs" in test):
+        target, row = target_of(test), test["row"]
+        columns = {"bag": test["bags"], "target": target.name, "method": row["method"]}
+        columns |= {"fold": row["fold"], "truth": target.decode(np.array(test["targets"]))}
+        columns |= columns_of(target, np.array(test["outputs"]), _margin(test), test["shift"])
+        columns |= {"seed": row["seed"]} | ({"group": test["people"]} if test["people"] else {})
         tables.append(pd.DataFrame(columns))
     if not tables:
         return None
@@ -66,44 +66,46 @@ def out_of_fold(cells: list[Test]) -> pd.DataFrame | None:
     return table[sorted(table, key=lambda name: name in ("seed", "group"))]
 
 
-def _margin(cell: Test) -> Margin | None:
-    if cell.get("margin") is None:
+def _margin(test: SplitResult) -> Margin | None:
+    if test.get("margin") is None:
         return None
-    return Margin(**{key: cell[key] for key in Margin._fields if key in cell})
+    return Margin(**{key: test[key] for key in Margin._fields if key in test})
 
 
-def _summary_of_target(cells: list[Test]) -> pd.DataFrame:
-    target = target_of(cells[0])
+def _summary_of_target(tests: list[SplitResult]) -> pd.DataFrame:
+    target = target_of(tests[0])
     metric = target.headline
-    results = pd.DataFrame([cell["row"] for cell in cells])
+    results = pd.DataFrame([test["row"] for test in tests])
     means = results.groupby("method")[metric].mean().sort_values(ascending=False, kind="stable")
     against = next((name for name in means.index if name in HONEST_BASELINES), None)
-    rows, by_method = [], grouped_by("method", cells)
+    rows, by_method = [], grouped_by("method", tests)
     for method in means.index:
-        own = results[results["method"] == method]
+        runs = results[results["method"] == method]
         # As the paper reports: of each fold's seeds, the one with the best validation score.
-        chosen = own.loc[own[f"val_{metric}"].fillna(0).groupby(own["fold"]).idxmax()]
+        chosen = runs.loc[runs[f"val_{metric}"].fillna(0).groupby(runs["fold"]).idxmax()]
         row = {
             "method": method,
-            "runs": len(own),
+            "runs": len(runs),
             "mean": means[method],
-            "deviation": own[metric].std(),
-            "worst_seed": own.groupby("seed")[metric].mean().min(),
+            "deviation": runs[metric].std(),
+            "worst_seed": runs.groupby("seed")[metric].mean().min(),
             "best_validation": chosen[metric].mean(),
         }
-        tests = by_method[method]
-        low, high = interval(target, metric, *_by_seed(target, tests))
+        method_tests = by_method[method]
+        low, high = interval(target, metric, *_by_seed(target, method_tests))
         row["low"], row["high"] = min(low, means[method]), max(high, means[method])
-        row["chance"] = np.mean([target.chance(np.array(cell["targets"])) for cell in tests])
-        row |= own.filter(["witness_recall", "tokens_read", "seconds"]).mean().to_dict()
+        row["chance"] = np.mean([target.chance(np.array(t["targets"])) for t in method_tests])
+        row |= runs.filter(["witness_recall", "tokens_read", "seconds"]).mean().to_dict()
         other = "controls" if method.endswith("+controls") and "controls" in means else against
         if other and other != method:
-            row |= {"against": other, **_paired_gain(target, tests, by_method[other])}
+            row |= {"against": other, **_paired_gain(target, method_tests, by_method[other])}
         rows.append(row)
     return pd.DataFrame(rows)
 
 
-def pooled_folds(tests: Sequence[Test], outputs_of: Callable[[Test], np.ndarray]) -> ScoredBags:
+def pooled_folds(
+    tests: Sequence[SplitResult], outputs_of: Callable[[SplitResult], np.ndarray]
+) -> ScoredBags:
     """One method's folds as one test, since the scores of small folds are biased one by one."""
     return ScoredBags.pooled(
         [
@@ -115,15 +117,17 @@ def pooled_folds(tests: Sequence[Test], outputs_of: Callable[[Test], np.ndarray]
     )
 
 
-def _by_seed(target: Target, cells: Sequence[Test]) -> list[ScoredBags]:
-    by_seed = grouped_by("seed", cells).values()
+def _by_seed(target: Target, tests: Sequence[SplitResult]) -> list[ScoredBags]:
+    by_seed = grouped_by("seed", tests).values()
     return [
         pooled_folds(each, lambda t: target.as_outputs(np.array(t["predicted"])))
         for each in by_seed
     ]
 
 
-def _paired_gain(target: Target, tests: list[Test], rivals: list[Test]) -> dict[str, float]:
+def _paired_gain(
+    target: Target, tests: list[SplitResult], rivals: list[SplitResult]
+) -> dict[str, float]:
     """The mean gain on the same splits, with a 95% interval over groups."""
     split = itemgetter("seed", "fold")
     pairs = [

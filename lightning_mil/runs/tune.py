@@ -82,8 +82,8 @@ def tune(
     with muted("optuna"):
         with OutFolder(out, "tune", inputs).claimed(shared=True):
             shared = _Worker(search).shared
-        of_workers = search._replace(recipe=recipe.unread()) if jobs > 1 else search
-        in_parallel(partial(_work, of_workers), jobs)
+        for_workers = search._replace(recipe=recipe.unread()) if jobs > 1 else search
+        in_parallel(partial(_work, for_workers), jobs)
         _write_results(search, finished := shared.retrying(shared.in_memory), shared.record)
     return finished
 
