@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.nn.component import Component
@@ -30,10 +32,10 @@ def as_config(value: Any) -> Any:
         return as_config({"class_path": class_path(type(value)), "init_args": value.options})
     if isinstance(value, Mapping):
         config = {as_config(key): as_config(item) for key, item in value.items()}
-        if "class_path" in config:
-            config["class_path"] = INNER_MODULE.sub(r"\1.", config["class_path"])
-        return config
-    if isinstance(value, list | tuple):
+        if "<locals>" in (path := config.get("class_path", "")):
+            raise InputError(f"A config cannot name {path}. Define it outside any function.")
+        return config | {"class_path": INNER_MODULE.sub(r"\1.", path)} if path else config
+    if isinstance(value, list | tuple | range | np.ndarray):
         return [*map(as_config, value)]
     try:
         return value if value is None or type(value) in (str, int, float, bool) else plain(value)
@@ -43,7 +45,8 @@ def as_config(value: Any) -> Any:
 
 def config_of(recipe: Recipe) -> Config:
     """Without the arguments that no config can hold."""
-    model, kind = as_config(recipe.model), type(recipe.data)
+    model = as_config(recipe.model)
+    kind: type = type(recipe.data)
     config = {"model": model, "blend": model["init_args"].pop("blend")}
     config |= {"convnet": as_config(recipe.convnet), "trainer": _writable(recipe.trainer)}
     arguments = _writable(recipe.data.arguments)
@@ -86,7 +89,7 @@ def whole_config(recipe: Recipe, config: Config, *arguments: str) -> Config:
         whole["data"]["init_args"].pop(name, None)
     if "data" not in config:
         whole["data"] = {"init_args": cli.given()["data"].get("init_args", {})}
-    return whole | {"seed_everything": recipe.data.seed}
+    return whole | {"seed_everything": int(recipe.data.seed)}
 
 
 def _writable(arguments: Mapping[str, Any]) -> Config:

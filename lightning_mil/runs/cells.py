@@ -46,9 +46,7 @@ ALERT_METRICS = (
 )
 MODEL_METRICS = ("witness_recall", "tokens_read", *ALERT_METRICS)
 SplitResult = dict[str, Any]  # one method's outputs for one target on one split, as stored
-Addition = Callable[
-    [BagModel, DataView], SplitResult
-]  # what else to store with a model's first test
+Addition = Callable[[BagModel, DataView], dict[str, Any]]  # stored with a model's first test
 
 
 @dataclass(frozen=True)
@@ -138,9 +136,8 @@ class Cell:
                 name = names[part] if len(parts) > 1 else self.method
                 test = self._result(name, target, bags, parts[part], val_score, len(targets))
                 if part != "controls":
-                    if margin := target_model.margin(
-                        model.interval, is_controlled=name != self.method
-                    ):
+                    is_controlled = name != self.method
+                    if margin := target_model.margin(model.interval, is_controlled=is_controlled):
                         test |= margin._asdict()
                     test["epochs"] = _best_epoch(epochs, task.main_phase.warmup_epochs) + 1
                     scores = targets.own(target, metrics, "test")

@@ -23,7 +23,7 @@ Methods = Method | Sequence[Method] | Mapping[str, Method]
 
 def by_name(methods: Methods) -> dict[str, str | BagTask]:
     """A model is named after its class, unless a mapping names it."""
-    given = [*methods.values()] if isinstance(methods, Mapping) else as_names(methods)
+    given: list[Any] = [*methods.values()] if isinstance(methods, Mapping) else as_names(methods)
     if wrong := [each for each in given if not isinstance(each, str | os.PathLike | BagTask)]:
         raise InputError(f"A method is a name, a YAML or a model object, not {wrong[0]!r}.")
     given = [each if isinstance(each, BagTask) else os.fspath(each) for each in given]

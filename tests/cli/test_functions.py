@@ -1,4 +1,4 @@
-"""``embed``, ``paper`` and ``review``, called from Python."""
+"""``embed``, ``paper``, ``review`` and ``analyze``'s jobs, called from Python."""
 
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from fastapi.testclient import TestClient
 import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from tests.corpora import comments, posts
+from lightning_mil.tasks import SupervisedMIL
+from tests.corpora import comments, points, posts
 from tests.verdicts.worlds import DESCRIPTION, forum
 
 
@@ -44,6 +45,12 @@ def test_the_papers_study_is_the_commands(encoder, cli):
     pd.testing.assert_frame_equal(
         pd.read_csv("out/table3.csv").fillna(""), tables["table3.csv"], check_names=False
     )
+
+
+def test_jobs_analyze_a_dataframe_as_one_process_does():
+    data, model = TableDataModule(points(40), features="f*"), SupervisedMIL(epochs=1)
+    one, two = (lightning_mil.analyze(data, f"d{n}", model, folds=2, jobs=n) for n in (1, 2))
+    pd.testing.assert_frame_equal(one["predictions"], two["predictions"])
 
 
 @pytest.mark.usefixtures("without_reports")

@@ -170,9 +170,10 @@ def test_best_yaml_keeps_the_commands_callbacks_and_takes_a_tuned_blend(quick_se
 
 
 def test_jobs_search_a_dataframe():
-    data, model = TableDataModule(points(40), features="f*"), SupervisedMIL(epochs=1)
+    data = TableDataModule(points(40), features="f*", seed=np.int64(1))
+    model = SupervisedMIL(epochs=1)
     study = lightning_mil.tune(
-        data, "out", model, trials=2, space={"model.bag_size": [2, 3]}, jobs=2
+        data, "out", model, trials=2, space={"model.bag_size": np.arange(2, 4)}, jobs=2
     )
     assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * 2
 
