@@ -17,7 +17,7 @@ from lightning_mil.evidence.decisions import cut_off
 from lightning_mil.io.labels import is_labelled
 from lightning_mil.io.notices import NOTICE
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.cells import Test
+from lightning_mil.runs.cells import SplitResult
 from lightning_mil.study import findings, splitting
 from lightning_mil.study.comparisons import Comparison
 from lightning_mil.study.questions import Questions
@@ -36,7 +36,7 @@ def facts_of(
     questions: Questions,
     comparisons: Sequence[Comparison],
     weight: str | None,
-    tests: Sequence[Test],
+    tests: Sequence[SplitResult],
 ) -> dict[str, Any]:
     data, corpus, targets = recipe.data, view.split.corpus, view.split.targets
     sizes, notes = np.diff(corpus.offsets), +corpus.notes
@@ -122,7 +122,7 @@ def _unused(read: Corpus, column: str, outcome: Outcome | None = None) -> dict[s
     return {"n_read": len(read), "blank": n_blank, "excluded": excluded, "missing": missing}
 
 
-def _cut_offs(target: Target, tests: Sequence[Test]) -> list[float]:
+def _cut_offs(target: Target, tests: Sequence[SplitResult]) -> list[float]:
     """Of each fold's model of the texts, if there are two classes."""
     return [
         cut_off(np.broadcast_to(test["shift"], 2), label=1)
