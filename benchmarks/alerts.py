@@ -17,9 +17,9 @@ from lightning_mil.errors import InputError
 from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.evidence.scores import explain
 from lightning_mil.io.files import write_table
+from lightning_mil.model.scoring import fit_baseline
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.scoring import fit_baseline
 
 GOALS = {
     "threshold": {},

@@ -7,9 +7,9 @@ import pandas as pd
 from common import congress, options, record, toxic
 from scipy.special import softmax
 
+import lightning_mil
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.fit import fit_run
-from lightning_mil.store.folder import ModelFolder
 
 
 def measure(arguments, run):
@@ -25,7 +25,7 @@ def measure(arguments, run):
                 "probability"
             ]
 
-    model, test = ModelFolder(run).load()[0].model.only, recipe.data.view().bags("test")
+    model, test = lightning_mil.load(run).model.only, recipe.data.view().bags("test")
     for size in (1, 5, 20, "all"):
         outputs = model.read(test if size == "all" else test.cut(size, seed=1)).outputs.numpy()
         metrics, confidence = (

@@ -14,10 +14,10 @@ from common import RESULTS, casino, congress, forum, mfq, options, persona
 
 from lightning_mil.data.splits import split_groups
 from lightning_mil.io.files import write_table
+from lightning_mil.model.scoring import fit_baseline
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.scoring import fit_baseline
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import ReinforcedMIL
 

@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 from common import RESULTS, forum, options, record
 
+import lightning_mil
 from lightning_mil.alerts.database import people, posts
 from lightning_mil.alerts.people import Person
 from lightning_mil.cli.main import main
 from lightning_mil.io.files import write_table
 from lightning_mil.runs.monitor import Monitor
-from lightning_mil.store.folder import ModelFolder
 
 SIZES, POSTS_EACH, ROUNDS = {"few": 100, "many": 100_000}, 5, 30
 
@@ -71,9 +71,9 @@ def serving(run, place):
 
 def measure(run, places, texts, work):
     """The ways take turns on the same texts, so that a busy machine slows them alike."""
-    task, encoder = ModelFolder(run).load()
+    reader = lightning_mil.load(run).reader
     monitor, random, ids = (
-        Monitor(task.model, encoder),
+        Monitor(reader.model, reader.encoder),
         np.random.default_rng(0),
         itertools.count(9),
     )
@@ -100,12 +100,12 @@ def measure(run, places, texts, work):
             row = {"few": timed(few, batch("few", own[:10]))}
             row |= {
                 "many": timed(many, batch("many", own[:10])),
-                "encoder": timed(encoder.embed, own[:10]),
+                "encoder": timed(reader.encoder.embed, own[:10]),
             }
             if turn % 3 == 0:
                 row |= {
                     "100": timed(many, batch("many", own)),
-                    "encoder 100": timed(encoder.embed, own),
+                    "encoder 100": timed(reader.encoder.embed, own),
                 }
                 row |= {f"command {size}": timed(command, size, own[:10]) for size in SIZES}
             times.append(row)

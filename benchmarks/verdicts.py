@@ -27,9 +27,9 @@ from lightning_mil.runs.review import Review
 from lightning_mil.serve.review import review_app
 from lightning_mil.serve.server import Address
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.tasks.verdict_part import Knowledge
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.estimates import estimates
+from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, Space, noisy_or
@@ -220,7 +220,7 @@ def speed(world, work):
     corpus, features = TableDataModule(table, label=None).corpus, world.bags.gather(rows)
     features[len(world.truth) :] *= torch.from_numpy(random.uniform(0.9, 1.1, features.shape[1]))
     bags = replace(corpus.as_bags(), features=features, layer_widths=world.bags.layer_widths)
-    knowledge = Knowledge(corpus, Pool.of(bags, bags.rows), Space.of(bags, True, world.vector))
+    knowledge = JudgedTexts(corpus, Pool.of(bags, bags.rows), Space.of(bags, True, world.vector))
     work.mkdir(parents=True, exist_ok=True)
     review, seconds = Review(knowledge, work / "verdicts.csv", [], 0), []
     app = review_app(review, world.description, Address(), str, print)

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 
 if TYPE_CHECKING:
-    from lightning_mil.api import Predictor, analyze, fit, load, suggest
+    from lightning_mil.api import load
     from lightning_mil.estimator import MILClassifier
+    from lightning_mil.predictor.predictor import Predictor
+    from lightning_mil.runs.analyze import analyze
     from lightning_mil.runs.compare import compare
     from lightning_mil.runs.embed import embed
+    from lightning_mil.runs.fit import fit
     from lightning_mil.runs.paper import paper
+    from lightning_mil.runs.suggest import suggest
     from lightning_mil.runs.tune import tune
     from lightning_mil.serve.reviewing import review
 
@@ -31,12 +35,23 @@ __all__ = [
     "suggest",
     "tune",
 ]
-_MODULES = {"MILClassifier": "estimator", "review": "serve.reviewing"}  # the others are in api
-_MODULES |= {name: f"runs.{name}" for name in ("compare", "embed", "paper", "tune")}
+_MODULES = {
+    "MILClassifier": "estimator",
+    "Predictor": "predictor.predictor",
+    "analyze": "runs.analyze",
+    "compare": "runs.compare",
+    "embed": "runs.embed",
+    "fit": "runs.fit",
+    "load": "api",
+    "paper": "runs.paper",
+    "review": "serve.reviewing",
+    "suggest": "runs.suggest",
+    "tune": "runs.tune",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `lightning-mil --help` should not wait for.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

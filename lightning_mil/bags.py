@@ -116,7 +116,6 @@ class BagSet:
     covariates: Mapping[str, np.ndarray] = field(default_factory=dict)  # as typed
     transformer_features: FeatureSource | None = None  # where ``features`` are static
     release: Callable[[], None] | None = None  # gives a large map's pages back to the system
-    verdicts: np.ndarray | None = None  # for each corpus row: 1, 0, or -1 for none
     passages: Passages | None = None  # if any text has several
     layer_widths: Sequence[int] = ()  # of an encoder's layers, which lie side by side in features
 
@@ -146,7 +145,7 @@ class BagSet:
     def _passage_bags(self) -> "BagSet":
         assert self.passages is not None
         rows, starts = take_ranges(self.passages.offsets, self.rows)
-        own = {"keys": self.passages.keys, "texts": self.passages.texts, "verdicts": None}
+        own = {"keys": self.passages.keys, "texts": self.passages.texts}
         return replace(self, rows=rows, offsets=starts[self.offsets], passages=None, **own)
 
     @cached_property

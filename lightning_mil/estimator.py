@@ -1,13 +1,12 @@
 """A scikit-learn estimator over lists of texts, or of feature vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from lightning_mil.api import Bags, Predictor
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.given import corpus_of, holds_vectors
@@ -15,6 +14,8 @@ from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
 from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.text.pretrained import DEFAULT_ENCODER
+
+Bags = Iterable[Any]
 
 
 class _Lists(BagDataModule):
@@ -66,7 +67,7 @@ class MILClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         task = ReinforcedMIL(bag_size=self.bag_size, epochs=self.epochs)
         with muted(LIGHTNINGS_TIPS):
             make_trainer(ONE_DEVICE | {"max_epochs": self.epochs}).fit(task, data)
-        self.predictor_ = Predictor(task.model.eval(), data.embedding.loaded)
+        self.predictor_ = task.predictor()
         return self
 
     def predict_proba(self, bags: Bags) -> np.ndarray:

@@ -15,14 +15,14 @@ from lightning_mil.errors import InputError, suggest
 # An option's name has one range, in whichever class it is.
 ABOVE_ZERO = {
     *("accumulate", "alpha", "bag_size", "batch_size", "decay", "encoder_batch_size", "epochs"),
-    *("folds", "k", "learning_rate", "max_grad_norm", "max_length", "max_texts", "members"),
+    *("folds", "k", "learning_rate", "max_grad_norm", "max_length", "max_texts"),
     *("n_maps", "patience", "policy_batch_size", "pretrain_epochs", "sentence_window"),
     *("vocabulary_size", "word_size", "word_window"),
 }
 AT_LEAST_ZERO = {
     *("beta", "bottleneck", "classifier_learning_rate", "encoder_learning_rate", "hidden_size"),
     *("instance_weight", "min_texts", "min_words", "policy_learning_rate", "warmup_epochs"),
-    *("epsilon", "seed", "weight_decay"),
+    *("epsilon", "members", "seed", "weight_decay"),
 }
 BELOW_ONE = {"dropout", "feature_dropout"}
 # Python callers pass NumPy's scalars, paths and tuples too.

@@ -1,4 +1,4 @@
-"""Ending all ranks with the first error of any of them.
+"""What the ranks of a job tell each other: their results, and the first error of any of them.
 
 The others may be inside a collective, so the error travels through the process group's store, and
 a thread of each rank listens for it. torch is imported late, since every command starts here.
@@ -8,10 +8,10 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_mil.errors import InputError, OutOfTime
 
@@ -20,6 +20,7 @@ SECONDS_TO_FAIL_ALIKE = 2  # if all ranks fail by themselves, their connections 
 SECONDS_TO_END, SECONDS_TO_LEAVE = 10, 3
 OUTCOME, N_ENDED, N_LEFT = "outcome", "ended", "left"  # keys in the store
 UNUSED_TAG = 2**20
+T = TypeVar("T")
 Exit = Callable[[Exception], None]
 
 _numbers = itertools.count()
@@ -45,6 +46,17 @@ def ending_together(exit_now: Exit | None = None) -> Iterator[None]:
         raise
     if cause := end():
         raise cause
+
+
+def from_all_ranks(items: Sequence[T], world_size: int) -> list[T]:
+    """Join every rank's list. Unlike ``all_gather``, it takes lists of unlike lengths."""
+    import torch
+
+    by_rank = [items] * world_size
+    if world_size > 1:
+        with torch.inference_mode(False):
+            torch.distributed.all_gather_object(by_rank, items)
+    return [item for of_rank in by_rank for item in of_rank]
 
 
 def connect(trainer: Any) -> None:

@@ -26,6 +26,14 @@ class EncoderChoice:
     passages: bool | None = False
     by_sentence: bool = False  # its passages are single sentences
 
+    def require_identity(self, found: str) -> None:
+        if self.identity not in (None, found):
+            raise InputError(
+                f"The model was trained on the features of {self.name}, with "
+                f"{self.token_pooling or 'its own'} pooling, max_length {self.max_length}, "
+                f"layers {self.layers} and passages {self.passages}. This encoder gives others."
+            )
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -74,11 +82,17 @@ class Provenance:
     split: dict[str, Any] = field(default_factory=dict)  # the seed, the folds, and hashes
     trained_on: TrainingHashes = field(default_factory=TrainingHashes)
     inherited: TrainingHashes = field(default_factory=TrainingHashes)  # before this split
+    has_labels: bool = True  # or it has learned from a description or verdicts alone
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it has learned from a description alone."""
+        return not (self.has_labels or self.trained_on.bags)
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Provenance":
-        hashes = (TrainingHashes(**stored[name]) for name in ("trained_on", "inherited"))
-        return cls(stored["split"], *hashes)
+        trained_on, inherited = (TrainingHashes(**stored[k]) for k in ("trained_on", "inherited"))
+        return cls(stored["split"], trained_on, inherited, stored["has_labels"])
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"trained_on": vars(self.trained_on), "inherited": vars(self.inherited)}

@@ -2,12 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_mil.errors import InputError
+
+DESCRIPTION = "_extra_state"  # the key in a state dict of all that is no weight
 
 
 def class_path(kind: type) -> str:
@@ -39,3 +42,13 @@ def as_bytes(value: Any) -> np.ndarray:
 
 def from_bytes(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    return torch.from_numpy(as_bytes(value))
+
+
+def description_in(state: Mapping[str, torch.Tensor], prefix: str = "") -> Any:
+    """None if the state dict is of a model that was never trained."""
+    stored = state.get(prefix + DESCRIPTION)
+    return None if stored is None else from_bytes(stored.cpu().numpy())

@@ -42,7 +42,7 @@ def _isolated(monkeypatch, tmp_path):
 @pytest.fixture
 def without_reports(monkeypatch):
     """For tests of training. On small data, drawing the report is much of a fit."""
-    monkeypatch.setattr("lightning_mil.runs.fit.write_report", lambda *arguments: None)
+    monkeypatch.setattr("lightning_mil.predictor.files.write_report", lambda *arguments: None)
 
 
 @pytest.fixture

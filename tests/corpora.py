@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 
 from lightning_mil.bags import BagSet, offsets_of
 from lightning_mil.data import TableDataModule
-from lightning_mil.runs.scoring import evaluate
+from lightning_mil.model.scoring import evaluate
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Target, Targets
 from lightning_mil.tasks.reinforce import Reinforce

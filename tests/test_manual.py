@@ -35,6 +35,7 @@ SMALL_DATA = {
     "4-a-whole-study": "EVERY, SENTENCES, FOLDS = 3, 6, 2",
     "5-your-own-selector": "N_BAGS, EPOCHS = 18, 2",
     "6-a-results-section": "DATA, FOLDS = '.', 2",
+    "7-your-own-trainer": f"PATH, EPOCHS = {str(ROOT / 'examples/messages.csv')!r}, 2",
 }
 
 

@@ -81,6 +81,16 @@ class Alarm:
         )
         return replace(alarm, calibration=calibration).at(AlertGoal.of(goal.operating_options))
 
+    @classmethod
+    def from_probabilities(
+        cls, goal: AlertGoal, target: Target, outputs: np.ndarray, bags: BagSet, logits: np.ndarray
+    ) -> "Alarm":
+        """For bags without labels: it is calibrated on a draw from the model's own ``logits``."""
+        drawn = (logits > np.random.default_rng(0).logistic(size=len(logits))).astype(np.int64)
+        drawn[[logits.argmin(), logits.argmax()]] = 0, 1  # a calibration needs both kinds
+        alarm = cls.fit(goal, target, outputs, replace(bags, targets=drawn))
+        return replace(alarm, has_labels=False)
+
     def at(self, goal: AlertGoal) -> "Alarm":
         """The same model at another operating point."""
         if self.calibration is None:

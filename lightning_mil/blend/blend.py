@@ -1,7 +1,8 @@
-"""The blend: what turns a network's outputs into a model's."""
+"""The blend: a model's parts, and what makes one output of theirs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,21 @@ from lightning_mil.blend.mix import Mix, lengths_of
 from lightning_mil.blend.part import Part, input_of
 from lightning_mil.text.words import Words
 from lightning_mil.verdicts.part import VERDICTS, VerdictPart
+from lightning_mil.verdicts.scorer import Scorer
 
 FROZEN = "frozen"  # the name of a fine-tuned model's first network, as a part
+# How each kind of part is restored from its arrays. A mix has the parts in this order.
+STORED_PARTS: dict[str, Callable[[dict[str, np.ndarray]], Part]] = {
+    **{name: partial(LinearPart.from_arrays, name) for name in VIEWS},
+    VERDICTS: VerdictPart.from_arrays,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Blend:
     """An empty one passes the network's outputs on. Its arrays stay on the CPU, in float64."""
 
-    mix: Mix | None = None  # of the network, and then of ``parts``
+    mix: Mix | None = None  # of any network, and then of ``parts``
     parts: Mapping[str, Part] = field(default_factory=dict)
     reads_texts: bool = False
     # If validation bags fitted the mix: their keys, and outputs that did not use their labels.
@@ -33,7 +40,7 @@ class Blend:
     alarm: Alarm | None = None
 
     def __call__(self, bags: BagSet, network: np.ndarray, selected: np.ndarray) -> np.ndarray:
-        """``network`` is ``(draws, bags, outputs)``."""
+        """``network`` is ``(draws, bags, outputs)``. Without a network, it has no outputs."""
         if self.mix is None:
             return network
         lengths = lengths_of(bags, self.reads_texts)
@@ -44,26 +51,24 @@ class Blend:
         if self.mix is None:
             return network_shares
         confidence = self.mix.confidence(lengths_of(bags, self.reads_texts))[bags.owners]
-        shares = np.zeros((len(self.parts), *network_shares.shape))
-        for own, part in zip(shares, self.parts.values(), strict=True):
+        shares = np.zeros((len(self.parts), len(selected), len(self.mix.bias)))
+        for part_shares, part in zip(shares, self.parts.values(), strict=True):
             read = selected if part.reads_selection else slice(None)
-            own[read] = part.shares(input_of(part, bags, selected))
+            part_shares[read] = part.shares(input_of(part, bags, selected))
         return np.asarray(confidence * (np.hstack([network_shares, *shares]) @ self.mix.matrix))
 
     def word_effects(self, bags: BagSet) -> tuple[list[str], np.ndarray]:
         """The words and pairs, and ``(terms, outputs)``: what each adds over all of these bags."""
-        for place, part in enumerate(self.parts.values(), 1):
+        for place, part in enumerate(self.parts.values(), -len(self.parts)):
             if self.mix and isinstance(part, LinearPart) and isinstance(part.view, Words):
-                own = np.split(self.mix.matrix, len(self.parts) + 1)[place]
                 usage = part.view.transform(bags.in_passages).sum(0)[:, None]
-                return part.view.terms, usage * part.weights @ own
+                return part.view.terms, usage * part.weights @ self.mix.blocks[place]
         return [], np.zeros((0, 1))
 
     @property
-    def without_labels(self) -> VerdictPart | None:
-        """Its only part, if it has learned from no label of a bag."""
-        part = self.parts.get(VERDICTS)
-        return part if isinstance(part, VerdictPart) and part.stands_alone else None
+    def text_scorer(self) -> Scorer | None:
+        """That of single texts, if it has learned one from a description or verdicts."""
+        return next((p.scorer for p in self.parts.values() if isinstance(p, VerdictPart)), None)
 
     @property
     def decision_shift(self) -> np.ndarray | float:
@@ -106,8 +111,7 @@ class Blend:
             group, name = key.split(".")
             groups.setdefault(group, {})[name] = array
         parts: dict[str, Part] = {FROZEN: frozen} if frozen and FROZEN in groups else {}
-        parts |= {name: LinearPart.of(name, groups[name]) for name in VIEWS if name in groups}
-        parts |= {VERDICTS: VerdictPart.of(groups[VERDICTS])} if VERDICTS in groups else {}
+        parts |= {name: read(groups[name]) for name, read in STORED_PARTS.items() if name in groups}
         reads_texts = bool(groups.get("mix", {}).pop("reads_texts", False))
         return cls(
             Mix(**groups["mix"]) if "mix" in groups else None,
@@ -125,4 +129,7 @@ def side_by_side(
 ) -> np.ndarray:
     """The network's outputs, which may have a first dimension of draws, and then each part's."""
     each = (part.outputs(input_of(part, bags, selected)) for part in parts.values())
-    return np.concatenate([network, *(np.broadcast_to(own, network.shape) for own in each)], -1)
+    by_draw = (
+        np.broadcast_to(outputs, (*network.shape[:-1], outputs.shape[1])) for outputs in each
+    )
+    return np.concatenate([network, *by_draw], -1)

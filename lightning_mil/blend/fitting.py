@@ -1,9 +1,9 @@
 """Fitting the blend. It learns only from outputs that did not use their own bag's label."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
-from lightning_mil.blend.linear import CrossFitted, RidgeInputs, fit_on_selection, fit_part
+from lightning_mil.blend.linear import CrossFitted
 from lightning_mil.blend.mix import (
     HeldOut,
     Mix,
@@ -25,9 +25,8 @@ from lightning_mil.blend.mix import (
 )
 from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags, OutOfFold, Part
 from lightning_mil.blend.stacking import Stacking
-from lightning_mil.targets import LabelledBags, Target
+from lightning_mil.targets import Target
 
-BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
 CUT_SIZES = (1, 3, 10)
 MOST_BAGS_TO_CUT = 300
 MOST_TO_CUT_AND_EMBED = 100  # their random texts go through the transformer
@@ -52,40 +51,40 @@ class Mixed(NamedTuple):
 
 
 def fit_blend(
-    wanted: Collection[BlendPart],
-    inputs: Mapping[str, RidgeInputs],
+    parts: Mapping[str, CrossFitted],
+    networks: Networks | None,
     target: Target,
-    train: LabelledBags,
+    train: BagSet,
     val: BagSet,
-    networks: Networks,
     reads_texts: bool,
-    alert: AlertGoal | None = None,
-    given: Mapping[str, CrossFitted] | None = None,
+    calibrates: bool,
+    alert: AlertGoal | None,
 ) -> Blend:
-    """With members, on all training bags. Otherwise validation must say what the network adds."""
-    out_of_fold, alarm = networks.out_of_fold, None
-    ridges = {name: fit_part(own, train, target) for name, own in inputs.items()}
-    if "reader" in wanted and out_of_fold:
-        ridges["reader"] = fit_on_selection(train.bags, target, out_of_fold.selected)
-    ridges |= given or {}  # parts that have learned from something else than these labels
-    mixing = _Mixing(target, train.bags, val, ridges, reads_texts, "calibration" in wanted)
-    if not wanted:
+    """On all training bags, unless a network has seen those: validation must say what it adds."""
+    out_of_fold, alarm = networks.out_of_fold if networks else None, None
+    mixing = _Mixing(target, train, val, parts, reads_texts, calibrates)
+    if networks and not (parts or calibrates or out_of_fold):
         mixed = Mixed(Blend(), val, networks.draws(val)[0])
-    elif out_of_fold is None:
+    elif networks and not out_of_fold:
         mixed = mixing.on_validation_bags(networks.draws)
     else:
-        of_network = out_of_fold.outputs(train.bags, np.arange(len(train.bags)))
-        mixed = mixing.on_training_bags(of_network, out_of_fold.outputs)
+        network = out_of_fold.outputs if out_of_fold else _no_outputs
+        of_network = network(train, np.arange(len(train)))
+        mixed = mixing.on_training_bags(of_network, network)
         if alert:
-            alarm = Alarm.fit(alert, target, mixing.of_single_texts(out_of_fold), train.bags)
-        if networks.frozen:
+            alarm = Alarm.fit(alert, target, mixing.of_single_texts(network), train)
+        if networks and networks.frozen:
             carried = mixing.carried_by(of_network, mixed)
             mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws, carried)
-    controls, controlled = fit_controls(target, train.bags, mixed.bags, mixed.outputs)
+    controls, controlled = fit_controls(target, train, mixed.bags, mixed.outputs)
     conformal = None
     if not target.labels:
-        conformal = Conformal.fit(train.bags, mixed.bags, mixed.outputs, controlled)
+        conformal = Conformal.fit(train, mixed.bags, mixed.outputs, controlled)
     return replace(mixed.blend, controls=controls, conformal=conformal, alarm=alarm)
+
+
+def _no_outputs(bags: BagSet, origins: np.ndarray) -> np.ndarray:
+    return np.zeros((len(bags), 0))
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class _Mixing:
     target: Target
     train: BagSet
     val: BagSet
-    ridges: dict[str, CrossFitted]
+    ridges: Mapping[str, CrossFitted]
     reads_texts: bool
     calibrates: bool
 
@@ -104,7 +103,8 @@ class _Mixing:
         train, each = self.train, [network, *(r.out_of_fold for r in self.ridges.values())]
         whole = self._of_training_bags(of_network)
         short = self._cut_short(train, lambda *cut: np.hstack([read(*cut) for read in each]))
-        mix = fit_mix(self._stacking, whole, [PRIOR_COUNT, *self._prior_counts])
+        network_count = [PRIOR_COUNT] if of_network.size else []
+        mix = fit_mix(self._stacking, whole, [*network_count, *self._prior_counts])
         mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
         blend = Blend(mix, self._parts, self.reads_texts)
         return Mixed(blend, train, mix(whole.outputs, whole.lengths))
@@ -154,10 +154,10 @@ class _Mixing:
 
         return self._cross_validated(parts, draws, fit_on, without)
 
-    def of_single_texts(self, network: OutOfFold) -> np.ndarray:
+    def of_single_texts(self, network: OfTrainingBags) -> np.ndarray:
         """The out-of-fold outputs on each training passage alone, of all that read no selection."""
         ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
-        outputs = self.train.each_passage_alone(network.outputs)
+        outputs = self.train.each_passage_alone(network)
         return np.hstack([outputs, *map(self._rescaled, ridges)])
 
     def _rescaled(self, ridge: CrossFitted) -> np.ndarray:

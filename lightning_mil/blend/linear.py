@@ -154,7 +154,7 @@ class LinearPart:
         return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()
 
     @classmethod
-    def of(cls, name: str, arrays: dict[str, np.ndarray]) -> "LinearPart":
+    def from_arrays(cls, name: str, arrays: dict[str, np.ndarray]) -> "LinearPart":
         weights, intercept = arrays.pop("weights"), arrays.pop("intercept")
         return cls(view_of(name, arrays), weights, intercept)
 

@@ -33,6 +33,11 @@ class Mix:
     shrinkage_exponent: float = 0.0
     decision_shift: np.ndarray | float = 0.0
 
+    @property
+    def blocks(self) -> np.ndarray:
+        """``(parts, outputs, outputs)``."""
+        return self.matrix.reshape(-1, len(self.bias), len(self.bias))
+
     def confidence(self, lengths: np.ndarray) -> np.ndarray:
         shares = np.minimum(lengths / self.usual_length, 1)
         return np.asarray(shares[:, None] ** self.shrinkage_exponent)

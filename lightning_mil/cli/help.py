@@ -80,14 +80,14 @@ COMMANDS = {
         NEW_TABLE,
     ),
     "monitor": Command(
-        "monitoring",
+        "using",
         "Follow streams of texts, and write the review queue",
         "--run RUN --data.path new.csv --state DIR --output alerts.csv",
         (*RUN, "state", "output", "verdicts", "labelled", "forget", "changed"),
         (*NEW_TABLE, *OF_STREAMS),
     ),
     "serve": Command(
-        "monitoring",
+        "using",
         "Take posts over HTTP, and let reviewers work the queue",
         "--run RUN --state DIR --port 8000",
         (*RUN, "state", "host", "port"),

@@ -5,7 +5,7 @@ from typing import Any
 OPTIONS: dict[str, dict[str, Any]] = {
     "out": {"type": str | None, "help": "The folder to write."},
     "output": {"type": str | None, "help": "The file to write, in its ending's format."},
-    "run": {"type": str | None, "help": "A run folder, or a copy of its model folder."},
+    "run": {"type": str | None, "help": "A run folder, a model folder or a checkpoint."},
     "state": {"type": str | None, "help": "A folder or a PostgreSQL URL that keeps the queue."},
     "verdicts": {"type": str | None, "help": "A table of bags, each confirmed or dismissed."},
     "labelled": {"type": str | None, "help": "Write the judged posts here, as a table for fit."},
@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": str,
         "nargs": "+",
         "action": "extend",
-        "help": "LIWC .dic files or lexicons as CSV, whose categories are planned tests.",
+        "help": "LIWC dictionaries, or lexicons such as VADER, as planned tests.",
     },
     "concepts": {"type": str | None, "help": "A YAML of constructs, with a few sentences each."},
     "estimate": {

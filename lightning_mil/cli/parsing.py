@@ -8,7 +8,6 @@ from typing import Any
 from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.options import OPTIONS
 from lightning_mil.errors import InputError
-from lightning_mil.io.writers import check_writable
 from lightning_mil.recipes.parser import RecipeParser
 
 
@@ -23,10 +22,7 @@ def parse(
         for name in COMMANDS[command].options:
             parser.add_argument(f"--{name}", **OPTIONS[name] | defaults.get(name, {}))
 
-    cli = RecipeParser(arguments, command, add_options)
-    for file in filter(None, map(cli.config.get, ("output", "labelled"))):
-        check_writable(Path(file).expanduser())
-    return cli
+    return RecipeParser(arguments, command, add_options)
 
 
 def parse_for(

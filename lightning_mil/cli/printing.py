@@ -5,6 +5,11 @@ from collections.abc import Mapping
 from lightning_mil.verdicts.summary import Summary
 
 
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        print(f"{name:<27} {value:.4f}")
+
+
 def print_scores(metrics: Mapping[str, float]) -> None:
     """Each target's test score, beside its baselines'."""
     if "verdicts/yes" in metrics:

@@ -4,8 +4,7 @@ import lightning_mil
 from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_table
-from lightning_mil.runs import suggest as suggesting
+from lightning_mil.runs.outputs import spare_inputs
 
 
 def suggest(arguments: list[str]) -> None:
@@ -15,11 +14,9 @@ def suggest(arguments: list[str]) -> None:
     for flag in sorted(cli.flags() - {"model.description"}):
         if flag.partition(".")[0] in of_training:
             raise InputError(f"--{flag} has no effect: suggest trains no network. Leave it out.")
-    data = recipe.data.with_options(may_lack_labels=True)
-    suggesting.spare_verdicts(output, data, cli.config_files())
-    table, summary = suggesting.suggest(data, recipe.model.description, cli.config.n)
-    write_table(output, table)
-    print(*summary.lines(), sep="\n")
+    spare_inputs([output], cli.config_files())
+    table = lightning_mil.suggest(recipe.data, recipe.model.description, cli.config.n, output)
+    print(*table.attrs["summary"], sep="\n")
     print(
         f"Wrote {len(table):,} texts to {output}"
         + ". No other is left" * (len(table) < cli.config.n)

@@ -1,273 +1,189 @@
-"""The commands that start from a finished run."""
+"""The commands that start from a trained model. Each calls a method of ``Predictor``."""
 
 import argparse
 import pkgutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import jsonargparse
 
-from lightning_mil.alerts.database import STATE_FILE
-from lightning_mil.cli.parsing import parse, required_path
-from lightning_mil.cli.printing import print_scores
-from lightning_mil.data import TableDataModule
-from lightning_mil.data.adapting import OPTIONAL_COLUMNS, table_arguments
-from lightning_mil.data.base import ENCODER_OPTIONS
+from lightning_mil.alerts.goal import OPERATING_OPTIONS
+from lightning_mil.api import load, task_of
+from lightning_mil.cli.help import COMMANDS
+from lightning_mil.cli.options import OPTIONS
+from lightning_mil.cli.printing import print_metrics, print_scores
+from lightning_mil.data import TableDataModule as TableSource
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import write_metrics
-from lightning_mil.io.folders import files_of
-from lightning_mil.options import defaults_of
-from lightning_mil.recipes.parser import RECIPE_KEYS, RecipeParser
-from lightning_mil.recipes.yamls import config_argument, read_yaml
-from lightning_mil.runs import using
-from lightning_mil.runs.monitor import settings_of_streams
-from lightning_mil.runs.outputs import (
-    STUDY_CONFIG,
-    WRITES,
-    OutFolder,
-    hides_text,
-    is_free,
-    is_scores,
-    parts_of_run,
-    spare_inputs,
-    spare_unless_predictions,
-)
-from lightning_mil.runs.stored_split import stored_split
-from lightning_mil.runs.using import Inputs
-from lightning_mil.store.folder import ModelFolder, task_config
+from lightning_mil.predictor.predictor import Predictor
+from lightning_mil.recipes.yamls import config_argument
+from lightning_mil.runs.outputs import is_free, is_scores, spare_inputs, spare_unless_predictions
+from lightning_mil.storable import class_path
+from lightning_mil.store.folder import open_model
 
-AT_TEST_TIME = ("interval", "bag_size", "average_probabilities", "selection", "sampler")
-OF_TRAINING_DATA = (
-    *(name for name in ENCODER_OPTIONS if name != "precision"),
-    *("target", "bins", "batch_size", "folds", "fold", "seed", "split_column", "split_by_time"),
-    *("instance_label", "verdicts"),
-)
 CONTEXTS_TO_PRINT = 10
-USUAL_OUTPUTS = {"predict": "predictions.csv", "monitor": "alerts.csv"}
 SCORES_FILE = Path("test-metrics.json")
 
 
+class Call(NamedTuple):
+    """A command line, as the arguments of a method."""
+
+    predictor: Predictor
+    table: Any  # None for the run's own data
+    options: dict[str, Any]  # the command's own
+    columns: dict[str, Any]
+
+    def required(self, option: str) -> Any:
+        if not self.options[option]:
+            raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
+        return self.options[option]
+
+    def with_output(self, default: str) -> "Call":
+        if not self.options["output"]:
+            spare_unless_predictions(Path(default))
+        return self._replace(options=self.options | {"output": self.options["output"] or default})
+
+
 def validate(arguments: list[str]) -> None:
-    _evaluate("validate", "val", arguments)
+    predictor, table, options, columns = _parse("validate", arguments)
+    if metrics := predictor.validate(table, **options, **columns):
+        print_metrics(metrics)
 
 
 def test(arguments: list[str]) -> None:
-    _evaluate("test", "test", arguments)
+    predictor, table, options, columns = _parse("test", arguments)
+    output = options["output"]
+    if not output and table is not None and is_free(SCORES_FILE, is_scores):
+        output = SCORES_FILE
+    if metrics := predictor.test(table, output, **columns):
+        print_metrics(metrics)
+        print_scores(metrics)
+        if output:
+            print(f"Wrote {output}")
 
 
 def predict(arguments: list[str]) -> None:
-    cli, inputs = open_run("predict", arguments, "test", False)
-    using.write_predictions(inputs, output_of(cli), cli.config.neutral_band, cli.config.coverage)
-
-
-def export(arguments: list[str]) -> None:
-    from lightning_mil.store.export import check_exportable, export_model
-
-    cli = parse("export", arguments)
-    for flag in sorted(flag for flag in cli.flags() if flag.partition(".")[0] in RECIPE_KEYS):
-        raise InputError(f"--{flag} has no effect: a model is exported as it was trained.")
-    folder = ModelFolder(required_path(cli, "run"), _allowed(cli.config.allow))
-    task, encoder = folder.load(device=torch.device("cpu"), precision="fp32")
-    check_exportable(task.model, encoder, cli.config.without_alerts)
-    with _claimed(cli, "export") as out:
-        export_model(task.model, encoder, out, cli.config.without_alerts)
-    print(f"Try it with: python {out / 'example.py'} bags.json")
+    predictor, table, options, columns = _parse("predict", arguments).with_output("predictions.csv")
+    for line in predictor.write_predictions(bags=table, **options, **columns):
+        print(line)
 
 
 def explain(arguments: list[str]) -> None:
-    cli, inputs = open_run("explain", arguments, "test", False)
-    folder = OutFolder(out := required_path(cli, "out"), "explain", inputs=[])
-    asked = hides_text(inputs.run) or None if cli.config.hide_text is None else cli.config.hide_text
-    with folder.claimed():
-        folder.keep_hiding(hide_text := folder.hides_text(asked))
-        using.write_explanation(inputs, out, hide_text)
+    out = Path((call := _parse("explain", arguments)).required("out"))
+    call.predictor.explain(call.table, **call.options, **call.columns)
     print(f"Wrote {out / 'evidence.csv'} and {out / 'report.html'}")
 
 
+def export(arguments: list[str]) -> None:
+    for flag in (each.partition("=")[0] for each in arguments):
+        if flag.partition(".")[0] in ("--data", "--model", "--blend", "--alert", "--trainer"):
+            raise InputError(f"{flag} has no effect: a model is exported as it was trained.")
+    out = Path((call := _parse("export", arguments)).required("out"))
+    call.predictor.export(**call.options)
+    print(f"Try it with: python {out / 'example.py'} bags.json")
+
+
 def sentences(arguments: list[str]) -> None:
-    cli, inputs = open_run("sentences", arguments, "test", True)
-    with _claimed(cli, "sentences") as out:
-        _print_metrics(
-            using.write_coverage(inputs, out, cli.config.neutral_band, cli.config.coverage)
-        )
+    (call := _parse("sentences", arguments)).required("out")
+    print_metrics(call.predictor.score_sentences(call.table, **call.options, **call.columns))
 
 
 def contexts(arguments: list[str]) -> None:
-    cli, inputs = open_run("contexts", arguments, None, True)
-    with _claimed(cli, "contexts") as out:
-        table = using.write_contexts(inputs, cli.config.phrase, out)
-    top = table.groupby("phrase").head(CONTEXTS_TO_PRINT)
+    out = Path((call := _parse("contexts", arguments)).required("out"))
+    ranked = call.predictor.score_contexts(
+        call.options["phrase"], call.table, out=out, **call.columns
+    )
+    top = ranked.groupby("phrase").head(CONTEXTS_TO_PRINT)
     print(top.to_string(index=False, float_format="%.3f"))
-    for phrase, ranks in table.groupby("phrase")["rank"]:
+    for phrase, ranks in ranked.groupby("phrase")["rank"]:
         if unranked := ranks.isna().sum():
             print(f"For {phrase!r}, {unranked} of {len(ranks)} contexts cannot be told apart.")
     print(f"Wrote {out / 'contexts.csv'}")
 
 
-def _evaluate(command: str, split: str, arguments: list[str]) -> None:
-    cli, inputs = open_run(command, arguments, split, True)
-    if read := inputs.read():
-        metrics, output = inputs.scores(split, read), cli.config.output and output_of(cli)
-        _print_metrics(metrics)
-        if inputs.is_new and split == "test":
-            print_scores(metrics)
-            output = output or (is_free(SCORES_FILE, is_scores) and SCORES_FILE)
-        if output:
-            write_metrics(output, metrics)
-            print(f"Wrote {output}")
+def monitor(arguments: list[str]) -> None:
+    alert, arguments = _operating_point(arguments)
+    predictor, table, options, columns = _parse("monitor", arguments).with_output("alerts.csv")
+    queue = predictor.monitor(table, alert=alert, **options, **columns)
+    print(
+        f"Wrote {len(queue):,} bags to {options['output']}, {(queue['status'] == 'open').sum():,} "
+        f"of them with an open alert, {queue['is_new'].sum():,} new"
+    )
 
 
-def output_of(cli: RecipeParser, command: str = "predict") -> Path:
-    return Path(cli.config.output or USUAL_OUTPUTS[command]).expanduser()
+def serve(arguments: list[str]) -> None:
+    alert, arguments = _operating_point(arguments)
+    (call := _parse("serve", arguments)).required("state")
+    if call.table is not None:
+        raise InputError("--data.path has no effect: send the rows to /posts, or use monitor.")
+    call.predictor.serve(alert=alert, **call.options, **call.columns)
 
 
-@contextmanager
-def _claimed(cli: RecipeParser, command: str) -> Iterator[Path]:
-    out = required_path(cli, "out")
-    with OutFolder(out, command, inputs=[]).claimed():  # ``_check_outputs`` has seen to those
-        yield out
+def _operating_point(arguments: list[str]) -> tuple[dict[str, float], list[str]]:
+    """Its options are taken out, since the parser would read them as options of training."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in OPERATING_OPTIONS:
+        parser.add_argument(f"--alert.{name}", dest=name, type=float, default=argparse.SUPPRESS)
+    try:
+        options, others = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise InputError(str(error)) from None
+    return vars(options), others
 
 
-def _check_outputs(cli: RecipeParser, command: str, run: Path, stored: dict[str, Any]) -> None:
-    """Before any work. The data that the run was trained on counts as an input too."""
-    trained_on = stored.get("data", {}).get("init_args", {})
-    inputs = [
-        *cli.recipe().data.sources(),
-        *files_of(trained_on.get("path")),
-        *files_of(trained_on.get("labels")),
-    ]
-    if command in WRITES:
-        OutFolder(required_path(cli, "out"), command, inputs).check()
-    elif cli.config.get("output") or command in USUAL_OUTPUTS:
-        if state := cli.config.get("state"):
-            inputs.append(Path(state).expanduser() / STATE_FILE)
-        spare_inputs([output_of(cli, command)], [*inputs, *cli.config_files(), *parts_of_run(run)])
-        if not cli.config.output:
-            spare_unless_predictions(output_of(cli, command))
+def _parse(command: str, arguments: list[str]) -> Call:
+    """LightningCLI is slow to import, so it reads only what has more than a table's options."""
+    names = COMMANDS[command].options
+    parser = jsonargparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in names:
+        parser.add_argument(f"--{name}", **OPTIONS[name])
+    parser.add_class_arguments(TableSource, "data")
+    settings: dict[str, Any] = {}
+    try:
+        given = parser.parse_args(arguments, defaults=False).as_dict()
+    except jsonargparse.ArgumentError:
+        given, settings = _with_lightning_cli(command, arguments)
+    options = {name: given.get(name, OPTIONS[name].get("default")) for name in names}
+    run, allow = options.pop("run"), _allowed(options.pop("allow"))
+    if not run:
+        raise InputError(f"--run is needed. {OPTIONS['run']['help']}")
+    columns = given.get("data", {})
+    table, precision = columns.pop("path", None), columns.pop("precision", "fastest")
+    return Call(load(run, allow, precision=precision, **settings), table, options, columns)
 
 
-def _print_metrics(metrics: dict[str, float]) -> None:
-    for name, value in metrics.items():
-        print(f"{name:<27} {value:.4f}")
+def _with_lightning_cli(
+    command: str, arguments: list[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What ``_parse`` reads itself, and the further arguments of ``load``."""
+    from lightning_mil.cli.parsing import parse
 
-
-def open_run(
-    command: str, arguments: list[str], split: str | None, needs_labels: bool
-) -> tuple[RecipeParser, Inputs]:
-    """The run's model, with a new table if ``--data.path`` gives one, or else its own data."""
-    # The run supplies the defaults of all other options, so it must be known before they are read.
+    # The model decides which options there are, so it must be known before they are read.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in ("run", "allow", "state"):
+    for name in ("run", "allow"):
         early.add_argument(f"--{name}")
-    for name in ("path", "label"):
-        early.add_argument(f"--data.{name}", f"--data.init_args.{name}", dest=name)
-    known = early.parse_known_args(arguments)[0]
-    if not known.run:
-        required_path(parse(command, arguments), "run")
-    run = Path(known.run).expanduser()
-    folder = ModelFolder(run, _allowed(known.allow))
-    stored = read_yaml(run / "config.yaml") if (run / "config.yaml").exists() else {}
-    stored = stored if {"seed_everything", "data"} <= stored.keys() else {}  # it may be the user's
-    labelled = needs_labels or known.label is not None
-    defaults = {"model": task_config(folder.task), "trainer": {"devices": 1}}
-
-    def parse_with(data: dict[str, Any]) -> RecipeParser:
-        return parse(command, [config_argument(defaults | data), *arguments])
-
-    lacks_table = known.path is None and not (known.state or command == "serve")
-    has_split = "verdicts" not in folder.record
-    if stored and not has_split and lacks_table:
-        if labelled:
-            raise InputError(
-                f"{run} was trained without labels. Give labelled bags in --data.path."
-            )
-        cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
-        _refuse_training_options(cli, folder, stored, is_new=False)
-        _check_outputs(cli, command, run, stored)
-        recipe = cli.recipe()
-        whole = recipe.data.with_options(may_lack_labels=True).split.corpus
-        return cli, Inputs(folder, recipe, False, whole)
-    # Scoring the training file as a new table would score the training bags too.
-    if stored and has_split and (lacks_table or command in ("validate", "test")):
-        corpus = None
-        with suppress(*([] if known.path is None else [InputError])):
-            cli = parse_with({key: stored[key] for key in ("seed_everything", "data")})
-            recipe = cli.recipe()
-            own = stored_split(recipe.data, run, folder.schema.targets)
-            corpus = own.corpus_of(split) if split else own.corpus
-        if corpus:
-            _refuse_training_options(cli, folder, stored, is_new=False)
-            _check_outputs(cli, command, run, stored)
-            return cli, Inputs(folder, recipe, True, corpus)
-    if (run / STUDY_CONFIG).exists() and not stored:
-        stored = read_yaml(run / STUDY_CONFIG)
-        if lacks_table:
-            raise InputError(f"The model of {run} was trained on all its bags. Give --data.path.")
-    if lacks_table:
-        raise InputError(f"{run} has no config.yaml that names its data. Give --data.path.")
-    table = table_arguments(folder.schema) | {"cache_dir": _usable_cache(stored)}
-    table |= dict.fromkeys(OPTIONAL_COLUMNS)  # ``Inputs`` asks for those itself
-    if command in ("monitor", "serve"):
-        table |= settings_of_streams(folder.schema)
-    table |= {} if labelled else {"label": None, "classes": None}
-    if len(folder.schema.targets) > 1 and labelled:
-        table["label"] = folder.schema.targets.names
-    table |= {"bag": None, "sentences": False} if command == "sentences" else {}
-    table |= {"covariates": []} if command in ("sentences", "contexts") else {}
-    cli = parse_with({"data": {"init_args": table}})
-    _refuse_training_options(cli, folder, stored, is_new=True)
-    _check_outputs(cli, command, run, stored)
-    is_scored = labelled and command not in ("predict", "monitor", "contexts")
-    if not is_scored and "data.overlap" in cli.flags():
-        raise InputError("--data.overlap has no effect: nothing is scored against labels.")
-    return cli, Inputs(folder, cli.recipe(), labelled, is_scored=is_scored)
-
-
-def _refuse_training_options(
-    cli: RecipeParser, folder: ModelFolder, stored: dict[str, Any], is_new: bool
-) -> None:
-    """A trained model ignores them. One that only repeats the run's own value may stand."""
-    given, encoder = cli.as_dict(), folder.schema.encoder
-    trained, asked = (task_config(each) for each in (folder.task, cli.recipe().model))
-    options = trained["init_args"]
-    free = {*AT_TEST_TIME} - cli.recipe().model.ignored_options().keys()
-    free -= {"interval"} if all(target.labels for target in folder.schema.targets) else set()
-    changed = [
-        "alert.*" if name == "alert" else f"model.{name}"
-        for name, value in asked["init_args"].items()
-        if name not in free and _as_parsed(value) != _as_parsed(options.get(name))
-    ]
-    changed += ["model"] * (asked["class_path"] != trained["class_path"])
-    changed += ["convnet"] * (given["convnet"] not in (None, stored.get("convnet")))
-    of_run = stored.get("data", {}).get("init_args", {})
-    of_encoder = vars(encoder) | {"encoder": encoder.name} if encoder else {}
-    defaults, of_data = defaults_of(TableDataModule), given["data"]["init_args"]
-    fixed = OF_TRAINING_DATA if is_new else (*OF_TRAINING_DATA, "overlap")
-    for name in [name for name in fixed if f"data.{name}" in cli.flags()]:
-        usual = [of_run.get(name, defaults[name]), of_encoder.get(name, defaults[name])]
-        changed += [f"data.{name}"] * (of_data[name] not in usual)
-    if changed:
-        raise InputError(
-            f"--{changed[0]} has no effect: this model is already trained. Leave it out."
-        )
-    if is_new and not (of_data.get("time") or folder.schema.table.get("time")):
-        for flag in sorted({"data.day_first", "data.time_format"} & cli.flags()):
-            raise InputError(f"--{flag} has no effect: --data.time names no column of dates.")
-
-
-def _as_parsed(value: Any) -> Any:
-    """The parser turns the label "1" in a stored dict into a number."""
-    has_label = isinstance(value, dict) and "label" in value
-    return value | {"label": str(value["label"]).lower()} if has_label else value
+    if not (known := early.parse_known_args(arguments)[0]).run:
+        parse(command, arguments)  # it prints any help
+        return {}, {}
+    allow = _allowed(known.allow)
+    trained = task_of(open_model(Path(known.run).expanduser(), allow).model, allow)
+    model = {"class_path": class_path(type(trained)), "init_args": trained.options}
+    cli = parse(command, [config_argument({"model": model}), *arguments])
+    recipe, typed = cli.recipe(), cli.given()
+    if type(recipe.model) is not type(trained) or "convnet" in cli.flags():
+        flag = "convnet" if "convnet" in cli.flags() else "model"
+        raise InputError(f"--{flag} has no effect: this model is already trained. Leave it out.")
+    if output := cli.config.get("output"):
+        spare_inputs([Path(output).expanduser()], cli.config_files())
+    columns = typed["data"].get("init_args", {})
+    columns |= {"seed": typed["seed_everything"]} if "seed_everything" in cli.flags() else {}
+    if not typed["data"]["class_path"].endswith(".TableDataModule"):
+        columns = {"path": recipe.data}
+    stored = parse(command, [config_argument({"model": model})]).recipe().model.options
+    changes = {name: value for name, value in recipe.model.options.items() if value != stored[name]}
+    trainer = {name: recipe.trainer[name] for name in typed.get("trainer", {})}
+    given = {name: cli.config[name] for name in COMMANDS[command].options}
+    return given | {"data": columns}, changes | {"trainer": trainer}
 
 
 def _allowed(names: str | None) -> list[type]:
     return [pkgutil.resolve_name(name) for name in names.split(",")] if names else []
-
-
-def _usable_cache(stored: dict[str, Any]) -> str | None:
-    """The run's cache folder, if this machine has it."""
-    folder = stored.get("data", {}).get("init_args", {}).get("cache_dir")
-    return folder if folder and Path(folder).is_dir() else None

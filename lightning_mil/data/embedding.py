@@ -211,12 +211,12 @@ def bags_for(
 
 
 def with_features_of(
-    own: np.ndarray,
     schema: Schema,
     encoder: Encoder | None,
     corpus: Corpus,
     bags: BagSet,
-    cache_dir: Path,
+    cache_dir: Path | None,
+    own: np.ndarray,
 ) -> BagSet:
     """``bags``, of which only the ``own`` have features: a rank embeds only what it reads."""
     if encoder is None or len(own) == len(corpus):

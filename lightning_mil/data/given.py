@@ -56,14 +56,16 @@ def corpus_of(
     return corpus.first_instances(settings["max_texts"]) if settings.get("max_texts") else corpus
 
 
-def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict[str, np.ndarray]:
-    """A model's covariates, from a table with one row a bag, or else from bags that are tables.
+def with_given_covariates(
+    corpus: Corpus, bags: list[Any], given: Any, settings: dict[str, Any]
+) -> Corpus:
+    """With a model's covariates, from a row for each bag, or from bags that are tables.
 
     An empty list says that there are none.
     """
     names = settings.get("covariates") or []
-    if isinstance(given, list) and not given:
-        return {}
+    if not names or (isinstance(given, list) and not given):
+        return corpus
     if given is None:
         are_tables = all(isinstance(bag, pd.DataFrame) for bag in bags)
         given = [with_index_as_columns(bag).bfill().iloc[0] if are_tables else {} for bag in bags]
@@ -80,7 +82,10 @@ def covariates_of(bags: list[Any], given: Any, settings: dict[str, Any]) -> dict
     cells = {name: np.array(table.names(name), dtype=object) for name in types}
     for name, own in cells.items():
         refuse_blanks(name, int((own == "").sum()), len(own), declared.trained_type(name))
-    return cells
+    columns = {f"covariate:{name}": values for name, values in cells.items()}
+    types = ColumnTypes(corpus.column_types | types)
+    corpus = replace(corpus, bags=corpus.bags.assign(**columns), column_types=types)
+    return corpus.with_covariates(names, are_optional=True)
 
 
 def _declared(settings: dict[str, Any]) -> Declared:

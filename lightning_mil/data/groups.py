@@ -10,10 +10,12 @@ import pandas as pd
 from scipy import sparse, stats
 from scipy.sparse.csgraph import connected_components
 
+from lightning_mil.bags import BagSet
 from lightning_mil.data.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import Table, as_number, as_text, fold_name
 from lightning_mil.io.labels import label_key
+from lightning_mil.schema import Provenance
 
 Overlap = Literal["group", "drop", "allow"]
 COPIES = "copies"  # a column of a corpus's bags, in which copies of each other share a value
@@ -187,3 +189,19 @@ def _is_measure(pairs: pd.DataFrame, n_bags: int) -> bool:
     # People may be numbered class by class too, but their numbers run on without a gap.
     sizes_vary = n_bags > 5 * len(pairs) or np.ptp(numbers) >= len(pairs)
     return bool(is_cut and sizes_vary)
+
+
+def seen_in_training(provenance: Provenance, corpus: Corpus, bags: BagSet) -> np.ndarray:
+    """Which of a new table's bags were trained on, or are of a person who was."""
+    hashes = provenance.trained_on
+    return np.asarray(hashes.has_texts_of(bags) | (hashes.has_people_of(bags) & has_ids(corpus)))
+
+
+def refuse_seen(is_seen: np.ndarray, can_drop: bool) -> None:
+    if is_seen.any():
+        raise InputError(
+            f"The model was trained on {is_seen.sum():,} of these {len(is_seen):,} bags, or on "
+            "people with their ids, which flatters any score. "
+            + "--data.overlap drop scores only the others. " * (can_drop and not is_seen.all())
+            + "If they are other people under the same ids, give --data.overlap allow."
+        )

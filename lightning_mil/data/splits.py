@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,7 @@ class SplitCorpus:
     targets: Targets
     truth: np.ndarray
     splits: np.ndarray
+    has_labels: ClassVar[bool] = True
 
     @classmethod
     def of(

@@ -26,6 +26,8 @@ NO_VERDICT = dict.fromkeys(("", *NO_NUMBER), UNJUDGED)
 class Unlabelled(SplitCorpus):
     """Bags without labels. All are for training, and the classes are 0 and 1."""
 
+    has_labels = False
+
     @classmethod
     def all_of(cls, corpus: Corpus, name: str, min_texts: int, min_words: int) -> "Unlabelled":
         if n_labelled := int((corpus.bags["label"] != "").sum()):
@@ -53,19 +55,6 @@ def lacks_labels(corpus: Corpus, outcomes: Sequence[Outcome]) -> bool:
     return bool((n_people >= len(SPLITS)).sum() < 2)
 
 
-def verdicts_of(split: SplitCorpus) -> np.ndarray | None:
-    """For each text, 1 if it is of the kind that is sought, 0 if not, and -1 without a verdict.
-
-    Only the texts of training bags get one.
-    """
-    if "verdict" not in (corpus := split.corpus).instances:
-        return None
-    verdicts = codes_of(corpus, split).clip(min=UNJUDGED)
-    verdicts[split.splits[corpus.owners] != "train"] = UNJUDGED
-    corpus.notes["texts of training bags with a verdict"] = int((verdicts >= 0).sum())
-    return np.asarray(verdicts)
-
-
 def codes_of(corpus: Corpus, split: SplitCorpus) -> np.ndarray:
     """The verdict on each of a corpus's instances, as a ``Pool`` holds it."""
     if "verdict" not in corpus.instances:
@@ -81,7 +70,7 @@ def codes_of(corpus: Corpus, split: SplitCorpus) -> np.ndarray:
         raise InputError(
             f"Row {row}: the verdict {unknown[:40]!r} is neither 1 or 0, yes or no, nor {SKIP}"
             + f", nor one of the classes {list(classes)} that training bags' verdicts name"
-            * (not isinstance(split, Unlabelled))
+            * (split.has_labels)
             + "."
         )
     return np.asarray(pd.Series(keys).map(codes).to_numpy(np.int8, copy=True))
@@ -106,7 +95,7 @@ def _codes_of_classes(split: SplitCorpus) -> dict[str, int]:
 
 def pool_corpus(whole: Corpus, split: SplitCorpus, only_judged: bool) -> Corpus:
     """The training bags, and then the others that are tied to no validation or test bag."""
-    if isinstance(split, Unlabelled):
+    if not split.has_labels:
         return split.corpus
     places = pd.Index(whole.bags["bag"]).get_indexer(split.corpus.bags["bag"])
     held_out = places[split.splits != "train"]

@@ -13,7 +13,6 @@ from lightning_mil.data.embedding import FeatureOptions, embed, in_models_order,
 from lightning_mil.data.groups import Overlap
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.data.verdicts import Unlabelled, verdicts_of
 from lightning_mil.errors import InputError
 from lightning_mil.schema import BatchSpec, Schema
 from lightning_mil.text.convnet import ConvNetEncoder
@@ -38,6 +37,9 @@ class Source(Protocol):
 
     @cached_property
     def split(self) -> SplitCorpus: ...
+
+    @property
+    def has_verdicts(self) -> bool: ...
 
     def labels_of(self, corpus: Corpus) -> dict[str, list[str]]: ...
 
@@ -77,10 +79,6 @@ class DataView:
     @property
     def split(self) -> SplitCorpus:
         return self.source.split
-
-    @property
-    def has_labels(self) -> bool:
-        return not isinstance(self.split, Unlabelled)
 
     @property
     def training_seed(self) -> int:
@@ -129,8 +127,6 @@ class DataView:
                 f"The encoder {self.source.embedding.encoder.name} was trained on labels of bags "
                 "that this split tests. Use its own seed and fold, or train another on this split."
             )
-        if self.source.trains_on_verdicts:
-            bags = replace(bags, verdicts=verdicts_of(split))
         if self.trained and not self.trained.targets.is_like(split.targets):
             truth = self.trained.targets.encode(self.source.labels_of(split.corpus))
             bags = replace(bags, targets=truth)
@@ -174,10 +170,5 @@ class DataView:
         features, choice = self.source.corpus.features, trained.encoder
         if choice is None or features is not None:
             trained.require_features(0 if features is None else features.shape[1])
-        elif self.encoder and choice.identity not in (None, self.encoder.identity):
-            raise InputError(
-                f"The model was trained on the features of {choice.name}, with "
-                f"{choice.token_pooling or 'its own'} pooling, max_length {choice.max_length}, "
-                f"layers {choice.layers} and passages {choice.passages}. "
-                "This data's encoder gives others."
-            )
+        elif self.encoder:
+            choice.require_identity(self.encoder.identity)

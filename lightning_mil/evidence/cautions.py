@@ -32,7 +32,7 @@ def shift_of(model: BagModel, bags: BagSet) -> float:
     """
     bags = bags.subset(np.random.default_rng(0).permutation(len(bags))[:MOST_BAGS])
     bags = bags.subset(np.unique(bags.groups, return_index=True)[1])
-    if len(bags) < FEWEST_GROUPS or (scaler := model.first.network.input_scaler) is None:
+    if len(bags) < FEWEST_GROUPS or (scaler := model.first.input_scaler) is None:
         return 0.0
     means = _Standardised(scaler).transform(bags.in_passages.cut(MOST_TEXTS, seed=0))
     with_others = (means * (means.sum(0) - means)).mean(1) / (len(means) - 1)
@@ -53,7 +53,7 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
             f"The model also reads the covariates {lacking}. They are not given, so "
             "these bags are predicted from their language alone."
         )
-    if (part := model.first.blend.without_labels) and not part.n_verdicts:
+    if model.provenance.is_unchecked:
         messages.append(UNCHECKED)
     for message in messages:
         warnings.warn(message, ModelWarning, stacklevel=3)

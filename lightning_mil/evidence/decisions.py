@@ -53,7 +53,7 @@ def decision_terms(model: TargetModel, evidence: Evidence) -> dict[str, np.ndarr
     """
     target, outputs = model.target, evidence.outputs[0]
     language = target.centred(evidence.output.of_language[0].numpy())
-    mean = 0.0 if target.labels else float(model.active.objective.centre)
+    mean = model.mean_target
     terms = {"Texts": (texts := evidence.bags.sums(evidence.signed))}
     if not target.labels:
         terms["Mean of the training bags"] = np.full_like(outputs, mean)

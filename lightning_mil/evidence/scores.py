@@ -88,16 +88,17 @@ def explain(model: TargetModel, bags: BagSet) -> Evidence:
 
 def _of_instances(model: TargetModel, bags: BagSet) -> Evidence:
     network, blend = model.active, model.blend
-    of_network = network.read(bags)
+    of_network = model.network_output(bags)
     output, neutral = model.blended(bags, of_network), np.zeros((len(bags.rows), 1))
-    read, is_exact = of_network.selected.numpy(), of_network.scores is not None
+    read, is_exact = of_network.selected.numpy(), of_network.scores is not None or not network
     if of_network.scores is not None and not blend.mix:
         scores = of_network.scores.numpy()
     else:
-        scores = blend.shares(bags, network.shares(bags, of_network), read)
+        network_shares = network.shares(bags, of_network) if network else neutral[:, :0]
+        scores = blend.shares(bags, network_shares, read)
     if is_exact:
         read = read | any(not part.reads_selection for part in blend.parts.values())
-        neutral = bags.equal_shares(read) * float(network.objective.centre)
+        neutral = bags.equal_shares(read) * model.mean_target
     if is_exact and blend.mix:
         # No text causes the constants, so all that were read share them, and the sum is exact.
         constants = output.of_language[0].numpy() - bags.sums(scores)

@@ -61,5 +61,5 @@ def read_json(path: Path) -> Any:
     """What ``write_json`` wrote, or None if the file is absent or damaged."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError, RecursionError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None

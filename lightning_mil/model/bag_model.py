@@ -1,37 +1,56 @@
 """The whole model, in plain torch."""
 
+import copy
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_mil.bags import BagSet, Batch
+from lightning_mil.bags import BagSet, Batch, TrainingHashes
 from lightning_mil.errors import InputError, suggest
+from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.predictions import predictions_table
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.schema import Provenance, Schema
+from lightning_mil.storable import DESCRIPTION, as_tensor, description_in
+from lightning_mil.store import migrations
 from lightning_mil.targets import Targets
+
+Status = Literal["training", "finished", "out of time"]
 
 
 class BagModel(nn.Module):
-    """A ``TargetModel`` for each target. ``interval`` is the coverage of a number's interval."""
+    """A ``TargetModel`` for each target. Each one's layers start from the seed."""
 
-    def __init__(
-        self, schema: Schema, models: Iterable[TargetModel], seed: int, interval: float | None
-    ) -> None:
+    def __init__(self, config: ModelConfig, schema: Schema, seed: int) -> None:
         super().__init__()
-        self.schema, self.targets, self.seed, self.interval = schema, schema.targets, seed, interval
-        self.target_models = nn.ModuleList(models)
-        inherited = reduce(operator.or_, (model.network.trained_on for model in self))
-        self.provenance = Provenance(inherited=inherited)
+        self.config, self.schema, self.targets, self.seed = config, schema, schema.targets, seed
+        self.target_models = nn.ModuleList()
+        for target in schema.targets:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                self.target_models.append(TargetModel(config, schema, target, seed))
+        inherited = (model.network.trained_on for model in self if model.network)
+        self.provenance = Provenance(inherited=reduce(operator.or_, inherited, TrainingHashes()))
+        self.status: Status = "training"
+        self.history: dict[str, list[dict[str, float]]] = {}  # each phase's metrics by epoch
+
+    @property
+    def has_network(self) -> bool:
+        return self.config.members > 0
+
+    @property
+    def interval(self) -> float | None:
+        """The coverage of a predicted number's interval."""
+        return self.config.options.get("interval")
 
     def __iter__(self) -> Iterator[TargetModel]:
         return cast(Iterator[TargetModel], iter(self.target_models))
@@ -43,31 +62,44 @@ class BagModel(nn.Module):
     @property
     def only(self) -> TargetModel:
         """For what takes one target."""
-        return self.of(self.targets.only.name).first
+        return self.for_target(self.targets.only.name).first
 
-    def of(self, target: str) -> "BagModel":
+    def for_target(self, target: str) -> "BagModel":
         """The model of one of its targets, which shares its weights."""
         if target not in (names := self.targets.names):
             raise InputError(f"The model has no target {target!r}. {suggest(target, names)}")
-        own = list(self)[names.index(target)]
-        schema = replace(self.schema, targets=Targets([own.target]))
-        model = BagModel(schema, [own], self.seed, self.interval)
-        model.provenance, model.training = self.provenance, self.training
+        model, chosen = copy.copy(self), list(self)[names.index(target)]
+        model._modules = {"target_models": nn.ModuleList([chosen])}
+        model.targets = Targets([chosen.target])
+        model.schema = replace(self.schema, targets=model.targets)
         return model
 
     def fit_statistics(self, train: BagSet) -> None:
         for model, (_, truth) in zip(self, self.targets.truths(train.targets), strict=True):
-            model.network.fit_statistics(train, truth)
+            model.fit_statistics(train, truth)
 
     def describe(self) -> dict[str, Any]:
         """All besides the weights and the blends, as JSON."""
-        own = {"schema": self.schema.stored(), "seed": self.seed}
-        return own | self.provenance.stored() | {"is_pretraining": self.first.is_pretraining}
+        training = {"seed": self.seed, "status": self.status, "history": self.history}
+        layers = self.config.stored() | {"is_pretraining": self.first.is_pretraining}
+        stored = {"version": migrations.MODEL_VERSION, "schema": self.schema.stored()}
+        return stored | training | layers | self.provenance.stored()
+
+    def whole_state(self) -> dict[str, Tensor]:
+        """Its task's state dict."""
+        return self.state_dict(prefix="model.") | {DESCRIPTION: as_tensor(self.describe())}
+
+    def load_whole_state(self, state: dict[str, Tensor]) -> None:
+        self.restore(description_in(state))
+        self.load_state_dict(
+            {k.removeprefix("model."): v for k, v in state.items() if k != DESCRIPTION}
+        )
 
     def restore(self, described: dict[str, Any]) -> None:
         """Of a model with the same layers."""
         self.adopt(Schema.of(described["schema"]))
         self.seed, self.provenance = described["seed"], Provenance.of(described)
+        self.status, self.history = described["status"], described["history"]
         for model in self:
             model.is_pretraining = described["is_pretraining"]
             for network in (each for each in model.modules() if isinstance(each, Network)):
@@ -83,17 +115,19 @@ class BagModel(nn.Module):
             model.target = target
 
     def forward(self, batch: Batch) -> ModelOutput:
-        bags = batch.source.subset(batch.chosen)
-        return ModelOutput.beside([model.blended(bags, model.active(batch)) for model in self])
+        return ModelOutput.beside([model(batch) for model in self])
 
     @torch.no_grad()
     def read(self, bags: BagSet) -> ModelOutput:
         """Read bags on this process alone, without a Trainer."""
-        batches = (self.first.network.fetch(bags, some) for some in bags.by_size())
+        networks = [model.active for model in self if model.active]
+        if len(networks) < 2:
+            return ModelOutput.beside([model.read(bags) for model in self])
+        batches = (networks[0].fetch(bags, some) for some in bags.by_size())  # one gather for all
         with evaluating(self):
-            by_batch = [[model.active(batch) for model in self] for batch in batches]
-        each = zip(self, zip(*by_batch, strict=True), strict=True)
-        return ModelOutput.beside([own.blended(bags, ModelOutput.join(of)) for own, of in each])
+            by_batch = [[network(batch) for network in networks] for batch in batches]
+        joined = map(ModelOutput.join, zip(*by_batch, strict=True))
+        return ModelOutput.beside([m.blended(bags, o) for m, o in zip(self, joined, strict=True)])
 
     def by_target(
         self, bags: BagSet, output: ModelOutput

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from lightning_mil.bags import Batch
-from lightning_mil.model.network import Network
+from lightning_mil.model.network import Network, Options
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.nn.convnet import ConvLevel
+from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
 from lightning_mil.text.convnet import ConvNetEncoder
 
@@ -15,12 +16,14 @@ from lightning_mil.text.convnet import ConvNetEncoder
 class DocumentNetwork(Network):
     """Words are convolved into sentence embeddings, and sentences into a document embedding."""
 
-    def __init__(
-        self, target: Target, encoder: ConvNetEncoder, document_level: ConvLevel, dropout: float
-    ) -> None:
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
         super().__init__(target)
-        self.encoder, self.document_level = encoder, document_level
-        last = nn.Linear(document_level.n_outputs, target.n_outputs)
+        n_maps, k, dropout = options["n_maps"], options["k"], options["dropout"]
+        shape = (options["word_size"], n_maps, options["word_window"], k)
+        self.encoder = encoder = ConvNetEncoder(schema.vocabulary, *shape)
+        encoder.word_dropout.p, encoder.rescales = dropout, options["rescale_words"]
+        self.document_level = ConvLevel(encoder.n_features, n_maps, options["sentence_window"], k)
+        last = nn.Linear(self.document_level.n_outputs, target.n_outputs)
         self.head = nn.Sequential(nn.Dropout(dropout), last)
 
     def sentences(self, sentences: Sequence[str]) -> Tensor:

@@ -7,12 +7,21 @@ from torch import Tensor
 from lightning_mil.bags import BagSet, Batch, Selection
 from lightning_mil.blend.part import OutOfFold
 from lightning_mil.model.mil import Architecture, MILNetwork
-from lightning_mil.nn import Policy, sampling
+from lightning_mil.model.network import Options
+from lightning_mil.nn import Additive, MLPPolicy, sampling
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.members import Classifiers, Policies
 from lightning_mil.nn.scaling import Scaler
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
+
+WIDTH_BEFORE_POOLING = 64
+
+
+def bottleneck_of(options: Options) -> int:
+    """By default additive pooling has none. The maximum of raw features, for one, says little."""
+    by_default = 0 if isinstance(options["pooling"], Additive) else WIDTH_BEFORE_POOLING
+    return by_default if options["bottleneck"] is None else int(options["bottleneck"])
 
 
 class EnsembleNetwork(MILNetwork):
@@ -20,19 +29,13 @@ class EnsembleNetwork(MILNetwork):
 
     classifier: Classifiers
 
-    def __init__(
-        self,
-        schema: Schema,
-        target: Target,
-        architecture: Architecture,
-        policy: Policy,
-        n_members: int,
-        seed: int,
-    ) -> None:
-        width, members = schema.n_features, range(n_members)
-        classifiers = Classifiers(architecture.classifier(width, target) for _ in members)
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        architecture = Architecture.from_options(options | {"bottleneck": bottleneck_of(options)})
+        width, n_members = schema.n_features, options["members"]
+        classifiers = Classifiers(architecture.classifier(width, target) for _ in range(n_members))
         scaler = Scaler(width, schema.has_embeddings)
         super().__init__(target, architecture, scaler, classifiers, seed)
+        policy = options["policy"] or MLPPolicy(options["policy_sizes"])
         self.policy = Policies.built(policy, width, n_members)
 
     def select(self, batch: Batch, features: Tensor) -> Selection:

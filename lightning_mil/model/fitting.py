@@ -1,12 +1,13 @@
-"""Giving each target's trained network its blend."""
+"""Fitting the parts that a task names, and each target's blend."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.fitting import BlendPart, Networks, fit_blend
-from lightning_mil.blend.linear import CrossFitted, inputs_for
+from lightning_mil.blend.fitting import Networks, fit_blend
+from lightning_mil.blend.linear import CrossFitted, fit_on_selection, fit_part, inputs_for
 from lightning_mil.errors import InputError
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.network import Network
@@ -14,6 +15,7 @@ from lightning_mil.nn.classifier import evaluating
 from lightning_mil.text.tfidf import Vocabulary
 
 log = logging.getLogger(__name__)
+BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
 NO_READER = (
     "The blend's reader needs texts, --data.static true, and 2 or more members that have not been "
     "trained before. --config methods/skim has these."
@@ -26,38 +28,50 @@ NO_ALERTS = (
 
 def fit_blends(
     model: BagModel,
-    wanted: Sequence[BlendPart],
+    part_names: Sequence[BlendPart],
     alert: AlertGoal | None,
     train: BagSet,
     val: BagSet,
     features_saw_labels: bool,
     given: Mapping[str, CrossFitted],
 ) -> None:
-    if wanted:
-        log.info("Fitting the blend: %s", ", ".join(wanted))
+    """``given`` are parts that have learned from something other than these labels."""
+    if part_names:
+        log.info("Fitting the blend: %s", ", ".join(part_names))
     elif not train.covariates and all(target.labels for target in model.targets):
         return
     has_encoder = model.schema.encoder is not None
-    names = {*wanted}
+    names = {*part_names}
     if features_saw_labels and has_encoder and "features" in names:
         log.info("The encoder was trained on these labels, so its features stay out of the blend")
         names.remove("features")
     inputs = inputs_for(names, train, has_encoder)
-    reads_texts = has_encoder or any(isinstance(own.view, Vocabulary) for own in inputs.values())
+    reads_texts = has_encoder or any(isinstance(each.view, Vocabulary) for each in inputs.values())
     has_leaked = features_saw_labels or model.provenance.inherited.among(train) > 0
     sides = zip(model, model.targets.labelled(train), model.targets.labelled(val), strict=True)
     with evaluating(model):
-        for own, trained, (_, validated) in sides:
-            networks = Networks(own.active.draws)
-            if wanted and not has_leaked:
-                networks = _cross_fitted(own.active, trained.bags, validated or trained.bags)
-            if "reader" in wanted and not (networks.out_of_fold and train.transformer_features):
-                raise InputError(NO_READER)
-            if alert and not networks.out_of_fold:
+        for target_model, trained, (_, validated) in sides:
+            target, network, networks = target_model.target, target_model.active, None
+            if network and part_names and not has_leaked:
+                networks = _cross_fitted(network, trained.bags, validated or trained.bags)
+            elif network:
+                networks = Networks(network.draws)
+            parts = {name: fit_part(each, trained, target) for name, each in inputs.items()}
+            if "reader" in part_names:
+                if not (networks and networks.out_of_fold and train.transformer_features):
+                    raise InputError(NO_READER)
+                selected = networks.out_of_fold.selected
+                parts["reader"] = fit_on_selection(trained.bags, target, selected)
+            if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
-            own.blend = fit_blend(
-                wanted, inputs, own.target, trained, validated, networks, reads_texts, alert, given
+            sides_and_options = (
+                trained.bags,
+                validated,
+                reads_texts,
+                "calibration" in names,
+                alert,
             )
+            target_model.blend = fit_blend(parts | {**given}, networks, target, *sides_and_options)
 
 
 def _cross_fitted(network: Network, train: BagSet, val: BagSet) -> Networks:

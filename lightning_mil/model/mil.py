@@ -1,6 +1,6 @@
 """Networks that select from each super-bag by a fixed rule, pool and classify."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 import numpy as np
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_mil.bags import Batch, Selection
-from lightning_mil.model.network import Network
+from lightning_mil.model.network import Network, Options
 from lightning_mil.model.output import ModelOutput
-from lightning_mil.nn import Pooling, sampling
+from lightning_mil.nn import Mean, Pooling, sampling
 from lightning_mil.nn.classifier import Classifier
 from lightning_mil.nn.members import Classifiers
 from lightning_mil.nn.pooling import masked_mean
 from lightning_mil.nn.scaling import Scaler
+from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
 
 EVALUATION_DRAWS = 10
@@ -32,6 +33,10 @@ class Architecture:
     hidden_size: int
     dropout: float
     average_probabilities: bool
+
+    @classmethod
+    def from_options(cls, options: Options) -> "Architecture":
+        return cls(**{field.name: options[field.name] for field in fields(cls)})
 
     def classifier(self, n_features: int, target: Target) -> Classifier:
         sizes = [n_features]
@@ -115,8 +120,20 @@ class MILNetwork(Network):
         return self.objective.to_target_units(prior).detach().cpu().double().numpy()
 
 
-class MeanNetwork(MILNetwork):
+class SupervisedNetwork(MILNetwork):
+    """One classifier, on a selection that is not learned."""
+
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        architecture, width = Architecture.from_options(options), schema.n_features
+        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
+        super().__init__(target, architecture, *layers, seed, options["selection"])
+
+
+class MeanNetwork(SupervisedNetwork):
     """The same network, on the mean of a super-bag's features."""
+
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        super().__init__(options | {"pooling": Mean(), "selection": "fixed"}, schema, target, seed)
 
     @property
     def selection_size(self) -> None:

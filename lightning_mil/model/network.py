@@ -1,6 +1,6 @@
 """What every network shares. A network is the trained part of one target's model."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.scaling import Scaler
 from lightning_mil.targets import Target
 
-INSTANCES_TO_MEASURE = 16384
 MOST_DELETIONS = 256  # a bag; more texts than that are left out in blocks
+Options = dict[str, Any]  # a task's, with its components as objects
 
 
 class Network(nn.Module):
@@ -35,8 +35,6 @@ class Network(nn.Module):
     def fit_statistics(self, train: BagSet, truth: np.ndarray) -> None:
         """``truth`` is of those training bags that have this target's label."""
         self.objective.fit(torch.from_numpy(truth))
-        if self.input_scaler:
-            self.input_scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
 
     @property
     def input_scaler(self) -> Scaler | None:

@@ -62,6 +62,20 @@ class ModelOutput(NamedTuple):
         )
 
     @classmethod
+    def without_network(cls, bags: BagSet, selected: np.ndarray) -> "ModelOutput":
+        """It has no outputs until a blend gives it those of its parts."""
+        nothing = torch.zeros(len(bags), 0, dtype=torch.float64)
+        of_bags = (bags.ids, bags.in_passages.sizes, bags.people)
+        return cls(
+            torch.arange(len(bags)),
+            nothing[None],
+            torch.from_numpy(selected),
+            nothing,
+            None,
+            *of_bags,
+        )
+
+    @classmethod
     def join(cls, parts: Sequence["ModelOutput"]) -> "ModelOutput":
         """Put batches in order. A bag that was read twice, as on two ranks, counts once."""
         fields: list[Any] = []

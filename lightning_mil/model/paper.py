@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_mil.bags import Batch, Selection
 from lightning_mil.model.mil import EVALUATION_DRAWS, Architecture, FixedRule, MILNetwork
-from lightning_mil.nn import Policy, sampling
+from lightning_mil.model.network import Options
+from lightning_mil.nn import MLPPolicy, sampling
 from lightning_mil.nn.classifier import Classifier
 from lightning_mil.nn.members import Policies
 from lightning_mil.nn.scaling import Scaler
@@ -16,6 +17,7 @@ from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
 
 Sampler = Literal["static", "with_replacement", "without_replacement"]
+POLICY_SIZES = [256, 32]
 
 
 class PaperNetwork(MILNetwork):
@@ -23,25 +25,16 @@ class PaperNetwork(MILNetwork):
 
     classifier: Classifier
 
-    def __init__(
-        self,
-        schema: Schema,
-        target: Target,
-        architecture: Architecture,
-        policy: Policy,
-        seed: int,
-        rule: FixedRule,
-        sampler: Sampler,
-        policy_reads_autoencoder: bool,
-    ) -> None:
-        width = schema.n_features
-        scaler = Scaler(width, schema.has_embeddings)
-        classifier = architecture.classifier(width, target)
-        super().__init__(target, architecture, scaler, classifier, seed, rule)
-        self.sampler, self.policy_reads_autoencoder = sampler, policy_reads_autoencoder
-        if policy_reads_autoencoder and architecture.bottleneck and not architecture.decoder:
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        architecture, width = Architecture.from_options(options), schema.n_features
+        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
+        rule: FixedRule = "random" if options["core"] == "ensemble" else "fixed"
+        super().__init__(target, architecture, *layers, seed, rule)
+        self.sampler: Sampler = options["sampler"]
+        self.policy_reads_autoencoder = options["policy_input"] == "autoencoder"
+        if self.policy_reads_autoencoder and architecture.bottleneck and not architecture.decoder:
             width = architecture.bottleneck
-        self.policy = Policies.built(policy, width, 1)
+        self.policy = Policies.built(options["policy"] or MLPPolicy(POLICY_SIZES), width, 1)
 
     @property
     def pretrained(self) -> MILNetwork:

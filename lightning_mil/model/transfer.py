@@ -5,7 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mil.bags import BagSet, Batch
-from lightning_mil.model.network import Network
+from lightning_mil.errors import InputError
+from lightning_mil.model.network import Network, Options
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.nn.classifier import in_fp32
 from lightning_mil.nn.pooling import masked_mean
@@ -23,7 +24,12 @@ class InstanceNetwork(Network, KeepsStatistics):
     score_range: Tensor
     corpus_size: Tensor
 
-    def __init__(self, schema: Schema, target: Target) -> None:
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        if target.n_outputs > 2:
+            raise InputError(
+                f"Transfer needs two classes or numeric scores, not {target.n_outputs} classes. "
+                "For ratings, set --data.target regression."
+            )
         super().__init__(target)
         self.scaler = Scaler(schema.n_features, schema.has_embeddings)
         self.classifier = nn.Linear(schema.n_features, 1)

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_mil.bags import BagSet, Batch, Selection
+from lightning_mil.errors import InputError
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.model.mil import MILNetwork
+from lightning_mil.model.network import Options
 from lightning_mil.nn import sampling
 from lightning_mil.nn.classifier import Classifier, evaluating
 from lightning_mil.nn.scaling import Scaler
+from lightning_mil.schema import Layers, Schema
+from lightning_mil.targets import Target
+from lightning_mil.text.pretrained import full_name
 from lightning_mil.text.transformer import TransformerEncoder
 
 TunedSelection = Literal["top", "sampled", "random"]
@@ -28,20 +33,30 @@ class TunedNetwork(MILNetwork):
     classifier: Classifier
     encodes_selection = True
 
-    def __init__(
-        self,
-        frozen: EnsembleNetwork,
-        transformer: TransformerEncoder,
-        selection: TunedSelection,
-        starts_from_cached: bool,
-    ) -> None:
-        """``starts_from_cached``: whether the transformer is the one that made those features."""
-        target, architecture, width = frozen.target, frozen.architecture, transformer.n_features
-        classifier = architecture.classifier(width, target)
-        scaler = Scaler(width, unit_length=True)
-        super().__init__(target, architecture, scaler, classifier, frozen.seed)
+    def __init__(self, options: Options, schema: Schema, target: Target, seed: int) -> None:
+        frozen = EnsembleNetwork(options, schema, target, seed)
+        cached = schema.encoder if schema.has_embeddings else None
+        if not (
+            name := full_name(options["encoder"]) if options["encoder"] else cached and cached.name
+        ):
+            raise InputError("Fine-tuning needs texts, and a transformer in --model.encoder.")
+        # The lower half alone would leave out the layers that are trained.
+        layers: Layers = "several" if cached and cached.layers == "several" else "last"
+        transformer = TransformerEncoder(name, options["token_pooling"], layers=layers)
+        transformer.prepare_training(
+            options["max_length"], options["frozen_layers"], options["gradient_checkpointing"]
+        )
+        classifier = frozen.architecture.classifier(transformer.n_features, target)
+        scaler = Scaler(transformer.n_features, unit_length=True)
+        super().__init__(target, frozen.architecture, scaler, classifier, seed)
         self.frozen, self.transformer, self.trained_on = frozen, transformer, transformer.trained_on
-        self.selection, self.starts_from_cached = selection, starts_from_cached
+        self.selection: TunedSelection = options["selection"]
+        # Whether the transformer is the one that made the cached features.
+        self.starts_from_cached = cached is not None and bool(
+            (cached.name, cached.layers) == (name, layers)
+            and cached.token_pooling
+            and not cached.static
+        )
         self._cached: dict[int, Tensor] = {}
 
     @property

@@ -14,9 +14,9 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from lightning_mil import data, tasks
 from lightning_mil.alerts.goal import Stop
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError, causes
 from lightning_mil.io.folders import files_of
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.options import parameters_of
 from lightning_mil.recipes.hints import misspelling
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.model.fitting import NO_ALERTS
+from lightning_mil.model.fitting import NO_ALERTS, BlendPart
 from lightning_mil.tasks import BagTask, DocumentConvNet
 from lightning_mil.tasks.checks import check_targets, check_task
 

@@ -102,9 +102,7 @@ def write_report(
         "record": record,
         "is_new": is_new,
         "warnings": [*cautions, *notices],
-        "nothing_selected": nothing_selected(
-            first.model.network.selection_size, first.evidence.bags
-        ),
+        "nothing_selected": nothing_selected(first.model.selection_size, first.evidence.bags),
         "hide_text": hide_text,
         "curves": _curves(record.get("history", {})),
         "sections": [_section(bag_model, record, metrics, each, hide_text) for each in examined],
@@ -140,7 +138,9 @@ def _section(
         "is_skimmed": evidence.is_skimmed,
         "deletion": _deletion(tests, bool(target.labels), bags.sizes),
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),
-        "maps": _maps(model, evidence, labelled) if n_targets == 1 else {},  # they are slow
+        "maps": _maps(model, evidence, labelled)
+        if n_targets == 1 and model.network
+        else {},  # they are slow
         "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
         "browser": browser_data(model, corpus, evidence, labelled, hide_text, BUDGET // n_targets),
         "checks": _against_labels(model, evidence) if labelled else None,
@@ -248,7 +248,7 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
 def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, str]:
     """A map of random texts is drawn only of bags in which those are mostly other texts."""
     chosen = np.random.default_rng(0).permutation(len(evidence.bags))
-    size, sizes = model.network.selection_size, evidence.bags.in_passages.sizes[chosen]
+    size, sizes = model.selection_size, evidence.bags.in_passages.sizes[chosen]
     large = chosen[sizes >= 2 * size] if size else chosen[:0]
     is_compared = len(large) >= max(BAGS_TO_MAP[0], len(chosen) / 4)
     chosen = (large if is_compared else chosen)[: BAGS_TO_MAP[-1]]
@@ -258,7 +258,7 @@ def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, s
     values = bags.targets if labelled else model.target.decide(outputs)
     representations = {"the texts that it reads": evidence.output.representations.numpy()[chosen]}
     if is_compared and size:
-        at_random = model.active.read(bags.in_passages.cut(size, seed=0))
+        at_random = model.network_output(bags.in_passages.cut(size, seed=0))
         representations["as many random texts"] = at_random.representations.numpy()
     return {
         title: figures.inline(figures.bag_map(points, values, model.target.labels))

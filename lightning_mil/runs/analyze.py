@@ -3,21 +3,24 @@
 import logging
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import yaml
 from filelock import FileLock
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
+from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.io.files import write_json, write_text
+from lightning_mil.model.scoring import baseline_names, fit_baseline
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports.study import Study
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, claim, require_continuable
@@ -29,7 +32,6 @@ from lightning_mil.runs.language import Language
 from lightning_mil.runs.outputs import STUDY_CONFIG, STUDY_TABLES, OutFolder
 from lightning_mil.runs.pooled import pooled_results
 from lightning_mil.runs.population import Population, further_columns, weights_of
-from lightning_mil.runs.scoring import baseline_names, fit_baseline
 from lightning_mil.runs.size_control import with_size_controlled
 from lightning_mil.runs.study_facts import facts_of
 from lightning_mil.runs.trainers import as_list, make_trainer
@@ -39,8 +41,9 @@ from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.study.learning import learning_curves
-from lightning_mil.study.questions import Questions
+from lightning_mil.study.questions import File, Questions
 from lightning_mil.study.sampling import Sampling
+from lightning_mil.tasks import BagTask, ReinforcedMIL
 
 log = logging.getLogger(__name__)
 COVERAGE = 0.9  # of a predicted number's interval, unless the model has its own
@@ -54,6 +57,26 @@ class _Prepared(NamedTuple):
 
 
 def analyze(
+    data: BagDataModule,
+    out: File,
+    model: BagTask | None = None,
+    *,
+    folds: int = 5,
+    jobs: int = 1,
+    dictionary: File | Sequence[File] | None = None,
+    concepts: File | dict[str, Any] | None = None,
+    estimate: str | Sequence[str] | None = None,
+    hide_text: bool | None = None,
+    trainer: dict[str, Any] | None = None,
+) -> dict[str, pd.DataFrame]:
+    """Do what the ``analyze`` command does, and return its tables by the names of their files."""
+    recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
+    asked = Questions.read(dictionary, concepts, estimate)
+    study = run_study(recipe, asked, folds, Path(out).expanduser(), jobs, hide_text=hide_text)
+    return {**study.tables, "table": study.headline} if study else {}
+
+
+def run_study(
     recipe: Recipe,
     questions: Questions,
     folds: int,
@@ -173,7 +196,7 @@ def _finish(
     recipe, weight, sampling, population = prepared
     task = recipe.model
     needs_no_validation = (
-        task.members > 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
+        task.members != 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
     )
     data = recipe.data.with_options(held_out=() if needs_no_validation else ("val",))
     view = DataView(data, Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device))
@@ -231,5 +254,5 @@ def _final_model(
         "notes": dict(+split.corpus.notes),
         "splits": {"all, after cross-validation": len(split.corpus)},
     }
-    save_model(task, view.encoder, record, out / "model")
+    save_model(task.model, view.encoder, record, out / "model")
     shutil.rmtree(cell.started.parent)

@@ -59,7 +59,7 @@ class StageFiles(Checkpoint):
             self._save(trainer, self.last, weights_only=False)
 
     def on_fit_end(self, trainer: Trainer, task: Any) -> None:
-        if task.status == "finished":
+        if task.model.status == "finished":
             self._save(trainer, self.best, weights_only=True)
             if trainer.is_global_zero:
                 self.last.unlink(missing_ok=True)

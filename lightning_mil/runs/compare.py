@@ -11,12 +11,12 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError, ModelWarning, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.io.files import write_table
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, require_continuable
 from lightning_mil.runs.console import log_notes

@@ -45,8 +45,9 @@ def quieten(level: int = logging.INFO) -> None:
     """Set the process up as a command. A library call never does this."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    import pytorch_lightning  # noqa: F401  It sets its own log level when first imported.
-
+    # Lightning lowers its level when it is imported, and adds a handler unless the root has one.
+    (errors := logging.StreamHandler()).setLevel(logging.ERROR)
+    logging.basicConfig(format="%(message)s", handlers=[errors])
     for name in (*NOISY, "pytorch_lightning.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

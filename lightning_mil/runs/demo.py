@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from lightning_mil.evidence.scores import evidence_table, explain
+from lightning_mil.model.scoring import evaluate
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.scoring import evaluate
 from lightning_mil.runs.training import Training
-from lightning_mil.store.folder import ModelFolder
+from lightning_mil.store.folder import open_model
 from lightning_mil.tasks import SupervisedMIL
 
 BAGS_TO_SHOW = 3
@@ -18,14 +18,14 @@ BAGS_TO_SHOW = 3
 
 def show_selection(recipe: Recipe, run: Path) -> tuple[float, str]:
     """The test score of a classifier that reads as many random texts, and some picks as text."""
-    task = ModelFolder(run).load()[0]
-    at_random = SupervisedMIL(selection="random", bag_size=task.options["bag_size"])
-    alike = {name: getattr(task.model.schema.encoder, name) for name in ("layers", "passages")}
+    model = open_model(run).model.eval()
+    at_random = SupervisedMIL(selection="random", bag_size=model.config.options["bag_size"])
+    alike = {name: getattr(model.schema.encoder, name) for name in ("layers", "passages")}
     with_same_features = recipe.data.with_options(given_reading=recipe.data.given_reading | alike)
     with without_epochs():
         training = Training(Recipe(with_same_features, at_random), run / "random-selection")
         baseline, data, _ = training.run_alone()
-    bags, model = data.bags("test"), task.model
+    bags = data.bags("test")
     random_score = evaluate(baseline.model, "test", data.split.corpus, bags)["macro_f1"]
 
     corpus, evidence = data.split.corpus_of("test"), explain(model.only, bags)

@@ -1,8 +1,10 @@
 """One ``fit``: from a recipe to a finished run folder."""
 
 import logging
+import os
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,39 +12,73 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lightning_mil.api import load
+from lightning_mil.data import BagDataModule
 from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.data.verdicts import Unlabelled
+from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.cautions import nothing_selected
-from lightning_mil.evidence.scores import explain
+from lightning_mil.evidence.scores import Evidence, explain
 from lightning_mil.io.files import read_json, write_json, write_table, write_text
 from lightning_mil.io.folders import written_in
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.output import ModelOutput
+from lightning_mil.model.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
+from lightning_mil.predictor.files import write_explanation
+from lightning_mil.predictor.inputs import Inputs, Reader
+from lightning_mil.predictor.predictor import Predictor
+from lightning_mil.predictor.stored_run import read_run
 from lightning_mil.ranks import ending_together
-from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.recipes.yamls import read_yaml
-from lightning_mil.reports.run import check_evidence, write_report
 from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.data_summary import log_columns, write_data_summary
-from lightning_mil.runs.explanation import write_tables
-from lightning_mil.runs.identity import identity_of, require_same
+from lightning_mil.runs.identity import (
+    identity_of,
+    require_same,
+)
 from lightning_mil.runs.outputs import OutFolder, hides_text
-from lightning_mil.runs.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
 from lightning_mil.runs.training import Trained, Training
-from lightning_mil.runs.using import Inputs, write_report_of
-from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
-from lightning_mil.store.folder import ModelFolder, check_files, save_model
+from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.targets import Target
-from lightning_mil.tasks.verdict_part import Knowledge, with_optional_labels
+from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
+from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.summary import UNCHECKED, Summary
 
 log = logging.getLogger(__name__)
+
+
+def fit(
+    data: BagDataModule,
+    out: str | os.PathLike[str],
+    model: BagTask | None = None,
+    *,
+    blend: Sequence[BlendPart] | None = None,
+    convnet: DocumentConvNet | None = None,
+    hide_text: bool | None = None,
+    trainer: dict[str, Any] | None = None,
+) -> dict[str, float]:
+    """Do what the ``fit`` command does, leave ``model`` trained, and return the metrics.
+
+    ``trainer`` holds arguments of Lightning's ``Trainer``. Under DDP, only the first process gets
+    the metrics.
+    """
+    task, folder = with_blend_and_alert(model or ReinforcedMIL(), blend), Path(out).expanduser()
+    metrics = fit_run(Recipe(data, task, convnet, trainer or {}), folder, hide_text=hide_text)
+    if model and metrics:  # the folder may have been finished before
+        stored = _stored_predictor(folder, model)
+        model.take_trained(stored.model.whole_state())
+        model.embedding = stored.embedding
+    elif model and task.is_built:
+        model.take_trained(task.state_dict())
+    return metrics or {}
 
 
 @ending_together()
@@ -50,7 +86,7 @@ def fit_run(
     recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool | None = None
 ) -> dict[str, float] | None:
     """Train, test once and write the run, or go on with it. Only the first process gets metrics."""
-    recipe = replace(recipe, data=with_optional_labels(recipe.model, recipe.data))
+    recipe = replace(recipe, data=recipe.model.with_optional_labels(recipe.data))
     folder = OutFolder(out, "fit", recipe.data.sources(), without=[] if config else ["config.yaml"])
     training = Training(recipe, out)
     is_first = training.trainer.is_global_zero
@@ -73,17 +109,6 @@ def fit_run(
         # Another fit may have written here before this one had the lock.
         folder.keep_hiding(hide_text := folder.hides_text(hide_text))
         return _finished(recipe, out) or _fit(training, config, hide_text)
-
-
-def read_run(run: Path) -> dict[str, Any]:
-    stored = read_json(run / "run.json")
-    if not isinstance(stored, dict) or not {"format_version", "identity"} <= stored.keys():
-        raise InputError(
-            f"{run / 'run.json'} is missing or damaged, so nothing tells what {run} was trained "
-            "on. Restore it, or fit into another --out. Its model folder still predicts."
-        )
-    migrations.is_of_earlier_release("run", stored, run)  # refuses a later one
-    return stored
 
 
 def _begun(out: Path) -> dict[str, Any] | None:
@@ -137,88 +162,79 @@ def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> 
     trained = training.run_alone()
     trained.data.bags("test")  # a resumed run may not have embedded yet
     log_notes(split.corpus.notes - known_notes)
-    finish = _finish if trained.data.has_labels else _finish_without_labels
-    return finish(trained, run, out, hide_text)
-
-
-def _finish_without_labels(
-    trained: Trained, run: dict[str, Any], out: Path, hide_text: bool
-) -> dict[str, float]:
-    """Every bag is predicted, and the verdicts' estimates take the place of a test."""
-    task, data, _ = trained
-    model, knowledge = task.model, Knowledge.of(data, task.description)
-    corpus, n_verdicts = knowledge.corpus, len(knowledge.pool.judged)
-    summary = Summary.of(Learned.fit(knowledge.pool, knowledge.space))
-    about = {"estimates": summary.estimates, "remarks": summary.remarks}
-    record: dict[str, Any] = run | {
-        "metrics": summary.metrics,
-        "notes": dict(+corpus.notes),
-        "splits": {"train": len(corpus)},
-        "verdicts": {"n": n_verdicts, "description": task.description} | about,
-        "warnings": [UNCHECKED] * (not n_verdicts),
-    }
-    if alarm := model.only.blend.alarm:
-        log.info("%s", alarm.summary())
-    save_model(task, data.encoder, record, out / "model")
-    write_data_summary(out, corpus)
-    evidence = explain(model.only, data.all_bags)
-    examined = check_evidence(model, corpus, [evidence], labelled=False)
-    write_tables(model, evidence.output, examined, out)
-    write_report(out / "report.html", model, record, examined, {}, [], False, hide_text)
-    write_json(out / "metrics.json", summary.metrics)  # last, since it marks the run as finished
-    return summary.metrics
+    return _finish(trained, run, out, hide_text)
 
 
 def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -> dict[str, float]:
+    """It shows the test bags or, where no bag has a label, all bags."""
     task, data, history = trained
     model, split = task.model, data.split
+    shown = "test" if split.has_labels else "train"
+    inputs = Inputs.from_split(Reader(model, data.encoder, None), data.source, split, shown)
+    inputs.bags = data.bags(shown)
+    evidence = [explain(each, inputs.bags) for each in model]
+    record = run | {"history": history, "splits": dict(Counter(split.splits))}
+    record |= _tested(model, data, evidence, out) if split.has_labels else _estimated(task, data)
+    record["notes"], metrics = dict(+split.corpus.notes), record["metrics"]
+    if alarm := model.first.blend.alarm:
+        log.info("%s", alarm.summary())
+    save_model(model, data.encoder, record, out / "model")
+    write_data_summary(out, split.corpus)
+    write_explanation(out, inputs, evidence, record, metrics, hide_text)
+    write_json(out / "metrics.json", metrics)  # last, since it marks the run as finished
+    if split.has_labels:
+        if remark := nothing_selected(model.first.selection_size, inputs.bags):
+            log.info("%s", remark)
+        for message in record["warnings"]:
+            warnings.warn(message, ModelWarning, stacklevel=2)
+    return dict(metrics)
+
+
+def _estimated(task: BagTask, data: DataView) -> dict[str, Any]:
+    """The verdicts' estimates take the place of a test."""
+    judged = JudgedTexts.from_data(data, task.description)
+    summary, n_verdicts = (
+        Summary.of(Learned.fit(judged.pool, judged.space)),
+        len(judged.pool.judged),
+    )
+    about = {"estimates": summary.estimates, "remarks": summary.remarks}
+    return {
+        "metrics": summary.metrics,
+        "verdicts": {"n": n_verdicts, "description": task.description} | about,
+        "warnings": [UNCHECKED] * (not n_verdicts),
+    }
+
+
+def _tested(model: BagModel, data: DataView, evidence: list[Evidence], out: Path) -> dict[str, Any]:
     log.info("Testing, beside the baselines")
-    corpus, test = split.corpus_of("test"), data.bags("test")
-    evidence = [explain(own, test) for own in model]
-    output = ModelOutput.beside([own.output for own in evidence])
-    baselines = {name: fit_baseline(name, split) for name in baseline_names(corpus)}
+    split, test = data.split, evidence[0].bags
+    output = ModelOutput.beside([each.output for each in evidence])
+    baselines = {name: fit_baseline(name, split) for name in baseline_names(split.corpus)}
+    save_baselines(baselines, out)
     metrics = prefixed("val", evaluate(model, "val", split.corpus, data.bags("val")))
     metrics |= prefixed("test", evaluate(model, "test", split.corpus, test, output))
     metrics |= prefixed("test", beside_baselines(model, test, output, baselines))
-    record: dict[str, Any] = run | {
-        "history": history,
-        "metrics": metrics,
-        "notes": dict(+split.corpus.notes),
-        "splits": dict(Counter(split.splits)),
-        "duplicates": _duplicates(split),
-        "warnings": [
-            f"{target.name}: " * (len(evidence) > 1) + message
-            for target, own in zip(model.targets, evidence, strict=True)
-            for message in _warnings(
-                target, own.shifted[0], model.targets.own(target, metrics, "test")
-            )
-        ],
-    }
-    if alarm := model.first.blend.alarm:
-        log.info("%s", alarm.summary())
-    save_model(task, data.encoder, record, out / "model")
-    save_baselines(baselines, out)
-    write_data_summary(out, split.corpus)
-    write_tables(
-        model, output, examined := check_evidence(model, corpus, evidence, labelled=True), out
-    )
-    write_report(out / "report.html", model, record, examined, metrics, [], False, hide_text)
-    write_json(out / "metrics.json", metrics)  # last, since it marks the run as finished
-    if remark := nothing_selected(model.first.network.selection_size, test):
-        log.info("%s", remark)
-    for message in record["warnings"]:
-        warnings.warn(message, ModelWarning, stacklevel=2)
-    return metrics
+    messages = [
+        f"{target.name}: " * (len(evidence) > 1) + message
+        for target, found in zip(model.targets, evidence, strict=True)
+        for message in _warnings(
+            target, found.shifted[0], model.targets.own(target, metrics, "test")
+        )
+    ]
+    return {"metrics": metrics, "duplicates": _duplicates(split), "warnings": messages}
+
+
+def _stored_predictor(out: Path, task: BagTask) -> Predictor:
+    return load(out, allow=map(type, task.components.values()))
 
 
 def _write_report_again(recipe: Recipe, out: Path, hide_text: bool) -> None:
     log.warning("%s is already finished. Only its report is written again.", out)
-    own = [type(each) for each in (recipe.model, *recipe.model.components.values())]
-    folder = ModelFolder(out, own)
-    alone = Recipe(recipe.data, folder.task, trainer=recipe.trainer | ONE_DEVICE)
-    has_labels = not isinstance(split := recipe.data.split, Unlabelled)
-    corpus = split.corpus_of("test") if has_labels else split.corpus
-    write_report_of(Inputs(folder, alone, has_labels, corpus), out, hide_text)
+    stored, split = _stored_predictor(out, recipe.model), recipe.data.split
+    shown = "test" if split.has_labels else "train"
+    inputs = Inputs.from_split(stored.reader, recipe.data, split, shown)
+    evidence = [explain(each, inputs.bags) for each in stored.model]
+    write_explanation(out, inputs, evidence, stored.record, stored.record["metrics"], hide_text)
     if "config.yaml" in written_in(out) and is_there(file := out / "config.yaml"):
         config = yaml.safe_load(file.read_bytes()) | {"hide_text": hide_text or None}
         write_text(file, yaml.safe_dump(config, sort_keys=False))

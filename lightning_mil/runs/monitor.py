@@ -1,7 +1,8 @@
 """``monitor``: the review queue of a table, or of all rows that a state has been given."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_mil.alerts.database import database_at
+from lightning_mil.alerts.database import STATE_FILE, database_at
 from lightning_mil.alerts.people import COLUMNS, Person, Verdict
 from lightning_mil.alerts.posts import Post, content_of
 from lightning_mil.alerts.queue import TOO_OLD, ReviewQueue
@@ -24,6 +25,8 @@ from lightning_mil.data.post_ids import LONGEST_ID
 from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.io.cells import as_number
 from lightning_mil.io.column_types import ColumnType, ColumnTypes
+from lightning_mil.io.files import write_table
+from lightning_mil.io.folders import files_of
 from lightning_mil.io.ids import id_key, respelling, without_decimals
 from lightning_mil.io.labels import YES_OR_NO, label_key
 from lightning_mil.io.notices import listed, notice
@@ -32,6 +35,7 @@ from lightning_mil.io.readers import read_table
 from lightning_mil.io.times import in_unit, is_likely_date
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.console import log_notes
+from lightning_mil.runs.outputs import checked_output
 from lightning_mil.schema import Schema
 from lightning_mil.text.encoder import Encoder
 
@@ -54,7 +58,7 @@ def settings_of_streams(schema: Schema) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Call:
+class MonitorRequest:
     """What one call of ``monitor`` asks for, besides the reading of its rows."""
 
     state: str | None = None
@@ -62,6 +66,8 @@ class Call:
     forget: Sequence[str] = ()
     changed: bool = False
     alert: dict[str, Any] = field(default_factory=dict)
+    output: Path | None = None
+    labelled: Path | None = None  # for the judged posts
 
     def __post_init__(self) -> None:
         if self.state == "":  # as from a shell variable that was not set
@@ -70,10 +76,20 @@ class Call:
             "verdicts": self.verdicts is not None,
             "forget": self.forget,
             "changed": self.changed,
+            "labelled": self.labelled,
         }
         for name in asked if self.state is None else ():
             if asked[name]:
                 raise InputError(f"--{name} has no effect without --state.")
+
+    def spare(self, inputs: list[Path]) -> None:
+        """Refuse an output that would replace one of these, the verdicts or the state."""
+        if isinstance(self.verdicts, str | os.PathLike):
+            inputs = [*inputs, *files_of(self.verdicts), Path(self.verdicts).expanduser()]
+        if self.state:
+            inputs = [*inputs, Path(self.state).expanduser() / STATE_FILE]
+        for file in filter(None, (self.output, self.labelled)):
+            inputs = [*inputs, checked_output(file, inputs)]
 
 
 class GivenVerdict(NamedTuple):
@@ -98,13 +114,12 @@ class Monitor:
     def run(
         self,
         pieces: Iterable[Corpus] | None,
-        call: Call,
-        deliver: Callable[[pd.DataFrame, ReviewQueue], None] = lambda table, queue: None,
+        call: MonitorRequest,
         cache_dir: Path | None = None,
     ) -> pd.DataFrame:
         """One row a bag, riskiest first. The state takes all of the call or, after an error, none.
 
-        ``deliver`` comes before the commit, so that no kill can lose a new alert.
+        The files are written before the commit, so that no kill can lose a new alert.
         """
         verdicts = [] if call.verdicts is None else self._verdicts_in(call.verdicts)
         with ExitStack() as stack:
@@ -124,7 +139,11 @@ class Monitor:
                     if not _judge(queue, given):
                         raise InputError(f"{given.place}: the state has no {given.bag[:40]!r}.")
                 shown = _people_to_show(queue, call.changed)
-                deliver(table := _table_of(shown), queue)
+                table = _table_of(shown)
+                if call.labelled:
+                    write_table(call.labelled, self.labelled_table(queue))
+                if call.output:
+                    write_table(call.output, table)
                 queue.mark_shown(shown)
             if call.forget:
                 state.database.scrub()

@@ -15,6 +15,7 @@ from lightning_mil.io.files import read_json, write_json, write_table
 from lightning_mil.io.folders import LEDGER, written_in
 from lightning_mil.io.partials import remove_abandoned
 from lightning_mil.io.readers import read_table
+from lightning_mil.io.writers import check_writable
 from lightning_mil.store.baselines import BASELINES_FILE
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,13 @@ def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
                 raise InputError(
                     f"Writing {output} would overwrite the input {source}. Choose another place."
                 )
+
+
+def checked_output(output: str | os.PathLike[str], inputs: Sequence[Path]) -> Path:
+    """Before any work: a file whose format we write, and that is none of the inputs."""
+    spare_inputs([file := Path(output).expanduser()], inputs)
+    check_writable(file)
+    return file
 
 
 def is_predictions(file: Path) -> bool:

@@ -35,8 +35,8 @@ from lightning_mil.runs.fit import fit_run
 from lightning_mil.runs.outputs import VERDICTS_FILE, OutFolder
 from lightning_mil.runs.suggest import knowledge_of, rows_of
 from lightning_mil.store.migrations import REVIEW_VERSION
-from lightning_mil.tasks.verdict_part import Knowledge
 from lightning_mil.verdicts.choosing import choose
+from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.pool import UNJUDGED
 from lightning_mil.verdicts.summary import Summary
@@ -64,7 +64,7 @@ class Entry:
 class Review:
     """Any thread may call it. A verdict is on disk before the call returns."""
 
-    def __init__(self, knowledge: Knowledge, file: Path, entries: list[Entry], seed: int) -> None:
+    def __init__(self, knowledge: JudgedTexts, file: Path, entries: list[Entry], seed: int) -> None:
         self.knowledge, self.file, self.entries, self.seed = knowledge, file, entries, seed
         self.pool = knowledge.pool
         for entry in entries:

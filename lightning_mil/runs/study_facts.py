@@ -158,6 +158,6 @@ def _model(recipe: Recipe, view: DataView) -> dict[str, Any]:
         "n_selecting": int((view.all_bags.in_passages.sizes > size).sum()) if size else 0,
         "blend": task.blend_parts,
         "description": task.description,
-        "has_verdicts": view.all_bags.verdicts is not None,
+        "has_verdicts": view.source.has_verdicts,
         "interval": task.interval,
     }

@@ -1,6 +1,6 @@
 """``suggest``: the texts that are most worth a verdict, as a table to fill in."""
 
-from collections.abc import Sequence
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.data.verdict_tables import COLUMNS, filled_rows, ids_of, meaning, whole_text
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
+from lightning_mil.io.files import write_table
 from lightning_mil.io.notices import shorten
 from lightning_mil.io.readers import read_table
 from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.outputs import spare_inputs
-from lightning_mil.tasks.verdict_checks import check_data, check_description
-from lightning_mil.tasks.verdict_part import Knowledge
+from lightning_mil.runs.outputs import checked_output
+from lightning_mil.verdicts.checks import check_data, check_description
 from lightning_mil.verdicts.choosing import Choice, choose
+from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.summary import Summary
@@ -27,7 +28,7 @@ MOST_SUGGESTIONS = 2000
 LONGEST_SHOWN = 32_000  # characters, of the 32,767 that a spreadsheet's cell holds
 
 
-def knowledge_of(data: BagDataModule, description: str | None) -> Knowledge:
+def knowledge_of(data: BagDataModule, description: str | None) -> JudgedTexts:
     """Of all texts whose verdicts a fit would use: those of no validation or test bag."""
     data = data.with_options(may_lack_labels=True)
     check_data(data)
@@ -37,12 +38,20 @@ def knowledge_of(data: BagDataModule, description: str | None) -> Knowledge:
         raise InputError("Say in --model.description which texts are sought.")
     if len(targets := data.split.targets) > 1 or not targets.only.labels:
         raise InputError("Verdicts on single texts need one target, with classes.")
-    knowledge = Knowledge.of(DataView(data), description, only_judged=False)
+    knowledge = JudgedTexts.from_data(DataView(data), description, only_judged=False)
     log_notes(data.corpus.notes)
     return knowledge
 
 
-def suggest(data: BagDataModule, description: str | None, n: int) -> tuple[pd.DataFrame, Summary]:
+def suggest(
+    data: BagDataModule,
+    description: str | None = None,
+    n: int = 20,
+    output: str | os.PathLike[str] | None = None,
+) -> pd.DataFrame:
+    """The texts that are most worth a verdict. ``attrs["summary"]`` says what is known so far."""
+    if file := output and Path(output).expanduser():
+        _spare_verdicts(file, data.with_options(may_lack_labels=True))
     if not (isinstance(n, int | np.integer) and 0 < n <= MOST_SUGGESTIONS):
         raise InputError(f"n must be a whole number from 1 to {MOST_SUGGESTIONS:,}, not {n}.")
     knowledge = knowledge_of(data, description)
@@ -52,11 +61,14 @@ def suggest(data: BagDataModule, description: str | None, n: int) -> tuple[pd.Da
     table = pd.DataFrame(rows_of(knowledge, pool, choice, learned.text_logits), columns=COLUMNS)
     if pd.Series(ids_of(knowledge.corpus)).str.fullmatch(r"0|[1-9]\d{0,14}").all():
         table = table.astype({"id": int})  # as the user's own table has them
-    return table, Summary.of(learned)
+    if file:
+        write_table(file, table)
+    table.attrs["summary"] = Summary.of(learned).lines()
+    return table
 
 
 def rows_of(
-    knowledge: Knowledge, pool: Pool, choice: Choice, logits: np.ndarray
+    knowledge: JudgedTexts, pool: Pool, choice: Choice, logits: np.ndarray
 ) -> list[dict[str, Any]]:
     """Those of the table, without verdicts."""
     corpus, n_asked = knowledge.corpus, len(pool.asked)
@@ -75,9 +87,9 @@ def rows_of(
     ]
 
 
-def spare_verdicts(output: Path, data: BagDataModule, inputs: Sequence[Path]) -> None:
+def _spare_verdicts(output: Path, data: BagDataModule) -> None:
     """Refuse to write over an input, or over verdicts that the data does not hold."""
-    spare_inputs([output], [*data.sources(), *inputs])
+    checked_output(output, data.sources())
     if not (output.exists() and output.stat().st_size):
         return
     corpus = data.corpus

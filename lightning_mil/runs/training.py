@@ -84,9 +84,9 @@ class Training:
                 trainer.fit(task, data, ckpt_path=files.last if is_sound(files.last) else None)
         finally:
             data.trainer = task.trainer = None  # from here on, each process works alone
-        if not task.history:
+        if task.model.has_network and not task.history:
             raise InputError("The Trainer's settings allow no epoch of training.")
-        if task.status == "out of time" and self.resumable:
+        if task.model.status == "out of time" and self.resumable:
             if not trainer.is_global_zero:
                 return False
             epochs = sum(map(len, task.history.values()))

@@ -2,26 +2,25 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import pandas as pd
 from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
 
 from lightning_mil.alerts.database import StateError
 from lightning_mil.alerts.people import Person
 from lightning_mil.alerts.posts import Post
 from lightning_mil.alerts.queue import ReviewQueue
-from lightning_mil.api import Predictor
 from lightning_mil.data import TableDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.io.cells import as_text
 from lightning_mil.io.notices import shorten
-from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.console import log_notes
 from lightning_mil.runs.monitor import NEEDS_TIME, Monitor, checked_id
 from lightning_mil.serve.intake import Intake
 from lightning_mil.serve.server import Address, AsciiJSON, guarded_app
-from lightning_mil.text.encoder import Encoder
 
 log = logging.getLogger(__name__)
 SECONDS_TO_WAIT = 30  # for another writer of the same state
@@ -40,15 +39,14 @@ class Decision:
 
 
 def queue_app(
-    model: BagModel,
-    encoder: Encoder | None,
+    monitor: Monitor,
+    predictions: Callable[..., pd.DataFrame],
     data: TableDataModule,
     place: str,
     options: dict[str, float],
     address: Address,
 ) -> FastAPI:
     """``data`` says how rows are read, and ``options`` are the ``--alert`` ones."""
-    monitor, predictor = Monitor(model, encoder), Predictor(model, encoder)
     if not data.time:
         raise InputError(NEEDS_TIME)
     intake = Intake(monitor, state := monitor.state_at(place, SECONDS_TO_WAIT), data)
@@ -94,7 +92,7 @@ def queue_app(
         if covariates and {*map(len, covariates.values())} != {len(bags)}:
             raise InputError(f"Give each covariate a value for each of the {len(bags)} bags.")
         with intake.model_lock:
-            table = predictor.predictions(bags, covariates=covariates)
+            table = predictions(bags, covariates=covariates)
         return {"predictions": json.loads(table.to_json(orient="records"))}
 
     @app.get("/queue")

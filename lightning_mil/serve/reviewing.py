@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.outputs import VERDICTS_FILE
 from lightning_mil.runs.review import opened_review, write_run

@@ -28,9 +28,9 @@ def save_baselines(baselines: Mapping[str, Sequence[Baseline]], run: Path) -> No
         save_file(arrays | {"format_version": np.array([FORMAT_VERSION])}, partial)
 
 
-def load_baselines(model: BagModel, run: Path) -> dict[str, list[Baseline]]:
+def load_baselines(model: BagModel, run: Path | None) -> dict[str, list[Baseline]]:
     """Without the run's file, there is only the constant guess, which any model knows."""
-    if not (file := run / BASELINES_FILE).is_file():
+    if run is None or not (file := run / BASELINES_FILE).is_file():
         return {"majority": [*map(_constant, model)]}
     try:
         arrays = load_file(file)
@@ -45,6 +45,9 @@ def load_baselines(model: BagModel, run: Path) -> dict[str, list[Baseline]]:
 
 
 def _constant(model: TargetModel) -> Baseline:
-    objective = model.active.objective
-    guess = -objective.class_weights.log() if model.target.labels else objective.centre[None]
-    return Baseline.constant(guess.cpu().double().numpy())
+    guess = np.array([model.mean_target])
+    if model.target.labels and model.active:
+        guess = -model.active.objective.class_weights.log().cpu().double().numpy()
+    elif model.blend.mix:
+        guess = model.blend.mix.base
+    return Baseline.constant(guess)

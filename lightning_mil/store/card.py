@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.verdicts.summary import UNCHECKED
 
 LIMITS = """\
 ## Limits
@@ -19,12 +20,12 @@ LIMITS = """\
 """
 
 
-def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
+def model_card(model: BagModel, record: dict[str, Any]) -> str:
     """Markdown that says what the model was trained on, how well it did, and its limits."""
     about = {
-        "Model": task_name,
+        "Model": model.config.task.rpartition(".")[2],
         "Encoder": model.schema.encoder.name if model.schema.encoder else "none",
-        "Blended with": ", ".join(model.first.blend.parts) or "none",
+        "Parts": ", ".join(["network"] * model.has_network + [*model.first.blend.parts]),
         **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
         **{
             f"Added to the logits to choose a {m.target.name}": _shift(m)
@@ -36,13 +37,13 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
     }
     sections = {
         "Model": about,
-        **({"Without labels": _of_verdicts(record["verdicts"])} if "verdicts" in record else {}),
+        "Without labels": {} if model.provenance.has_labels else _of_verdicts(model, record),
         "Data": record.get("notes", {}),
         "Bags in each split": record.get("splits", {}),
         "Scores": {name: f"{value:.3f}" for name, value in record.get("metrics", {}).items()},
     }
     lines = ["# Model card", "", 'Load it with `lightning_mil.load("this folder")`.', ""]
-    for title, facts in sections.items():
+    for title, facts in filter(lambda section: section[1], sections.items()):
         lines += [f"## {title}", "", "<table>"]
         for name, value in facts.items():  # HTML, so that no label is read as Markdown
             cells = (html.escape(" ".join(str(part).split())) for part in (name, value))
@@ -51,8 +52,9 @@ def model_card(model: BagModel, task_name: str, record: dict[str, Any]) -> str:
     return "\n".join([*lines, LIMITS])
 
 
-def _of_verdicts(about: dict[str, Any]) -> dict[str, Any]:
-    return {"Sought": about["description"] or "", "Remarks": " ".join(about["remarks"])}
+def _of_verdicts(model: BagModel, record: dict[str, Any]) -> dict[str, Any]:
+    remarks = record.get("verdicts", {}).get("remarks", [UNCHECKED] * model.provenance.is_unchecked)
+    return {"Sought": model.config.options["description"] or "", "Remarks": " ".join(remarks)}
 
 
 def _shift(model: TargetModel) -> str:

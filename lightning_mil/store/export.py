@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_mil.blend.linear import LinearPart
 from lightning_mil.errors import InputError, first_line
 from lightning_mil.io.files import replacing, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
@@ -25,7 +26,7 @@ from lightning_mil.text.onnx_graph import ANY_SIZE, LARGEST_GRAPH, traced
 from lightning_mil.text.static import StaticEncoder
 from lightning_mil.text.tfidf import Vocabulary
 from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
-from lightning_mil.verdicts.part import VERDICTS
+from lightning_mil.verdicts.part import VerdictPart
 
 FORMAT_VERSION = 2
 
@@ -39,7 +40,7 @@ def export_model(
         encoder.make(np.arange(len(encoder.table)))
     assert encoder is not None
     parts: Any = model.first.blend.parts
-    views = {name: part.view for name, part in parts.items() if name != VERDICTS}
+    views = {name: part.view for name, part in parts.items() if isinstance(part, LinearPart)}
     terms = {name: view.terms for name, view in views.items() if isinstance(view, Vocabulary)}
     if "characters" in terms:
         terms["characters"] = terms["characters"].view(np.uint64).tolist()
@@ -92,9 +93,8 @@ def check_exportable(
     """Refuse a model that cannot be exported, or else return its transformer."""
     transformer = encoder.transformer if isinstance(encoder, StaticEncoder) else encoder
     obstacles = {
-        "only ReinforcedMIL can, as in default, rl, static and skim": not isinstance(
-            model.first.network, EnsembleNetwork
-        ),
+        "only ReinforcedMIL can, as in default, rl, static and skim": model.config.network_type
+        is not EnsembleNetwork,
         "its features are not a transformer's": not isinstance(transformer, TransformerEncoder),
         "it splits documents into sentences": model.schema.table.get("sentences"),
         "it reads covariates": model.first.blend.controls,
@@ -128,14 +128,13 @@ def _traced_bag(model: BagModel, widths: list[int], counted: list[str]) -> Any:
     names = [f"{name}_{what}" for name in counted for what in ("ids", "counts")]
     counts = [part for _ in counted for part in (torch.tensor([0, 1, 1]), torch.ones(3))]
     of_texts = ["features", "read"] if model.first.skims else ["features"]
-    network: Any = model.first.network
     return _traced(
         _BagGraph(model),
         [[torch.ones(5, width) for width in widths], torch.ones(1), counts],
         [*of_texts, "n_characters", *names],
         [*(f"target_{place}" for place in range(len(model.targets))), "selected"],
         [[{0: ANY_SIZE}] * len(of_texts), None, [{0: ANY_SIZE}] * len(counts)],
-        [network.policy[0], network.architecture.pooling],
+        [*filter(None, map(model.config.components.get, ("policy", "pooling")))],
     )
 
 
@@ -196,9 +195,8 @@ class _TextGraph(nn.Module):
 class _BagGraph(nn.Module):
     def __init__(self, model: BagModel) -> None:
         super().__init__()
-        first: Any = model.first.network
         self.heads = nn.ModuleList(map(_Head, model))
-        self.scaler, self.bag_size = first.scaler, first.bag_size
+        self.scaler: Any = model.first.input_scaler
 
     def forward(
         self, of_texts: list[Tensor], n_characters: Tensor, counts: list[Tensor]
@@ -208,54 +206,45 @@ class _BagGraph(nn.Module):
         ``of_texts`` has the features and, if it skims, the transformer's. Of those, only the rows
         of the selected texts count.
         """
-        features, *read = of_texts
-        standard, outputs, selected = self.scaler(features), [], []
-        mask = torch.ones_like(features[None, :, 0], dtype=torch.bool)
-        for head in self.heads:
-            scores = head.network.policy(standard[None], mask)[0]  # type: ignore[operator,union-attr]
-            # Padding lets a short bag give ``bag_size`` places too.
-            best = F.pad(scores, (0, self.bag_size), value=-torch.inf).topk(self.bag_size)
-            real = best.values > -torch.inf
-            places, means = best.indices * real, [features.mean(0)]
-            means += [real.float() @ F.normalize(own[places]) / real.sum() for own in read]
-            outputs.append(head(features, standard[places], real, means, n_characters, counts))
-            selected.append(places)
+        standard = self.scaler(of_texts[0])
+        each = (head(of_texts, standard, n_characters, counts) for head in self.heads)
+        outputs, selected = zip(*each, strict=True)
         return *outputs, torch.cat(selected)
 
 
 class _Head(nn.Module):
-    """One target's network and blend, after the selection."""
+    """One target's parts and their mix."""
 
     def __init__(self, model: TargetModel) -> None:
         super().__init__()
         self.network: Any = model.network
         self.has_classes, self.mix = bool(model.target.labels), model.blend.mix
-        parts: Any = dict(model.blend.parts)
-        self.of_verdicts = [VerdictGraph(parts.pop(VERDICTS))] if VERDICTS in parts else []
-        self.ridges = [*map(_Ridge, parts.values())]
+        self.parts = [GRAPHS[type(part)](part) for part in model.blend.parts.values()]
         self.constants = {k: _constant(v) for k, v in vars(self.mix).items()} if self.mix else {}
 
     def forward(
-        self,
-        features: Tensor,
-        selected: Tensor,
-        real: Tensor,
-        means: list[Tensor],
-        n_characters: Tensor,
-        counts: list[Tensor],
-    ) -> Tensor:
-        """``means`` has the mean features of the bag and, if it skims, of the selection."""
-        classifier, own, remaining = self.network.classifier, self.constants, iter(counts)
-        read = classifier.combine(classifier.project(selected[None]), real[None])
-        outputs: Tensor = self.network.objective.to_target_units(read)[0]
+        self, of_texts: list[Tensor], standard: Tensor, n_characters: Tensor, counts: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        (features, *read), network, mix = of_texts, self.network, self.constants
+        places, outputs = torch.arange(features.shape[0]), features.new_zeros(0)
+        if network:
+            mask = torch.ones_like(features[None, :, 0], dtype=torch.bool)
+            scores, size = network.policy(standard[None], mask)[0], network.bag_size
+            # Padding lets a short bag give ``bag_size`` places too.
+            best = F.pad(scores, (0, size), value=-torch.inf).topk(size)
+            real = best.values > -torch.inf
+            places, classifier = best.indices * real, network.classifier
+            logits = classifier.combine(classifier.project(standard[places][None]), real[None])
+            outputs = network.objective.to_target_units(logits)[0]
+            read = [real.float() @ F.normalize(each[places]) / real.sum() for each in read]
         if self.mix:
-            each = torch.cat([outputs, *(ridge(means, remaining) for ridge in self.ridges)])
-            each = torch.cat([each, *(part(features) for part in self.of_verdicts)])
-            confidence = (n_characters / own["usual_length"]).clamp(max=1) ** own[
-                "shrinkage_exponent"
-            ]
-            outputs = own["base"] + confidence * (own["bias"] + each @ own["matrix"])
-        return outputs.softmax(0) if self.has_classes else outputs
+            remaining = iter(counts)
+            each = torch.cat([outputs, *(part(features, read, remaining) for part in self.parts)])
+            share = (n_characters / mix["usual_length"]).clamp(max=1)
+            outputs = mix["base"] + share ** mix["shrinkage_exponent"] * (
+                mix["bias"] + each @ mix["matrix"]
+            )
+        return outputs.softmax(0) if self.has_classes else outputs, places
 
 
 class _Ridge:
@@ -271,11 +260,16 @@ class _Ridge:
         )
         self.idf = _constant(np.append(part.view.idf, 0) if self.counts_terms else [])
 
-    def __call__(self, means: list[Tensor], counts: Iterator[Tensor]) -> Tensor:
+    def __call__(self, features: Tensor, read: list[Tensor], counts: Iterator[Tensor]) -> Tensor:
+        """If the model skims, ``read`` has the transformer's mean features of the selection."""
         if not self.counts_terms:
-            return means[self.reads_selection] @ self.weights + self.intercept  # type: ignore[no-any-return]
+            mean = read[0] if self.reads_selection else features.mean(0)
+            return mean @ self.weights + self.intercept
         ids, times = next(counts), next(counts)
         return (
             F.normalize((1 + times.log()) * self.idf[ids], dim=0) @ self.weights[ids]
             + self.intercept
         )
+
+
+GRAPHS: dict[type, Any] = {LinearPart: _Ridge, VerdictPart: VerdictGraph}

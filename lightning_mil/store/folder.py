@@ -1,61 +1,58 @@
-"""The model folder: a manifest and its parts, in JSON and safetensors."""
+"""Stored models: the model folder, in JSON and safetensors, and Lightning's checkpoints."""
 
 import hashlib
 import json
+import pickle
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from lightning_mil import tasks
-from lightning_mil.errors import InputError, first_line, require_known_format
+from lightning_mil.errors import InputError, ModelWarning, first_line, require_known_format
 from lightning_mil.io.files import read_json, replacing
 from lightning_mil.io.notices import NOTICE
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.tuned import TunedNetwork
-from lightning_mil.schema import Schema
-from lightning_mil.storable import build_allowed, class_path, from_bytes, plain
+from lightning_mil.schema import EncoderChoice, Schema
+from lightning_mil.storable import DESCRIPTION, description_in, plain
 from lightning_mil.store import migrations
 from lightning_mil.store.card import model_card
-from lightning_mil.tasks.components import COMPONENT_OPTIONS, OUR_COMPONENTS
-from lightning_mil.text.encoder import Encoder, best_device
-from lightning_mil.text.loading import Precision, load_encoder
+from lightning_mil.text.encoder import Encoder
 
-MANIFEST, WEIGHTS, BLEND, VOCABULARY = (
-    "manifest.json",
-    "weights.safetensors",
-    "blend.safetensors",
-    "vocabulary.json",
-)
+MANIFEST, VOCABULARY = "manifest.json", "vocabulary.json"
+WEIGHTS, BLEND = "weights.safetensors", "blend.safetensors"
 TUNED = "reader"  # the folder of a fine-tuned transformer
-FIRST_BLEND, TUNED_WEIGHTS = (
-    "model.target_models.0.blend.",
-    "model.target_models.0.network.transformer.",
-)
-TASKS = tuple(getattr(tasks, name) for name in tasks.__all__)
+FIRST_BLEND = "model.target_models.0.blend."
+TUNED_WEIGHTS = "model.target_models.0.network.transformer."
+NO_BLEND_YET = "This checkpoint is from the middle of training, so it has no blend yet."
+# What a file that was edited, or cut short, may raise as it is read.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OSError, EOFError)
 
 
-def task_config(task: tasks.BagTask) -> dict[str, Any]:
-    """The arguments with which it trains, with the defaults that may change written out."""
-    resolved = {"members": task.members, "blend": task.blend_parts}
-    options = {name: resolved.get(name, value) for name, value in task.options.items()}
-    return {"class_path": class_path(type(task)), "init_args": options}
+class StoredModel(NamedTuple):
+    model: BagModel
+    encoder: EncoderChoice | None  # where the encoder of its features lies now
+    record: dict[str, Any]  # of its training, if a command trained it
 
 
 def save_model(
-    task: tasks.BagTask, encoder: Encoder | None, record: dict[str, Any], folder: Path
+    model: BagModel, encoder: Encoder | None, record: dict[str, Any], folder: Path
 ) -> None:
-    """The module's state dict, spread over files, and the encoder that makes its features."""
-    state, model = task.state_dict(), task.model
+    """Its state dict, spread over files, and the encoder that makes its features."""
+    state, config = model.whole_state(), model.config
     # A notice may quote ids and texts, and this folder is made to be shared.
     notes = {what: n for what, n in record.get("notes", {}).items() if not what.startswith(NOTICE)}
     record = record | {"notes": notes}
     blend = {k.removeprefix(FIRST_BLEND): v for k, v in state.items() if k.startswith(FIRST_BLEND)}
     with replacing(folder) as partial:
         partial.mkdir()
-        apart = (migrations.DESCRIPTION, FIRST_BLEND, TUNED_WEIGHTS)
+        apart = (DESCRIPTION, FIRST_BLEND, TUNED_WEIGHTS)
         save_file({k: v for k, v in state.items() if not k.startswith(apart)}, partial / WEIGHTS)
         if "words.terms" in blend:
             (partial / VOCABULARY).write_bytes(blend.pop("words.terms").numpy().tobytes())
@@ -69,75 +66,80 @@ def save_model(
         files = sorted(file for file in partial.rglob("*") if file.is_file())
         manifest = {
             "format_version": migrations.MODEL_VERSION,
-            "task": task_config(task),
-            "model": task.describe(),
+            "task": {"class_path": config.task, "init_args": config.options},
+            "model": model.describe(),
             "encoder": encoder
             and {"max_length": encoder.max_length, "fingerprint": encoder.fingerprint},
             "record": record,
             "files": {file.relative_to(partial).as_posix(): _digest(file) for file in files},
         }
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2, default=plain))
-        card = model_card(model, type(task).__name__, record)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+        (partial / "README.md").write_text(model_card(model, record), encoding="utf-8")
 
 
-class ModelFolder:
-    """A checked model folder. ``path`` is a run, or a copy of its ``model`` folder."""
+def require_replaceable(folder: Path) -> None:
+    """Saving replaces a folder, so that may hold nothing but an earlier model, and no run's."""
+    if not folder.exists():
+        return
+    manifest = read_json(folder / MANIFEST) if folder.is_dir() else None
+    ours = {MANIFEST, "README.md", *manifest.get("files", ())} if isinstance(manifest, dict) else ()
+    found = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    is_of_run = folder.name == "model" and (folder.parent / "metrics.json").exists()
+    if folder.is_file() or is_of_run or any(name not in ours for name in found):
+        raise InputError(f"{folder} holds other work, which would be lost. Name a new folder.")
 
-    def __init__(self, path: Path, allow: Iterable[type] = ()) -> None:
-        self.path = path / "model" if (path / "model").is_dir() else path
-        self.run = self.path.parent if self.path.name == "model" else self.path
-        self.manifest = check_files(self.path)
-        try:
-            described = migrations.upgrade_description(migrations.description_in(self.manifest))
-            self.record, self.schema = self.manifest["record"], Schema.of(described["schema"])
-            self.task = self._build_task((*TASKS, *OUR_COMPONENTS, *allow))
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise _damaged(
-                self.path, f"{MANIFEST} is not as it was saved ({first_line(error)})"
+
+def open_model(path: Path, allow: Iterable[type] = ()) -> StoredModel:
+    """``path`` is a run, a model folder or a checkpoint."""
+    folder = path / "model" if (path / "model").is_dir() else path
+    try:
+        return _open_checkpoint(path, allow) if path.is_file() else _open_folder(folder, allow)
+    except InputError:
+        raise
+    except (*DAMAGE, pickle.UnpicklingError) as error:
+        if path.is_file():
+            cause = f"{type(error).__name__}: {first_line(error)[:120]}"
+            raise InputError(
+                f"{path} is no whole checkpoint of lightning_mil ({cause})."
             ) from error
+        cause = f"{MANIFEST} and the weights disagree ({first_line(error)})"
+        raise _damaged(folder, cause) from error
 
-    def load(
-        self,
-        task: tasks.BagTask | None = None,
-        device: torch.device | None = None,
-        precision: Precision = "fastest",
-    ) -> tuple[tasks.BagTask, Encoder | None]:
-        """The saved task, or one like it with other settings, and the encoder of its features."""
-        task, device, manifest = task or self.task, device or best_device(), self.manifest
-        try:
-            blend = load_file(self.path / BLEND) if BLEND in manifest["files"] else {}
-            if VOCABULARY in manifest["files"]:
-                terms = bytearray((self.path / VOCABULARY).read_bytes())
-                blend["words.terms"] = torch.frombuffer(terms, dtype=torch.uint8)
-            state = migrations.state_in_folder(manifest, load_file(self.path / WEIGHTS), blend)
-            if (self.path / TUNED).is_dir():
-                task = task.with_options(encoder=str(self.path / TUNED))
-                task.restore(from_bytes(state[migrations.DESCRIPTION].numpy()))
-                state |= {k: v for k, v in task.state_dict().items() if k.startswith(TUNED_WEIGHTS)}
-            task.load_state_dict(state)
-            encoder = None
-            if choice := self.schema.encoder:
-                own = {
-                    "name": str(self.path / "encoder"),
-                    "max_length": manifest["encoder"]["max_length"],
-                }
-                encoder = load_encoder(replace(choice, **own), device, precision).to(device)
-        except (ValueError, KeyError, TypeError, RuntimeError, OSError) as error:
-            raise _damaged(
-                self.path, f"its settings and weights disagree ({first_line(error)})"
-            ) from error
-        return task.to(device).eval(), encoder
 
-    def _build_task(self, allowed: tuple[type, ...]) -> tasks.BagTask:
-        config = self.manifest["task"]
-        arguments = dict(config["init_args"])
-        for name in filter(arguments.get, COMPONENT_OPTIONS):
-            arguments[name] = build_allowed(arguments[name], allowed)
-        task: tasks.BagTask = build_allowed(config | {"init_args": arguments}, allowed)
-        return task
+def _open_folder(folder: Path, allow: Iterable[type]) -> StoredModel:
+    manifest = check_files(folder)
+    blend = load_file(folder / BLEND) if BLEND in manifest["files"] else {}
+    if VOCABULARY in manifest["files"]:
+        terms = bytearray((folder / VOCABULARY).read_bytes())
+        blend["words.terms"] = torch.frombuffer(terms, dtype=torch.uint8)
+    state = migrations.state_in_folder(manifest, load_file(folder / WEIGHTS), blend)
+    tuned = {"encoder": str(folder / TUNED)} if (folder / TUNED).is_dir() else {}
+    model = _built(state, manifest["task"]["init_args"] | tuned, allow)
+    state |= {k: v for k, v in model.whole_state().items() if k.startswith(TUNED_WEIGHTS)}
+    model.load_whole_state(state)
+    if choice := model.schema.encoder:
+        max_length = manifest["encoder"]["max_length"]
+        choice = replace(choice, name=str(folder / "encoder"), max_length=max_length)
+    return StoredModel(model, choice, manifest["record"])
+
+
+def _open_checkpoint(file: Path, allow: Iterable[type]) -> StoredModel:
+    checkpoint = torch.load(file, "cpu", weights_only=True)
+    migrations.upgrade_checkpoint(checkpoint, resumes=False)
+    options = {k: v for k, v in checkpoint["hyper_parameters"].items() if not k.startswith("_")}
+    model = _built(checkpoint["state_dict"], options, allow)
+    model.load_whole_state(checkpoint["state_dict"])
+    if not model.schema.table:
+        raise InputError(f"{file} does not hold its classes' names. Open its run folder instead.")
+    if model.status == "training" and options.get("blend") != []:
+        warnings.warn(NO_BLEND_YET, ModelWarning, stacklevel=4)
+    return StoredModel(model, model.schema.encoder, {"history": model.history})
+
+
+def _built(state: dict[str, Tensor], options: dict[str, Any], allow: Iterable[type]) -> BagModel:
+    described = description_in(state)
+    config = ModelConfig.from_stored(described, migrations.upgrade_options(options), allow)
+    return BagModel(config, Schema.of(described["schema"]), described["seed"])
 
 
 def check_files(folder: Path) -> dict[str, Any]:

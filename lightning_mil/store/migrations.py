@@ -1,7 +1,8 @@
 """The versions of what is stored, and the bringing of earlier ones up to date.
 
 Models: version 1 had one member, and a blend outside the module. Version 2 had one target. Until
-version 4, the layers lay in the LightningModule itself.
+version 4, the layers lay in the LightningModule itself. Until version 5, only its task could build
+a model, and every model had a network.
 """
 
 import hashlib
@@ -17,14 +18,13 @@ from torch import Tensor
 
 from lightning_mil.errors import InputError, require_known_format
 from lightning_mil.io.files import read_json
-from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.storable import DESCRIPTION, as_tensor, description_in
 
-MODEL_VERSION = 4  # of the model folder, checkpoints and state dicts
+MODEL_VERSION = 5  # of the model folder, checkpoints and state dicts
 STATE_VERSION = 2  # of a monitor's state
 REVIEW_VERSION = 1
 WorkKind = Literal["run", "cell", "search"]
 WORK_VERSIONS: dict[WorkKind, int] = {"run": 3, "cell": 4, "search": 3}
-DESCRIPTION = "_extra_state"  # its key in a state dict
 TRAINED_ON_FILE = "trained_on.json"
 NO_EFFECT = "no effect"  # stands in an identity for an option that has none
 
@@ -46,20 +46,55 @@ _DEFAULT_BLENDS = {
     2: {"ReinforcedMIL": _FULL_BLEND, "FineTunedMIL": _FULL_BLEND},
 }
 _CONVNET_BEFORE_ITS_OPTIONS = {"epsilon": 1e-8, "decay": 1.0, "rescale_words": True}
+# An option that only this task has, of those that follow it; the task; and its network.
+_TASKS = (
+    ("accumulate", "finetuned.FineTunedMIL", "TunedNetwork"),
+    ("n_samples", "reinforced.ReinforcedMIL", "EnsembleNetwork"),
+    ("sampler", "paper.PaperRLMIL", "PaperNetwork"),
+    ("n_maps", "convnet.DocumentConvNet", "DocumentNetwork"),
+    ("alpha", "transfer.InstanceTransfer", "InstanceNetwork"),
+    ("scheduler", "supervised.SupervisedMIL", "SupervisedNetwork"),
+)
 _MOVED_DATA_SET = re.compile(r"^lightning_mil\.data\.(?:congress|imdb|mfq|sotu|toxic)\.")
 
 
 # Models.
 
 
-def upgrade_state(state: dict[str, Tensor], has_members: bool) -> None:
-    """A task's state dict, in place."""
-    described = DESCRIPTION in state and from_bytes(state[DESCRIPTION].cpu().numpy())
-    if not described:
+def upgrade_state(state: dict[str, Tensor], options: Mapping[str, Any], task: str = "") -> None:
+    """A task's state dict, in place. ``task`` is its class path, if that is known."""
+    if not (described := description_in(state)):
         return
-    require_known_format("This model", described.get("version", 0), MODEL_VERSION)
-    if "version" in described:
-        return
+    require_known_format("This model", version := described.get("version", 0), MODEL_VERSION)
+    if version < 4:
+        _move_layers(state, has_members="n_samples" in options)
+        described = _description_of_version_4(described)
+    if version < 5:
+        name, network = _task_with(options, state)
+        stands_alone = state.get("model.target_models.0.blend.verdicts.stands_alone", False)
+        described |= {"task": task or f"lightning_mil.tasks.{name}", "network": network}
+        state[DESCRIPTION] = as_tensor(described | {"version": 5, "has_labels": not stands_alone})
+
+
+def upgrade_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A stored task's arguments, with those that its network has come to read since."""
+    return (_CONVNET_BEFORE_ITS_OPTIONS if "n_maps" in options else {}) | options
+
+
+def _task_with(options: Mapping[str, Any], state: Mapping[str, Tensor]) -> tuple[str, str]:
+    name, network = next(((n, w) for option, n, w in _TASKS if option in options), _TASKS[-1][1:])
+    # MeanMLP has the options of SupervisedMIL, and has never built their attention.
+    names_attention = "Attention" in str(options.get("pooling") or "Attention")
+    if (
+        network == "SupervisedNetwork"
+        and names_attention
+        and not any(".pooling." in k for k in state)
+    ):
+        return "supervised.MeanMLP", "MeanNetwork"
+    return name, network
+
+
+def _move_layers(state: dict[str, Tensor], has_members: bool) -> None:
     by_target: dict[int, dict[str, Tensor]] = {}
     for key in [*state]:
         place, name = re.findall(r"^(?:by_target\.(\d+)\.)?(.*)", key)[0]
@@ -69,16 +104,12 @@ def upgrade_state(state: dict[str, Tensor], has_members: bool) -> None:
         for name, tensor in _of_one_target(tensors, has_members).items():
             part = name if name.startswith("blend.") else f"network.{name}"
             state[f"model.target_models.{place}.{part}"] = tensor
-    state[DESCRIPTION] = torch.from_numpy(as_bytes(upgrade_description(described)))
 
 
-def upgrade_description(described: dict[str, Any]) -> dict[str, Any]:
-    if "version" in described:
-        return described
+def _description_of_version_4(described: dict[str, Any]) -> dict[str, Any]:
     schema = dict(described["schema"], vocabulary=described.get("words", []))
     schema["targets"] = schema.get("targets") or [schema.pop("target")]
     return {
-        "version": MODEL_VERSION,
         "schema": schema,
         "seed": described["seed"],
         "split": {name: value for name, value in described["split"].items() if name != "version"},
@@ -91,12 +122,12 @@ def upgrade_description(described: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def upgrade_checkpoint(checkpoint: dict[str, Any], has_members: bool, resumes: bool) -> None:
+def upgrade_checkpoint(checkpoint: dict[str, Any], resumes: bool) -> None:
     """In place, as Lightning's hook must."""
     stored, state = checkpoint["lightning_mil"], checkpoint["state_dict"]
     require_known_format("This checkpoint", stored["version"], MODEL_VERSION)
-    if stored["version"] == MODEL_VERSION:
-        return
+    if stored["version"] >= 4:  # it has trained in the same way
+        return upgrade_state(state, checkpoint["hyper_parameters"])
     if resumes:
         raise InputError(
             "This checkpoint is of an earlier release, so its fit is not resumed under this one's "
@@ -112,12 +143,12 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], has_members: bool, resumes: b
             "history": {"main": kept.get("history", checkpoint.get("history", []))},
             "words": checkpoint.get("words", []),
         }
-        state[DESCRIPTION] = torch.from_numpy(as_bytes(description))
-    upgrade_state(state, has_members)
+        state[DESCRIPTION] = as_tensor(description)
+    upgrade_state(state, checkpoint["hyper_parameters"])
     checkpoint["lightning_mil"] = {"version": MODEL_VERSION, "progress": None}
 
 
-def description_in(manifest: dict[str, Any]) -> dict[str, Any]:
+def _description_in_folder(manifest: dict[str, Any]) -> dict[str, Any]:
     """As a state dict of the manifest's own version would hold it."""
     if manifest["format_version"] > 1:
         return dict(manifest["model"])
@@ -152,8 +183,8 @@ def state_in_folder(
         blend |= {f"mix.{name}": value for name, value in mix.items()}
     owner = "model.target_models.0." * (manifest["format_version"] > 3)
     state = weights | {f"{owner}blend.{name}": value for name, value in blend.items()}
-    state[DESCRIPTION] = torch.from_numpy(as_bytes(description_in(manifest)))
-    upgrade_state(state, "n_samples" in manifest["task"]["init_args"])
+    state[DESCRIPTION] = as_tensor(_description_in_folder(manifest))
+    upgrade_state(state, manifest["task"]["init_args"], manifest["task"]["class_path"])
     return state
 
 

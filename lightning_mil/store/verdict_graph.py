@@ -18,7 +18,7 @@ class VerdictGraph:
         self.direction = torch.tensor(part.direction, dtype=torch.float32)
         self.bias, self.spread = float(part.scorer.bias[0]) + part.spread.shift, part.spread
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def __call__(self, features: Tensor, *unused: object) -> Tensor:
         """The outputs of one bag, from its passages' features."""
         logits = (F.normalize(features) @ self.weights + self.bias).clamp(min=LOWEST_LOGIT)
         odds = logits.clamp(max=0).exp()

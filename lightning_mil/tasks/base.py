@@ -1,5 +1,6 @@
 """The LightningModule that every task is. It holds a ``BagModel``, and trains it."""
 
+import copy
 import os
 import warnings
 from collections.abc import Sequence
@@ -13,28 +14,32 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_mil.bags import Batch
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.adapting import for_model
+from lightning_mil.data.embedding import FeatureOptions, cache_folder
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.config import COMPONENTS, ModelConfig, component_of
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.nn.component import Component
 from lightning_mil.options import check_options
+from lightning_mil.predictor.predictor import Predictor
+from lightning_mil.ranks import from_all_ranks
 from lightning_mil.schema import BatchSpec, Schema, epochs_ended
-from lightning_mil.storable import as_bytes, from_bytes, plain
+from lightning_mil.storable import DESCRIPTION, as_tensor, class_path, description_in, plain
 from lightning_mil.store import migrations
-from lightning_mil.targets import Target
-from lightning_mil.tasks import checks, leakage, verdict_part
+from lightning_mil.store.folder import NO_BLEND_YET
+from lightning_mil.tasks import checks, leakage
 from lightning_mil.tasks.best_epoch import KeepBestEpoch
-from lightning_mil.tasks.components import COMPONENT_OPTIONS, component_of
-from lightning_mil.tasks.epoch_log import EpochLog, from_all_ranks
+from lightning_mil.tasks.epoch_log import EpochLog
 from lightning_mil.tasks.finishing import Finishing, fit_blends_of
-from lightning_mil.tasks.progress import Limits, Phase, Progress, Status
+from lightning_mil.tasks.progress import Limits, Phase, Progress
 from lightning_mil.tasks.schedule import Preparation, TrainingSchedule
+from lightning_mil.verdicts.judged import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)
 
@@ -54,6 +59,7 @@ class BagTask(LightningModule):
         interval: Give each predicted number a conformal interval of this coverage, such as 0.9.
     """
 
+    network_type: ClassVar[type[Network]]
     default_blend: ClassVar[tuple[BlendPart, ...]] = ()
     takes_several_targets: ClassVar[bool] = False
     takes_verdicts: ClassVar[bool] = False
@@ -83,7 +89,7 @@ class BagTask(LightningModule):
         check_options(BagTask, locals())
         if interval is not None and not 0 < interval < 1:
             raise InputError(f"interval must be between 0 and 1, such as 0.9, not {interval}.")
-        self.save_hyperparameters(ignore=COMPONENT_OPTIONS, logger=False)
+        self.save_hyperparameters(ignore=[*COMPONENTS], logger=False)
         for name, value in self.hparams.items():  # a checkpoint may hold only built-in types
             if isinstance(value, np.generic | os.PathLike):
                 self.hparams[name] = plain(value)
@@ -92,18 +98,15 @@ class BagTask(LightningModule):
         self.max_grad_norm, self.interval = max_grad_norm, interval
         self.blend_parts = list(self.default_blend if blend is None else blend)
         self.components: dict[str, Any] = {}  # unbuilt, and so no submodules
-        self.history: dict[str, list[dict[str, float]]] = {}  # each phase's metrics by epoch
-        self.status: Status = "training"
         self.progress, self.limits, self.epoch_log = Progress(), Limits(), EpochLog()
         self.has_loaded_weights = False  # which the next fit trains on
         self.epoch_state: Any = None  # what a subclass's steps share within an epoch
+        self.verdict_fit: VerdictFit | None = None  # while it fits
+        self.embedding: FeatureOptions | None = None  # of its last fit, with the encoder loaded
         self._data: DataView | None = None
         self._fitted_data: BagDataModule | None = None  # while it fits
 
     # What a subclass provides, besides its optimizers and its training step.
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> Network:
-        raise NotImplementedError
 
     def schema_for(self, data: DataView) -> Schema:
         return data.schema
@@ -121,7 +124,7 @@ class BagTask(LightningModule):
     def keep_components(self, **given: Component | dict[str, Any] | None) -> None:
         """A checkpoint holds their configs, since it may hold no module."""
         for name, value in given.items():
-            self.components[name] = component = component_of(name, value)
+            self.components[name] = component = component_of(name, value, f"pass one as `{name}=`")
             self.hparams[name] = component and component.config()
 
     @property
@@ -142,6 +145,11 @@ class BagTask(LightningModule):
     @property
     def is_built(self) -> bool:
         return "model" in self._modules
+
+    @property
+    def history(self) -> dict[str, list[dict[str, float]]]:
+        """Each phase's metrics by epoch."""
+        return self.model.history if self.is_built else {}
 
     @property
     def networks(self) -> list[Any]:
@@ -165,7 +173,7 @@ class BagTask(LightningModule):
         view = self._new_view(for_model(data, schema, split), placement)
         if not schema.table and data.needs_labels:  # it was stored without its classes' names
             self.model.adopt(view.schema)
-        tested = "" if self.model.first.blend.without_labels else split.get("corpus")  # no split
+        tested = split.get("corpus") if self.model.provenance.has_labels else ""  # no split
         return replace(view, trained=self.model.schema, trained_corpus=tested)
 
     def _new_view(self, data: BagDataModule, placement: Placement) -> DataView:
@@ -182,33 +190,55 @@ class BagTask(LightningModule):
             raise InputError("Give the Trainer a lightning_mil DataModule as `datamodule`.")
         return self._fitted_data or data
 
-    def build(self, schema: Schema, seed: int = 0) -> None:
-        """A new model. Each target's layers start from the seed."""
-        models, is_static = [], bool(schema.encoder and schema.encoder.static)
-        for target in schema.targets:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seed := int(seed))
-                models.append(TargetModel(self.build_network(schema, target, seed), is_static))
-        self.model = BagModel(schema, models, seed, self.interval).to(self.device, torch.float32)
-        self.progress = Progress.start(len(models))
+    def with_optional_labels(self, data: BagDataModule) -> BagDataModule:
+        """If it can learn without labels of bags, a copy of the data that may lack them."""
+        if self.needs_bag_labels or (self.description is None and not data.has_verdicts):
+            return data
+        return data.with_options(may_lack_labels=True)
+
+    def build(self, schema: Schema, seed: int = 0, members: int | None = None) -> None:
+        """A new model, with the task's own number of members unless another is given."""
+        kind = type(self)
+        members = self.members if members is None else members
+        config = ModelConfig(
+            class_path(kind), self.options, self.components, kind.network_type, members
+        )
+        self.model = BagModel(config, schema, int(seed)).to(self.device, torch.float32)
+        self.progress = Progress.start(len(schema.targets))
 
     def prepare(self, stage: str) -> None:
         """Lightning's ``setup``, but before that of any callback."""
-        self._data = self.epoch_state = self._fitted_data = None
+        self._forget_run()
         self.epoch_log, trainer = EpochLog(), self.trainer
         if stage != "fit":
             return
-        self._fitted_data = verdict_part.with_optional_labels(self, self._datamodule)
-        self.check(self._datamodule)
-        if not self._goes_on():
-            if not self.has_loaded_weights:
-                self._start_afresh()
-            self.history, self.status = {}, "training"
+        self._fitted_data = data = self.with_optional_labels(self._datamodule)
+        self.check(data)
+        goes_on = self._goes_on()
+        trains_on = self.has_loaded_weights and self.model.has_network and data.split.has_labels
+        if not (goes_on or trains_on):
+            self._start_afresh()
+        if not goes_on:
+            self.model.history, self.model.status = {}, "training"
             n_targets = len(self.model.targets)
             self.progress = Progress.start(n_targets, trainer.current_epoch, trainer.global_step)
+        self.verdict_fit = VerdictFit.for_model(self.model, self.data, self.description)
+        if self.verdict_fit and self.model.has_network and not (goes_on or trains_on):
+            self.verdict_fit.start_policies(self.networks[0])
         self.searches_rate = checks.searches_rate(self, trainer)
         self._fitted_by = id(trainer), self._data_identity()
         self._take_training_data()
+        self.embedding = self.data.source.embedding
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and not self.model.has_network:
+            self.weight_for_ddp = nn.Parameter(torch.zeros(1))  # it wraps no module without one
+
+    def on_fit_start(self) -> None:
+        self._parameters.pop("weight_for_ddp", None)
+
+    def _forget_run(self) -> None:
+        self._data = self.epoch_state = self._fitted_data = self.verdict_fit = None
 
     @property
     def default_features(self) -> dict[str, Any]:
@@ -219,15 +249,18 @@ class BagTask(LightningModule):
     def _start_afresh(self) -> None:
         given = self._datamodule.with_default_features(self.default_features)
         self._data = data = self._new_view(given, Placement.of(self.trainer))
-        self.build(self.schema_for(data), data.training_seed)
+        members = self.members if data.split.has_labels else 0  # a network learns from labels
+        self.build(self.schema_for(data), data.training_seed, members)
         self.model.fit_statistics(data.bags("train"))
         for model in self.model:
             model.is_pretraining = self.has_pretraining
-        verdict_part.start_policies(self)
 
     def _goes_on(self) -> bool:
         """Whether this Trainer has already trained these weights on this data."""
-        if not (self.is_built and self.trainer.current_epoch) or self.has_loaded_weights:
+        if (
+            not (self.is_built and self.model.has_network and self.trainer.current_epoch)
+            or self.has_loaded_weights
+        ):
             return False
         return bool(vars(self).get("_fitted_by") == (id(self.trainer), self._data_identity()))
 
@@ -242,8 +275,8 @@ class BagTask(LightningModule):
         """Take over the weights of a trained ``first_stage``. The next fit skips pretraining."""
         first = trained.model
         self.build(first.schema, first.seed)
-        for model, network in zip(self.model, trained.networks, strict=True):
-            (model.network.pretrained or model.network).load_state_dict(network.state_dict())
+        for network, trained_network in zip(self.networks, trained.networks, strict=True):
+            (network.pretrained or network).load_state_dict(trained_network.state_dict())
         inherited = first.provenance.inherited | self.model.provenance.inherited
         self.model.provenance = replace(first.provenance, inherited=inherited)
         self.end_pretraining()
@@ -269,7 +302,7 @@ class BagTask(LightningModule):
         ours = (Preparation, *CALLBACKS)
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]
         self.limits.apply(trainer)
-        self._data = self.epoch_state = self._fitted_data = None
+        self._forget_run()
 
     @property
     def main_phase(self) -> Phase:
@@ -287,8 +320,9 @@ class BagTask(LightningModule):
 
     def end_pretraining(self) -> None:
         for model in self.model:
-            model.network.end_pretraining()
             model.is_pretraining = False
+        for network in self.networks:
+            network.end_pretraining()
 
     @property
     def phase_epoch(self) -> int:
@@ -353,6 +387,15 @@ class BagTask(LightningModule):
     def forward(self, batch: Batch) -> ModelOutput:
         return cast(ModelOutput, self.model(batch))
 
+    def predictor(self) -> Predictor:
+        """A copy of the trained model that predicts, explains, tests, saves and exports."""
+        if not self.is_built:
+            raise InputError("This model is not trained. Fit it, or give a checkpoint.")
+        model, choice = copy.deepcopy(self.model).float(), self.model.schema.encoder
+        by_name = FeatureOptions(choice, "fastest", cache_folder(None)) if choice else None
+        embedding = by_name and (self.embedding or by_name)
+        return Predictor(model, embedding, {"history": model.history})
+
     def predictions(
         self, outputs: Sequence[ModelOutput], neutral_band: float = 0.0, by_group: bool = False
     ) -> pd.DataFrame:
@@ -385,23 +428,18 @@ class BagTask(LightningModule):
     def on_predict_epoch_end(self) -> None:
         # Batches come sorted by size, and each rank has read only its share.
         if results := self.trainer.predict_loop.predictions:
-            results[:] = [ModelOutput.join(from_all_ranks(list(results), self.trainer.world_size))]
+            results[:] = [ModelOutput.join(from_all_ranks(results, self.trainer.world_size))]
 
     # Saving and loading.
 
-    def describe(self) -> dict[str, Any]:
-        """All besides the weights that training leaves in it, as JSON."""
-        own = {"members": self.members, "status": self.status, "history": self.history}
-        return {"version": migrations.MODEL_VERSION} | self.model.describe() | own
-
     def restore(self, described: dict[str, Any]) -> None:
-        schema, members = Schema.of(described["schema"]), described["members"]
+        layers = Schema.of(described["schema"]), described["members"]
         # Not needlessly: an optimizer may hold the present layers.
-        if not self.is_built or (schema, members) != (self.model.schema, self.members):
-            self.members = members
-            self.build(schema, described["seed"])
+        if not self.is_built or layers != (self.model.schema, self.model.config.members):
+            self.embedding = None
+            self.build(layers[0], described["seed"], layers[1])
         self.model.restore(described)
-        self.status, self.history, self._data = described["status"], described["history"], None
+        self._data = None
 
     def take_trained(self, state: dict[str, Tensor]) -> None:
         """Become the model of this state dict, as if it had been fitted here."""
@@ -410,47 +448,47 @@ class BagTask(LightningModule):
 
     def get_extra_state(self) -> Tensor:
         """With this in it, a state dict is the whole model, even for one that has no layers yet."""
-        return torch.from_numpy(as_bytes(self.describe() if self.is_built else None))
+        return as_tensor(self.model.describe() if self.is_built else None)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing is left to do: the layers had to be built before any of their weights came."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if not prefix:
-            migrations.upgrade_state(state_dict, "members" in self.hparams)
-        stored = state_dict.get(prefix + migrations.DESCRIPTION)
-        if described := stored is not None and from_bytes(stored.cpu().numpy()):
+            migrations.upgrade_state(state_dict, self.options)
+        if described := description_in(state_dict, prefix):
             self.restore(described)
             if not self._is_running:
                 self.has_loaded_weights = True
-            elif self.status != "training":  # as from the processes of a notebook's fit
+            elif self.model.status != "training":  # as from the processes of a notebook's fit
                 self.has_loaded_weights = False
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # ``WeightAveraging`` saves its own copy of this task, which knows nothing of the training.
-        checkpoint["state_dict"][migrations.DESCRIPTION] = self.get_extra_state()
+        checkpoint["state_dict"][DESCRIPTION] = self.get_extra_state()
         progress = self.progress.stored() if "optimizer_states" in checkpoint else None
         checkpoint["lightning_mil"] = {"version": migrations.MODEL_VERSION, "progress": progress}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resumes = self._is_running and self.trainer.state.fn == "fit"
-        migrations.upgrade_checkpoint(checkpoint, "members" in self.hparams, resumes)
-        self.restore(from_bytes(checkpoint["state_dict"][migrations.DESCRIPTION].cpu().numpy()))
+        migrations.upgrade_checkpoint(checkpoint, resumes)
+        self.restore(description_in(checkpoint["state_dict"]))
         if progress := checkpoint["lightning_mil"]["progress"]:
             self.progress = Progress.of(progress)
         if resumes:
             self._take_training_data()
             # Lightning loads the state dict next, which must not undo what the data has added.
-            checkpoint["state_dict"][migrations.DESCRIPTION] = self.get_extra_state()
-        elif self.status == "training" and self.blend_parts:
-            message = "This checkpoint is from the middle of training, so it has no blend yet."
-            warnings.warn(message, ModelWarning, stacklevel=2)
+            checkpoint["state_dict"][DESCRIPTION] = self.get_extra_state()
+        elif self.model.status == "training" and self.blend_parts:
+            warnings.warn(NO_BLEND_YET, ModelWarning, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
             "_data": None,
             "_fitted_data": None,
+            "verdict_fit": None,
+            "embedding": None,
             "epoch_state": None,
             "epoch_log": EpochLog(),
         }

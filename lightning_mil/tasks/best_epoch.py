@@ -40,6 +40,5 @@ class KeepBestEpoch(Callback):
 
 
 def restore_best(model: BagModel, progress: Progress) -> None:
-    for own, best in zip(model, progress.best, strict=True):
-        if best.weights:
-            own.network.load_state_dict(best.weights, strict=False)
+    for target_model, best in zip(model, progress.best, strict=True):
+        target_model.load_weights(best.weights)

@@ -9,7 +9,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
 from lightning_mil.options import refuse_ignored
-from lightning_mil.tasks.verdict_checks import check_knowledge
+from lightning_mil.verdicts.checks import check_verdicts
 
 
 def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
@@ -23,7 +23,7 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
             f"has no effect: {name} does not learn from verdicts. Leave it out, or use the default "
             "model."
         )
-    check_knowledge(task, data)
+    check_verdicts(task, data)
     is_chosen = task.blend_parts != list(task.default_blend)
     if is_chosen and split.corpus.texts is None and {"words", "characters"} & {*task.blend_parts}:
         raise InputError("The blend's words and characters need texts. Name them with --data.text.")
@@ -36,10 +36,11 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     if reading["static"] and reading["layers"] == "several" and not reads_selection:
         raise InputError("--data.layers several has no effect: static features are of one layer.")
     if task.alert is not None:
-        if len(split.targets) > 1 or task.members < 2 or not task.blend_parts:
+        if len(split.targets) > 1 or task.members == 1 or not task.blend_parts:
             raise InputError(NO_ALERTS)
         goal, trained = AlertGoal.of(task.alert), split.truth[split.splits == "train"]
-        goal.require_enough(trained == goal.class_in(split.targets.only))
+        if split.has_labels:
+            goal.require_enough(trained == goal.class_in(split.targets.only))
 
 
 def check_targets(task: Any, data: BagDataModule) -> None:
@@ -67,6 +68,8 @@ def searches_rate(task: Any, trainer: Any) -> bool:
 def ignored_options(task: Any, data: BagDataModule) -> dict[str, str]:
     """Those that have no effect on this data, and why. This reads no file."""
     reasons: dict[str, str] = task.ignored_options()
+    if not (task.members or task.description or data.has_verdicts):
+        reasons["bag_size"] = "without a network or verdicts, nothing selects texts"
     if not any(outcome.kind == "regression" for outcome in data.outcomes):
         reasons["interval"] = "only a predicted number gets an interval, and the labels are classes"
     return reasons

@@ -1,6 +1,5 @@
 """What the tasks that select, pool and classify have in common."""
 
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
 from lightning_mil.bags import Batch
-from lightning_mil.model.mil import Architecture, MILNetwork
+from lightning_mil.model.mil import MILNetwork
 from lightning_mil.tasks.base import BagTask
 
 DECAY_PER_EPOCH = 0.9
@@ -24,11 +23,6 @@ bag_size: How many instances of a super-bag the classifier reads.
         average_probabilities: For a sampled selector, average the probabilities of 10 selections.
             Otherwise, as in the paper, each is scored alone and the scores are averaged."""
 ONE_SELECTION = "this selector makes only one selection"
-
-
-def architecture_of(task: BagTask, **changes: Any) -> Architecture:
-    options = task.options | task.components | changes
-    return Architecture(**{field.name: options[field.name] for field in fields(Architecture)})
 
 
 def supervised_loss(task: BagTask, batch: Batch) -> Tensor:

@@ -12,10 +12,8 @@ from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError, require_positive
 from lightning_mil.model.convnet import DocumentNetwork
 from lightning_mil.nn.classifier import evaluating
-from lightning_mil.nn.convnet import ConvLevel
 from lightning_mil.options import check_options
 from lightning_mil.schema import Schema
-from lightning_mil.targets import Target
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.text.convnet import ConvNetEncoder, common_words
 
@@ -40,6 +38,7 @@ class DocumentConvNet(BagTask):
             then larger in training than at test time, which hurts at a high dropout.
     """
 
+    network_type = DocumentNetwork
     reads_features = False
 
     def __init__(
@@ -73,15 +72,6 @@ class DocumentConvNet(BagTask):
                 texts, train.groups[train.owners], self.options["vocabulary_size"]
             ),
         )
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> DocumentNetwork:
-        options = self.options
-        n_maps, k, dropout = options["n_maps"], options["k"], options["dropout"]
-        shape = (options["word_size"], n_maps, options["word_window"], k)
-        encoder = ConvNetEncoder(schema.vocabulary, *shape)
-        encoder.word_dropout.p, encoder.rescales = dropout, options["rescale_words"]
-        document_level = ConvLevel(encoder.n_features, n_maps, options["sentence_window"], k)
-        return DocumentNetwork(target, encoder, document_level, dropout)
 
     @property
     def network(self) -> DocumentNetwork:

@@ -1,11 +1,10 @@
 """What a task logs for each epoch, over all ranks."""
 
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import MeanMetric
 
@@ -13,8 +12,8 @@ from lightning_mil.bags import BagSet
 from lightning_mil.evaluation.metrics import prefixed, selection_score
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
-
-T = TypeVar("T")
+from lightning_mil.model.scoring import beside_baselines
+from lightning_mil.ranks import from_all_ranks
 
 
 class EpochLog:
@@ -45,38 +44,31 @@ class EpochLog:
         """Ranks repeat some bags to take equally many steps, so outputs are joined, not scores."""
         (served, *_), outputs = zip(*self.evaluated, strict=True)
         self.evaluated = []
-        output = ModelOutput.join(from_all_ranks(list(outputs), task.trainer.world_size))
+        output = ModelOutput.join(from_all_ranks(outputs, task.trainer.world_size))
         bags = served.subset(output.bags.numpy())
         return _logged(task, split, _metrics_with_loss(task.model, split, bags, output))
-
-
-def from_all_ranks(items: list[T], world_size: int) -> list[T]:
-    """Join every rank's list. Unlike ``all_gather``, it takes lists of unlike lengths."""
-    if world_size == 1:
-        return items
-    lists: list[list[T]] = [[] for _ in range(world_size)]
-    with torch.inference_mode(False):
-        dist.all_gather_object(lists, items)
-    return [item for part in lists for item in part]
 
 
 def _metrics_with_loss(
     model: BagModel, split: str, bags: BagSet, output: ModelOutput
 ) -> dict[str, float]:
     metrics, overall = dict[str, float](), defaultdict(list)
-    for own, labelled, own_output in model.by_target(bags, output):
-        scores, network = own.metrics(split, labelled, own_output), own.active
-        truth = torch.from_numpy(labelled.targets)
-        truth = (truth.float() if truth.is_floating_point() else truth).to(network.device)
-        outputs = network.objective.from_target_units(own_output.outputs.float().to(network.device))
-        scores |= {
-            "loss": float(network.objective(outputs, truth)),
-            "score": selection_score(scores),
-        }
-        metrics |= model.targets.keyed(own.target, scores)
-        for name in ("loss", "score"):
+    for target_model, labelled, target_output in model.by_target(bags, output):
+        scores = target_model.metrics(split, labelled, target_output)
+        scores["score"] = selection_score(scores)
+        if network := target_model.active:
+            truth = torch.from_numpy(labelled.targets)
+            truth = (truth.float() if truth.is_floating_point() else truth).to(network.device)
+            outputs = target_output.outputs.float().to(network.device)
+            scores["loss"] = float(
+                network.objective(network.objective.from_target_units(outputs), truth)
+            )
+        metrics |= model.targets.keyed(target_model.target, scores)
+        for name in scores.keys() & {"loss", "score"}:
             overall[name].append(scores[name])
-    return metrics | {name: float(np.mean(each)) for name, each in overall.items()}
+    if split == "test":
+        metrics |= beside_baselines(model, bags, output, {})
+    return metrics | {name: float(np.mean(each)) for name, each in sorted(overall.items())}
 
 
 def _logged(task: Any, prefix: str, metrics: dict[str, float]) -> dict[str, float]:

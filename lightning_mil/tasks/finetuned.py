@@ -12,15 +12,12 @@ from lightning_mil.model.fitting import NO_ALERTS
 from lightning_mil.model.tuned import TunedNetwork, TunedSelection
 from lightning_mil.nn import Additive, Policy, Pooling, Reward
 from lightning_mil.options import check_options, parameters_of
-from lightning_mil.schema import BatchSpec, Layers, Schema, TokenPooling
-from lightning_mil.targets import Target
+from lightning_mil.schema import BatchSpec, TokenPooling
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
 from lightning_mil.tasks.progress import Phase
 from lightning_mil.tasks.reinforce import Reinforce, optimizers_for
 from lightning_mil.tasks.reinforced import DEFAULT_MEMBERS, REINFORCE_OPTIONS, ReinforcedMIL
-from lightning_mil.text.pretrained import full_name
-from lightning_mil.text.transformer import TransformerEncoder
 
 TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1
@@ -55,6 +52,7 @@ class FineTunedMIL(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
+    network_type = TunedNetwork
     default_blend = ReinforcedMIL.default_blend
     takes_verdicts = has_pretraining = True
 
@@ -98,11 +96,13 @@ class FineTunedMIL(BagTask):
         check_options(FineTunedMIL, locals() | self.components)
         if alert is not None:
             raise InputError(NO_ALERTS)
+        if members == 0:
+            raise InputError("Fine-tuning needs a network, so members must be at least 1.")
         self.automatic_optimization = False
         self.members = members or DEFAULT_MEMBERS
         self.blend_parts = [part for part in self.blend_parts if part != "reader"]  # it has its own
         self.batch_spec = BatchSpec(batch_size=encoder_batch_size)
-        self.encoder_name, self.accumulate = encoder and full_name(encoder), accumulate
+        self.accumulate = accumulate
 
     def first_stage(self) -> ReinforcedMIL:
         options = self.options | self.components | {"learning_rate": self.learning_rate}
@@ -128,21 +128,6 @@ class FineTunedMIL(BagTask):
         if self.options["instance_weight"] and not isinstance(self.components["pooling"], Additive):
             reasons["instance_weight"] = "only additive pooling gives each text its own score"
         return reasons
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> TunedNetwork:
-        frozen, options = self.first_stage().build_network(schema, target, seed), self.options
-        cached = schema.encoder if schema.has_embeddings else None
-        if not (name := self.encoder_name or (cached and cached.name)):
-            raise InputError("Fine-tuning needs texts, and a transformer in --model.encoder.")
-        # The lower half alone would leave out the layers that are trained.
-        layers: Layers = "several" if cached and cached.layers == "several" else "last"
-        transformer = TransformerEncoder(name, options["token_pooling"], layers=layers)
-        transformer.prepare_training(
-            options["max_length"], options["frozen_layers"], options["gradient_checkpointing"]
-        )
-        is_cached = cached and cached.name == name and cached.token_pooling and not cached.static
-        is_cached = is_cached and cached and cached.layers == layers
-        return TunedNetwork(frozen, transformer, options["selection"], bool(is_cached))
 
     @property
     def network(self) -> TunedNetwork:

@@ -12,13 +12,13 @@ from lightning_mil import ranks
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.blend.blend import Blend
 from lightning_mil.errors import ModelWarning
-from lightning_mil.model.bag_model import BagModel
+from lightning_mil.model.bag_model import Status
 from lightning_mil.model.fitting import fit_blends
 from lightning_mil.tasks.averaging import replace_averages
 from lightning_mil.tasks.best_epoch import restore_best
 from lightning_mil.tasks.schedule import is_over
-from lightning_mil.tasks.verdict_part import Knowledge, blend_alone, fit_alone
 from lightning_mil.verdicts.part import VERDICTS
+from lightning_mil.verdicts.summary import UNCHECKED
 
 
 class Finishing(Callback):
@@ -27,12 +27,11 @@ class Finishing(Callback):
         last_weights, task.progress.last_weights = task.progress.last_weights, None
         for place, model in enumerate(task.model):
             model.blend = Blend()
-            if last_weights:
-                model.network.load_state_dict(last_weights[place], strict=False)
-        task.status, task.has_loaded_weights = "training", False
+            model.load_weights(last_weights and last_weights[place])
+        task.model.status, task.has_loaded_weights = "training", False
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
-        if task.status == "finished" or not task.history:
+        if task.model.status == "finished" or not task.history:
             return
         timers = [timer for timer in trainer.callbacks if isinstance(timer, Timer)]  # type: ignore[attr-defined]
         is_late = any((timer.time_remaining() or math.inf) <= 0 for timer in timers)
@@ -41,19 +40,14 @@ class Finishing(Callback):
         progress = task.progress
         progress.last_weights = progress.last_weights or [own.copy_weights() for own in task.model]
         restore_best(task.model, progress)
-        task.fit_blend()
-        if trainer.world_size > 1:
-            _broadcast_blends(trainer, task.model)
-        task.status = "out of time" if out_of_time else "finished"
+        _finish(trainer, task, "out of time" if out_of_time else "finished")
         if out_of_time and trainer.is_global_zero:
             warnings.warn("The time limit ended training early.", ModelWarning, stacklevel=2)
-        replace_averages(trainer, task)
-        for saver in trainer.checkpoint_callbacks:
-            if isinstance(saver, ModelCheckpoint):
-                _save_again(trainer, saver)
 
     def on_fit_end(self, trainer: Trainer, task: Any) -> None:
-        if task.status == "training":  # resumed after its last epoch, so none ran
+        if not task.model.has_network:  # so no epoch has run
+            _finish(trainer, task, "finished")
+        elif task.model.status == "training":  # resumed after its last epoch
             self.on_train_end(trainer, task)
 
     def teardown(self, trainer: Trainer, task: Any, stage: str) -> None:
@@ -70,25 +64,33 @@ class Finishing(Callback):
             raise cause from None
 
 
+def _finish(trainer: Trainer, task: Any, status: Status) -> None:
+    task.fit_blend()
+    if trainer.world_size > 1:
+        for model in task.model:
+            model.load_blend(trainer.strategy.broadcast(model.blend.arrays()))
+    task.model.status, task.has_loaded_weights = status, False
+    replace_averages(trainer, task)
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint):
+            _save_again(trainer, saver)
+
+
 def fit_blends_of(trainer: Trainer, task: Any) -> None:
-    """All ranks embed and set their weights. The first fits the blend."""
-    data, alert = task.data, None if task.alert is None else AlertGoal.of(task.alert)
-    knowledge = Knowledge.of_task(task) if task.blend_parts else None
-    if knowledge and not data.has_labels:
-        learned = fit_alone(knowledge, task.model.only)
-        if trainer.is_global_zero:
-            task.model.only.blend = blend_alone(learned, task.model.only, alert)
-    elif trainer.is_global_zero:
-        train, val = data.bags("train"), data.bags("val")
-        features_saw_labels = data.encoder_trained_on.among(train) > 0
-        given = {VERDICTS: knowledge.cross_fitted(task.model.only, train)} if knowledge else {}
-        fit_blends(task.model, task.blend_parts, alert, train, val, features_saw_labels, given)
-
-
-def _broadcast_blends(trainer: Trainer, model: BagModel) -> None:
-    for own in model:
-        arrays = trainer.strategy.broadcast(own.blend.arrays())
-        own.blend = Blend.from_arrays(arrays, own.network.frozen_rival)
+    """Only the first process fits them."""
+    data, verdicts = task.data, task.verdict_fit if task.blend_parts else None
+    alert = None if task.alert is None else AlertGoal.of(task.alert)
+    if not trainer.is_global_zero:
+        return
+    if verdicts and not data.split.has_labels:
+        task.model.only.blend = verdicts.blend_alone(alert)
+        if task.model.provenance.is_unchecked:
+            warnings.warn(UNCHECKED, ModelWarning, stacklevel=2)
+        return
+    train, val = data.bags("train"), data.bags("val")
+    features_saw_labels = data.encoder_trained_on.among(train) > 0
+    given = {VERDICTS: verdicts.cross_fitted(train)} if verdicts else {}
+    fit_blends(task.model, task.blend_parts, alert, train, val, features_saw_labels, given)
 
 
 def _save_again(trainer: Trainer, saver: ModelCheckpoint) -> None:

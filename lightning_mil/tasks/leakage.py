@@ -1,10 +1,6 @@
 """Keeping a model from being scored on bags whose labels it was trained on."""
 
-import numpy as np
-
-from lightning_mil.bags import BagSet
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.groups import has_ids
+from lightning_mil.data.groups import refuse_seen, seen_in_training
 from lightning_mil.data.verdicts import hashes_of_judged
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
@@ -24,7 +20,7 @@ def after_training_on(data: DataView, before: Provenance) -> Provenance:
     learned = data.split.training_hashes()
     if data.source.trains_on_verdicts and "verdict" in data.source.corpus.instances:
         learned |= hashes_of_judged(data.source.corpus, data.split)
-    return Provenance(split, inherited | learned, inherited)
+    return Provenance(split, inherited | learned, inherited, data.split.has_labels)
 
 
 def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
@@ -46,22 +42,6 @@ def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
             )
     elif data.source.overlap != "allow":
         refuse_seen(seen_in_training(provenance, data.split.corpus, bags), can_drop=False)
-
-
-def seen_in_training(provenance: Provenance, corpus: Corpus, bags: BagSet) -> np.ndarray:
-    """Which of a new table's bags were trained on, or are of a person who was."""
-    hashes = provenance.trained_on
-    return np.asarray(hashes.has_texts_of(bags) | (hashes.has_people_of(bags) & has_ids(corpus)))
-
-
-def refuse_seen(is_seen: np.ndarray, can_drop: bool) -> None:
-    if is_seen.any():
-        raise InputError(
-            f"The model was trained on {is_seen.sum():,} of these {len(is_seen):,} bags, or on "
-            "people with their ids, which flatters any score. "
-            + "--data.overlap drop scores only the others. " * (can_drop and not is_seen.all())
-            + "If they are other people under the same ids, give --data.overlap allow."
-        )
 
 
 def _is_same(identity: dict[str, object], provenance: Provenance) -> bool:

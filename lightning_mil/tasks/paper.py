@@ -11,21 +11,20 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from lightning_mil.bags import Batch, Selection, offsets_of, take_ranges
 from lightning_mil.errors import InputError
+from lightning_mil.model.mil import Architecture
 from lightning_mil.model.paper import PaperNetwork, Sampler
-from lightning_mil.nn import Attention, MLPPolicy, Policy, Pooling, sampling
+from lightning_mil.nn import Attention, Policy, Pooling, sampling
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.losses import normalise_rewards, paper_policy_loss
 from lightning_mil.options import check_options
-from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.targets import Target
+from lightning_mil.ranks import from_all_ranks
+from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks import classifiers
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS, architecture_of
-from lightning_mil.tasks.epoch_log import from_all_ranks
+from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
 from lightning_mil.tasks.supervised import SupervisedMIL
 
 CLASSIFIER, POLICY, PRETRAINING = 0, 1, 2  # the places of their optimizers
-POLICY_SIZES = [256, 32]
 INSTANCES_PER_BACKWARD = 4096
 
 
@@ -64,6 +63,7 @@ class PaperRLMIL(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
+    network_type = PaperNetwork
     has_pretraining = has_papers_features = True
 
     def __init__(
@@ -108,7 +108,7 @@ class PaperRLMIL(BagTask):
             weight_decay=self.weight_decay,
             monitor=self.monitor,
             max_grad_norm=self.max_grad_norm,
-            **vars(architecture_of(self))
+            **vars(Architecture.from_options(self.options | self.components))
             | {"average_probabilities": is_ensemble and self.options["average_probabilities"]},
         )
 
@@ -117,18 +117,6 @@ class PaperRLMIL(BagTask):
         if self.options["sampler"] == "static":
             reasons["average_probabilities"] = classifiers.ONE_SELECTION
         return reasons
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> PaperNetwork:
-        return PaperNetwork(
-            schema,
-            target,
-            architecture_of(self),
-            self.components["policy"] or MLPPolicy(POLICY_SIZES),
-            seed,
-            self.first_stage().selection,
-            self.options["sampler"],
-            self.options["policy_input"] == "autoencoder",
-        )
 
     @property
     def network(self) -> PaperNetwork:

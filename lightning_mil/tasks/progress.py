@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_mil.schema import BatchSpec
 
 Weights = dict[str, Tensor]
-Status = Literal["training", "finished", "out of time"]
 
 
 @dataclass(frozen=True)
@@ -64,18 +63,22 @@ class Limits:
     max_steps: int = -1
     min_steps: int | None = None
     reload_every: int = 0
+    sanity_steps: int = 0
 
     @classmethod
     def of(cls, trainer: Any) -> "Limits":
         epochs = (trainer.max_epochs, trainer.min_epochs)
         steps = (trainer.max_steps, trainer.min_steps)
-        return cls(*epochs, *steps, trainer.reload_dataloaders_every_n_epochs)
+        return cls(
+            *epochs, *steps, trainer.reload_dataloaders_every_n_epochs, trainer.num_sanity_val_steps
+        )
 
     def apply(self, trainer: Any) -> None:
         loop = trainer.fit_loop
         loop.max_epochs, loop.min_epochs = self.max_epochs, self.min_epochs or 0
         loop.epoch_loop.max_steps, loop.epoch_loop.min_steps = self.max_steps, self.min_steps
         trainer.reload_dataloaders_every_n_epochs = self.reload_every
+        trainer.num_sanity_val_steps = self.sanity_steps
 
     def epochs_of(self, phase: Phase) -> int:
         """``max_epochs`` replaces the main phase's epochs, and caps pretraining's. -1 is no end."""

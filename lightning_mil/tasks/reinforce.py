@@ -13,7 +13,7 @@ from lightning_mil.nn import LogLikelihood, sampling
 from lightning_mil.nn.losses import reinforce_loss
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.stacked_members import StackedMembers, stack_members
-from lightning_mil.tasks.verdicts import Verdicts
+from lightning_mil.verdicts.ranking_loss import RankingLoss
 
 CLASSIFIERS, POLICIES = 0, 1  # the places of their optimizers
 # In a bag that is LONG_BAG times its size, a random selection seldom holds a telling text, and
@@ -34,7 +34,8 @@ class Reinforce:
         ]
         self.task, self.standardise = task, first.standardise
         self.stacks = stack_members(networks, learning or networks, train)
-        self.verdicts = Verdicts.of(train, first.scaler, first.device)
+        fit = task.verdict_fit
+        self.verdicts = RankingLoss.from_fit(fit, train, first) if fit else None
         self.n_samples, self.feature_dropout = options["n_samples"], options["feature_dropout"]
         self.reward = (task.components["reward"] or LogLikelihood()).unbuilt_copy().to(first.device)
         self.size = _selection_size(first.bag_size, train.in_passages.sizes, policy_epochs)
@@ -107,7 +108,7 @@ class Reinforce:
             scores = members.classifiers.instance_logits(self._dropout(features), sample.label)
         else:
             return 0.0
-        return sample.ranking_loss(scores[:, 0], members.weights)
+        return sample.loss(scores[:, 0], members.weights)
 
 
 def optimizers_for(task: BagTask, networks: list[EnsembleNetwork]) -> list[Any]:

@@ -6,18 +6,16 @@ from torch import Tensor
 
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import Batch
-from lightning_mil.blend.fitting import BlendPart
 from lightning_mil.errors import InputError
-from lightning_mil.model.ensemble import EnsembleNetwork
-from lightning_mil.nn import Additive, MLPPolicy, Policy, Pooling, Reward
+from lightning_mil.model.ensemble import EnsembleNetwork, bottleneck_of
+from lightning_mil.model.fitting import BlendPart
+from lightning_mil.nn import Additive, Policy, Pooling, Reward
 from lightning_mil.options import check_options
-from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.targets import Target
+from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS, ONE_SELECTION, architecture_of
+from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS, ONE_SELECTION
 from lightning_mil.tasks.reinforce import Reinforce, optimizers_for
 
-WIDTH_BEFORE_POOLING = 64
 DEFAULT_MEMBERS = 5
 REINFORCE_OPTIONS = """\
 n_samples: Selections drawn from each bag for a policy step.
@@ -26,7 +24,7 @@ n_samples: Selections drawn from each bag for a policy step.
         policy_learning_rate: The policy's learning rate.
         feature_dropout: Share of the features that is dropped in training.
         members: How many members; by default 5. A single one trains on all the training bags, and
-            the blend must then learn from the validation bags.
+            the blend must then learn from the validation bags. With 0 there is no network.
         policy: Your own class that scores the instances, in place of an MLPPolicy.
         reward: Your own class that rewards a selection, in place of LogLikelihood."""
 
@@ -53,6 +51,7 @@ class ReinforcedMIL(BagTask):
             single texts, the bags need no labels.
     """
 
+    network_type = EnsembleNetwork
     default_blend: ClassVar[tuple[BlendPart, ...]] = (
         "words",
         "characters",
@@ -95,33 +94,32 @@ class ReinforcedMIL(BagTask):
         AlertGoal.of(alert or {})
         self.description = description
         self.automatic_optimization, self.alert = False, alert
-        self.warmup_epochs, self.members = warmup_epochs, members or DEFAULT_MEMBERS
+        self.warmup_epochs = warmup_epochs
+        self.members = DEFAULT_MEMBERS if members is None else members
+        if not (self.members or {*self.blend_parts} - {"calibration"}):
+            raise InputError("With 0 members there is no network, so the blend needs a ridge.")
 
     @property
-    def bottleneck(self) -> int:
-        by_default = 0 if isinstance(self.components["pooling"], Additive) else WIDTH_BEFORE_POOLING
-        return by_default if (given := self.options["bottleneck"]) is None else int(given)
+    def network_options(self) -> list[str]:
+        """Those that only a network can heed."""
+        is_default = self.options["pooling"] == Additive().config()
+        others = ("description", "bag_size", "alert", "blend", "interval", "members")
+        return [name for name in self.options if name not in (*others, *["pooling"] * is_default)]
 
     def ignored_options(self) -> dict[str, str]:
+        if not self.members:
+            return dict.fromkeys(self.network_options, "with 0 members there is no network")
         reasons = {"average_probabilities": ONE_SELECTION}
-        if not self.bottleneck:
+        if not bottleneck_of(self.options | self.components):
             reasons["decoder"] = "without a bottleneck there is no autoencoder"
         if self.components["policy"]:
             reasons["policy_sizes"] = "--model.policy replaces the policy that it shapes"
         return reasons
 
-    def build_network(self, schema: Schema, target: Target, seed: int) -> EnsembleNetwork:
-        architecture = architecture_of(self, bottleneck=self.bottleneck)
-        policy = self.components["policy"] or MLPPolicy(self.options["policy_sizes"])
-        return EnsembleNetwork(schema, target, architecture, policy, self.members, seed)
-
     def configure_optimizers(self) -> Any:
-        return optimizers_for(self, self.networks)
+        return optimizers_for(self, self.networks) if self.model.has_network else []
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
-        if not self.data.has_labels:  # no bag gives a reward. The verdicts are fitted as it ends
-            self.trainer.should_stop = True
-            return None
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if batch_idx == 0 or self.epoch_state is None:  # a fit may resume within an epoch
             policy_epochs = self.phase_epoch - self.warmup_epochs
             self.epoch_state = Reinforce(self, self.networks, batch.source, policy_epochs)

@@ -70,6 +70,8 @@ class TrainingSchedule(Callback):
 def plan(trainer: Trainer, task: Any) -> None:
     """The Trainer's maxima hold for each phase, and its minima for the main one."""
     limits: Limits = task.limits
+    if not task.model.has_network:
+        return Limits(max_epochs=0).apply(trainer)
     start, phases = task.progress, dict.fromkeys([task.phase, task.main_phase])
     epochs = [limits.epochs_of(phase) for phase in phases]
     planned = replace(

@@ -5,17 +5,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lightning_mil.bags import Batch
-from lightning_mil.model.mil import FixedRule, MeanNetwork, MILNetwork, averaged
-from lightning_mil.nn import Attention, Mean, Pooling
-from lightning_mil.nn.scaling import Scaler
+from lightning_mil.model.mil import FixedRule, MeanNetwork, SupervisedNetwork, averaged
+from lightning_mil.nn import Attention, Pooling
 from lightning_mil.options import check_options
-from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.targets import Target
+from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.classifiers import (
     CLASSIFIER_OPTIONS,
     ONE_SELECTION,
-    architecture_of,
     step_schedule,
     supervised_loss,
     supervised_optimizer,
@@ -37,6 +34,7 @@ class SupervisedMIL(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
+    network_type = SupervisedNetwork
     takes_several_targets = has_papers_features = True
 
     def __init__(
@@ -56,17 +54,13 @@ class SupervisedMIL(BagTask):
         super().__init__(**kwargs)
         self.keep_components(pooling=pooling or Attention())
         check_options(SupervisedMIL, locals() | self.components)
-        self.selection, self.scheduler = selection, scheduler
+        self.scheduler = scheduler
         self.batch_spec = BatchSpec(balanced=balanced_sampling)
 
     def ignored_options(self) -> dict[str, str]:
-        reasons = {} if self.selection == "random" else {"average_probabilities": ONE_SELECTION}
-        return reasons | ({"bag_size": "every text is read"} if self.selection == "all" else {})
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> MILNetwork:
-        architecture, width = architecture_of(self), schema.n_features
-        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
-        return MILNetwork(target, architecture, *layers, seed, self.selection)
+        selection = self.options["selection"]
+        reasons = {} if selection == "random" else {"average_probabilities": ONE_SELECTION}
+        return reasons | ({"bag_size": "every text is read"} if selection == "all" else {})
 
     def configure_optimizers(self) -> Any:
         return _with_own_schedule(*supervised_optimizer(self, self.scheduler))
@@ -88,6 +82,7 @@ class MeanMLP(BagTask):
         {CLASSIFIER_OPTIONS}
     """
 
+    network_type = MeanNetwork
     takes_several_targets = has_papers_features = True
 
     def __init__(
@@ -112,11 +107,6 @@ class MeanMLP(BagTask):
     def ignored_options(self) -> dict[str, str]:
         names = ("selection", "bag_size", "pooling", "average_probabilities")
         return dict.fromkeys(names, "MeanMLP reads the mean of all features")
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> MeanNetwork:
-        architecture, width = architecture_of(self, pooling=Mean()), schema.n_features
-        layers = (Scaler(width, schema.has_embeddings), architecture.classifier(width, target))
-        return MeanNetwork(target, architecture, *layers, seed)
 
     def configure_optimizers(self) -> Any:
         return _with_own_schedule(*supervised_optimizer(self, self.scheduler))

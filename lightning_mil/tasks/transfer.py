@@ -11,8 +11,7 @@ from lightning_mil.model.transfer import INSTANCES_TO_PAIR, InstanceNetwork
 from lightning_mil.nn.losses import similarity_cost
 from lightning_mil.nn.pooling import masked_mean
 from lightning_mil.options import check_options
-from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.targets import Target
+from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
 
 
@@ -29,6 +28,7 @@ class InstanceTransfer(BagTask):
         similarity: Whether to include the similarity term.
     """
 
+    network_type = InstanceNetwork
     has_papers_features = True
     batch_spec = BatchSpec(min_batches=24)
 
@@ -46,14 +46,6 @@ class InstanceTransfer(BagTask):
         if self.blend_parts:
             raise InputError("Transfer predicts the mean of its sentences, so it takes no blend.")
         self.alpha, self.similarity = alpha, similarity
-
-    def build_network(self, schema: Schema, target: Target, seed: int) -> InstanceNetwork:
-        if target.n_outputs > 2:
-            raise InputError(
-                f"Transfer needs two classes or numeric scores, not {target.n_outputs} classes. "
-                "For ratings, set --data.target regression."
-            )
-        return InstanceNetwork(schema, target)
 
     @property
     def network(self) -> InstanceNetwork:

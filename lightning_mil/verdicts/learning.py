@@ -84,8 +84,15 @@ class Learned:
         """Added to a bag's logit to flag it, for the best macro-F1 that the scores expect."""
         return float(np.diff(shift_for_macro_f1(self.bag_logits[:, :1] * [0, 1]))[0])
 
-    def part(self, direction: np.ndarray, stands_alone: bool) -> VerdictPart:
-        return VerdictPart(self.scorer, self.spread, direction, len(self.pool.judged), stands_alone)
+    @property
+    def held_out_logits(self) -> np.ndarray:
+        """Each bag's, by the scorer that left out its first text."""
+        return np.asarray(
+            self.bag_logits[np.arange(len(self.pool.bags)), 2 + self.folds[self.pool.first_texts]]
+        )
+
+    def part(self, direction: np.ndarray) -> VerdictPart:
+        return VerdictPart(self.scorer, self.spread, direction)
 
     def _calibration(self) -> tuple[float, float]:
         """Platt's slope and shift, from verdicts that each scorer left out.

@@ -76,8 +76,6 @@ class VerdictPart:
     scorer: Scorer
     spread: Spread
     direction: np.ndarray  # (outputs,): 1 for the class whose bags hold such texts, and else 0
-    n_verdicts: int
-    stands_alone: bool  # whether the model has learned from no label of a bag
 
     def outputs(self, bags: BagSet) -> np.ndarray:
         """Those of several scorers lie side by side."""
@@ -89,11 +87,10 @@ class VerdictPart:
         )
 
     def arrays(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("direction", "n_verdicts", "stands_alone")}
-        return vars(self.scorer) | vars(self.spread) | own
+        return vars(self.scorer) | vars(self.spread) | {"direction": self.direction}
 
     @classmethod
-    def of(cls, arrays: dict[str, np.ndarray]) -> "VerdictPart":
-        own: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
-        scorer = Scorer(*map(own.pop, ("weights", "bias", "unit_length")))
-        return cls(scorer, Spread(own.pop("prone"), own.pop("rate")), **own)
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "VerdictPart":
+        scorer = Scorer(arrays["weights"], arrays["bias"], bool(arrays["unit_length"]))
+        spread = Spread(float(arrays["prone"]), float(arrays["rate"]))
+        return cls(scorer, spread, arrays["direction"])

@@ -119,7 +119,7 @@ def test_a_checkpoint_holds_the_alarm(alerting, model, encoder):
 
 
 def test_the_report_shows_each_stream(alerting, model, visit, cli, tmp_path):
-    page, threshold = visit(alerting / "report.html"), model._model.only.alarm.alerting_score
+    page, threshold = visit(alerting / "report.html"), model.model.only.alarm.alerting_score
     assert page.locator("#alerts details polyline").count() == 20
     assert "awful" in page.locator("#alerts details[open] ul").inner_text()
     assert page.locator("#alerts img").is_visible()

@@ -280,7 +280,7 @@ def test_a_state_of_numeric_features(send):
 
 
 def test_a_migrated_total_is_kept(model):
-    running = model._model.only.alarm.running
+    running = model.model.only.alarm.running
     posts = [[float(at), at, 2.0, str(at), "rude"] for at in range(5)]
     stream = {"n_earlier": 300, "total": -7.5, "strongest": posts[:3], "recent": posts[3:]}
     person, found = _person_of("a", stream | {"alert": None}, running.totals)

@@ -12,7 +12,6 @@ from lightning_mil import InputError
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.runs.size_control import with_size_controlled
-from lightning_mil.store.folder import ModelFolder
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import filler, plain_trainer, point_data, points, streams
 
@@ -156,8 +155,9 @@ def test_a_later_table_that_is_coded_anew_stops(change, message, trained, refusa
         assert re.search(message, refusal(command, "--run", trained, "--data.path=new.csv"))
     with pytest.raises(InputError, match=message):
         lightning_mil.load(trained).predict([["w1"]] * 30, covariates=table)
+    task = ReinforcedMIL.load_from_checkpoint(trained / "checkpoints/main-best.ckpt")
     with pytest.raises(InputError, match=message):
-        plain_trainer().predict(ModelFolder(trained, ()).load()[0], TableDataModule(table))
+        plain_trainer().predict(task, TableDataModule(table))
 
 
 def test_the_ways_on_from_a_later_table(trained, cli):

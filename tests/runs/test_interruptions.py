@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil.data import TableDataModule
+from lightning_mil.model.bag_model import BagModel
 from lightning_mil.tasks import BagTask
 from lightning_mil.text import cache
 from tests.corpora import posts
@@ -86,13 +87,14 @@ def terminate_in(owner, method):
 
 
 @pytest.mark.parametrize(
-    ("command", "method"), [("fit", "fit_blend"), ("tune", "fit_blend"), ("predict", "forward")]
+    ("command", "method"), [("fit", "fit_blend"), ("tune", "fit_blend"), ("predict", "read")]
 )
 def test_sigterm_is_heeded_outside_training(command, method, points_arguments, run, cli, tmp_path):
     arguments = [command, *points_arguments, "--trainer.limit_train_batches=2", "--model.epochs=1"]
     arguments += ["--trials=2", "--out=out"] if command == "tune" else ["--out=out"]
     arguments = ["predict", "--run", run, "--output=out"] if command == "predict" else arguments
-    process = start(*arguments, prepare=partial(terminate_in, BagTask, method))
+    owner = BagModel if command == "predict" else BagTask
+    process = start(*arguments, prepare=partial(terminate_in, owner, method))
     assert finish(process, seconds=30) == 143
     cli(*arguments)
     if command == "tune":  # the rerun has not had to wait for the first trial's heartbeat

@@ -81,8 +81,12 @@ def test_pickled_weights_are_refused(copy):
         lightning_mil.load(copy)
 
 
-def test_scoring_training_bags_is_refused(copy, posts_csv, refusal):
-    assert "trained on 118 of these 130" in refusal("test", "--run", copy, "--data.path", posts_csv)
+def test_training_bags_are_never_scored(run, copy, posts_csv, refusal):
+    metrics = json.loads((run / "metrics.json").read_text())
+    scores = lightning_mil.load(copy).test(posts_csv)
+    assert scores["test/log_loss"] == pytest.approx(metrics["test/log_loss"])
+    pd.read_csv(posts_csv).iloc[:-1].to_csv("other.csv", index=False)
+    assert "trained on 118 of these 130" in refusal("test", "--run", copy, "--data.path=other.csv")
 
 
 def test_predictions_never_replace_the_data(copy, refusal):
@@ -103,7 +107,8 @@ def test_a_manifest_cannot_name_code(copy, tmp_path, refusal, part):
         edit_manifest(copy, lambda manifest: manifest.update(task=call))
     else:
         edit_manifest(copy, lambda manifest: manifest["task"]["init_args"].update(pooling=call))
-    assert "not lightning_mil's own" in refusal("predict", "--run", copy, "--data.path", "x.csv")
+    said = refusal("predict", "--run", copy, "--data.path", "x.csv", "--model.bag_size=2")
+    assert ("damaged" if part == "task" else "not lightning_mil's own") in said
     assert not (tmp_path / "ran").exists()
 
 

@@ -13,7 +13,7 @@ import lightning_mil
 from lightning_mil import InputError, tasks
 from lightning_mil.data import TableDataModule
 from lightning_mil.store import example
-from lightning_mil.store.folder import ModelFolder
+from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.text.passages import PassageRule
 from lightning_mil.text.spelling import words_in
 from tests.corpora import SIGNALS, filler, plain_trainer, streams, trained
@@ -127,8 +127,8 @@ def test_a_model_with_alerts_reads_sentences_wherever_it_is_used(encoder, cli):
     new = long_posts(6, seed=1)
     options = [f"--data.encoder={encoder}", "--alert.label=dog", "--model.epochs=3"]
     cli("fit", "--data.path=old.csv", *options, "--out=run")
-    task, own = ModelFolder(Path("run")).load()
-    assert own.passage_rule.by_sentence
+    task = ReinforcedMIL.load_from_checkpoint("run/checkpoints/main-best.ckpt")
+    assert lightning_mil.load("run").reader.encoder.passage_rule.by_sentence
     bags = new.groupby("bag", sort=False)["text"].agg(list).tolist()
     wanted = lightning_mil.load("run").predict_proba(bags)[:, 1]
     batches = plain_trainer().predict(task, TableDataModule(new, encoder=encoder))

@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pytorch_lightning.callbacks import LambdaCallback
 from sklearn.metrics import f1_score, roc_auc_score
 
 import lightning_mil
 from lightning_mil import InputError, ModelWarning
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
+from lightning_mil.data.view import DataView
 from lightning_mil.tasks import FineTunedMIL, ReinforcedMIL
+from lightning_mil.verdicts.judged import JudgedTexts
 from tests.corpora import plain_trainer, point_data, points, trained
 from tests.processes import on_two_ranks, run_command
 from tests.verdicts.worlds import DESCRIPTION, forum, judged
@@ -94,6 +97,7 @@ def test_a_stock_trainer_gives_the_same_model(run, encoder):
     data = TableDataModule(judged(forum()), instance_label="verdict", encoder=encoder)
     trainer, task = plain_trainer(enable_checkpointing=True), ReinforcedMIL(description=DESCRIPTION)
     trainer.fit(task, data)
+    assert (trainer.current_epoch, trainer.global_step, [*task.parameters()]) == (0, 0, [])
     task = ReinforcedMIL.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     table = task.predictions(trainer.predict(task, data))
     np.testing.assert_allclose(table["p_1"], pd.read_csv(run / "predictions.csv")["p_1"], atol=1e-3)
@@ -154,7 +158,7 @@ def test_too_few_labels_are_named_and_left_out(encoder, caplog):
     task = trained(
         ReinforcedMIL(), TableDataModule(table, instance_label="verdict", encoder=encoder)
     )
-    assert task.model.only.blend.without_labels
+    assert not task.model.provenance.has_labels
     assert "The labels of 4 bags are not used" in caplog.text
 
 
@@ -168,7 +172,8 @@ def test_a_verdict_is_on_a_row_of_several_passages(encoder):
     trainer, task = plain_trainer(), ReinforcedMIL()
     trainer.fit(task, data)
     assert task.model.schema.encoder.passages
-    assert task.model.only.blend.without_labels.n_verdicts == 160
+    judged_texts = JudgedTexts.from_data(DataView(task.with_optional_labels(data)), None)
+    assert len(judged_texts.pool.judged) == 160
     truth = table.groupby("bag", sort=False)["truth"].first()
     assert (
         roc_auc_score(truth[20:], task.predictions(trainer.predict(task, data))["p_1"][20:]) > 0.9
@@ -236,3 +241,22 @@ def test_another_verdict_in_an_unlabelled_bag_is_another_run():
     fit(table := partly_labelled())
     with pytest.raises(InputError, match=r"another data\.verdicts"):
         fit(table.assign(verdict=table["verdict"].mask(table.index == 1999, 0)))
+
+
+@pytest.mark.usefixtures("short_epochs")
+def test_the_sought_class_is_the_one_with_the_highest_rate_of_yes():
+    """The large class has the most verdicts of yes, but only one in each of some bags."""
+    table = points(200, size=10).drop(columns="label")
+    is_rare, place = table["bag"] % 10 == 0, table.groupby("bag").cumcount()
+    is_sought = np.where(is_rare, place < 3, (place == 0) & (table["bag"] % 2 == 1))
+    table["f0"] = np.random.default_rng(0).normal(size=len(table)) + 4 * is_sought
+    table = table.assign(label=np.where(is_rare, "rare", "usual"), verdict=is_sought.astype(int))
+    assert table.query("verdict == 1")["label"].mode()[0] == "usual"
+    taught = []
+    note = LambdaCallback(
+        on_train_epoch_end=lambda _, t: taught.append(t.epoch_state.verdicts.label)
+    )
+    data = point_data(table, instance_label="verdict")
+    model = trained(ReinforcedMIL(bag_size=3, epochs=1), data, callbacks=[note]).model.only
+    assert taught == [model.target.labels.index("rare")]
+    assert model.blend.parts["verdicts"].direction.argmax() == taught[0]

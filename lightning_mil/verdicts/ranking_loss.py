@@ -1,6 +1,5 @@
-"""Learning from reviewers' verdicts on single texts."""
+"""How a network learns from verdicts: it ranks the texts with a yes above the others."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mil.bags import BagSet
+from lightning_mil.model.ensemble import EnsembleNetwork
+from lightning_mil.verdicts.judged import VerdictFit
 
 TEXTS_IN_A_STEP = 256  # of each verdict
 TEXT_WEIGHT = 0.6  # of a sought text, in bags. A higher weight overfits when few texts are labelled
 
 
-class Verdicts(NamedTuple):
+class RankingLoss(NamedTuple):
     """The judged texts of the training bags."""
 
     features: Tensor
@@ -23,29 +24,30 @@ class Verdicts(NamedTuple):
     label: int  # the class in whose bags the sought texts lie
 
     @classmethod
-    def of(
-        cls, train: BagSet, standardise: Callable[[Tensor], Tensor], device: torch.device
-    ) -> "Verdicts | None":
-        if train.verdicts is None or not ((own := train.verdicts[train.rows]) == 1).any():
+    def from_fit(
+        cls, fit: VerdictFit, train: BagSet, network: EnsembleNetwork
+    ) -> "RankingLoss | None":
+        pool, label, device = fit.learned.pool, fit.sought_class, network.device
+        verdicts = pool.verdicts.repeat(pool.texts.sizes)[: len(train.rows)]
+        if not (verdicts == 1).any():
             return None
-        label = int(np.bincount(train.targets[train.owners[own == 1]]).argmax())
         # Texts of the other classes' bags make up for any lack of verdicts against.
-        others = np.flatnonzero((own < 0) & (train.targets[train.owners] != label))
+        others = np.flatnonzero((verdicts < 0) & (train.targets[train.owners] != label))
         spread = others[:: len(others) // (8 * TEXTS_IN_A_STEP) + 1]
-        judged = np.append(np.flatnonzero(own >= 0), spread)
-        parts = (own[judged] == 1, train.owners[judged])
+        judged = np.append(np.flatnonzero(verdicts >= 0), spread)
+        parts = (verdicts[judged] == 1, train.owners[judged])
         is_sought, owners = (torch.from_numpy(part).to(device) for part in parts)
         return cls(
-            standardise(train.instance_features(judged).to(device)), is_sought, owners, label
+            network.scaler(train.instance_features(judged).to(device)), is_sought, owners, label
         )
 
-    def sample(self) -> "Verdicts":
+    def sample(self) -> "RankingLoss":
         order = torch.randperm(len(self.owners)).to(self.owners.device)
         sides = (self.is_sought[order], ~self.is_sought[order])
         kept = torch.cat([order[side][:TEXTS_IN_A_STEP] for side in sides])
-        return Verdicts(self.features[kept], self.is_sought[kept], self.owners[kept], self.label)
+        return RankingLoss(self.features[kept], self.is_sought[kept], self.owners[kept], self.label)
 
-    def ranking_loss(self, scores: Tensor, weights: Tensor) -> Tensor:
+    def loss(self, scores: Tensor, weights: Tensor) -> Tensor:
         """Each sought text should outscore the others. A member skips the bags of its own fold.
 
         ``scores`` is ``(members, texts)``, and ``weights`` is ``(members, bags)``.

@@ -6,34 +6,33 @@ from typing import Any
 from lightning_mil.alerts import alarm
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.assembly import Columns
-from lightning_mil.data.verdicts import Unlabelled, codes_of, pool_corpus, pool_of
+from lightning_mil.data.verdicts import codes_of, pool_corpus, pool_of
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.options import refuse_ignored
 from lightning_mil.verdicts.summary import one_kind
 
 NO_LABELS = "no bag has a label, so the model learns from the description and the verdicts alone"
-USED_WITHOUT_LABELS = ("description", "bag_size", "alert")
 OF_LABELLED_DATA = (
     *("target", "bins", "classes", "covariates", "folds", "fold", "batch_size", "overlap"),
     *("split_column", "split_by_time", "subgroup"),
 )
 
 
-def check_knowledge(task: Any, data: BagDataModule) -> None:
+def check_verdicts(task: Any, data: BagDataModule) -> None:
     """This embeds nothing."""
     split = data.split
     if task.description is not None:
         check_description(task.description, data)
         if not task.blend_parts:
             raise InputError("--model.description has no effect without a blend. Leave one out.")
-    if isinstance(split, Unlabelled):
+    if not split.has_labels:
         _refuse_unused(task, data)
     if not (data.trains_on_verdicts and "verdict" in data.corpus.instances):
         return
     codes_of(data.corpus, split)  # refuses what it cannot read
     corpus = pool_corpus(data.corpus, split, only_judged=True)
     pool = pool_of(corpus, corpus.as_bags(), split)
-    if isinstance(split, Unlabelled):
+    if not split.has_labels:
         if message := one_kind(pool.n_yes, pool.n_no):
             raise InputError(message)
         if not (len(pool.judged) or task.description):
@@ -58,7 +57,7 @@ def check_description(description: str, data: BagDataModule) -> None:
 def check_data(data: BagDataModule) -> None:
     """Refuse the options that would have no effect."""
     data.check()
-    if isinstance(data.split, Unlabelled):
+    if not data.split.has_labels:
         columns = vars(getattr(data, "columns", Columns()))
         values = vars(data) | columns | {"split_column": columns["split"]}
         values["covariates"] = data.covariates or None
@@ -71,8 +70,5 @@ def _refuse_unused(task: Any, data: BagDataModule) -> None:
     if task.alert and task.alert.get("precision"):
         raise InputError(alarm.NO_LABELS)
     check_data(data)
-    options = task.options | task.components
-    if options["pooling"].config() == type(task)().components["pooling"].config():
-        options["pooling"] = None
-    unused = [name for name in task.options if name not in USED_WITHOUT_LABELS]
-    refuse_ignored("model", type(task), options, dict.fromkeys(unused, NO_LABELS))
+    unused = [*task.network_options, "members", "blend", "interval"]
+    refuse_ignored("model", type(task), task.options, dict.fromkeys(unused, NO_LABELS))

@@ -1,0 +1,1 @@
+"""Using a trained model. Predicting imports no Lightning, no plots and no database."""
