@@ -7,9 +7,9 @@ import pandas as pd
 from common import RESULTS, casino, congress, forum, mfq, options, persona, toxic
 
 import lightning_mil
-from lightning_mil.io.files import write_table, write_text
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.summary import summarise
+from lightning_mil.tables.files import write_table, write_text
 
 HALF_THE_WORK = ["--model.max_length=48", "--model.frozen_layers=-2"]  # as in toxic10-finetune
 ONE_DRAW = "--data.bags_seed=0"  # so that all seeds share their features

@@ -12,14 +12,14 @@ from pytorch_lightning import Trainer
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.calibration import threshold_for
 from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.metrics import alert_scores, first_crossings
 from lightning_mil.alerts.stopping import best_threshold
+from lightning_mil.console import without_epochs
 from lightning_mil.errors import InputError
-from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.evidence.scores import explain
-from lightning_mil.io.files import write_table
 from lightning_mil.model.scoring import fit_baseline
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.console import without_epochs
+from lightning_mil.tables.files import write_table
 
 GOALS = {
     "threshold": {},

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_mil.io.files import write_json, write_table
-from lightning_mil.runs.console import quieten
-from lightning_mil.text.pretrained import MULTILINGUAL_ENCODER
+from lightning_mil.console import quieten
+from lightning_mil.tables.files import write_json, write_table
+from lightning_mil.text.encoders.pretrained import MULTILINGUAL_ENCODER
 
 RESULTS = Path(__file__).parent / "results"
 

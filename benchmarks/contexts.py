@@ -9,14 +9,14 @@ import pandas as pd
 from common import RESULTS, options, record
 from scipy import stats
 
+from lightning_mil.console import without_epochs
+from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.embedding import bags_for
 from lightning_mil.evidence.contexts import score_contexts
-from lightning_mil.io.files import write_table
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.reports.figures import drawing, save
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
+from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import InstanceTransfer
 
 PHRASE, POOL, LONGEST = "acting", 220, 900

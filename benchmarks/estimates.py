@@ -19,13 +19,13 @@ from sklearn.feature_extraction.text import TfidfTransformer
 
 import lightning_mil
 from lightning_mil.data import CongressDataModule
-from lightning_mil.io.files import write_table
 from lightning_mil.ridge import kernel_ridge
 from lightning_mil.study.estimates import PredictionPowered
 from lightning_mil.study.findings import by_bag
 from lightning_mil.study.sampling import Sampling, adder
-from lightning_mil.text.tfidf import counted
-from lightning_mil.text.words import TermCounts
+from lightning_mil.tables.files import write_table
+from lightning_mil.text.terms.tfidf import counted
+from lightning_mil.text.terms.words import TermCounts
 
 DRAWS, FOLDS, PENALTY = 1000, 5, 0.1
 

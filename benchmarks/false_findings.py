@@ -13,13 +13,13 @@ from common import RESULTS, options
 from study import SATISFACTION
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.io.files import write_table
 from lightning_mil.study.comparisons import compare
 from lightning_mil.study.findings import FOUND, by_bag, open_search, planned_tests
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.study.themes import find_themes
-from lightning_mil.text.tfidf import counted
-from lightning_mil.text.words import TermCounts
+from lightning_mil.tables.files import write_table
+from lightning_mil.text.terms.tfidf import counted
+from lightning_mil.text.terms.words import TermCounts
 
 STUDIES = 40
 

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from common import RESULTS, casino, congress, forum, mfq, options, persona
 
-from lightning_mil.data.splits import split_groups
-from lightning_mil.io.files import write_table
+from lightning_mil.console import without_epochs
+from lightning_mil.corpus.splits import split_groups
 from lightning_mil.model.scoring import fit_baseline
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
+from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import ReinforcedMIL
 
 N_LABELLED, MOST_TESTED, N_SAMPLES = 100, 500, 5

@@ -15,13 +15,13 @@ from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
-from lightning_mil.io.files import write_json
+from lightning_mil.console import quieten, without_epochs
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.runs.console import quieten, without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.schema import EncoderChoice
-from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.pretrained import NO_HUB_KERNELS
+from lightning_mil.tables.files import write_json
+from lightning_mil.text.encoders.loading import load_encoder
+from lightning_mil.text.encoders.pretrained import NO_HUB_KERNELS
 
 WORDS = "the of and to in that it was for on are with they be at one have this from good".split()  # noqa: SIM905
 SIGNAL = "awful"

@@ -8,7 +8,7 @@ import pandas as pd
 from common import RESULTS
 
 from lightning_mil.evaluation import bootstrap
-from lightning_mil.io.files import write_table
+from lightning_mil.tables.files import write_table
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.evaluation.worlds import LEARNABLE, WORLDS, fixed_models, pooled_folds

@@ -9,7 +9,7 @@ from common import options, record
 
 import lightning_mil
 from lightning_mil.data import TableDataModule
-from lightning_mil.io.files import write_table, write_text
+from lightning_mil.tables.files import write_table, write_text
 from lightning_mil.tasks import ReinforcedMIL
 
 LONG = 400  # words

@@ -7,7 +7,7 @@ from sklearn.metrics import f1_score
 
 from lightning_mil.data.loaders import TrainingLoader
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.tasks.reinforce import Reinforce
+from lightning_mil.tasks.steps.reinforce import Reinforce
 
 
 def algorithm_1(task, data, epochs):

@@ -21,10 +21,10 @@ from common import RESULTS, options, record, toxic
 from sklearn.metrics import f1_score
 
 from lightning_mil.blend.linear import fit_part, inputs_of
+from lightning_mil.console import without_epochs
 from lightning_mil.model.scoring import evaluate
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.reports.figures import MARKERS, drawing, save
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.targets import LabelledBags
 

@@ -17,18 +17,18 @@ from common import forum, options, record, toxic
 from skim import fit as fit_by_command
 from skim import predict
 
+from lightning_mil.cluster.trainers import make_trainer
+from lightning_mil.console import quieten, without_epochs
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data import BagDataModule, ToxicDataModule
-from lightning_mil.data.corpus import Corpus
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.console import quieten, without_epochs
-from lightning_mil.runs.trainers import make_trainer
 from lightning_mil.runs.training import Training
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL
-from lightning_mil.text.encoder import best_device, has_fast_bf16
-from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.pretrained import DEFAULT_ENCODER
+from lightning_mil.text.encoders.encoder import best_device, has_fast_bf16
+from lightning_mil.text.encoders.loading import load_encoder
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER
 
 DEVICE = best_device()
 FASTEST = "bf16-mixed" if has_fast_bf16(DEVICE) else "32-true"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pandas as pd
 from common import RESULTS, congress, forum, options, record
 
-from lightning_mil.io.files import write_table
 from lightning_mil.study.findings import FOUND
-from lightning_mil.text.pretrained import MULTILINGUAL_ENCODER
+from lightning_mil.tables.files import write_table
+from lightning_mil.text.encoders.pretrained import MULTILINGUAL_ENCODER
 
 FOUNDATIONS = ("Care", "Fairness", "Loyalty", "Authority", "Purity")
 SATISFACTION = [

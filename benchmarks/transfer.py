@@ -3,8 +3,8 @@
 import pandas as pd
 from common import options, record
 
+from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.embedding import bags_for
 from lightning_mil.evaluation.baselines import tfidf
 from lightning_mil.evidence.coverage import at_band, band_for_coverage, precision_by_coverage
 from lightning_mil.recipes.parser import RecipeParser

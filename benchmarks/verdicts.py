@@ -17,21 +17,21 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
+from lightning_mil.console import without_epochs
 from lightning_mil.data import TableDataModule
 from lightning_mil.evidence.scores import explain
-from lightning_mil.io.files import write_table
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.reports.figures import COLOURS
-from lightning_mil.runs.console import without_epochs
-from lightning_mil.runs.review import Review
-from lightning_mil.serve.review import review_app
 from lightning_mil.serve.server import Address
+from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.estimates import estimates
 from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import Learned
 from lightning_mil.verdicts.pool import Pool
+from lightning_mil.verdicts.review.app import review_app
+from lightning_mil.verdicts.review.session import Review
 from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, Space, noisy_or
 
 SEEDS = range(3)  # the defaults were chosen on seeds from 10 on

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 
 if TYPE_CHECKING:
-    from lightning_mil.api import load
     from lightning_mil.estimator import MILClassifier
+    from lightning_mil.loading import load
     from lightning_mil.predictor.predictor import Predictor
-    from lightning_mil.runs.analyze import analyze
     from lightning_mil.runs.compare import compare
     from lightning_mil.runs.embed import embed
     from lightning_mil.runs.fit import fit
     from lightning_mil.runs.paper import paper
-    from lightning_mil.runs.suggest import suggest
     from lightning_mil.runs.tune import tune
-    from lightning_mil.serve.reviewing import review
+    from lightning_mil.study.analyze import analyze
+    from lightning_mil.verdicts.review.command import review
+    from lightning_mil.verdicts.review.suggest import suggest
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,14 +38,14 @@ __all__ = [
 _MODULES = {
     "MILClassifier": "estimator",
     "Predictor": "predictor.predictor",
-    "analyze": "runs.analyze",
+    "analyze": "study.analyze",
     "compare": "runs.compare",
     "embed": "runs.embed",
     "fit": "runs.fit",
-    "load": "api",
+    "load": "loading",
     "paper": "runs.paper",
-    "review": "serve.reviewing",
-    "suggest": "runs.suggest",
+    "review": "verdicts.review.command",
+    "suggest": "verdicts.review.suggest",
     "tune": "runs.tune",
 }
 

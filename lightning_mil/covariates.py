@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import NO_NUMBER, as_number
-from lightning_mil.io.labels import label_key
+from lightning_mil.tables.cells import NO_NUMBER, as_number
+from lightning_mil.tables.labels import label_key
 
 N_TEXTS = "n_texts"  # a covariate that needs no column
 FEW_VALUES = 7  # a number with no more than this is as free as a category

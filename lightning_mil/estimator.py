@@ -7,13 +7,13 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer, muted
+from lightning_mil.cluster.workers import ONE_DEVICE
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.given import corpus_of, holds_vectors
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.given import corpus_of, holds_vectors
-from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
-from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.text.pretrained import DEFAULT_ENCODER
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER
 
 Bags = Iterable[Any]
 

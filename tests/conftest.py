@@ -79,7 +79,7 @@ def encoder(tmp_path_factory, corpora):
 @pytest.fixture(scope="session")
 def real_encoder():
     from lightning_mil.errors import InputError
-    from lightning_mil.text.transformer import TransformerEncoder
+    from lightning_mil.text.encoders.transformer import TransformerEncoder
 
     try:
         return TransformerEncoder()

@@ -12,7 +12,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.model.scoring import evaluate
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Target, Targets
-from lightning_mil.tasks.reinforce import Reinforce
+from lightning_mil.tasks.steps.reinforce import Reinforce
 
 FILLER = [f"w{number}" for number in range(60)]
 SIGNALS = {"cat": "purr", "dog": "bark", "owl": "hoot"}

@@ -24,10 +24,10 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
+from lightning_mil.cluster import trainers
 from lightning_mil.data import view
-from lightning_mil.runs import trainers
 from lightning_mil.store import folder
-from lightning_mil.text import convnet
+from lightning_mil.text.encoders import convnet
 
 
 class Backend(_DummyBackendModule):

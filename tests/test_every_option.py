@@ -121,7 +121,7 @@ def test_each_option_of_a_model(name, encoder, tmp_path):
 
 
 def test_each_option_of_a_table(encoder, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda device: True)
+    monkeypatch.setattr("lightning_mil.text.encoders.loading.has_fast_bf16", lambda device: True)
     for name, rows in {"t": table(), "other": table(40)}.items():
         rows.to_csv(f"{name}.csv", index=False)
     labels = table().drop_duplicates("bag")[["bag", "size"]].rename(columns={"size": "label"})

@@ -13,7 +13,7 @@ import pytest
 from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
-from lightning_mil.recipes.yamls import CONF
+from lightning_mil.store.yamls import CONF
 from tests.corpora import reviews, write_negotiations
 
 ROOT = Path(__file__).parents[1]

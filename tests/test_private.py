@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_mil.io.files import write_table
-from lightning_mil.runs.outputs import OutFolder
+from lightning_mil.store.outputs import OutFolder
+from lightning_mil.tables.files import write_table
 from tests.corpora import filler, posts, streams
 
 pytestmark = pytest.mark.usefixtures("short_epochs")

@@ -10,10 +10,10 @@ from scipy.special import expit
 from lightning_mil.alerts import stopping
 from lightning_mil.alerts.calibration import Calibration, Expected, burst_rates
 from lightning_mil.alerts.goal import OPERATING_OPTIONS, AlertGoal
+from lightning_mil.alerts.metrics import first_crossings
 from lightning_mil.alerts.running import RunningScore
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
-from lightning_mil.evaluation.alerts import first_crossings
 from lightning_mil.targets import Target
 
 EARLY_LENGTHS = 1.5  # usual lengths. A longer first test adds false alarms, and hardly any recall

@@ -8,8 +8,8 @@ from scipy import stats
 from scipy.special import expit, logit
 
 from lightning_mil.errors import InputError, suggest
-from lightning_mil.io.labels import YES_OR_NO, label_key
 from lightning_mil.options import check_options
+from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.targets import Target
 
 Stop = Literal["threshold", "learned"]

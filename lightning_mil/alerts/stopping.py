@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mil.evaluation.alerts import alert_scores, first_crossings, lateness
+from lightning_mil.alerts.metrics import alert_scores, first_crossings, lateness
 from lightning_mil.nn.losses import reinforce_loss
 
 PLAIN = np.array([1.0, 0, 0, 0, 0])  # the policy that looks at the running score alone

@@ -14,7 +14,7 @@ from lightning_mil.blend.controls import Controls
 from lightning_mil.blend.linear import VIEWS, LinearPart
 from lightning_mil.blend.mix import Mix, lengths_of
 from lightning_mil.blend.part import Part, input_of
-from lightning_mil.text.words import Words
+from lightning_mil.text.terms.words import Words
 from lightning_mil.verdicts.part import VERDICTS, VerdictPart
 from lightning_mil.verdicts.scorer import Scorer
 

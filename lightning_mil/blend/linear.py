@@ -15,9 +15,9 @@ from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import LabelledBags, Target
-from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import GramFactor
-from lightning_mil.text.words import Words
+from lightning_mil.text.terms.characters import Characters
+from lightning_mil.text.terms.tfidf import GramFactor
+from lightning_mil.text.terms.words import Words
 from lightning_mil.verdicts.part import VerdictPart
 
 FOLDS = 5

@@ -10,9 +10,9 @@ from importlib import import_module
 
 from lightning_mil import __version__
 from lightning_mil.cli.help import COMMANDS, help_for, usage
+from lightning_mil.cluster.ranks import ending_together
+from lightning_mil.cluster.termination import exiting_at_sigterm
 from lightning_mil.errors import InputError, OutOfTime, causes, first_line, suggest
-from lightning_mil.ranks import ending_together
-from lightning_mil.runs.termination import exiting_at_sigterm
 
 TRY_AGAIN = 75
 
@@ -49,7 +49,7 @@ def _run(command: str, arguments: list[str]) -> None:
         return print(help_for(command))
     arguments = ["--help" if each == "--help-all" else each for each in arguments]
     with _first_imports():
-        from lightning_mil.runs.console import quieten
+        from lightning_mil.console import quieten
 
         quieten()
         module = import_module(f"lightning_mil.cli.{COMMANDS[command].module}")

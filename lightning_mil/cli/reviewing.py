@@ -4,7 +4,7 @@ import lightning_mil
 from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
-from lightning_mil.runs.outputs import spare_inputs
+from lightning_mil.store.outputs import spare_inputs
 
 
 def suggest(arguments: list[str]) -> None:

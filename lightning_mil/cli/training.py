@@ -54,7 +54,7 @@ def compare(arguments: list[str]) -> None:
 
 
 def analyze(arguments: list[str]) -> None:
-    from lightning_mil.runs.analyze import run_study
+    from lightning_mil.study.analyze import run_study
     from lightning_mil.study.questions import Questions
 
     cli, options = parse_for(lightning_mil.analyze, arguments)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import jsonargparse
 
 from lightning_mil.alerts.goal import OPERATING_OPTIONS
-from lightning_mil.api import load, task_of
 from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.options import OPTIONS
 from lightning_mil.cli.printing import print_metrics, print_scores
 from lightning_mil.data import TableDataModule as TableSource
 from lightning_mil.errors import InputError
+from lightning_mil.loading import load, task_of
 from lightning_mil.predictor.predictor import Predictor
-from lightning_mil.recipes.yamls import config_argument
-from lightning_mil.runs.outputs import is_free, is_scores, spare_inputs, spare_unless_predictions
 from lightning_mil.storable import class_path
 from lightning_mil.store.folder import open_model
+from lightning_mil.store.outputs import is_free, is_scores, spare_inputs, spare_unless_predictions
+from lightning_mil.store.yamls import config_argument
 
 CONTEXTS_TO_PRINT = 10
 SCORES_FILE = Path("test-metrics.json")

@@ -13,24 +13,24 @@ import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data.assembly import Names, as_list
-from lightning_mil.data.copies import with_copies_grouped
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.declared import is_among
-from lightning_mil.data.embedding import FeatureOptions, cache_folder, for_language_of
-from lightning_mil.data.groups import UNUSED, Overlap, with_groups_linked
-from lightning_mil.data.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
-from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.data.verdicts import Unlabelled, lacks_labels
+from lightning_mil.corpus.assembly import Names, as_list
+from lightning_mil.corpus.copies import with_copies_grouped
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.embedding import FeatureOptions, cache_folder, for_language_of
+from lightning_mil.corpus.groups import UNUSED, Overlap, with_groups_linked
+from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import fold_name
-from lightning_mil.io.column_types import ColumnTypes
-from lightning_mil.io.folders import files_of
 from lightning_mil.options import KeepsArguments, check_options, refuse_ignored
 from lightning_mil.schema import EncoderChoice, Layers, TokenPooling
-from lightning_mil.text.loading import Precision
-from lightning_mil.text.pretrained import DEFAULT_ENCODER, full_name
+from lightning_mil.tables.cells import fold_name
+from lightning_mil.tables.column_types import ColumnTypes
+from lightning_mil.tables.declared import is_among
+from lightning_mil.tables.folders import files_of
+from lightning_mil.tables.outcomes import Outcome, TargetKind, labelled_part, outcomes_of
+from lightning_mil.text.encoders.loading import Precision
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER, full_name
+from lightning_mil.verdicts.answers import Unlabelled, lacks_labels
 
 ENCODER_OPTIONS = (
     "encoder",

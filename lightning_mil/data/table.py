@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_mil.covariates import N_TEXTS
-from lightning_mil.data.assembly import (
+from lightning_mil.corpus.assembly import (
     BAG_ROLES,
     Columns,
     as_list,
@@ -21,25 +20,26 @@ from lightning_mil.data.assembly import (
     one_value_a_bag,
     row_ids,
 )
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.covariate_checks import refuse_numbered_categories, with_blanks_filled
+from lightning_mil.corpus.groups import notice_unnamed_groups
+from lightning_mil.corpus.post_ids import with_post_ids
+from lightning_mil.corpus.splits import SplitCorpus
+from lightning_mil.corpus.timeline import in_time_order, split_by_time
+from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data.base import BagDataModule
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.covariate_checks import refuse_numbered_categories, with_blanks_filled
-from lightning_mil.data.deciding import ONLY_TIME, Survey, decide
-from lightning_mil.data.declared import Declared, DeclaredKind, Role, is_among
-from lightning_mil.data.groups import notice_unnamed_groups
-from lightning_mil.data.post_ids import with_post_ids
-from lightning_mil.data.splits import SplitCorpus
-from lightning_mil.data.tidying import read_id, tidy, tidy_features
-from lightning_mil.data.timeline import in_time_order, split_by_time
-from lightning_mil.data.verdict_tables import as_sources, with_verdict_tables
 from lightning_mil.errors import InputError, NoTexts, suggest
-from lightning_mil.io.cells import Table, fold_name
-from lightning_mil.io.column_types import COLUMN_TYPES, ColumnTypes
-from lightning_mil.io.folders import files_of
-from lightning_mil.io.ids import matching
-from lightning_mil.io.pieces import in_pieces
-from lightning_mil.io.readers import read_table
 from lightning_mil.options import check_options, refuse_ignored
+from lightning_mil.tables.cells import Table, fold_name
+from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
+from lightning_mil.tables.deciding import ONLY_TIME, Survey, decide
+from lightning_mil.tables.declared import Declared, DeclaredKind, Role, is_among
+from lightning_mil.tables.folders import files_of
+from lightning_mil.tables.ids import matching
+from lightning_mil.tables.pieces import in_pieces
+from lightning_mil.tables.readers import read_table
+from lightning_mil.tables.tidying import read_id, tidy, tidy_features
+from lightning_mil.verdicts.tables import as_sources, with_verdict_tables
 
 SPLIT_ANEW = "To split the bags anew, give --data.types '{split: ignore}'."
 

@@ -8,15 +8,15 @@ from typing import Any, Protocol
 import torch
 
 from lightning_mil.bags import BagSet, TrainingHashes
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import FeatureOptions, embed, in_models_order, keep_on
-from lightning_mil.data.groups import Overlap
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.embedding import FeatureOptions, embed, in_models_order, keep_on
+from lightning_mil.corpus.groups import Overlap
+from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError
 from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.text.convnet import ConvNetEncoder
-from lightning_mil.text.encoder import Encoder, best_device
+from lightning_mil.text.encoders.convnet import ConvNetEncoder
+from lightning_mil.text.encoders.encoder import Encoder, best_device
 
 
 class Source(Protocol):

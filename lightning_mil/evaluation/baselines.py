@@ -13,9 +13,9 @@ from sklearn.preprocessing import normalize
 from lightning_mil.bags import BagSet
 from lightning_mil.ridge import kernel_ridge, rows_of
 from lightning_mil.targets import LabelledBags, Target, Targets
-from lightning_mil.text.characters import Characters
-from lightning_mil.text.tfidf import GramFactor, Vocabulary, in_blocks, stacked
-from lightning_mil.text.words import Words
+from lightning_mil.text.terms.characters import Characters
+from lightning_mil.text.terms.tfidf import GramFactor, Vocabulary, in_blocks, stacked
+from lightning_mil.text.terms.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 MOST_TO_COPY = 30_000_000  # values

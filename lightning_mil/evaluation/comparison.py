@@ -7,7 +7,7 @@ import pandas as pd
 
 from lightning_mil.evaluation.intervals import Score, ScoredBags, gained, scored
 from lightning_mil.evaluation.people import by_person
-from lightning_mil.io.labels import label_key
+from lightning_mil.tables.labels import label_key
 from lightning_mil.targets import Target
 
 FEW_PEOPLE = 20

@@ -14,7 +14,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.evidence.ranking import ranked
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.transfer import InstanceNetwork
-from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.encoders.encoder import Encoder
 
 PENALTY = 0.005  # towards the global classifier, for each feature
 NEWTON_STEPS = 8

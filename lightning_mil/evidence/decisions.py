@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import expit, logit
 
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.io.notices import shorten
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.tables.notices import shorten
 from lightning_mil.targets import Classes, Target
 
 MOST_FACTORS = 30

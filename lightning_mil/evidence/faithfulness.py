@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn.metrics import average_precision_score
 
 from lightning_mil.bags import BagSet, take_ranges
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.target_model import TargetModel
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from lightning_mil.bags import BagSet, take_ranges
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.targets import LabelledBags, Targets

@@ -10,7 +10,7 @@ from lightning_mil.model.output import ModelOutput
 from lightning_mil.nn.convnet import ConvLevel
 from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
-from lightning_mil.text.convnet import ConvNetEncoder
+from lightning_mil.text.encoders.convnet import ConvNetEncoder
 
 
 class DocumentNetwork(Network):

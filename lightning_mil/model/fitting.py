@@ -12,7 +12,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.network import Network
 from lightning_mil.nn.classifier import evaluating
-from lightning_mil.text.tfidf import Vocabulary
+from lightning_mil.text.terms.tfidf import Vocabulary
 
 log = logging.getLogger(__name__)
 BlendPart = Literal["words", "characters", "features", "reader", "calibration"]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.evaluation.baselines import BASELINES, Baseline
 from lightning_mil.evaluation.comparison import compared
 from lightning_mil.evaluation.intervals import ScoredBags

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mil.alerts.alarm import Alarm, StreamScores
+from lightning_mil.alerts.metrics import alert_scores
 from lightning_mil.bags import BagSet, Batch
 from lightning_mil.blend.blend import Blend
 from lightning_mil.blend.conformal import Margin
 from lightning_mil.blend.part import Part
 from lightning_mil.errors import InputError
-from lightning_mil.evaluation.alerts import alert_scores
 from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput

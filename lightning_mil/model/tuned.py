@@ -17,8 +17,8 @@ from lightning_mil.nn.classifier import Classifier, evaluating
 from lightning_mil.nn.scaling import Scaler
 from lightning_mil.schema import Layers, Schema
 from lightning_mil.targets import Target
-from lightning_mil.text.pretrained import full_name
-from lightning_mil.text.transformer import TransformerEncoder
+from lightning_mil.text.encoders.pretrained import full_name
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 
 TunedSelection = Literal["top", "sampled", "random"]
 TEXTS_TO_MEASURE = 256

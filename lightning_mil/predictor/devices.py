@@ -7,10 +7,10 @@ import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_mil.bags import BagSet, Batch
+from lightning_mil.cluster.ranks import from_all_ranks
 from lightning_mil.data.loaders import EmbeddingLoader
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
-from lightning_mil.ranks import from_all_ranks
 
 
 class _Predicting(LightningModule):

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.io.files import write_json, write_table
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.predictor.inputs import Inputs
 from lightning_mil.reports import figures
 from lightning_mil.reports.run import check_evidence, write_report
+from lightning_mil.tables.files import write_json, write_table
 
 CONTEXTS_TO_PLOT = 30
 

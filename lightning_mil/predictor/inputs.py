@@ -14,33 +14,33 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data import BagDataModule as BagSource
-from lightning_mil.data import TableDataModule as TableSource
-from lightning_mil.data.adapting import (
+from lightning_mil.console import log_notes
+from lightning_mil.corpus.adapting import (
     OPTIONAL_COLUMNS,
     for_model,
     table_arguments,
     with_labels_as,
     with_table_options,
 )
-from lightning_mil.data.assembly import as_list
+from lightning_mil.corpus.assembly import as_list
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.embedding import bags_for, with_features_of, with_passages
+from lightning_mil.corpus.given import corpus_of, with_given_covariates
+from lightning_mil.corpus.groups import refuse_seen, seen_in_training
+from lightning_mil.corpus.splits import SplitCorpus
+from lightning_mil.corpus.summary import log_columns
+from lightning_mil.data import BagDataModule as BagSource
+from lightning_mil.data import TableDataModule as TableSource
 from lightning_mil.data.base import ENCODER_OPTIONS
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.embedding import bags_for, with_features_of, with_passages
-from lightning_mil.data.given import corpus_of, with_given_covariates
-from lightning_mil.data.groups import refuse_seen, seen_in_training
-from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.evidence.cautions import cautions_about, nothing_selected
-from lightning_mil.io.cells import fold_name
-from lightning_mil.io.readers import with_index_as_columns
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.options import defaults_of
 from lightning_mil.predictor.stored_run import StoredRun
-from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.data_summary import log_columns
-from lightning_mil.text.encoder import Encoder
+from lightning_mil.tables.cells import fold_name
+from lightning_mil.tables.readers import with_index_as_columns
+from lightning_mil.text.encoders.encoder import Encoder
 
 log = logging.getLogger(__name__)
 OPTIONS_OF_TRAINING = (

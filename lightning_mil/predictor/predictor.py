@@ -16,32 +16,32 @@ import torch
 from scipy.special import expit
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data.assembly import as_list
-from lightning_mil.data.embedding import FeatureOptions
+from lightning_mil.corpus.assembly import as_list
+from lightning_mil.corpus.embedding import FeatureOptions
+from lightning_mil.corpus.summary import write_data_summary
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import at_band, band_for_coverage, precision_by_coverage
 from lightning_mil.evidence.decisions import decision_rule
 from lightning_mil.evidence.scores import evidence_table, explain
-from lightning_mil.io.files import write_in_parts, write_metrics, write_table
-from lightning_mil.io.writers import endings_of
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
 from lightning_mil.predictor.inputs import Inputs, Reader, is_table
 from lightning_mil.predictor.stored_run import StoredRun
-from lightning_mil.runs.data_summary import write_data_summary
-from lightning_mil.runs.outputs import (
+from lightning_mil.store.baselines import load_baselines
+from lightning_mil.store.folder import require_replaceable, save_model
+from lightning_mil.store.outputs import (
     OutFolder,
     checked_output,
     hides_text,
     is_free,
     is_predictions,
 )
-from lightning_mil.store.baselines import load_baselines
-from lightning_mil.store.folder import require_replaceable, save_model
-from lightning_mil.text.encoder import best_device
+from lightning_mil.tables.files import write_in_parts, write_metrics, write_table
+from lightning_mil.tables.writers import endings_of
+from lightning_mil.text.encoders.encoder import best_device
 
 log = logging.getLogger(__name__)
 File = str | os.PathLike[str]
@@ -283,7 +283,7 @@ class Predictor:
         **columns: Any,
     ) -> pd.DataFrame:
         """``alerts.csv`` as a table, which ``output`` gets before the state takes the call."""
-        from lightning_mil.runs.monitor import Monitor, MonitorRequest, settings_of_streams
+        from lightning_mil.alerts.queue.monitor import Monitor, MonitorRequest, settings_of_streams
 
         place, reader = None if state is None else os.fspath(state), self.reader
         files = (Path(file).expanduser() if file else None for file in (output, labelled))
@@ -309,11 +309,11 @@ class Predictor:
     ) -> None:
         """Take posts over HTTP and show the queue to reviewers, until it is interrupted."""
         try:
-            from lightning_mil.serve.queue_app import queue_app
+            from lightning_mil.alerts.queue.app import queue_app
             from lightning_mil.serve.server import Address, run
         except ModuleNotFoundError as error:
             raise InputError(f"serve needs {error.name}. Run: pip install '.[serve]'") from None
-        from lightning_mil.runs.monitor import Monitor, settings_of_streams
+        from lightning_mil.alerts.queue.monitor import Monitor, settings_of_streams
 
         address, monitor = Address(host, port), Monitor(self.model, self.reader.encoder)
         source: Any = self.reader.source(

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data import BagDataModule as BagSource
 from lightning_mil.data import TableDataModule as TableSource
-from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.errors import InputError
-from lightning_mil.io.files import read_json
-from lightning_mil.io.folders import files_of
-from lightning_mil.io.writers import as_spreadsheet_text
-from lightning_mil.recipes.yamls import read_yaml
-from lightning_mil.runs.outputs import STUDY_CONFIG, parts_of_run
 from lightning_mil.store import migrations
+from lightning_mil.store.outputs import STUDY_CONFIG, parts_of_run
+from lightning_mil.store.yamls import read_yaml
+from lightning_mil.tables.files import read_json
+from lightning_mil.tables.folders import files_of
+from lightning_mil.tables.writers import as_spreadsheet_text
 from lightning_mil.targets import Targets
 
 

@@ -14,8 +14,8 @@ from lightning_mil.nn.component import Component
 from lightning_mil.options import parameters_of
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.recipes.yamls import config_argument
 from lightning_mil.storable import class_path, plain
+from lightning_mil.store.yamls import config_argument
 from lightning_mil.tasks import BagTask
 
 Config = dict[str, Any]

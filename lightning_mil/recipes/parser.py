@@ -15,13 +15,13 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from lightning_mil import data, tasks
 from lightning_mil.alerts.goal import Stop
 from lightning_mil.errors import InputError, causes
-from lightning_mil.io.folders import files_of
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.options import parameters_of
 from lightning_mil.recipes.hints import misspelling
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
-from lightning_mil.recipes.yamls import config_argument, expand_configs
 from lightning_mil.storable import class_path
+from lightning_mil.store.yamls import config_argument, expand_configs
+from lightning_mil.tables.folders import files_of
 
 RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", "trainer")
 PATH_KEYS = ("path", "labels", "verdicts", "ages", "encoder", "cache_dir")

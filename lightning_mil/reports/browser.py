@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evidence.decisions import decision_terms
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.io.notices import shorten
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.tables.notices import shorten
 
 BUDGET = 7_000_000  # bytes
 MOST_BAGS = 2000

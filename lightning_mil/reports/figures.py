@@ -20,7 +20,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
 from lightning_mil.evaluation.metrics import calibration_bins
-from lightning_mil.io.files import replacing
+from lightning_mil.tables.files import replacing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")

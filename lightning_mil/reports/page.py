@@ -10,9 +10,9 @@ import numpy as np
 from lightning_mil.evaluation.comparison import FEW_PEOPLE
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evaluation.metrics import NAMES
-from lightning_mil.io.files import write_text
 from lightning_mil.reports.browser import plain_number
 from lightning_mil.reports.conclusion import decimals
+from lightning_mil.tables.files import write_text
 from lightning_mil.targets import Target
 
 MOST_CLASSES = 30

@@ -8,22 +8,22 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from lightning_mil.alerts.report import streams_data
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.covariates import categorical
-from lightning_mil.data.corpus import Corpus
 from lightning_mil.evaluation.comparison import breakdown
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evidence.cautions import nothing_selected
 from lightning_mil.evidence.decisions import decision_rule
 from lightning_mil.evidence.faithfulness import SIZES, faithfulness
 from lightning_mil.evidence.scores import Evidence
-from lightning_mil.io.notices import NOTICE, shorten
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.reports import figures
 from lightning_mil.reports.browser import BUDGET, browser_data, shown_scores
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
-from lightning_mil.reports.streams import streams_data
+from lightning_mil.tables.notices import NOTICE, shorten
 
 STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
 BAGS_TO_MAP = range(8, 501)

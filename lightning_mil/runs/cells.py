@@ -18,20 +18,20 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from lightning_mil.bags import BagSet
-from lightning_mil.data.splits import SplitCorpus
+from lightning_mil.cluster.workers import ONE_DEVICE
+from lightning_mil.console import without_epochs
+from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.evaluation.metrics import prefixed
-from lightning_mil.io.files import read_json, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.scoring import Answers, answers_by_part, evaluate, fit_baseline
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import Identity, data_identity, identity_of, require_same
 from lightning_mil.runs.methods import file_name
 from lightning_mil.runs.training import Training
-from lightning_mil.runs.workers import ONE_DEVICE
 from lightning_mil.store import migrations
+from lightning_mil.tables.files import read_json, write_json, write_text
 from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lightning_mil.io.files import replacing
+from lightning_mil.tables.files import replacing
 
 log = logging.getLogger(__name__)
 

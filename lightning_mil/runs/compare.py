@@ -11,20 +11,20 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_mil.cluster.workers import in_parallel
+from lightning_mil.console import log_notes
+from lightning_mil.corpus.summary import log_columns, write_data_summary
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError, ModelWarning, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
-from lightning_mil.io.files import write_table
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, require_continuable
-from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.methods import Methods, by_name, method_recipe
-from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.summary import out_of_fold, write_summary
-from lightning_mil.runs.workers import in_parallel
+from lightning_mil.store.outputs import OutFolder
+from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import DocumentConvNet, ReinforcedMIL
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_mil.console import without_epochs
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.model.scoring import evaluate
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.training import Training
 from lightning_mil.store.folder import open_model
 from lightning_mil.tasks import SupervisedMIL

@@ -4,16 +4,16 @@ import logging
 from functools import partial
 from typing import Any
 
+from lightning_mil.cluster.launch import launched_ranks
+from lightning_mil.cluster.trainers import make_trainer
+from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
+from lightning_mil.console import log_notes
+from lightning_mil.corpus.embedding import check_script, note_lengths, texts_to_embed
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.embedding import check_script, note_lengths, texts_to_embed
 from lightning_mil.errors import InputError
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.launch import launched_ranks
-from lightning_mil.runs.trainers import make_trainer
-from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
 from lightning_mil.tasks import BagTask, ReinforcedMIL
-from lightning_mil.text.cache import FeatureCache
+from lightning_mil.text.encoders.cache import FeatureCache
 
 log = logging.getLogger(__name__)
 

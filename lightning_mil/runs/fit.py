@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 import yaml
 
-from lightning_mil.api import load
+from lightning_mil.cluster.ranks import ending_together
+from lightning_mil.console import log_notes
+from lightning_mil.corpus.splits import SplitCorpus
+from lightning_mil.corpus.summary import log_columns, write_data_summary
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.splits import SplitCorpus
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.cautions import nothing_selected
 from lightning_mil.evidence.scores import Evidence, explain
-from lightning_mil.io.files import read_json, write_json, write_table, write_text
-from lightning_mil.io.folders import written_in
+from lightning_mil.loading import load
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.output import ModelOutput
@@ -31,21 +32,20 @@ from lightning_mil.predictor.files import write_explanation
 from lightning_mil.predictor.inputs import Inputs, Reader
 from lightning_mil.predictor.predictor import Predictor
 from lightning_mil.predictor.stored_run import read_run
-from lightning_mil.ranks import ending_together
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
-from lightning_mil.recipes.yamls import read_yaml
 from lightning_mil.runs.checkpoints import is_there
-from lightning_mil.runs.console import log_notes
-from lightning_mil.runs.data_summary import log_columns, write_data_summary
 from lightning_mil.runs.identity import (
     identity_of,
     require_same,
 )
-from lightning_mil.runs.outputs import OutFolder, hides_text
 from lightning_mil.runs.training import Trained, Training
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
+from lightning_mil.store.outputs import OutFolder, hides_text
+from lightning_mil.store.yamls import read_yaml
+from lightning_mil.tables.files import read_json, write_json, write_table, write_text
+from lightning_mil.tables.folders import written_in
 from lightning_mil.targets import Target
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.verdicts.judged import JudgedTexts

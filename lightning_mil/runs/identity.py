@@ -12,15 +12,15 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelSummary, ProgressBar, Timer
 from pytorch_lightning.plugins import Precision
 
+from lightning_mil.cluster.trainers import as_list
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.io.column_types import COLUMN_TYPES
 from lightning_mil.options import parameters_of
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.trainers import as_list
 from lightning_mil.storable import class_path, plain
 from lightning_mil.store import migrations
 from lightning_mil.store.migrations import NO_EFFECT, WorkKind
+from lightning_mil.tables.column_types import COLUMN_TYPES
 from lightning_mil.tasks import BagTask
 from lightning_mil.tasks.checks import ignored_options
 

@@ -12,7 +12,7 @@ from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.options import as_names, parameters_of
 from lightning_mil.recipes.configs import as_config, config_of, parsed, rebuilt
 from lightning_mil.recipes.recipe import Recipe, untrained_copy, with_blend_and_alert
-from lightning_mil.recipes.yamls import CONF, find_yaml
+from lightning_mil.store.yamls import CONF, find_yaml
 from lightning_mil.tasks import BagTask
 from lightning_mil.tasks.checks import ignored_options
 

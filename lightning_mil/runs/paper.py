@@ -17,14 +17,14 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from lightning_mil.errors import InputError, require_positive, suggest
-from lightning_mil.io.files import read_json, write_json, write_table
 from lightning_mil.options import as_names
 from lightning_mil.recipes.configs import as_config
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.yamls import config_argument, read_yaml
 from lightning_mil.runs.cells import Cell
-from lightning_mil.runs.outputs import OutFolder
 from lightning_mil.runs.tune import tune
+from lightning_mil.store.outputs import OutFolder
+from lightning_mil.store.yamls import config_argument, read_yaml
+from lightning_mil.tables.files import read_json, write_json, write_table
 
 log = logging.getLogger(__name__)
 FOUNDATIONS = ("authority", "care", "fairness", "loyalty", "purity")

@@ -15,10 +15,10 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError
 
+from lightning_mil.cluster.termination import at_sigterm, wait_if_terminated
 from lightning_mil.errors import InputError, causes, first_line
 from lightning_mil.runs.identity import Identity
 from lightning_mil.runs.journal import open_journal
-from lightning_mil.runs.termination import at_sigterm, wait_if_terminated
 from lightning_mil.store import migrations
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ import pandas as pd
 
 from lightning_mil.blend.conformal import Margin
 from lightning_mil.evaluation.intervals import ScoredBags, gain_interval, interval
-from lightning_mil.io.files import write_table
 from lightning_mil.model.predictions import columns_of
 from lightning_mil.reports import figures
 from lightning_mil.runs.cells import SplitResult, target_of
+from lightning_mil.tables.files import write_table
 from lightning_mil.targets import Target
 
 HONEST_BASELINES = ("majority", "tfidf", "full")

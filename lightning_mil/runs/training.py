@@ -10,14 +10,14 @@ import torch.distributed as dist
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import CSVLogger
 
+from lightning_mil.cluster.ranks import ending_together
+from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer, muted
+from lightning_mil.corpus.embedding import FeatureOptions
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.embedding import FeatureOptions
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, OutOfTime
-from lightning_mil.ranks import ending_together
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.checkpoints import StageFiles, is_sound
-from lightning_mil.runs.trainers import LIGHTNINGS_TIPS, make_trainer, muted
 from lightning_mil.tasks import BagTask
 
 

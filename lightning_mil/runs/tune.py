@@ -24,24 +24,24 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 from pytorch_lightning import Callback, Trainer
 
+from lightning_mil.cluster.trainers import make_trainer, muted
+from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
+from lightning_mil.console import without_epochs
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
 from lightning_mil.evaluation.metrics import prefixed, selection_score
-from lightning_mil.io.files import write_table, write_text
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.scoring import evaluate
 from lightning_mil.recipes.configs import as_config, config_of, parsed, rebuilt, whole_config
 from lightning_mil.recipes.recipe import Recipe, untrained_copy, with_blend_and_alert
-from lightning_mil.recipes.yamls import find_yaml, layers_of
 from lightning_mil.reports import figures
-from lightning_mil.runs.console import without_epochs
 from lightning_mil.runs.identity import identity_of, require_same
-from lightning_mil.runs.outputs import OutFolder, spare_inputs
 from lightning_mil.runs.shared_study import SharedStudy, StorageLost
-from lightning_mil.runs.trainers import make_trainer, muted
 from lightning_mil.runs.training import Training
-from lightning_mil.runs.workers import ONE_DEVICE, in_parallel
 from lightning_mil.store.migrations import with_defaults_of
+from lightning_mil.store.outputs import OutFolder, spare_inputs
+from lightning_mil.store.yamls import find_yaml, layers_of
+from lightning_mil.tables.files import write_table, write_text
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 
 log = logging.getLogger(__name__)

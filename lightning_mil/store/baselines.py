@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from lightning_mil.errors import InputError, require_known_format
 from lightning_mil.evaluation.baselines import Baseline
-from lightning_mil.io.files import replacing
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.tables.files import replacing
 
 FORMAT_VERSION = 2
 BASELINES_FILE = "baselines.safetensors"

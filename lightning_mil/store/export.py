@@ -15,17 +15,18 @@ from torch import Tensor, nn
 
 from lightning_mil.blend.linear import LinearPart
 from lightning_mil.errors import InputError, first_line
-from lightning_mil.io.files import replacing, write_json, write_text
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.model.target_model import TargetModel
-from lightning_mil.store.verdict_graph import VerdictGraph
-from lightning_mil.text import characters, passages, spelling
-from lightning_mil.text.encoder import Encoder
-from lightning_mil.text.onnx_graph import ANY_SIZE, LARGEST_GRAPH, traced
-from lightning_mil.text.static import StaticEncoder
-from lightning_mil.text.tfidf import Vocabulary
-from lightning_mil.text.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
+from lightning_mil.tables.files import replacing, write_json, write_text
+from lightning_mil.text import passages
+from lightning_mil.text.encoders.encoder import Encoder
+from lightning_mil.text.encoders.onnx_graph import ANY_SIZE, LARGEST_GRAPH, traced
+from lightning_mil.text.encoders.static import StaticEncoder
+from lightning_mil.text.encoders.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
+from lightning_mil.text.terms import characters, spelling
+from lightning_mil.text.terms.tfidf import Vocabulary
+from lightning_mil.verdicts.graph import VerdictGraph
 from lightning_mil.verdicts.part import VerdictPart
 
 FORMAT_VERSION = 2

@@ -14,8 +14,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightning_mil.errors import InputError, ModelWarning, first_line, require_known_format
-from lightning_mil.io.files import read_json, replacing
-from lightning_mil.io.notices import NOTICE
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.tuned import TunedNetwork
@@ -23,7 +21,9 @@ from lightning_mil.schema import EncoderChoice, Schema
 from lightning_mil.storable import DESCRIPTION, description_in, plain
 from lightning_mil.store import migrations
 from lightning_mil.store.card import model_card
-from lightning_mil.text.encoder import Encoder
+from lightning_mil.tables.files import read_json, replacing
+from lightning_mil.tables.notices import NOTICE
+from lightning_mil.text.encoders.encoder import Encoder
 
 MANIFEST, VOCABULARY = "manifest.json", "vocabulary.json"
 WEIGHTS, BLEND = "weights.safetensors", "blend.safetensors"

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from lightning_mil.errors import InputError, require_known_format
-from lightning_mil.io.files import read_json
 from lightning_mil.storable import DESCRIPTION, as_tensor, description_in
+from lightning_mil.tables.files import read_json
 
 MODEL_VERSION = 5  # of the model folder, checkpoints and state dicts
 STATE_VERSION = 2  # of a monitor's state

@@ -11,10 +11,10 @@ import yaml
 
 from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
 from lightning_mil.errors import InputError
-from lightning_mil.io.decoding import decode
-from lightning_mil.io.readers import existing
-from lightning_mil.text.encoder import Encoder
-from lightning_mil.text.transformer import TransformerEncoder
+from lightning_mil.tables.decoding import decode
+from lightning_mil.tables.readers import existing
+from lightning_mil.text.encoders.encoder import Encoder
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 
 Concepts = Mapping[str, Sequence[str]]
 EXAMPLE = 'Give each name a list of sentences, as in loneliness: ["I feel alone.", "Nobody calls."]'

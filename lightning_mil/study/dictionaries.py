@@ -9,9 +9,9 @@ from typing import NamedTuple
 import regex
 
 from lightning_mil.errors import InputError, first_line
-from lightning_mil.io.decoding import decode, format_of
-from lightning_mil.io.readers import DAMAGE, existing
 from lightning_mil.study.lexicons import read_lexicon
+from lightning_mil.tables.decoding import decode, format_of
+from lightning_mil.tables.readers import DAMAGE, existing
 
 # A category's number, perhaps with a condition: 12, <of>131/125 or (02 134)125/464.
 CODE = re.compile(r"(?:<([^<>]+)>|\(([^()]+)\))(\d+)(?:/(\d+))?|(\d+)")

@@ -12,8 +12,8 @@ from lightning_mil.study.comparisons import Comparison, Level, compare
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.study.themes import Themes
 from lightning_mil.targets import LabelledBags, Target
-from lightning_mil.text.tfidf import counted
-from lightning_mil.text.words import TermCounts
+from lightning_mil.text.terms.tfidf import counted
+from lightning_mil.text.terms.words import TermCounts
 
 FEWEST_USERS, LEAST_SHARE = 8, 0.02  # of the people, for a term to be tested
 MOST_TERMS = 20_000

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.errors import InputError, first_line, suggest
-from lightning_mil.io.cells import fold_name
+from lightning_mil.tables.cells import fold_name
 
 SIDES = re.compile(r"\s*(?:`([^`]*)`|([^~]*?))\s*~(.*\S)\s*", re.DOTALL)
 STRING = r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' """

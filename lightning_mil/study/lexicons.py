@@ -10,12 +10,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import Table, as_number, fold_name
-from lightning_mil.io.decoding import decode, format_of
-from lightning_mil.io.delimited import read_delimited
-from lightning_mil.io.labels import label_key
-from lightning_mil.io.notices import listed, notice
-from lightning_mil.io.readers import read_table
+from lightning_mil.tables.cells import Table, as_number, fold_name
+from lightning_mil.tables.decoding import decode, format_of
+from lightning_mil.tables.delimited import read_delimited
+from lightning_mil.tables.labels import label_key
+from lightning_mil.tables.notices import listed, notice
+from lightning_mil.tables.readers import read_table
 
 TERM = ("dicterm", "term", "word", "phrase", "token", "ngram", "feat", "entry")
 CATEGORY = ("category", "emotion", "sentiment", "class", "label", "topic", "affectdimension")

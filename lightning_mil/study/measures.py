@@ -14,7 +14,7 @@ from lightning_mil.study.dictionaries import Dictionary
 from lightning_mil.study.findings import by_bag
 from lightning_mil.study.matching import Matches
 from lightning_mil.study.tokens import Tokens
-from lightning_mil.text.encoder import Encoder
+from lightning_mil.text.encoders.encoder import Encoder
 
 SHORT_TEXT = 12  # words. A shorter text is no better an example for being shorter
 

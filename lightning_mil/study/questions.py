@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.study.concepts import Concepts, read_concepts
 from lightning_mil.study.dictionaries import Dictionary, read_dictionary

@@ -15,8 +15,8 @@ from lightning_mil.study.sampling import means_by
 from lightning_mil.study.themes import Themes
 from lightning_mil.study.tokens import words_of
 from lightning_mil.text.sentences import sentence_spans
-from lightning_mil.text.tfidf import counted
-from lightning_mil.text.words import TermCounts
+from lightning_mil.text.terms.tfidf import counted
+from lightning_mil.text.terms.words import TermCounts
 
 MOST_SHOWN = {"word": 16, "theme": 6, "measure": 8}
 QUOTES_EACH = 2

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evaluation.clusters import adder, outermost
 
 

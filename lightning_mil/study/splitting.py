@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-from lightning_mil.text.spelling import ENTITY, UNSPACED, words_in
+from lightning_mil.text.terms.spelling import ENTITY, UNSPACED, words_in
 
 PARAGRAPH = "\N{PILCROW SIGN}"
 _UNSPACED_LETTER = rf"[[{UNSPACED}]&&\w]"

@@ -11,9 +11,9 @@ from sklearn.cluster import KMeans
 from torch import Tensor
 
 from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
-from lightning_mil.io.notices import shorten
-from lightning_mil.text.tfidf import count, counted
-from lightning_mil.text.words import TermCounts
+from lightning_mil.tables.notices import shorten
+from lightning_mil.text.terms.tfidf import count, counted
+from lightning_mil.text.terms.words import TermCounts
 
 TEXTS_TO_CLUSTER = 20_000
 FEWEST_THEMES, MOST_THEMES = 4, 50

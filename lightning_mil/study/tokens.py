@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from lightning_mil.bags import offsets_of, take_ranges
 from lightning_mil.study import splitting
-from lightning_mil.text.tfidf import Chunks, counted
-from lightning_mil.text.words import tokenize
+from lightning_mil.text.terms.tfidf import Chunks, counted
+from lightning_mil.text.terms.words import tokenize
 
 WILDCARD = "\0"  # in a pattern. A star may be part of a word
 

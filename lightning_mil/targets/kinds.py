@@ -12,9 +12,9 @@ from scipy.special import log_softmax, softmax
 
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.evaluation import metrics
-from lightning_mil.io.cells import NO_NUMBER, as_number
-from lightning_mil.io.labels import label_key, label_values
 from lightning_mil.nn.losses import CrossEntropy, Objective, SquaredError
+from lightning_mil.tables.cells import NO_NUMBER, as_number
+from lightning_mil.tables.labels import label_key, label_values
 
 MOST_CLASSES = 300
 CERTAIN = 1e4  # a logit

@@ -9,7 +9,7 @@ import numpy as np
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation import metrics
-from lightning_mil.io.cells import fold_name
+from lightning_mil.tables.cells import fold_name
 from lightning_mil.targets.kinds import Target
 
 

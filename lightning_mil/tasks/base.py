@@ -14,9 +14,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_mil.bags import Batch
+from lightning_mil.cluster.ranks import from_all_ranks
+from lightning_mil.corpus.adapting import for_model
+from lightning_mil.corpus.embedding import FeatureOptions, cache_folder
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.adapting import for_model
-from lightning_mil.data.embedding import FeatureOptions, cache_folder
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.bag_model import BagModel
@@ -28,17 +29,16 @@ from lightning_mil.model.target_model import TargetModel
 from lightning_mil.nn.component import Component
 from lightning_mil.options import check_options
 from lightning_mil.predictor.predictor import Predictor
-from lightning_mil.ranks import from_all_ranks
 from lightning_mil.schema import BatchSpec, Schema, epochs_ended
 from lightning_mil.storable import DESCRIPTION, as_tensor, class_path, description_in, plain
 from lightning_mil.store import migrations
 from lightning_mil.store.folder import NO_BLEND_YET
 from lightning_mil.tasks import checks, leakage
-from lightning_mil.tasks.best_epoch import KeepBestEpoch
-from lightning_mil.tasks.epoch_log import EpochLog
-from lightning_mil.tasks.finishing import Finishing, fit_blends_of
-from lightning_mil.tasks.progress import Limits, Phase, Progress
-from lightning_mil.tasks.schedule import Preparation, TrainingSchedule
+from lightning_mil.tasks.callbacks.best_epoch import KeepBestEpoch
+from lightning_mil.tasks.callbacks.finishing import Finishing, fit_blends_of
+from lightning_mil.tasks.callbacks.progress import Limits, Phase, Progress
+from lightning_mil.tasks.callbacks.schedule import Preparation, TrainingSchedule
+from lightning_mil.tasks.steps.epoch_log import EpochLog
 from lightning_mil.verdicts.judged import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)

@@ -15,7 +15,7 @@ from lightning_mil.nn.classifier import evaluating
 from lightning_mil.options import check_options
 from lightning_mil.schema import Schema
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.text.convnet import ConvNetEncoder, common_words
+from lightning_mil.text.encoders.convnet import ConvNetEncoder, common_words
 
 
 class DocumentConvNet(BagTask):

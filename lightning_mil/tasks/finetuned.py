@@ -14,10 +14,10 @@ from lightning_mil.nn import Additive, Policy, Pooling, Reward
 from lightning_mil.options import check_options, parameters_of
 from lightning_mil.schema import BatchSpec, TokenPooling
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
-from lightning_mil.tasks.progress import Phase
-from lightning_mil.tasks.reinforce import Reinforce, optimizers_for
+from lightning_mil.tasks.callbacks.progress import Phase
 from lightning_mil.tasks.reinforced import DEFAULT_MEMBERS, REINFORCE_OPTIONS, ReinforcedMIL
+from lightning_mil.tasks.steps.reinforce import Reinforce, optimizers_for
+from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS
 
 TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1

@@ -1,10 +1,10 @@
 """Keeping a model from being scored on bags whose labels it was trained on."""
 
-from lightning_mil.data.groups import refuse_seen, seen_in_training
-from lightning_mil.data.verdicts import hashes_of_judged
+from lightning_mil.corpus.groups import refuse_seen, seen_in_training
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
 from lightning_mil.schema import Provenance
+from lightning_mil.verdicts.answers import hashes_of_judged
 
 
 def after_training_on(data: DataView, before: Provenance) -> Provenance:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ExponentialLR
 
 from lightning_mil.bags import Batch, Selection, offsets_of, take_ranges
+from lightning_mil.cluster.ranks import from_all_ranks
 from lightning_mil.errors import InputError
 from lightning_mil.model.mil import Architecture
 from lightning_mil.model.paper import PaperNetwork, Sampler
@@ -17,11 +18,10 @@ from lightning_mil.nn import Attention, Policy, Pooling, sampling
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.losses import normalise_rewards, paper_policy_loss
 from lightning_mil.options import check_options
-from lightning_mil.ranks import from_all_ranks
 from lightning_mil.schema import BatchSpec
-from lightning_mil.tasks import classifiers
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS
+from lightning_mil.tasks.steps import supervised as classifiers
+from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS
 from lightning_mil.tasks.supervised import SupervisedMIL
 
 CLASSIFIER, POLICY, PRETRAINING = 0, 1, 2  # the places of their optimizers

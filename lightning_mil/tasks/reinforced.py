@@ -13,8 +13,8 @@ from lightning_mil.nn import Additive, Policy, Pooling, Reward
 from lightning_mil.options import check_options
 from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import CLASSIFIER_OPTIONS, ONE_SELECTION
-from lightning_mil.tasks.reinforce import Reinforce, optimizers_for
+from lightning_mil.tasks.steps.reinforce import Reinforce, optimizers_for
+from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS, ONE_SELECTION
 
 DEFAULT_MEMBERS = 5
 REINFORCE_OPTIONS = """\

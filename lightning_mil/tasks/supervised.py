@@ -10,7 +10,7 @@ from lightning_mil.nn import Attention, Pooling
 from lightning_mil.options import check_options
 from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
-from lightning_mil.tasks.classifiers import (
+from lightning_mil.tasks.steps.supervised import (
     CLASSIFIER_OPTIONS,
     ONE_SELECTION,
     step_schedule,

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from syntok import segmenter
 
-from lightning_mil.io.files import replacing
+from lightning_mil.tables.files import replacing
 
 FORMAT_VERSION = 1
 WORTH_KEEPING = 100_000  # characters

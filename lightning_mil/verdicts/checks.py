@@ -4,11 +4,11 @@ import warnings
 from typing import Any
 
 from lightning_mil.alerts import alarm
+from lightning_mil.corpus.assembly import Columns
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.assembly import Columns
-from lightning_mil.data.verdicts import codes_of, pool_corpus, pool_of
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.options import refuse_ignored
+from lightning_mil.verdicts.answers import codes_of, pool_corpus, pool_of
 from lightning_mil.verdicts.summary import one_kind
 
 NO_LABELS = "no bag has a label, so the model learns from the description and the verdicts alone"

@@ -12,13 +12,13 @@ from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import Blend
 from lightning_mil.blend.linear import CrossFitted
 from lightning_mil.blend.mix import Mix
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.data.verdicts import pool_corpus, pool_of
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.view import DataView
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.nn import MLPPolicy
 from lightning_mil.targets import Target
+from lightning_mil.verdicts.answers import pool_corpus, pool_of
 from lightning_mil.verdicts.learning import FOLDS, Learned
 from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.pool import Pool

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import lightning_mil
 from lightning_mil.alerts import stopping
+from lightning_mil.alerts.metrics import alert_scores, first_crossings
 from lightning_mil.data import TableDataModule
-from lightning_mil.evaluation.alerts import alert_scores, first_crossings
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import point_data, points, random_bags, streams, trained
 

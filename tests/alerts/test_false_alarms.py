@@ -11,7 +11,7 @@ from lightning_mil import InputError
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.calibration import threshold_for
 from lightning_mil.alerts.goal import AlertGoal
-from lightning_mil.evaluation.alerts import first_crossings
+from lightning_mil.alerts.metrics import first_crossings
 from lightning_mil.targets import Target
 from tests.corpora import random_bags
 

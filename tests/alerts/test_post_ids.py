@@ -5,7 +5,7 @@ import pytest
 
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from lightning_mil.io.column_types import ColumnTypes
+from lightning_mil.tables.column_types import ColumnTypes
 
 COLUMNS = ["bag", "post", "at", "text"]
 

@@ -11,7 +11,7 @@ import pytest
 
 import lightning_mil
 from lightning_mil import InputError
-from lightning_mil.alerts.people import Person
+from lightning_mil.alerts.queue.people import Person
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.store.migrations import _person_of

@@ -10,8 +10,8 @@ import pytest
 
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from lightning_mil.io import pieces
-from lightning_mil.io import times as reading
+from lightning_mil.tables import pieces
+from lightning_mil.tables import times as reading
 
 MOMENTS = pd.Timestamp("2023-12-20 09:05", tz="UTC") + pd.to_timedelta(np.arange(40) * 31, "h")
 SECONDS = (MOMENTS - pd.Timestamp(0, tz="UTC")).total_seconds().astype(int)

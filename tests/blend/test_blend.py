@@ -10,7 +10,7 @@ from lightning_mil.blend.stacking import shift_for_macro_f1
 from lightning_mil.data import TableDataModule
 from lightning_mil.ridge import dense_ridge
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.text.tfidf import GramFactor
+from lightning_mil.text.terms.tfidf import GramFactor
 from tests.corpora import network_of, point_data, points, posts, scores_of, trained
 
 pytestmark = pytest.mark.usefixtures("without_reports")

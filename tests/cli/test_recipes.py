@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.recipes.yamls import CONF
+from lightning_mil.store.yamls import CONF
 from tests import corpora
 
 NOT_RECIPES = {"search", "parts"}

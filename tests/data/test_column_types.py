@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from lightning_mil.io import pieces
-from lightning_mil.io.column_types import ColumnTypes
-from lightning_mil.io.files import write_table
-from lightning_mil.io.mojibake import mended
-from lightning_mil.io.numbers import suspect_codes
 from lightning_mil.recipes.parser import RecipeParser
-from lightning_mil.text.pretrained import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
+from lightning_mil.tables import pieces
+from lightning_mil.tables.column_types import ColumnTypes
+from lightning_mil.tables.files import write_table
+from lightning_mil.tables.mojibake import mended
+from lightning_mil.tables.numbers import suspect_codes
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 
 N = 120
 ROWS = np.arange(N)

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_mil import InputError
-from lightning_mil.data import TableDataModule, assembly
-from lightning_mil.io import decoding
+from lightning_mil.corpus import assembly
+from lightning_mil.data import TableDataModule
+from lightning_mil.tables import decoding
 
 ROWS = [
     ["007", "caf\xe9, \u201cquoted\u201d; done", "Dem"],

@@ -6,9 +6,9 @@ import pytest
 
 import lightning_mil
 from lightning_mil import InputError
+from lightning_mil.corpus.given import covariates_of
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.given import covariates_of
-from lightning_mil.io import pieces
+from lightning_mil.tables import pieces
 from tests.corpora import posts
 
 ROWS = np.arange(90)

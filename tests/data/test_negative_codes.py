@@ -79,7 +79,7 @@ def test_a_run_from_before_the_question_is_used_and_stays_finished(cli, refusal,
     fit = ["fit", "--data.path=t.csv", "--data.features=f", "--data.covariates=x"]
     fit += ["--model.epochs=1", "--out=run"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("lightning_mil.data.value_types._refuse_negative_code", lambda *_: None)
+        earlier.setattr("lightning_mil.tables.value_types._refuse_negative_code", lambda *_: None)
         cli(*fit)
     assert not yaml.safe_load(Path("run/config.yaml").read_text())["data"]["init_args"]["types"]
     assert "test/macro_f1" in cli("test", "--run=run").out

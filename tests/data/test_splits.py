@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_mil import InputError
+from lightning_mil.corpus.splits import split_groups
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_mil.data.splits import split_groups
 from tests.corpora import random_bags
 
 

@@ -14,11 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_mil import InputError
-from lightning_mil.io import workbooks
-from lightning_mil.io.files import replacing, write_in_parts, write_table, write_text
-from lightning_mil.io.partials import scratch_folder
-from lightning_mil.io.readers import read_table
-from lightning_mil.runs.termination import exiting_at_sigterm
+from lightning_mil.cluster.termination import exiting_at_sigterm
+from lightning_mil.tables import workbooks
+from lightning_mil.tables.files import replacing, write_in_parts, write_table, write_text
+from lightning_mil.tables.partials import scratch_folder
+from lightning_mil.tables.readers import read_table
 from tests.processes import finish, spawn, wait_for
 
 TABLE = pd.DataFrame({"bag": ["a", "b", "c"], "p": [0.25, np.nan, 1e-7], "text": 'x,\t"\xe9"\ny'})

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import lightning_mil
 from lightning_mil import nn
-from lightning_mil.data.given import corpus_of
+from lightning_mil.corpus.given import corpus_of
 from lightning_mil.evidence.decisions import decision_rule, decision_terms
 from lightning_mil.evidence.scores import explain
 from lightning_mil.reports.run import check_evidence, write_report

@@ -8,8 +8,8 @@ import statsmodels.formula.api as smf
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
+from lightning_mil.corpus.given import corpus_of
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.given import corpus_of
 from lightning_mil.study.comparisons import compare
 from lightning_mil.study.describing import coefficients, descriptives
 from lightning_mil.study.findings import open_search, planned_tests

@@ -86,7 +86,7 @@ def release(request, tmp_path_factory, monkeypatch):
     home = tmp_path_factory.getbasetemp() / "released"
     shutil.rmtree(home, ignore_errors=True)
     monkeypatch.chdir(shutil.copytree(unpacked(request.param, home), home))
-    monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda device: False)
+    monkeypatch.setattr("lightning_mil.text.encoders.loading.has_fast_bf16", lambda device: False)
     return request.param
 
 
@@ -257,7 +257,7 @@ def test_a_finished_run_does_not_pass_for_another(option, key, refusal):
 
 @written_by([FIRST])
 def test_a_runs_split_is_that_of_its_file(cli, monkeypatch):
-    monkeypatch.setattr("lightning_mil.data.splits.HELD_OUT_SHARE", 0.3)
+    monkeypatch.setattr("lightning_mil.corpus.splits.HELD_OUT_SHARE", 0.3)
     cli("predict", "--run=finished/default")
     assert_same_table("predictions.csv", "finished/default/predictions.csv")
 

@@ -288,7 +288,7 @@ if __name__ == "__main__":
     HOME.mkdir()
     os.chdir(HOME)
     # In fp32, so that any processor gives the same features.
-    with mock.patch("lightning_mil.text.loading.has_fast_bf16", return_value=False):
+    with mock.patch("lightning_mil.text.encoders.loading.has_fast_bf16", return_value=False):
         write_inputs()
         for part in sys.argv[2:] or PARTS:
             PARTS[part]()

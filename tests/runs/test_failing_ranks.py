@@ -55,7 +55,7 @@ def command(arguments, faults, rank):
 @pytest.mark.parametrize(
     "faults",
     [
-        {0: {"lightning_mil.runs.outputs.OutFolder.check": fail}},
+        {0: {"lightning_mil.store.outputs.OutFolder.check": fail}},
         {1: {"lightning_mil.data.TableDataModule.read": fail}},
         {1: {"lightning_mil.tasks.ReinforcedMIL.training_step": fail}},
         {0: {"torch.save": fail}},

@@ -14,7 +14,7 @@ import pytest
 from lightning_mil.data import TableDataModule
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.tasks import BagTask
-from lightning_mil.text import cache
+from lightning_mil.text.encoders import cache
 from tests.corpora import posts
 from tests.processes import finish, start, wait_for
 

@@ -7,12 +7,12 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.io import pieces
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.ridge import sparse_ridge
+from lightning_mil.tables import pieces
 from lightning_mil.text import sentences
-from lightning_mil.text.characters import Characters
-from lightning_mil.text.words import Words
+from lightning_mil.text.terms.characters import Characters
+from lightning_mil.text.terms.words import Words
 from tests.corpora import posts, reviews
 from tests.processes import on_two_ranks, run_command
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_mil import InputError
-from lightning_mil.runs.trainers import make_trainer
+from lightning_mil.cluster.trainers import make_trainer
 from tests.processes import finish, start
 
 pytestmark = pytest.mark.usefixtures("without_reports")
@@ -97,7 +97,7 @@ def test_ranks_that_would_never_come_are_not_waited_for(variables, settings, sai
     [(4, "auto", 1), (1, "auto", 0), (4, 1, 1), (4, [2, 3], 3), (4, "2,3", 3), (4, [2], 2)],
 )
 def test_each_task_takes_its_own_gpu(n_visible, devices, chosen, under_slurm, monkeypatch):
-    from lightning_mil.runs.launch import launch_settings
+    from lightning_mil.cluster.launch import launch_settings
 
     under_slurm(LAST_TASK)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: n_visible)

@@ -12,9 +12,9 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.pretrained import DEFAULT_ENCODER
-from lightning_mil.text.transformer import TransformerEncoder
+from lightning_mil.text.encoders.loading import load_encoder
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 from tests.corpora import posts, trained
 
 pytestmark = [pytest.mark.xdist_group("skim"), pytest.mark.usefixtures("without_reports")]

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_mil.recipes.yamls import CONF
-from lightning_mil.text.cache import RECORD
+from lightning_mil.store.yamls import CONF
+from lightning_mil.text.encoders.cache import RECORD
 from tests.conftest import require
 from tests.corpora import comments, participants, write_congress
 from tests.processes import COMMAND, STRESS, wait_for

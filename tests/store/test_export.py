@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_mil.data.given import corpus_of
+from lightning_mil.corpus.given import corpus_of
 from lightning_mil.store import example
 from lightning_mil.store.export import _spelling
-from lightning_mil.text import characters
-from lightning_mil.text.words import LetterRunCounts, TermCounts
+from lightning_mil.text.terms import characters
+from lightning_mil.text.terms.words import LetterRunCounts, TermCounts
 from tests.corpora import people
 
 pytestmark = [

@@ -27,7 +27,9 @@ def test_a_model_moves_between_machines_with_and_without_bf16(run, posts_csv, mo
     bags = pd.read_csv(posts_csv).groupby("bag")["text"].agg(list)[:20]
     found = []
     for has_bf16 in (False, True):
-        monkeypatch.setattr("lightning_mil.text.loading.has_fast_bf16", lambda _, h=has_bf16: h)
+        monkeypatch.setattr(
+            "lightning_mil.text.encoders.loading.has_fast_bf16", lambda _, h=has_bf16: h
+        )
         found.append(lightning_mil.load(run).predict_proba(bags))
     assert 0 < np.abs(found[0] - found[1]).max() < 0.1
 

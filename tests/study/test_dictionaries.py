@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_mil import InputError
+from lightning_mil.corpus.embedding import embed
 from lightning_mil.data import TableDataModule
-from lightning_mil.data.embedding import embed
 from lightning_mil.study.concepts import read_concepts
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.measures import measure

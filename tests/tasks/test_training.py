@@ -263,7 +263,7 @@ def test_training_on_very_long_bags_starts_with_larger_selections(length, sizes,
         drawn.append(features.shape[-2])
         return features
 
-    monkeypatch.setattr("lightning_mil.tasks.reinforce.Reinforce._dropout", watched)
+    monkeypatch.setattr("lightning_mil.tasks.steps.reinforce.Reinforce._dropout", watched)
     task = ReinforcedMIL(bag_size=2, warmup_epochs=1, members=1, blend=[])
     trained(task, data := point_data(points(12, length)), max_epochs=4, limit_train_batches=1)
     assert drawn == sizes

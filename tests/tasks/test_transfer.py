@@ -15,7 +15,7 @@ from lightning_mil.evidence.ranking import ranked
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import DocumentConvNet, InstanceTransfer, transfer
-from lightning_mil.text.convnet import ConvNetEncoder
+from lightning_mil.text.encoders.convnet import ConvNetEncoder
 from tests.corpora import built, filler, random_bags, reviews
 
 SIZES = [2, 5, 3, 1, 6, 4, 3, 2]

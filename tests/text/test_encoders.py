@@ -21,9 +21,9 @@ from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.tasks import InstanceTransfer, PaperRLMIL, ReinforcedMIL
-from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.static import StaticEncoder
-from lightning_mil.text.transformer import TransformerEncoder
+from lightning_mil.text.encoders.loading import load_encoder
+from lightning_mil.text.encoders.static import StaticEncoder
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 from tests.corpora import plain_trainer, point_data, points, posts
 
 TEXTS = ["w1 w2 w3", "w4", "w5 " * 50, "w6 w7 " * 5]
@@ -63,7 +63,7 @@ FAMILIES = {
 
 def write_family(family, folder, tokenizer_folder):
     if family.endswith("Tokenizer"):  # these are written in Python
-        pieces = ["w@@", *(f"{n}{end}" for n in range(10) for end in ("", "@@"))]
+        pieces = ["w", *(f"{n}{end}" for n in range(10) for end in ("", ""))]
         (folder / "vocab.txt").write_text("".join(f"{piece} 1\n" for piece in pieces))
         (folder / "bpe.codes").write_text("a b 1\n")
         tokenizer = getattr(transformers, family)(
@@ -191,7 +191,7 @@ def test_an_engine_that_gives_other_features_is_not_used(encoder, monkeypatch):
     def wrong(_):
         return lambda batches: [np.ones((len(batch), 32)) for batch in batches]
 
-    monkeypatch.setattr("lightning_mil.text.transformer.OnnxEngine", wrong)
+    monkeypatch.setattr("lightning_mil.text.encoders.transformer.OnnxEngine", wrong)
     before = (ours := TransformerEncoder(encoder)).embed(TEXTS)[0]
     ours.expect(pa.array(TEXTS * 10_000))
     np.testing.assert_array_equal(ours.embed(TEXTS)[0], before)
@@ -276,7 +276,7 @@ def test_a_script_that_the_encoder_cannot_read(real_encoder):
 
 def test_the_encoder_follows_the_trainer(encoder, monkeypatch):
     monkeypatch.setattr(
-        "lightning_mil.text.loading.has_fast_bf16", lambda device: device.type == "cuda"
+        "lightning_mil.text.encoders.loading.has_fast_bf16", lambda device: device.type == "cuda"
     )
     data = TableDataModule(posts(20), encoder=encoder)
     for_a_gpu = data.embedding.load(torch.device("cuda", 0)).model

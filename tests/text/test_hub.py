@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_mil import InputError
 from lightning_mil.schema import EncoderChoice
-from lightning_mil.text.loading import load_encoder
+from lightning_mil.text.encoders.loading import load_encoder
 from tests.text.test_encoders import write_sentence_model
 
 CPU, NAME, COMMIT = torch.device("cpu"), "someone/encoder", "a" * 40

@@ -15,7 +15,7 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.store import example
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.text.passages import PassageRule
-from lightning_mil.text.spelling import words_in
+from lightning_mil.text.terms.spelling import words_in
 from tests.corpora import SIGNALS, filler, plain_trainer, streams, trained
 
 PIECES = ["word ", "x" * 50, ". ", ", ", "\n", " " * 70, "\u732b" * 9, "\u3002", "\U0001f600"]

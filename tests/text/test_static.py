@@ -9,9 +9,9 @@ import torch
 import lightning_mil
 from lightning_mil.data import TableDataModule
 from lightning_mil.schema import EncoderChoice
-from lightning_mil.text.cache import FeatureCache
-from lightning_mil.text.loading import load_encoder
-from lightning_mil.text.static import CACHED_TABLE_FILE, TABLE_FILE, StaticEncoder
+from lightning_mil.text.encoders.cache import FeatureCache
+from lightning_mil.text.encoders.loading import load_encoder
+from lightning_mil.text.encoders.static import CACHED_TABLE_FILE, TABLE_FILE, StaticEncoder
 from tests.corpora import posts, write_encoder
 from tests.processes import finish, spawn
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from lightning_mil import InputError
-from lightning_mil.data.given import corpus_of
-from lightning_mil.text.cache import FeatureCache, text_keys
-from lightning_mil.text.characters import Characters
+from lightning_mil.corpus.given import corpus_of
+from lightning_mil.text.encoders.cache import FeatureCache, text_keys
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 from lightning_mil.text.sentences import sentence_spans
-from lightning_mil.text.transformer import TransformerEncoder
-from lightning_mil.text.words import Words
+from lightning_mil.text.terms.characters import Characters
+from lightning_mil.text.terms.words import Words
 from tests.corpora import FILLER, write_encoder
 
 TEXTS = ["w1 w2 w3", "w4", "w5 " * 50, "w6 w7 " * 5]

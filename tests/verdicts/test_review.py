@@ -17,10 +17,10 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
 from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.review import opened_review
-from lightning_mil.serve.review import review_app
 from lightning_mil.serve.server import Address
 from lightning_mil.tasks import ReinforcedMIL
+from lightning_mil.verdicts.review.app import review_app
+from lightning_mil.verdicts.review.session import opened_review
 from tests.processes import finish, start, wait_for
 from tests.verdicts.worlds import DESCRIPTION, forum
 

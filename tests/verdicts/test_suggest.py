@@ -12,7 +12,7 @@ from scipy.optimize import check_grad
 import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
-from lightning_mil.io.files import write_table
+from lightning_mil.tables.files import write_table
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.estimates import estimates
 from lightning_mil.verdicts.learning import Learned

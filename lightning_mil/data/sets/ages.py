@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 from nicknames import NickNamer
 
-from lightning_mil.io.cells import as_number
-from lightning_mil.io.readers import read_table
+from lightning_mil.tables.cells import as_number
+from lightning_mil.tables.readers import read_table
 
 AGE_GROUPS = ((40, "27-40"), (55, "41-55"), (70, "56-70"), (200, "71+"))
 PLAUSIBLE_AGES = range(23, 101)  # on a Congress's first day; one may turn 25 and join later

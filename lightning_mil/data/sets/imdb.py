@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from lightning_mil.data.assembly import Columns, assemble
+from lightning_mil.corpus.assembly import Columns, assemble
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.base import BagDataModule
-from lightning_mil.data.corpus import Corpus
-from lightning_mil.io.cells import Table
-from lightning_mil.io.labels import label_key
-from lightning_mil.io.readers import read_table
 from lightning_mil.options import check_options
+from lightning_mil.tables.cells import Table
+from lightning_mil.tables.labels import label_key
+from lightning_mil.tables.readers import read_table
 
 LABELS = {"0": "negative", "neg": "negative", "1": "positive", "pos": "positive"}
 

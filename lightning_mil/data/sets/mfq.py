@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_mil.data.assembly import Columns
-from lightning_mil.data.outcomes import TargetKind
+from lightning_mil.corpus.assembly import Columns
 from lightning_mil.data.table import TableDataModule
-from lightning_mil.io.cells import Table
+from lightning_mil.tables.cells import Table
+from lightning_mil.tables.outcomes import TargetKind
 
 
 class MFQDataModule(TableDataModule):

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.base import BagDataModule
-from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.sets.witnesses import hide_witnesses
-from lightning_mil.io.cells import Table
 from lightning_mil.options import check_options
+from lightning_mil.tables.cells import Table
 from lightning_mil.text.sentences import sentence_spans
 
 FIRST_MODERN_YEAR = 1990

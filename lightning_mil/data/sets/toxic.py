@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.base import BagDataModule
-from lightning_mil.data.corpus import Corpus
 from lightning_mil.data.sets.witnesses import hide_witnesses
-from lightning_mil.io.readers import read_table
 from lightning_mil.options import check_options
+from lightning_mil.tables.readers import read_table
 
 TEXT_COLUMNS = ("comment_text", "text")
 JIGSAW_FLAGS = ("toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lightning_mil.data.assembly import Columns, assemble
-from lightning_mil.data.corpus import Corpus
+from lightning_mil.corpus.assembly import Columns, assemble
+from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
-from lightning_mil.io.cells import Table, as_text
+from lightning_mil.tables.cells import Table, as_text
 
 
 def hide_witnesses(

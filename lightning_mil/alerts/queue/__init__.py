@@ -1,0 +1,1 @@
+"""The review queue: its state, ``monitor``, and the app of ``serve``."""

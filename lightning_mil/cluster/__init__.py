@@ -1,0 +1,1 @@
+"""Processes: Trainers under each launcher, workers, ranks and signals."""

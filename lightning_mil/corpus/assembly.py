@@ -1,0 +1,260 @@
+"""From a table's rows to a corpus's bags."""
+
+import fnmatch
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from lightning_mil.bags import offsets_of
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.errors import InputError, NoTexts, suggest
+from lightning_mil.tables.cells import LONGEST_TEXT, NO_NUMBER, Table, as_number, as_text, fold_name
+from lightning_mil.tables.labels import label_key
+from lightning_mil.tables.lists import cells_or_lists
+from lightning_mil.text.sentences import all_sentence_spans
+
+LARGEST_BAG = 1_000_000
+LISTS = (list, tuple, np.ndarray)
+BAG_ROLES = ("label", "group", "split", "subgroup", "context", "covariates")
+Names = str | Sequence[str] | None
+
+
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or [])
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The column that plays each role. Without ``bag``, each row is a bag."""
+
+    bag: str | None = None
+    text: Names = None
+    label: Names = None
+    group: Names = None
+    split: str | None = None
+    subgroup: str | None = None
+    context: str | None = None
+    witness: str | None = None
+    covariates: Names = None
+    time: str | None = None
+    verdict: str | None = None
+    id: str | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return as_list(self.text)
+
+    @property
+    def names(self) -> list[str]:
+        others = (names for role, names in vars(self).items() if role != "text")
+        return [*self.texts, *(name for names in others for name in as_list(names))]
+
+    @property
+    def of_bags(self) -> dict[str, str]:
+        """The columns of a corpus's ``bags``, and the table's column for each."""
+        labels, groups = as_list(self.label), as_list(self.group)
+        single = {role: getattr(self, role) for role in ("split", "subgroup", "context")}
+        return {
+            **{"label" + f":{name}" * (len(labels) > 1): name for name in labels},
+            **{"group" + f":{name}" * (place > 0): name for place, name in enumerate(groups)},
+            **{role: name for role, name in single.items() if name},
+            **{f"covariate:{name}": name for name in as_list(self.covariates)},
+        }
+
+
+def assemble(
+    table: Table,
+    columns: Columns,
+    features: Sequence[str] = (),
+    sentences: bool = False,
+    elsewhere: Collection[str] = (),
+    cache_dir: Path | None = None,
+) -> Corpus:
+    """Group rows into bags, in the order in which the bags first appear.
+
+    ``elsewhere`` names those of ``columns.of_bags`` that another table will give.
+    """
+    own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
+    of_texts = filter(None, (columns.witness, columns.time, columns.verdict, columns.id))
+    used = [*columns.texts, *as_list(columns.bag), *own.values(), *of_texts]
+    taken = {table.require(name) for name in used}
+    notes = table.notes
+    notes["rows read"] = len(table.rows)
+    ids = np.array(table.names(columns.bag) if columns.bag else row_ids(table), object)
+    named = np.flatnonzero(ids != "")
+    if len(named) < len(ids):
+        first = table.rows[int(np.argmax(ids == ""))]
+        notes[f"rows without a bag id dropped (first: row {first})"] = len(ids) - len(named)
+    codes = np.full(len(ids), -1)
+    codes[named], bag_ids = pd.factorize(ids[named])
+    bags = _describe_bags(table, own, codes, bag_ids)
+    named = named[~np.isin(named, [*table.dropped])]
+
+    names = feature_columns(table, features, taken)
+    if names:
+        instances = pd.DataFrame({"at": named})
+        if columns.text:
+            cells = [table.cells(name) for name in columns.texts]
+            instances["text"] = [
+                table.mend(" ".join(as_text(own[at]) for own in cells)) for at in named
+            ]
+    else:
+        each = {
+            name: _read_texts(table, name, named, sentences, cache_dir)
+            for name in columns.texts or ["text"]
+        }
+        parts = [part.assign(column=name) if len(each) > 1 else part for name, part in each.items()]
+        instances = pd.concat([part for part in parts if len(part)] or parts).sort_values(
+            "at", kind="stable"
+        )
+    if instances.empty:
+        raise NoTexts(f"{table.source} holds no texts.")
+    instances = instances.iloc[np.argsort(codes[instances["at"]], kind="stable")]
+    at = instances["at"].to_numpy()
+    instances["row"] = np.asarray(table.rows)[at]
+    if table.files:
+        instances["file"] = np.asarray(table.files, dtype=object)[at]
+    if columns.witness:
+        instances["witness"] = table.numbers(columns.witness)[at] > 0
+    if columns.verdict:
+        instances["verdict"] = np.array(table.names(columns.verdict), dtype=object)[at]
+    sizes = np.bincount(codes[at], minlength=len(bags))
+    if sizes.max() > LARGEST_BAG:
+        name = bag_ids[sizes.argmax()]
+        raise InputError(f"{table.source}: bag {name!r} has over {LARGEST_BAG:,} texts, the limit.")
+    notes["bags read"] = len(bags)
+    notes["bags without any text dropped"] = int((sizes == 0).sum())
+    texts = instances.pop("text").tolist() if "text" in instances else None
+    return Corpus(
+        bags[sizes > 0].reset_index(drop=True),
+        instances.reset_index(drop=True),
+        offsets_of(sizes[sizes > 0]),
+        None if texts is None else pa.array(texts, pa.large_string()),
+        _read_features(table, names)[at] if names else None,
+        tuple(names),
+        notes,
+        emptied=emptied_answers(table, own, codes, bag_ids),
+    )
+
+
+def emptied_answers(
+    table: Table, columns: dict[str, str], codes: np.ndarray, bag_ids: np.ndarray
+) -> dict[str, dict[str, str]]:
+    """See ``Corpus.emptied``. ``codes`` has each row's place among ``bag_ids``, or -1."""
+    return {
+        role: {bag_ids[code]: c for code, c in zip(codes, cells, strict=True) if code >= 0 and c}
+        for role, name in columns.items()
+        if (cells := table.emptied.get(table.require(name)))
+    }
+
+
+def row_ids(table: Table) -> list[str]:
+    if table.files:
+        return [f"{file}:{row}" for file, row in zip(table.files, table.rows, strict=True)]
+    return [*map(str, table.rows)]
+
+
+def _describe_bags(
+    table: Table, columns: dict[str, str], codes: np.ndarray, bag_ids: np.ndarray
+) -> pd.DataFrame:
+    bags = pd.DataFrame({"bag": bag_ids, "label": ""})
+    for role, name in columns.items():
+        folded = not role.startswith("group")
+        bags[role] = one_value_a_bag(table, name, codes, bag_ids, folded)
+    if "group" not in bags:
+        return bags.assign(group=bags["bag"])
+    if (ungrouped := bags["group"] == "").any():
+        table.notes["bags without a group, each made its own"] = int(ungrouped.sum())
+        bags.loc[ungrouped, "group"] = "bag " + bags["bag"]
+    return bags.assign(person=bags["group"])
+
+
+def one_value_a_bag(
+    table: Table, name: str, codes: np.ndarray, bag_ids: np.ndarray, folded: bool = True
+) -> list[str]:
+    """Each bag's value, which may be left out on some of its rows but may not differ."""
+    cells = table.names(name)
+    key = {cell: label_key(cell) if folded else cell for cell in set(cells)}
+    first_rows: dict[int, int] = {}
+    for index, (code, cell) in enumerate(zip(codes.tolist(), cells, strict=True)):
+        if code >= 0 and cell:
+            first = first_rows.setdefault(code, index)
+            if key[cell] == key[cells[first]] or _gives_way(key[cell], key[cells[first]]):
+                continue
+            if _gives_way(key[cells[first]], key[cell]):
+                first_rows[code] = index
+            else:
+                there = table.place(first) if table.files else f"row {table.rows[first]}"
+                raise table.error(
+                    index,
+                    f"bag {bag_ids[code]!r} has two values of {name!r}: {cell[:40]!r} here and "
+                    f"{cells[first][:40]!r} in {there}. A bag takes one label.",
+                )
+    return [cells[first_rows[code]] if code in first_rows else "" for code in range(len(bag_ids))]
+
+
+def _gives_way(key: str, other: str) -> bool:
+    """R writes NA on the rows of a bag that do not repeat its score."""
+    return key in NO_NUMBER and as_number(other) is not None
+
+
+def _read_texts(
+    table: Table, name: str, wanted: np.ndarray, sentences: bool, cache_dir: Path | None
+) -> pd.DataFrame:
+    cells = cells_or_lists(table, name)
+    found: list[tuple[Any, ...]] = []
+    for at in wanted.tolist():
+        for cell in cells[at] if isinstance(cells[at], LISTS) else [cells[at]]:
+            if isinstance(cell, (*LISTS, dict)):
+                raise table.error(at, f"{name!r} must be a text or a list of texts.")
+            text = as_text(cell)
+            if len(text) > LONGEST_TEXT:
+                raise table.error(at, f"a text has over {LONGEST_TEXT:,} characters, the limit.")
+            text = table.mend(text)
+            if not text.strip():
+                table.notes["empty texts dropped"] += 1
+            else:
+                found.append((at, text))
+    if not sentences:
+        return pd.DataFrame(found, columns=["at", "text"])
+    spans = all_sentence_spans([text for _, text in found], cache_dir).tolist()
+    rows = [(found[n][0], found[n][1][start:end], start, end) for n, start, end in spans]
+    return pd.DataFrame(rows, columns=["at", "text", "start", "end"])
+
+
+def feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:
+    free = [name for name in table.columns if name not in taken]
+    names: list[str] = []
+    by_fold: dict[str, list[str]] = {}
+    for name in free:
+        by_fold.setdefault(fold_name(name), []).append(name)
+    for pattern in patterns:
+        exact = by_fold.get(fold_name(pattern), [])
+        matches = exact or [n for n in free if fnmatch.fnmatchcase(n.lower(), pattern.lower())]
+        if not matches:
+            raise InputError(f"{table.source} has no column {pattern!r}. {suggest(pattern, free)}")
+        names += matches
+    return list(dict.fromkeys(names))
+
+
+def _read_features(table: Table, names: list[str]) -> np.ndarray:
+    return np.column_stack([_read_feature(table, name) for name in names]).astype(np.float32)
+
+
+def _read_feature(table: Table, name: str) -> np.ndarray:
+    """A column of numbers, or of whole vectors."""
+    cells = [None] if table.holds_numbers(name) else cells_or_lists(table, name)
+    if not isinstance(cells[0], LISTS):
+        return table.numbers(name)
+    vectors = np.empty((len(cells), len(cells[0])), dtype=np.float32)
+    for index, cell in enumerate(cells):
+        try:
+            vectors[index] = np.asarray_chkfinite(cell, np.float32).reshape(vectors.shape[1])
+        except (ValueError, TypeError):
+            raise table.error(index, f"{name!r} must hold {vectors.shape[1]} numbers.") from None
+    return vectors

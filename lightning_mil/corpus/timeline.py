@@ -1,0 +1,72 @@
+"""Bags as streams: their texts in the order of time, and a split by time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.splits import HELD_OUT_SHARE
+from lightning_mil.errors import InputError
+from lightning_mil.tables.cells import Table
+from lightning_mil.tables.column_types import ColumnType
+from lightning_mil.tables.deciding import naming_the_row
+from lightning_mil.tables.times import EPOCH_SECONDS, SAME_MOMENT, read_times, time_cells
+
+FLOAT_DIGITS = 15
+FLOAT_ERROR = 0.75e-6  # seconds, of an epoch count that has been through a float
+
+
+def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -> Corpus:
+    """The file's order decides nothing: rows of one time follow a hash of what they say.
+
+    A row that repeats another's bag, time and texts counts once, unless their ids differ.
+    """
+    used, first, row_of = np.unique(corpus.instances["at"], return_index=True, return_inverse=True)
+    typed = np.array(time_cells(table, name), dtype=object)[used]
+    with naming_the_row(name, [table], time_cells, used):
+        times = read_times(typed.tolist(), column)
+    within = np.arange(len(row_of)) - first[row_of]  # a row may hold several texts
+    keys = np.zeros(len(used), np.int64)
+    np.add.at(keys, row_of, corpus.short_keys)
+    instances = corpus.instances.assign(
+        time=times[row_of],
+        when=typed[row_of],
+        tie=keys[row_of] // 2 + within,
+    )
+    places = instances.filter(["time", "tie", "id"]).assign(bag=corpus.owners)
+    kept_places = _without_repeats(places, instances["when"].str.len())
+    order = ["bag", *places.columns[:-1]]
+    if all(len(cell) > FLOAT_DIGITS and cell.isdecimal() for cell in typed):
+        # Long ids that are close together become one float.
+        kept_places["digits"] = instances["when"].str.zfill(2 * FLOAT_DIGITS)
+        order.insert(2, "digits")
+    kept = kept_places.sort_values(order).index.to_numpy()
+    corpus.notes["texts that were given twice, counted once"] = len(places) - len(kept)
+    return replace(corpus, instances=instances).with_instances(kept)
+
+
+def _without_repeats(places: pd.DataFrame, lengths: pd.Series) -> pd.DataFrame:
+    """In another unit, a time has another length as typed, and is rounded in another way."""
+    same_post = [name for name in places if name != "time"]
+    places = places.sort_values([*same_post, "time"])
+    lengths, gaps = lengths[places.index], places["time"].diff()
+    is_rounding = gaps < np.where(lengths.diff() == 0, FLOAT_ERROR, SAME_MOMENT)
+    is_same_time = (gaps == 0) | (is_rounding & (places["time"] >= EPOCH_SECONDS[0]))
+    is_repeat = places.duplicated(same_post) & is_same_time
+    return places.loc[lengths.groupby((~is_repeat).cumsum()).idxmin()]
+
+
+def split_by_time(corpus: Corpus) -> Corpus:
+    """The groups that began last are tested, and those before them validate."""
+    if "time" not in corpus.instances or "split" in corpus.bags:
+        raise InputError("--data.split_by_time needs --data.time, and no other split.")
+    began = pd.Series(corpus.instances["time"].to_numpy()[corpus.offsets[:-1]])
+    groups = began.groupby(corpus.bags["group"]).min()
+    held_out = max(round(len(groups) * HELD_OUT_SHARE), 1)
+    ahead = groups.rank(method="min", ascending=False)  # groups that began together stay so
+    splits = np.select([ahead <= held_out, ahead <= 2 * held_out], ["test", "val"], "train")
+    if "train" not in splits:
+        raise InputError("Nearly all bags begin at the same time, so they cannot be split by it.")
+    split = corpus.bags["group"].map(pd.Series(splits, groups.index))
+    return replace(corpus, bags=corpus.bags.assign(split=split))

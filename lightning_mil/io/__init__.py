@@ -1,1 +1,0 @@
-"""Files to tables and back. It knows no torch."""

@@ -1,0 +1,258 @@
+"""A whole study: cross-validation, a model of all the bags, the findings, and one report."""
+
+import logging
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import yaml
+from filelock import FileLock
+from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
+
+from lightning_mil.cluster.trainers import as_list, make_trainer
+from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
+from lightning_mil.console import log_notes, without_epochs
+from lightning_mil.corpus.summary import log_columns, write_data_summary
+from lightning_mil.data import BagDataModule
+from lightning_mil.data.view import DataView, Placement
+from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.evaluation.metrics import prefixed
+from lightning_mil.model.scoring import baseline_names, fit_baseline
+from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.runs.cells import Cell, SplitResult, cells_in, claim, require_continuable
+from lightning_mil.runs.compare import require_no_other_folds
+from lightning_mil.runs.identity import Identity, require_same
+from lightning_mil.runs.training import Training
+from lightning_mil.store import migrations
+from lightning_mil.store.baselines import save_baselines
+from lightning_mil.store.folder import check_files, save_model
+from lightning_mil.store.outputs import STUDY_CONFIG, STUDY_TABLES, OutFolder
+from lightning_mil.study.facts import facts_of
+from lightning_mil.study.language import Language
+from lightning_mil.study.learning import learning_curves
+from lightning_mil.study.pooled import pooled_results
+from lightning_mil.study.population import Population, further_columns, weights_of
+from lightning_mil.study.questions import File, Questions
+from lightning_mil.study.report import Study
+from lightning_mil.study.sampling import Sampling
+from lightning_mil.study.size_control import with_size_controlled
+from lightning_mil.tables.files import write_json, write_text
+from lightning_mil.tasks import BagTask, ReinforcedMIL
+
+log = logging.getLogger(__name__)
+COVERAGE = 0.9  # of a predicted number's interval, unless the model has its own
+
+
+class _Prepared(NamedTuple):
+    recipe: Recipe
+    weight: str | None  # the column of survey weights
+    sampling: Sampling  # of the labelled bags
+    population: Population | None  # if there are formulas to estimate
+
+
+def analyze(
+    data: BagDataModule,
+    out: File,
+    model: BagTask | None = None,
+    *,
+    folds: int = 5,
+    jobs: int = 1,
+    dictionary: File | Sequence[File] | None = None,
+    concepts: File | dict[str, Any] | None = None,
+    estimate: str | Sequence[str] | None = None,
+    hide_text: bool | None = None,
+    trainer: dict[str, Any] | None = None,
+) -> dict[str, pd.DataFrame]:
+    """Do what the ``analyze`` command does, and return its tables by the names of their files."""
+    recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
+    asked = Questions.read(dictionary, concepts, estimate)
+    study = run_study(recipe, asked, folds, Path(out).expanduser(), jobs, hide_text=hide_text)
+    return {**study.tables, "table": study.headline} if study else {}
+
+
+def run_study(
+    recipe: Recipe,
+    questions: Questions,
+    folds: int,
+    out: Path,
+    jobs: int = 1,
+    config: dict[str, Any] | None = None,
+    hide_text: bool | None = None,
+) -> Study | None:
+    """Run what is missing. None while other workers still hold folds."""
+    if folds < 2:
+        raise InputError(f"A study needs 2 or more folds, not {folds}.")
+    unread = recipe.unread() if jobs > 1 else recipe
+    recipe, *_, population = prepared = _prepared(recipe, questions, folds)
+    inputs = [*recipe.data.sources(), *questions.files]
+    folder = OutFolder(out, "analyze", inputs, [] if config else [STUDY_CONFIG])
+    folder.check()
+    recipe.check_targets()
+    corpus, seed = recipe.data.split.corpus, recipe.data.seed
+    methods = [*baseline_names(corpus), "default"]
+    cells, final = cells_in(out, methods, [seed], folds), _final_record(out)
+    if not (final and all(cell.tests() for cell in cells)) or _without_population(
+        cells, population
+    ):
+        require_continuable(out, final)
+        recipe.check()
+    by_fold = [replace(recipe, data=recipe.data.with_options(fold=fold)) for fold in range(folds)]
+    identities = {cell: cell.identity(by_fold[cell.fold]) for cell in cells}
+    identity = identities[cells[len(methods) - 1]]  # the first fold's stands for the final model's
+    log_columns(corpus)
+    log_notes(corpus.notes)
+    with folder.claimed(shared=True):
+        if any(
+            not file.stem.endswith(f"-seed{seed}-fold0")
+            for file in out.glob("cells/[!.]*-fold0.json")
+        ):
+            raise InputError(f"{out} holds work with another seed. Choose another --out.")
+        _has_final_model(out, identity)
+        claim(identities)
+        for cell in _without_population(cells, population):
+            log.info("Fold %s is trained again, to predict the unlabelled bags", cell.fold)
+            cell.file.unlink(missing_ok=True)
+        hide_text = folder.hides_text(hide_text)
+        source = partial(_prepared, unread, questions, folds) if jobs > 1 else lambda: prepared
+        in_parallel(partial(_work, source, cells), jobs)
+        if not all(finished := [cell.tests() for cell in cells]) or _without_population(
+            cells, population
+        ):
+            return None
+        with FileLock(out / "cells" / "final.lock"):
+            folder.keep_hiding(hide_text)
+            if config:
+                options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
+                write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
+            tests = [test for own in finished for test in own]
+            trains = not _has_final_model(out, identity)
+            return _finish(prepared, questions, tests, out, identity if trains else None, hide_text)
+
+
+def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
+    model, data = recipe.model, recipe.data
+    require_no_other_folds(data, folds)
+    if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
+        model = model.with_options(interval=COVERAGE)
+    weight, formulas = data.weight, questions.formulas
+    names = [*filter(None, [weight]), *(name for own in formulas for name in own.variables)]
+    data = data.with_options(folds=folds, weight=None, study_columns=(*dict.fromkeys(names),))
+    questions.check(data.corpus)
+    data = with_size_controlled(data)
+    corpus, columns = data.split.corpus, further_columns(data)
+    return _Prepared(
+        replace(recipe, model=model, data=data),
+        weight,
+        Sampling.of(corpus, weights_of(corpus, columns, weight)),
+        Population(data, formulas, columns, weight) if formulas else None,
+    )
+
+
+def _without_population(cells: list[Cell], population: Population | None) -> list[Cell]:
+    """The finished folds that lack the predictions which the estimates need."""
+    finished = (cell for cell in cells if cell.method == "default" and cell.file.exists())
+    return [
+        cell for cell in finished if population and not population.is_predicted_in(cell.tests())
+    ]
+
+
+def _work(source: Callable[[], _Prepared], cells: list[Cell], job: int) -> None:
+    recipe, *_, population = source()
+    for cell in cells:
+        recipe = replace(recipe, data=recipe.data.with_options(fold=cell.fold))
+        cell.run(recipe, population.predict if population else None)
+
+
+def _final_record(out: Path) -> dict[str, Any] | None:
+    """That of the final model, if it is there and whole."""
+    try:
+        return dict(check_files(out / "model")["record"])
+    except InputError:
+        return None
+
+
+def _has_final_model(out: Path, identity: Identity) -> bool:
+    """That of another study is refused."""
+    if (record := _final_record(out)) and "identity" in record:
+        require_same("cell", record, identity, out / "model")
+    return bool(record)
+
+
+def _finish(
+    prepared: _Prepared,
+    questions: Questions,
+    tests: list[SplitResult],
+    out: Path,
+    identity: Identity | None,
+    hide_text: bool,
+) -> Study:
+    """With an ``identity``, the final model is trained."""
+    recipe, weight, sampling, population = prepared
+    task = recipe.model
+    needs_no_validation = (
+        task.members != 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
+    )
+    data = recipe.data.with_options(held_out=() if needs_no_validation else ("val",))
+    view = DataView(data, Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device))
+    split, bags = view.split, view.all_bags
+    results, tables = pooled_results(split, bags, tests)
+    metrics: dict[str, float] = {}
+    for result in results:
+        metrics |= prefixed("test", split.targets.keyed(result.target, result.scores))
+    epochs = round(float(np.median([test["epochs"] for test in tests if "epochs" in test])))
+    if identity:
+        log.info("Training the final model on every bag")
+        _final_model(replace(recipe, data=data), identity, epochs, metrics, out)
+    log.info("Testing words and themes")
+    language = Language(view, questions, sampling, hide_text)
+    tables |= language.tables()
+    log.info("Measuring what more data would bring")
+    tables["curves"] = learning_curves(view.schema, bags, data.seed)
+    cautions: list[str] = []
+    if population:
+        tables |= population.tables(tests)
+        cautions += population.cautions(tables["population"])
+    for message in cautions:
+        warnings.warn(message, ModelWarning, stacklevel=1)
+    write_data_summary(out, split.corpus)
+    write_json(out / "metrics.json", metrics)
+    facts = facts_of(
+        replace(recipe, data=data), view, questions, language.comparisons, weight, tests
+    )
+    facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
+    study = Study(results, tables, facts, hide_text)
+    for name in set(STUDY_TABLES) - study.all_tables.keys():  # of an earlier call's questions
+        (out / f"{name}.csv").unlink(missing_ok=True)
+    study.write(out)
+    return study
+
+
+def _final_model(
+    recipe: Recipe, identity: Identity, epochs: int, metrics: dict[str, float], out: Path
+) -> None:
+    """Without validation bags, it trains for as long as was usually best in the folds."""
+    data, trainer = recipe.data, recipe.trainer | ONE_DEVICE | {"logger": False}
+    if not data.held_out:
+        callbacks = as_list(trainer.get("callbacks"))
+        callbacks = [each for each in callbacks if not isinstance(each, Checkpoint | EarlyStopping)]
+        trainer |= {"max_epochs": epochs, "limit_val_batches": 0, "callbacks": callbacks}
+    claim({(cell := Cell("default", data.seed, 0, out / "cells" / "final.json", "")): identity})
+    with without_epochs():
+        training = Training(replace(recipe, trainer=trainer).untrained(), cell.started.parent)
+        task, view, history = training.run_alone()
+    split = data.with_options(held_out=("val",)).split
+    save_baselines({name: fit_baseline(name, split) for name in baseline_names(split.corpus)}, out)
+    record = migrations.record_of("cell", identity) | {
+        "history": history,
+        "metrics": metrics,
+        "notes": dict(+split.corpus.notes),
+        "splits": {"all, after cross-validation": len(split.corpus)},
+    }
+    save_model(task.model, view.encoder, record, out / "model")
+    shutil.rmtree(cell.started.parent)

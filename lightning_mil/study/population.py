@@ -1,0 +1,224 @@
+"""Everyone in a study's table, labelled or not: their weights, their predictions, and estimates."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.special import softmax
+
+from lightning_mil.corpus.assembly import as_list
+from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.embedding import bags_for
+from lightning_mil.data import BagDataModule
+from lightning_mil.data.view import DataView
+from lightning_mil.errors import InputError
+from lightning_mil.model.bag_model import BagModel
+from lightning_mil.runs.cells import SplitResult
+from lightning_mil.study.comparisons import outcomes_of
+from lightning_mil.study.describing import as_variables
+from lightning_mil.study.estimates import estimates_table
+from lightning_mil.study.formulas import Formula
+from lightning_mil.study.sampling import Sampling, means_by
+from lightning_mil.tables.cells import fold_name
+from lightning_mil.tables.labels import is_labelled
+from lightning_mil.tables.notices import listed
+from lightning_mil.tables.outcomes import Outcome, labelled_part
+from lightning_mil.targets import Target
+
+FEWEST_PEOPLE = 5  # in a category, both among the labelled and among the others
+UNLIKE = 0.001  # the p below which the labelled people do not look like a random part
+
+
+def further_columns(data: BagDataModule) -> pd.DataFrame:
+    """Its ``study_columns``, by bag. They are read as covariates are, but no model reads them."""
+    named = {fold_name(name): name for name in (*data.study_columns, *as_list(data.covariates))}
+    is_read = len(named) == len(as_list(data.covariates))
+    corpus = (data if is_read else data.with_options(covariates=[*named.values()])).corpus
+    cells = corpus.covariates
+    columns = as_variables({name: cells[named[fold_name(name)]] for name in data.study_columns})
+    return columns.reindex(range(len(corpus))).set_axis(corpus.bags["bag"])
+
+
+def weights_of(corpus: Corpus, columns: pd.DataFrame, name: str | None) -> np.ndarray | None:
+    if name is None:
+        return None
+    weights = columns[name].loc[corpus.bags["bag"]]
+    if isinstance(weights.dtype, pd.CategoricalDtype):
+        raise InputError(f"--data.weight names {name!r}, which holds categories and not numbers.")
+    if len(odd := weights[~(weights >= 0)]):
+        raise InputError(
+            f"{len(odd):,} bags, such as {odd.index[0]!r}, have no weight of 0 or more in "
+            f"{name!r}. Give a bag the weight 0 to leave it out of the tests and estimates."
+        )
+    if not weights.any():
+        raise InputError(f"Every weight in {name!r} is 0.")
+    return np.asarray(weights, float)
+
+
+@dataclass(frozen=True)
+class _Regression:
+    formula: Formula
+    target: Target
+    outputs: slice  # the target's, among the model's
+    terms: pd.DataFrame  # its index has the bags' places
+    truth: np.ndarray  # (bags, outputs), NaN without a label
+    left_out: np.ndarray  # the bags whose label --data.classes leaves out
+    among: str  # whom the estimates describe
+    rare: list[str]  # the categories that were left out
+
+
+class Population:
+    """The bags that are large enough to be studied. Making it checks the formulas."""
+
+    def __init__(
+        self,
+        data: BagDataModule,
+        formulas: Sequence[Formula],
+        columns: pd.DataFrame,
+        weight: str | None,
+    ) -> None:
+        self.corpus, self.cache_dir = _large_enough(data), data.embedding.cache_dir
+        self.sampling = Sampling.of(self.corpus, weights_of(self.corpus, columns, weight))
+        variables = columns.loc[self.corpus.bags["bag"]].reset_index(drop=True)
+        self.regressions = [self._regression(data, own, variables) for own in formulas]
+
+    def predict(self, model: BagModel, view: DataView) -> dict[str, Any]:
+        """One fold's outputs, from the texts alone, for the people whom it never saw."""
+        split = view.split
+        seen = _people_of(split.corpus)[split.splits != "test"]
+        unseen = np.flatnonzero(~pd.Index(_people_of(self.corpus)).isin(seen))
+        bags = bags_for(model.schema, view.encoder, self.corpus, self.cache_dir, None)
+        outputs = model.read(replace(bags, covariates={}).subset(unseen)).outputs[0].numpy()
+        own = {
+            "corpus": self.corpus.fingerprint,
+            "bags": unseen.tolist(),
+            "outputs": outputs.tolist(),
+        }
+        return {"population": own}
+
+    def is_predicted_in(self, tests: Sequence[SplitResult]) -> bool:
+        return any(own["corpus"] == self.corpus.fingerprint for own in _predicted(tests))
+
+    def tables(self, tests: Sequence[SplitResult]) -> dict[str, pd.DataFrame]:
+        """A labelled person is predicted out of fold, and anyone else by the mean of all folds.
+
+        The final model would not do: it has learned from more people, so it errs in another way.
+        """
+        folds = _predicted(tests)
+        bags = np.concatenate([fold["bags"] for fold in folds])
+        outputs = np.concatenate([fold["outputs"] for fold in folds])
+        estimates, predictions = list[pd.DataFrame](), {}
+        for own in self.regressions:
+            target, values = own.target, outputs[:, own.outputs]
+            values = softmax(values, 1) if target.labels else values
+            predicted = means_by(bags, values, np.ones(len(bags)))
+            labels = target.labels or ("",)
+            for column, label in [*enumerate(labels)][len(labels) == 2 :]:
+                truth, prediction = own.truth[:, column], predicted[:, column]
+                rows = own.terms.index.to_numpy()
+                table = estimates_table(
+                    own.terms,
+                    truth[rows],
+                    prediction[rows],
+                    own.left_out[rows],
+                    self.sampling.subset(rows),
+                )
+                table.insert(0, "formula", own.formula.text)
+                estimates.append(table.assign(label=label, among=own.among))
+                predictions[target.name, label] = pd.DataFrame(
+                    {"bag": self.corpus.bags["bag"], "target": target.name, "label": label}
+                    | {"truth": truth, "prediction": prediction, "left_out": own.left_out}
+                )
+        tables = {"estimates": estimates, "population": predictions.values()}
+        return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
+
+    def cautions(self, predictions: pd.DataFrame) -> Iterator[str]:
+        for each in (own for own in self.regressions if own.rare):
+            yield (
+                f"{each.formula.text} leaves out the people with {', '.join(each.rare)}, "
+                f"since fewer than {FEWEST_PEOPLE} of them have a label, or lack one."
+            )
+        for name, own in predictions.groupby("target", sort=False):
+            table = own.assign(person=np.resize(self.sampling.people, len(own)))
+            is_unlabelled = table["truth"].isna() & ~table["left_out"]
+            sides = table.groupby(["label", is_unlabelled, "person"])["prediction"].mean()
+            labels = sides.index.unique("label")
+            p = [stats.ttest_ind(sides[n, False], sides[n, True]).pvalue for n in labels]
+            if min(p) < UNLIKE / len(labels):
+                yield (
+                    f"The people who lack a label for {name} are predicted unlike those who have "
+                    "one. The estimates hold only if the labelled people are a random part of all."
+                )
+
+    def _regression(
+        self, data: BagDataModule, formula: Formula, variables: pd.DataFrame
+    ) -> _Regression:
+        place = formula.place_of_outcome([each.name for each in data.outcomes])
+        target, outcome = data.split.targets[place], data.outcomes[place]
+        typed = [*self.corpus.labels.values()][place]
+        labels = np.array(outcome.recoded(typed, Counter()), object)
+        has_label = is_labelled(labels.tolist(), outcome.is_numeric)
+        truth = np.full((len(labels), target.n_outputs), np.nan)
+        truth[has_label] = outcomes_of(target, target.encode(labels[has_label].tolist()))
+        # The unlabelled people include such people too, so these still tell how a model errs.
+        left_out = ~has_label & is_labelled(typed, numeric=True)
+        among = "everyone"
+        if left_out.any():
+            names = sorted(set(np.array(typed, object)[left_out]))
+            among = f"those whose {outcome.name} is not {listed(names)}"
+        is_unlabelled = ~has_label & ~left_out
+        known = variables.loc[self.sampling.weights > 0, formula.variables].dropna()
+        people = pd.Series(self.sampling.people[known.index], known.index)
+        sides = {"labelled": has_label[known.index], "unlabelled": is_unlabelled[known.index]}
+        for side, rows in sides.items():
+            if (n_people := people[rows].nunique()) < FEWEST_PEOPLE:
+                having = f" who have {' and '.join(formula.variables)}" * bool(formula.variables)
+                raise formula.error(
+                    f"needs more {side} people{having}: there are {n_people}. Give the texts of "
+                    f"everyone, and leave {outcome.name} empty for those who have no label."
+                )
+        is_kept, rare = np.ones(len(known), bool), []
+        for name, cells in known.select_dtypes("category").items():
+            each = (
+                people[rows].groupby(cells, observed=False).nunique() for rows in sides.values()
+            )
+            few = [
+                own for own, n in pd.concat(each, axis=1).min(axis=1).items() if n < FEWEST_PEOPLE
+            ]
+            is_kept &= ~cells.isin(few).to_numpy()
+            rare += [f"{name} {own!r}" for own in few if (cells == own).any()]
+        terms = formula.terms(known[is_kept])
+        sizes = np.linalg.norm(terms, axis=0).clip(1e-150)  # so that units do not decide the rank
+        for side, rows in sides.items():
+            scaled = terms[rows[is_kept]].to_numpy() / sizes
+            if len(scaled) < len(sizes) + FEWEST_PEOPLE or np.linalg.matrix_rank(scaled) < len(
+                sizes
+            ):
+                raise formula.error(
+                    f"has terms that cannot be told apart among the {side} people, as when too few "
+                    "are in each category. Merge rare categories, or leave a term out."
+                )
+        outputs = data.split.targets.outputs_of(place)
+        return _Regression(formula, target, outputs, terms, truth, left_out, among, rare)
+
+
+def _predicted(tests: Sequence[SplitResult]) -> list[dict[str, Any]]:
+    return [test["population"] for test in tests if "population" in test]
+
+
+def _people_of(corpus: Corpus) -> np.ndarray:
+    return np.asarray(corpus.bags.get("person", corpus.bags["bag"]), object)
+
+
+def _large_enough(data: BagDataModule) -> Corpus:
+    """Its bags with ``min_texts`` and ``min_words``, whatever their labels."""
+    corpus = replace(data.corpus, notes=Counter())
+    alike = replace(corpus, bags=pd.DataFrame({"label": "any", "place": range(len(corpus))}))
+    kept = labelled_part(alike, [Outcome("label")], data.min_texts, data.min_words, ()).bags[
+        "place"
+    ]
+    return corpus if len(kept) == len(corpus) else corpus.subset(kept.to_numpy())

@@ -1,0 +1,1 @@
+"""The callbacks that a task brings, and the progress that they keep in it."""

@@ -1,0 +1,1 @@
+"""Models that give a text its features, and the cache of those."""

@@ -1,0 +1,1 @@
+"""Words and runs of characters, and their TF-IDF."""

@@ -1,0 +1,1 @@
+"""Asking a reviewer: ``suggest``, ``review`` and its app."""
