@@ -5,7 +5,8 @@ import os
 import sys
 import warnings
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning_mil.errors import ModelWarning
@@ -63,10 +64,20 @@ def _show_warning(message: Any, category: type[Warning], *args: Any, **kwargs: A
         print(f"Warning: {message}", file=sys.stderr)
 
 
+@contextmanager
+def muted(logger_name: str) -> Iterator[None]:
+    """Hide a logger's routine messages for a while."""
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def without_epochs() -> AbstractContextManager[None]:
     """For what runs many fits, and prints one line for each."""
-    from lightning_mil.cluster.trainers import muted  # not before ``quieten`` has run
-
     return muted("lightning_mil.tasks")
 
 

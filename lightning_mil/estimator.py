@@ -7,8 +7,9 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer, muted
+from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer
 from lightning_mil.cluster.workers import ONE_DEVICE
+from lightning_mil.console import muted
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.given import corpus_of, holds_vectors
 from lightning_mil.data import BagDataModule

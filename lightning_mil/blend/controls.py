@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.stacking import shift_for_macro_f1
-from lightning_mil.covariates import Covariate, design
 from lightning_mil.storable import as_bytes, from_bytes
+from lightning_mil.tables.covariates import Covariate, design
 from lightning_mil.targets import Target
 
 FOLDS = 5

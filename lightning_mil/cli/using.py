@@ -11,7 +11,7 @@ from lightning_mil.alerts.goal import OPERATING_OPTIONS
 from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.options import OPTIONS
 from lightning_mil.cli.printing import print_metrics, print_scores
-from lightning_mil.data import TableDataModule as TableSource
+from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
 from lightning_mil.loading import load, task_of
 from lightning_mil.predictor.predictor import Predictor

@@ -1,12 +1,10 @@
 """Trainers, with the user's settings, and ours wherever those leave a choice."""
 
-import logging
 import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +16,10 @@ from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnect
 
 from lightning_mil.cluster import ranks, termination
 from lightning_mil.cluster.launch import launch_settings
+from lightning_mil.console import muted
 from lightning_mil.errors import InputError
 
 LIGHTNINGS_TIPS = "pytorch_lightning.utilities.rank_zero"  # repeated for each Trainer
-
-
-@contextmanager
-def muted(logger_name: str) -> Iterator[None]:
-    """Hide a logger's routine messages for a while."""
-    logger = logging.getLogger(logger_name)
-    level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 class _NoSignalHandlers(_SignalConnector):

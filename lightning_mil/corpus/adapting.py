@@ -1,17 +1,18 @@
-"""The copy of a DataModule that a trained model needs."""
+"""The copy of a source of bags that a trained model needs."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_mil.corpus.assembly import as_list
-from lightning_mil.data.base import BagDataModule
+from lightning_mil.corpus.source import BagSource
 from lightning_mil.schema import Schema
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.targets import Targets
 from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER
 
+Source = TypeVar("Source", bound=BagSource)
 # Where these are left at their defaults, a trained model's own are used.
 ENCODER_DEFAULTS = {
     "name": DEFAULT_ENCODER,
@@ -25,7 +26,7 @@ OPTIONAL_COLUMNS = ("group", "covariates", "time", "id")  # a model names them, 
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)
 
 
-def for_model(data: BagDataModule, schema: Schema, split: dict[str, Any]) -> BagDataModule:
+def for_model(data: Source, schema: Schema, split: dict[str, Any]) -> Source:
     """With the model's table options, encoder and split, wherever the user gave none."""
     data = with_encoder_of(with_table_options(data, schema, TABLE_OPTIONS), schema)
     free = [*["seed"] * (not data.has_own_seed), *["folds", "fold"] * (data.folds == 1)]
@@ -34,7 +35,7 @@ def for_model(data: BagDataModule, schema: Schema, split: dict[str, Any]) -> Bag
     return alike if is_own else data
 
 
-def with_table_options(data: BagDataModule, schema: Schema, names: Iterable[str]) -> BagDataModule:
+def with_table_options(data: Source, schema: Schema, names: Iterable[str]) -> Source:
     taken = {
         name: schema.table[name]
         for name in names
@@ -53,7 +54,7 @@ def table_arguments(schema: Schema) -> dict[str, Any]:
     return {name: value for name, value in schema.table.items() if name != COLUMN_TYPES}
 
 
-def with_encoder_of(data: BagDataModule, schema: Schema) -> BagDataModule:
+def with_encoder_of(data: Source, schema: Schema) -> Source:
     own, loaded = data.embedding.encoder, data.embedding.loaded
     if schema.encoder is None or (loaded and loaded.identity == schema.encoder.identity):
         return data
@@ -65,7 +66,7 @@ def with_encoder_of(data: BagDataModule, schema: Schema) -> BagDataModule:
     return data.with_options(embedding=replace(data.embedding, encoder=replace(own, **taken)))
 
 
-def with_labels_as(data: BagDataModule, targets: Targets) -> BagDataModule:
+def with_labels_as(data: Source, targets: Targets) -> Source:
     """It reads numbers wherever these targets do."""
     numeric, classes = {fold_name(t.name) for t in targets if t.reads_numbers}, data.classes
     kinds = {

@@ -15,11 +15,10 @@ from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.tables.cells import LONGEST_TEXT, NO_NUMBER, Table, as_number, as_text, fold_name
 from lightning_mil.tables.labels import label_key
-from lightning_mil.tables.lists import cells_or_lists
+from lightning_mil.tables.lists import LISTS, cells_or_lists
 from lightning_mil.text.sentences import all_sentence_spans
 
 LARGEST_BAG = 1_000_000
-LISTS = (list, tuple, np.ndarray)
 BAG_ROLES = ("label", "group", "split", "subgroup", "context", "covariates")
 Names = str | Sequence[str] | None
 

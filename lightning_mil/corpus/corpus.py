@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import torch
 
 from lightning_mil.bags import BagSet, Passages, offsets_of, take_ranges
-from lightning_mil.covariates import N_TEXTS
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import as_number
 from lightning_mil.tables.column_types import ColumnTypes
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.text.encoders.cache import text_keys
 from lightning_mil.text.passages import PassageRule
 

@@ -11,10 +11,10 @@ from scipy import linalg, stats
 from lightning_mil.bags import BagSet
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.covariates import FEW_VALUES, Covariate, design
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import as_number, fold_name
 from lightning_mil.tables.column_types import ColumnType, ColumnTypes
+from lightning_mil.tables.covariates import FEW_VALUES, Covariate, design
 from lightning_mil.tables.declared import Declared
 from lightning_mil.tables.labels import label_key
 

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_mil.corpus.assembly import LISTS, Columns, assemble
+from lightning_mil.corpus.assembly import Columns, assemble
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.covariate_checks import refuse_blanks
-from lightning_mil.covariates import N_TEXTS
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.deciding import Survey, decide
 from lightning_mil.tables.declared import Declared, Role
+from lightning_mil.tables.lists import LISTS
 from lightning_mil.tables.readers import read_table, with_index_as_columns
 from lightning_mil.tables.tidying import tidy, tidy_features
 

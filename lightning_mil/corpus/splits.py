@@ -13,8 +13,8 @@ import pandas as pd
 from lightning_mil.bags import BagSet, TrainingHashes, shuffled_groups
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.groups import has_ids, without_linked
-from lightning_mil.covariates import Covariate
 from lightning_mil.errors import InputError
+from lightning_mil.tables.covariates import Covariate
 from lightning_mil.tables.labels import label_values
 from lightning_mil.tables.outcomes import Outcome
 from lightning_mil.targets import Classes, Target, Targets

@@ -3,47 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from lightning_mil.bags import BagSet, TrainingHashes
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.corpus.embedding import FeatureOptions, embed, in_models_order, keep_on
-from lightning_mil.corpus.groups import Overlap
+from lightning_mil.corpus.embedding import embed, in_models_order, keep_on
+from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.errors import InputError
 from lightning_mil.schema import BatchSpec, Schema
 from lightning_mil.text.encoders.convnet import ConvNetEncoder
 from lightning_mil.text.encoders.encoder import Encoder, best_device
-
-
-class Source(Protocol):
-    """What a view reads of its ``BagDataModule``."""
-
-    seed: int
-    training_seed: int | None
-    folds: int
-    fold: int
-    trains_on_verdicts: bool
-    overlap: Overlap
-
-    @cached_property
-    def embedding(self) -> FeatureOptions: ...
-
-    @cached_property
-    def corpus(self) -> Corpus: ...
-
-    @cached_property
-    def split(self) -> SplitCorpus: ...
-
-    @property
-    def has_verdicts(self) -> bool: ...
-
-    def labels_of(self, corpus: Corpus) -> dict[str, list[str]]: ...
-
-    def table_settings(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -68,7 +41,7 @@ class Placement:
 class DataView:
     """With ``trained``, it gives that model's classes, and its features in their order."""
 
-    source: Source
+    source: BagSource
     placement: Placement = field(default_factory=Placement)
     trained: Schema | None = None
     trained_corpus: str | None = None  # the fingerprint of that model's table

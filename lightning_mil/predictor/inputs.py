@@ -27,11 +27,10 @@ from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for, with_features_of, with_passages
 from lightning_mil.corpus.given import corpus_of, with_given_covariates
 from lightning_mil.corpus.groups import refuse_seen, seen_in_training
+from lightning_mil.corpus.source import ENCODER_OPTIONS, BagSource
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.corpus.summary import log_columns
-from lightning_mil.data import BagDataModule as BagSource
-from lightning_mil.data import TableDataModule as TableSource
-from lightning_mil.data.base import ENCODER_OPTIONS
+from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.evidence.cautions import cautions_about, nothing_selected
 from lightning_mil.model.bag_model import BagModel

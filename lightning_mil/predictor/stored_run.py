@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.data import BagDataModule as BagSource
-from lightning_mil.data import TableDataModule as TableSource
+from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
 from lightning_mil.store import migrations
 from lightning_mil.store.outputs import STUDY_CONFIG, parts_of_run

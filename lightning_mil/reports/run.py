@@ -10,7 +10,6 @@ from scipy.special import softmax
 
 from lightning_mil.alerts.report import streams_data
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.covariates import categorical
 from lightning_mil.evaluation.comparison import breakdown
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evidence.cautions import nothing_selected
@@ -23,6 +22,7 @@ from lightning_mil.reports import figures
 from lightning_mil.reports.browser import BUDGET, browser_data, shown_scores
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
+from lightning_mil.tables.covariates import categorical
 from lightning_mil.tables.notices import NOTICE, shorten
 
 STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20

@@ -13,9 +13,9 @@ import pandas as pd
 
 from lightning_mil.cluster.workers import in_parallel
 from lightning_mil.console import log_notes
+from lightning_mil.corpus.source import ENCODER_OPTIONS
 from lightning_mil.corpus.summary import log_columns, write_data_summary
 from lightning_mil.data import BagDataModule
-from lightning_mil.data.base import ENCODER_OPTIONS
 from lightning_mil.errors import InputError, ModelWarning, require_positive
 from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.model.fitting import BlendPart

@@ -11,7 +11,8 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import CSVLogger
 
 from lightning_mil.cluster.ranks import ending_together
-from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer, muted
+from lightning_mil.cluster.trainers import LIGHTNINGS_TIPS, make_trainer
+from lightning_mil.console import muted
 from lightning_mil.corpus.embedding import FeatureOptions
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView, Placement

@@ -24,9 +24,9 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 from pytorch_lightning import Callback, Trainer
 
-from lightning_mil.cluster.trainers import make_trainer, muted
+from lightning_mil.cluster.trainers import make_trainer
 from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
-from lightning_mil.console import without_epochs
+from lightning_mil.console import muted, without_epochs
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, first_line, require_positive
 from lightning_mil.evaluation.metrics import prefixed, selection_score

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 
 from lightning_mil.bags import BagSet
-from lightning_mil.covariates import Covariate
 from lightning_mil.evaluation.clusters import adder, lies_within
 from lightning_mil.study.regression import Design, associations
 from lightning_mil.study.sampling import Sampling, means_by
+from lightning_mil.tables.covariates import Covariate
 from lightning_mil.targets import LabelledBags, Target
 
 Level = Literal["between", "within"]

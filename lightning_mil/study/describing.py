@@ -8,7 +8,6 @@ import pandas as pd
 from scipy import stats
 
 from lightning_mil.bags import BagSet
-from lightning_mil.covariates import N_TEXTS
 from lightning_mil.evaluation.clusters import clustered_variance, lies_within
 from lightning_mil.evaluation.least_squares import LeastSquares
 from lightning_mil.study.comparisons import Comparison, outcomes_of, to_test
@@ -16,6 +15,7 @@ from lightning_mil.study.findings import FEWEST_USERS
 from lightning_mil.study.regression import FEWEST_FREE
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tables.cells import as_number
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.labels import label_key
 from lightning_mil.targets import Targets
 from lightning_mil.text.terms.tfidf import counted

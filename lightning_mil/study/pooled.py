@@ -6,7 +6,6 @@ from scipy.special import softmax
 
 from lightning_mil.bags import BagSet
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.covariates import N_TEXTS, categorical
 from lightning_mil.evaluation.comparison import breakdown, compared
 from lightning_mil.evaluation.intervals import ScoredBags, scored
 from lightning_mil.evaluation.people import by_person, mean_by_person
@@ -16,6 +15,7 @@ from lightning_mil.study.comparisons import changes_within, outcomes_of
 from lightning_mil.study.findings import length_matters
 from lightning_mil.study.report import Result
 from lightning_mil.study.sampling import means_by
+from lightning_mil.tables.covariates import N_TEXTS, categorical
 from lightning_mil.targets import LabelledBags, Target
 
 METHODS = ("default", "tfidf", "controls", "default+controls")

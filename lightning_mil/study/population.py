@@ -13,6 +13,7 @@ from scipy.special import softmax
 from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for
+from lightning_mil.corpus.labelled import large_enough
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
@@ -26,7 +27,6 @@ from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.labels import is_labelled
 from lightning_mil.tables.notices import listed
-from lightning_mil.tables.outcomes import Outcome, labelled_part
 from lightning_mil.targets import Target
 
 FEWEST_PEOPLE = 5  # in a category, both among the labelled and among the others
@@ -217,8 +217,5 @@ def _people_of(corpus: Corpus) -> np.ndarray:
 def _large_enough(data: BagDataModule) -> Corpus:
     """Its bags with ``min_texts`` and ``min_words``, whatever their labels."""
     corpus = replace(data.corpus, notes=Counter())
-    alike = replace(corpus, bags=pd.DataFrame({"label": "any", "place": range(len(corpus))}))
-    kept = labelled_part(alike, [Outcome("label")], data.min_texts, data.min_words, ()).bags[
-        "place"
-    ]
-    return corpus if len(kept) == len(corpus) else corpus.subset(kept.to_numpy())
+    kept = large_enough(corpus, np.ones(len(corpus), dtype=bool), data.min_texts, data.min_words)
+    return corpus if kept.all() else corpus.subset(np.flatnonzero(kept))

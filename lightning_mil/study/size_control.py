@@ -1,9 +1,9 @@
 """A study controls for the number of texts, where that alone goes with a label."""
 
 from lightning_mil.corpus.assembly import as_list
-from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data import BagDataModule
 from lightning_mil.study.findings import length_matters
+from lightning_mil.tables.covariates import N_TEXTS
 
 
 def with_size_controlled(data: BagDataModule) -> BagDataModule:

@@ -6,8 +6,11 @@ import re
 import warnings
 from typing import Any
 
+import numpy as np
+
 from lightning_mil.tables.cells import Table
 
+LISTS = (list, tuple, np.ndarray)
 # A quoted text or a bare value, and the gap before the next where NumPy leaves the comma out.
 # The closing quote is optional, or each stray quote would be followed to the cell's end.
 ITEM = re.compile(

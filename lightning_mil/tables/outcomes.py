@@ -2,19 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-import pyarrow.compute as pc
-
-from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError, suggest
-from lightning_mil.tables.cells import NO_NUMBER, as_number, fold_name
+from lightning_mil.tables.cells import NO_NUMBER, fold_name
 from lightning_mil.tables.declared import SPELLINGS
-from lightning_mil.tables.labels import is_labelled, label_key
+from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.notices import listed
-from lightning_mil.text.terms.words import A_WORD
 
 TargetKind = Literal["classes", "median", "regression"]
 OUR_COLUMNS = ("bag", "group", "n texts", "n bags")
@@ -139,63 +134,3 @@ def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> l
         if not isinstance(outcome.classes, list | dict | None):
             raise InputError(f"--data.classes needs a list or a mapping for {outcome.name!r}.")
     return outcomes
-
-
-def labelled_part(
-    corpus: Corpus,
-    outcomes: Sequence[Outcome],
-    min_texts: int,
-    min_words: int,
-    needed: Sequence[str],
-) -> Corpus:
-    """The bags that have some label and enough text. A label that counts as none is emptied.
-
-    A bag that lacks one of the ``needed`` covariates is left out, or its language could gain over
-    the controls just by guessing that.
-    """
-    columns = {}
-    for outcome, (name, typed) in zip(outcomes, corpus.labels.items(), strict=True):
-        labels = np.array(outcome.recoded(typed, corpus.notes), dtype=object)
-        labels[~is_labelled(labels.tolist(), outcome.is_numeric)] = ""
-        if outcome.is_numeric:
-            _require_numbers(corpus, labels)
-        if len(outcomes) > 1:
-            corpus.notes[f"bags without a label for {name}"] = int((labels == "").sum())
-        columns["label" + f":{name}" * (len(outcomes) > 1)] = labels
-    kept = np.any([labels != "" for labels in columns.values()], axis=0)
-    corpus.notes["bags without a label left out"] = int((~kept).sum())
-    large = np.diff(corpus.offsets) >= min_texts
-    corpus.notes[f"bags of under {min_texts} texts left out"] = int((~large).sum())
-    if not (kept := kept & large).any():
-        raise InputError(f"No bag has both a label and {min_texts} or more texts.")
-    if min_words:
-        wordy = _count_words(corpus) >= min_words
-        corpus.notes[f"bags of under {min_words} words left out"] = int((kept & ~wordy).sum())
-        if not (kept := kept & wordy).any():
-            raise InputError(f"No labelled bag has {min_words} or more words.")
-    for name in needed:
-        has_value = (corpus.bags[f"covariate:{name}"] != "").to_numpy()
-        corpus.notes[f"bags without the covariate {name} left out"] = int((kept & ~has_value).sum())
-        if not (kept := kept & has_value).any():
-            raise InputError(f"No labelled bag has a value of the covariate {name!r}.")
-    if any((corpus.bags[name] != labels).any() for name, labels in columns.items()):
-        corpus = replace(corpus, bags=corpus.bags.assign(**columns))
-    return corpus if kept.all() else corpus.subset(np.flatnonzero(kept))
-
-
-def _count_words(corpus: Corpus) -> np.ndarray:
-    if corpus.texts is None:
-        raise InputError("--data.min_words needs texts, and this table has only features.")
-    words = np.asarray(pc.count_substring_regex(corpus.texts, A_WORD))
-    return np.asarray(np.add.reduceat(words, corpus.offsets[:-1]))
-
-
-def _require_numbers(corpus: Corpus, labels: np.ndarray) -> None:
-    for bag, label in enumerate(labels):
-        if label and as_number(label) is None:
-            row, name = corpus.instances["row"][corpus.offsets[bag]], corpus.bags["bag"][bag]
-            raise InputError(
-                f"Row {row}, bag {name!r}: the score {label[:40]!r} is not a plain number, such as "
-                "-1250.5. If it means no answer, name it in --data.missing. If it is a step of a "
-                "scale, list the steps in order in --data.classes."
-            )

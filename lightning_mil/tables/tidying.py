@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_mil.corpus.assembly import LISTS
 from lightning_mil.tables import ids, numbers
 from lightning_mil.tables.cells import NO_NUMBER, Table, as_number
 from lightning_mil.tables.column_types import BadCell, ColumnType, ColumnTypes
@@ -21,7 +20,7 @@ from lightning_mil.tables.deciding import (
 )
 from lightning_mil.tables.declared import Declared, Role
 from lightning_mil.tables.labels import label_key
-from lightning_mil.tables.lists import cells_or_lists
+from lightning_mil.tables.lists import LISTS, cells_or_lists
 from lightning_mil.tables.mojibake import mended
 from lightning_mil.tables.times import time_cells
 from lightning_mil.tables.value_types import (

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lightning_mil.covariates import FEW_VALUES, MOST_CATEGORIES
 from lightning_mil.errors import InputError
 from lightning_mil.tables import numbers
 from lightning_mil.tables.cells import as_number
 from lightning_mil.tables.column_types import BadCell, ColumnType, ColumnTypes
+from lightning_mil.tables.covariates import FEW_VALUES, MOST_CATEGORIES
 from lightning_mil.tables.declared import NUMBERS, Declared, Role
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.notices import listed

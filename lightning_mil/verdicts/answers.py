@@ -9,12 +9,13 @@ import pandas as pd
 from lightning_mil.bags import BagSet, TrainingHashes
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.groups import has_ids
+from lightning_mil.corpus.labelled import large_enough
 from lightning_mil.corpus.splits import SPLITS, SplitCorpus
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import NO_NUMBER
 from lightning_mil.tables.labels import YES_OR_NO, is_labelled, label_key
 from lightning_mil.tables.notices import notice
-from lightning_mil.tables.outcomes import Outcome, labelled_part
+from lightning_mil.tables.outcomes import Outcome
 from lightning_mil.targets import Classes, Targets
 from lightning_mil.verdicts.pool import SKIPPED, UNJUDGED, Pool
 
@@ -36,8 +37,8 @@ class Unlabelled(SplitCorpus):
                 f"The labels of {n_labelled:,} bags are not used: it takes {len(SPLITS)} people "
                 "of each of two classes to learn from labels and to test that.",
             )
-        alike = replace(corpus, bags=corpus.bags.assign(label="0"))
-        kept = labelled_part(alike, [Outcome(name)], min_texts, min_words, [])
+        is_large = large_enough(corpus, np.ones(len(corpus), dtype=bool), min_texts, min_words)
+        kept = corpus.subset(np.flatnonzero(is_large))
         kept = replace(kept, bags=kept.bags.assign(label=""))
         truth, splits = np.zeros(len(kept), np.int64), np.full(len(kept), "train", dtype=object)
         return cls(kept, Targets([Classes(("0", "1"), name=name)]), truth, splits)

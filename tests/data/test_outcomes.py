@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from lightning_mil import InputError
-from lightning_mil.covariates import Covariate
 from lightning_mil.data import CongressDataModule, TableDataModule
 from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.tables.covariates import Covariate
 from tests.corpora import write_congress
 
 SCALE = ["Disagree", "Neither", "Agree"]

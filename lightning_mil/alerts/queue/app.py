@@ -16,7 +16,7 @@ from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.console import log_notes
-from lightning_mil.data import TableDataModule
+from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
 from lightning_mil.serve.server import Address, AsciiJSON, guarded_app
 from lightning_mil.tables.cells import as_text
@@ -41,7 +41,7 @@ class Decision:
 def queue_app(
     monitor: Monitor,
     predictions: Callable[..., pd.DataFrame],
-    data: TableDataModule,
+    data: TableSource,
     place: str,
     options: dict[str, float],
     address: Address,

@@ -12,7 +12,7 @@ from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.state import State
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.data import TableDataModule
+from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.tables.cells import LazyColumns, Table
 
@@ -31,7 +31,7 @@ class Receipt:
 class Intake:
     monitor: Monitor
     state: State
-    data: TableDataModule  # says how rows are read
+    data: TableSource  # says how rows are read
     model_lock: threading.Lock = field(default_factory=threading.Lock)
 
     def take(self, rows: Sequence[Any]) -> Receipt:

@@ -9,12 +9,12 @@ from bs4 import UnicodeDammit
 
 from lightning_mil.corpus.assembly import Columns, as_list, assemble
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.covariates import N_TEXTS
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.sets.ages import age_at_start, age_group, match_birthdays
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.options import check_options
 from lightning_mil.tables.cells import Table
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.decoding import open_bytes
 from lightning_mil.tables.notices import notice
 from lightning_mil.tables.readers import existing, read_table
