@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,7 +20,6 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lightning_mil import __version__
 from lightning_mil.errors import InputError
 
 TOKEN_VARIABLE = "LIGHTNING_MIL_TOKEN"
@@ -94,7 +94,7 @@ def guarded_app(
     # FastAPI's own pages of documentation would load scripts from another site.
     app = FastAPI(
         title=title,
-        version=__version__,
+        version=version("lightning_mil"),
         docs_url=None,
         redoc_url=None,
         default_response_class=AsciiJSON,
