@@ -44,7 +44,11 @@ if __name__ == "__main__":
         overlap="drop",
         covariates=["age", "gender"],
     )
-    bags, targets, sampling = data.embed(), data.split.targets, Sampling.of(data.split.corpus)
+    bags, targets, sampling = (
+        data.embed(),
+        data.split.targets,
+        Sampling.from_corpus(data.split.corpus),
+    )
     themes, measures = find_themes(bags, 0, hide_text=True), word_lists(bags, random)
     weights = random.lognormal(0, 0.7, len(bags))[sampling.person_numbers]
     designs = {

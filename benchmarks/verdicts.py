@@ -28,11 +28,11 @@ from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.estimates import estimates
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.review.app import review_app
 from lightning_mil.verdicts.review.session import Review
-from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, Space, noisy_or
+from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, FeatureSpace, noisy_or
 
 SEEDS = range(3)  # the defaults were chosen on seeds from 10 on
 AT_ONCE, VERDICTS, LABELLED_PEOPLE, WRONG = 20, 200, 200, 0.1
@@ -69,7 +69,11 @@ class World:
 
     def start(self, people):
         bags = self.bags.subset(people)
-        return Pool.of(bags, bags.rows), Space.of(bags, True, self.vector), self.truth[bags.rows]
+        return (
+            Pool.from_bags(bags, bags.rows),
+            FeatureSpace.from_bags(bags, True, self.vector),
+            self.truth[bags.rows],
+        )
 
 
 def reviewed(pool, space, said, seed, most, logits_of=None, at_random=False, at_once=AT_ONCE):
@@ -79,7 +83,7 @@ def reviewed(pool, space, said, seed, most, logits_of=None, at_random=False, at_
         if at_random:
             texts, chances = random.choice(np.flatnonzero(pool.verdicts < 0), at_once, False), 0
         else:
-            logits = logits_of(pool) if logits_of else Learned.fit(pool, space).text_logits
+            logits = logits_of(pool) if logits_of else FittedScorers.fit(pool, space).text_logits
             texts, chances = choose(pool, space, logits, at_once, seed)
         yield (pool := pool.with_verdicts(texts, said[texts], chances, n_asked))
 
@@ -92,7 +96,7 @@ def scores(test, logits, shift=None):
 
 
 def scores_of_verdicts(pool, space, test):
-    learned = Learned.fit(pool, space)
+    learned = FittedScorers.fit(pool, space)
     logits = learned.part(np.ones(1), stands_alone=True).outputs(test)[:, 0]
     return scores(test, logits, learned.decision_shift)
 
@@ -196,7 +200,7 @@ def coverage(world, seed):
     people = world.people(seed)[0][: world.n_pooled // 2]
     pool, space, truth = world.start(people)
     *_, pool = reviewed(pool, space, truth, seed, VERDICTS, at_once=2 * AT_ONCE)
-    learned = Learned.fit(pool, space)
+    learned = FittedScorers.fit(pool, space)
     is_flagged = learned.text_logits >= learned.text_threshold
     hits = (truth & is_flagged).sum()
     true = {
@@ -220,7 +224,9 @@ def speed(world, work):
     corpus, features = TableDataModule(table, label=None).corpus, world.bags.gather(rows)
     features[len(world.truth) :] *= torch.from_numpy(random.uniform(0.9, 1.1, features.shape[1]))
     bags = replace(corpus.as_bags(), features=features, layer_widths=world.bags.layer_widths)
-    knowledge = JudgedTexts(corpus, Pool.of(bags, bags.rows), Space.of(bags, True, world.vector))
+    knowledge = JudgedTexts(
+        corpus, Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags, True, world.vector)
+    )
     work.mkdir(parents=True, exist_ok=True)
     review, seconds = Review(knowledge, work / "verdicts.csv", [], 0), []
     app = review_app(review, world.description, Address(), str, print)
@@ -233,7 +239,7 @@ def speed(world, work):
             seconds.append(time.perf_counter() - start)
     review.close()
     start = time.perf_counter()
-    Learned.fit(review.pool, knowledge.space).text_logits  # noqa: B018
+    FittedScorers.fit(review.pool, knowledge.space).text_logits  # noqa: B018
     shares = {"median": 0.5, "95th percentile": 0.95, "slowest": 1}
     figures = {name: 1000 * np.quantile(seconds, share) for name, share in shares.items()}
     about = {"cores": os.cpu_count(), "load": os.getloadavg()[0], "texts": LARGE_POOL}

@@ -282,7 +282,7 @@ class TrainingHashes:
     people: Sequence[int] = ()
 
     @classmethod
-    def of(cls, learned: BagSet, tested: BagSet, has_ids: bool) -> "TrainingHashes":
+    def from_bags(cls, learned: BagSet, tested: BagSet, has_ids: bool) -> "TrainingHashes":
         """What is also in the test split is left out, or it would bar that very split."""
         texts = np.setdiff1d(learned.keys[learned.rows], tested.keys[tested.rows])
         bags = np.setdiff1d(learned.bag_keys, tested.bag_keys)

@@ -46,10 +46,10 @@ class Schema:
     vocabulary: list[str] = field(default_factory=list)  # of a network that embeds words itself
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Schema":
+    def from_stored(cls, stored: dict[str, Any]) -> "Schema":
         """The inverse of ``stored``."""
         encoder = stored["encoder"] and EncoderChoice(**stored["encoder"])
-        targets = Targets(Target.of(**each) for each in stored["targets"])
+        targets = Targets(Target.from_stored(**each) for each in stored["targets"])
         return cls(targets, stored["n_features"], encoder, stored["table"], stored["vocabulary"])
 
     def stored(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Provenance:
         return not (self.has_labels or self.trained_on.bags)
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Provenance":
+    def from_stored(cls, stored: dict[str, Any]) -> "Provenance":
         trained_on, inherited = (TrainingHashes(**stored[k]) for k in ("trained_on", "inherited"))
         return cls(stored["split"], trained_on, inherited, stored["has_labels"])
 

@@ -156,7 +156,7 @@ def scores_of(task, data):
 
 
 def built(task, bags, n_classes=2):
-    task.build(Schema(Targets([Target.of("abcd"[:n_classes])]), bags.features.shape[1]))
+    task.build(Schema(Targets([Target.from_stored("abcd"[:n_classes])]), bags.features.shape[1]))
     task.model.fit_statistics(bags)
     return task.eval()
 

@@ -79,7 +79,9 @@ class Alarm:
             *burst_rates([streams[bag] for bag in np.flatnonzero(~truth)], running),
             int(train.sizes[~truth].sum()),
         )
-        return replace(alarm, calibration=calibration).at(AlertGoal.of(goal.operating_options))
+        return replace(alarm, calibration=calibration).with_goal(
+            AlertGoal.from_settings(goal.operating_options)
+        )
 
     @classmethod
     def from_probabilities(
@@ -91,7 +93,7 @@ class Alarm:
         alarm = cls.fit(goal, target, outputs, replace(bags, targets=drawn))
         return replace(alarm, has_labels=False)
 
-    def at(self, goal: AlertGoal) -> "Alarm":
+    def with_goal(self, goal: AlertGoal) -> "Alarm":
         """The same model at another operating point."""
         if self.calibration is None:
             raise InputError(f"--alert options cannot be changed. {NOT_CALIBRATED}")
@@ -104,7 +106,7 @@ class Alarm:
         )
 
     def with_options(self, settings: dict[str, Any]) -> "Alarm":
-        return self.at(self.goal.changed(settings)) if settings else self
+        return self.with_goal(self.goal.changed(settings)) if settings else self
 
     @property
     def expected(self) -> Expected | None:
@@ -184,7 +186,7 @@ class Alarm:
         return dict(parts | own | self.goal.operating_options)
 
     @classmethod
-    def of(cls, arrays: dict[str, np.ndarray]) -> "Alarm":
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Alarm":
         own: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
         running, calibration = (
             {each.name: own.pop(each.name) for each in fields(kind) if each.name in own}

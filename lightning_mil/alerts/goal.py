@@ -28,7 +28,7 @@ class AlertGoal:
     false_alarms: float | None = None
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> "AlertGoal":
+    def from_settings(cls, settings: dict[str, Any]) -> "AlertGoal":
         for name in settings.keys() - (names := vars(cls()).keys()):
             raise InputError(f"alert has no option {name!r}. {suggest(name, names)}")
         check_options(cls, settings)
@@ -43,7 +43,7 @@ class AlertGoal:
 
     def changed(self, settings: dict[str, Any]) -> "AlertGoal":
         """A new precision or rate of false alarms replaces both. The base rate is a fact apart."""
-        asked = AlertGoal.of(settings)
+        asked = AlertGoal.from_settings(settings)
         for name in settings.keys() - OPERATING_OPTIONS:
             raise InputError(f"--alert.{name} has no effect: this model is already trained.")
         goal = replace(self, base_rate=asked.base_rate or self.base_rate)

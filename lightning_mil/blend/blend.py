@@ -118,9 +118,9 @@ class Blend:
             parts,
             reads_texts,
             groups.get("held_out", {}),
-            Controls.of(groups["controls"]) if "controls" in groups else None,
+            Controls.from_arrays(groups["controls"]) if "controls" in groups else None,
             Conformal(**groups["errors"]) if "errors" in groups else None,
-            Alarm.of(groups["alarm"]) if "alarm" in groups else None,
+            Alarm.from_arrays(groups["alarm"]) if "alarm" in groups else None,
         )
 
 

@@ -49,7 +49,7 @@ class Controls:
         return arrays
 
     @classmethod
-    def of(cls, arrays: dict[str, np.ndarray]) -> "Controls":
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Controls":
         alone, joint = (
             Regression(
                 *(arrays[key] for f in Regression._fields if (key := f"{name}_{f}") in arrays)
@@ -65,7 +65,7 @@ def fit_controls(
     """Also returns held-out joint outputs. ``language`` has the outputs on the ``held_out``."""
     if not train.covariates:
         return None, None
-    covariates = [Covariate.of(name, cells) for name, cells in train.covariates.items()]
+    covariates = [Covariate.from_cells(name, cells) for name, cells in train.covariates.items()]
     columns = design(covariates, train.covariates)
     no_language = np.zeros((len(train), target.n_outputs))
     tried = [

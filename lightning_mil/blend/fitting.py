@@ -119,9 +119,9 @@ class _Mixing:
         of_ridges = fit_mix(stacking, trained, self._prior_counts)
 
         def fit_on(bags: np.ndarray) -> Mix:
-            mix = add_network(stacking, of_ridges, whole.of(bags))
-            known = [whole.of(bags), *([trained] if parts else [])]
-            cuts = [cut.of(bags) for cut in short]
+            mix = add_network(stacking, of_ridges, whole.subset(bags))
+            known = [whole.subset(bags), *([trained] if parts else [])]
+            cuts = [cut.subset(bags) for cut in short]
             return calibrate(stacking, mix, known, cuts, self._usual_length)
 
         return self._cross_validated(parts, draws, fit_on, of_ridges)
@@ -150,7 +150,7 @@ class _Mixing:
         whole = self._held_out(self.val, draws[0])
 
         def fit_on(bags: np.ndarray) -> Mix:
-            return add_tuned_network(self._stacking, without, whole.of(bags), carried)
+            return add_tuned_network(self._stacking, without, whole.subset(bags), carried)
 
         return self._cross_validated(parts, draws, fit_on, without)
 

@@ -113,7 +113,7 @@ class MeanSimilarity(MeanFeatures):
 
 
 VIEWS: dict[str, Any] = {
-    "words": Words.of,
+    "words": Words.from_arrays,
     "characters": Characters,
     "features": MeanFeatures,
     "kernel": MeanSimilarity,

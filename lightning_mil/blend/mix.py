@@ -57,7 +57,7 @@ class HeldOut:
     truth: np.ndarray
     origins: np.ndarray  # the bags that these are, or were cut from
 
-    def of(self, bags: np.ndarray) -> "HeldOut":
+    def subset(self, bags: np.ndarray) -> "HeldOut":
         """Only those whose origin is marked True."""
         return HeldOut(*(values[bags[self.origins]] for values in vars(self).values()))
 

@@ -24,7 +24,7 @@ CONTEXTS_TO_PRINT = 10
 SCORES_FILE = Path("test-metrics.json")
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A command line, as the arguments of a method."""
 
     predictor: Predictor
@@ -37,7 +37,7 @@ class Call(NamedTuple):
             raise InputError(f"--{option} is needed. {OPTIONS[option]['help']}")
         return self.options[option]
 
-    def with_output(self, default: str) -> "Call":
+    def with_output(self, default: str) -> "Invocation":
         if not self.options["output"]:
             spare_unless_predictions(Path(default))
         return self._replace(options=self.options | {"output": self.options["output"] or default})
@@ -68,8 +68,8 @@ def predict(arguments: list[str]) -> None:
 
 
 def explain(arguments: list[str]) -> None:
-    out = Path((call := _parse("explain", arguments)).required("out"))
-    call.predictor.explain(call.table, **call.options, **call.columns)
+    out = Path((invocation := _parse("explain", arguments)).required("out"))
+    invocation.predictor.explain(invocation.table, **invocation.options, **invocation.columns)
     print(f"Wrote {out / 'evidence.csv'} and {out / 'report.html'}")
 
 
@@ -77,20 +77,24 @@ def export(arguments: list[str]) -> None:
     for flag in (each.partition("=")[0] for each in arguments):
         if flag.partition(".")[0] in ("--data", "--model", "--blend", "--alert", "--trainer"):
             raise InputError(f"{flag} has no effect: a model is exported as it was trained.")
-    out = Path((call := _parse("export", arguments)).required("out"))
-    call.predictor.export(**call.options)
+    out = Path((invocation := _parse("export", arguments)).required("out"))
+    invocation.predictor.export(**invocation.options)
     print(f"Try it with: python {out / 'example.py'} bags.json")
 
 
 def sentences(arguments: list[str]) -> None:
-    (call := _parse("sentences", arguments)).required("out")
-    print_metrics(call.predictor.score_sentences(call.table, **call.options, **call.columns))
+    (invocation := _parse("sentences", arguments)).required("out")
+    print_metrics(
+        invocation.predictor.score_sentences(
+            invocation.table, **invocation.options, **invocation.columns
+        )
+    )
 
 
 def contexts(arguments: list[str]) -> None:
-    out = Path((call := _parse("contexts", arguments)).required("out"))
-    ranked = call.predictor.score_contexts(
-        call.options["phrase"], call.table, out=out, **call.columns
+    out = Path((invocation := _parse("contexts", arguments)).required("out"))
+    ranked = invocation.predictor.score_contexts(
+        invocation.options["phrase"], invocation.table, out=out, **invocation.columns
     )
     top = ranked.groupby("phrase").head(CONTEXTS_TO_PRINT)
     print(top.to_string(index=False, float_format="%.3f"))
@@ -112,10 +116,10 @@ def monitor(arguments: list[str]) -> None:
 
 def serve(arguments: list[str]) -> None:
     alert, arguments = _operating_point(arguments)
-    (call := _parse("serve", arguments)).required("state")
-    if call.table is not None:
+    (invocation := _parse("serve", arguments)).required("state")
+    if invocation.table is not None:
         raise InputError("--data.path has no effect: send the rows to /posts, or use monitor.")
-    call.predictor.serve(alert=alert, **call.options, **call.columns)
+    invocation.predictor.serve(alert=alert, **invocation.options, **invocation.columns)
 
 
 def _operating_point(arguments: list[str]) -> tuple[dict[str, float], list[str]]:
@@ -130,7 +134,7 @@ def _operating_point(arguments: list[str]) -> tuple[dict[str, float], list[str]]
     return vars(options), others
 
 
-def _parse(command: str, arguments: list[str]) -> Call:
+def _parse(command: str, arguments: list[str]) -> Invocation:
     """LightningCLI is slow to import, so it reads only what has more than a table's options."""
     names = COMMANDS[command].options
     parser = jsonargparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -148,7 +152,7 @@ def _parse(command: str, arguments: list[str]) -> Call:
         raise InputError(f"--run is needed. {OPTIONS['run']['help']}")
     columns = given.get("data", {})
     table, precision = columns.pop("path", None), columns.pop("precision", "fastest")
-    return Call(load(run, allow, precision=precision, **settings), table, options, columns)
+    return Invocation(load(run, allow, precision=precision, **settings), table, options, columns)
 
 
 def _with_lightning_cli(

@@ -87,7 +87,7 @@ def _jumps(bags: BagSet, name: str, has_classes: bool) -> bool:
     given = {key: cells for key, cells in bags.covariates.items() if set(cells) - {""}}
     if len(bags) < len(sizes) + FEW_VALUES or len(sizes) <= FEW_VALUES:
         return False
-    curves = design([Covariate.of(*each) for each in given.items()], given)
+    curves = design([Covariate.from_cells(*each) for each in given.items()], given)
     basis = linalg.orth(np.column_stack([np.ones(len(bags)), curves]))
     truth = bags.targets
     outcomes = [truth == each for each in np.unique(truth)] if has_classes else [truth]

@@ -15,7 +15,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.deciding import Survey, decide
+from lightning_mil.tables.deciding import CellCounts, decide
 from lightning_mil.tables.declared import Declared, Role
 from lightning_mil.tables.lists import LISTS
 from lightning_mil.tables.readers import read_table, with_index_as_columns
@@ -90,12 +90,12 @@ def with_given_covariates(
 
 
 def _declared(settings: dict[str, Any]) -> Declared:
-    trained = ColumnTypes.of(settings.get(COLUMN_TYPES, {}))
+    trained = ColumnTypes.from_stored(settings.get(COLUMN_TYPES, {}))
     return Declared(missing=settings.get("missing"), trained=trained)
 
 
 def _tidy(table: Table, roles: dict[str, Role], declared: Declared) -> ColumnTypes:
-    (survey := Survey(roles)).add(table)
+    (survey := CellCounts(roles)).add(table)
     tidy(table, roles, types := decide(survey, declared, [], [table]))
     return types
 

@@ -61,7 +61,7 @@ def large_enough(corpus: Corpus, kept: np.ndarray, min_texts: int, min_words: in
         corpus.notes[f"bags of under {min_words} words left out"] = int((kept & ~wordy).sum())
         if not (kept := kept & wordy).any():
             raise InputError(f"No bag to learn from has {min_words} or more words.")
-    return kept
+    return np.asarray(kept)
 
 
 def _count_words(corpus: Corpus) -> np.ndarray:

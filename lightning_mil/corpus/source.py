@@ -275,7 +275,9 @@ class BagSource(KeepsArguments):
         for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
             if self.trained_types is None:  # a later table may lack a class
                 outcome.require_listed(labels)
-        split = SplitCorpus.of(self.grouped, self.outcomes, self.seed, self.folds, self.fold)
+        split = SplitCorpus.from_corpus(
+            self.grouped, self.outcomes, self.seed, self.folds, self.fold
+        )
         kept = ("train", *self.held_out)
         unused = (UNUSED,) if self.held_out else ()
         split.splits[~np.isin(split.splits, (*kept, *unused))] = kept[-1]

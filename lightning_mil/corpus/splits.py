@@ -38,7 +38,7 @@ class SplitCorpus:
     has_labels: ClassVar[bool] = True
 
     @classmethod
-    def of(
+    def from_corpus(
         cls, corpus: Corpus, outcomes: Sequence[Outcome], seed: int, folds: int, fold: int
     ) -> "SplitCorpus":
         groups = corpus.bags["group"].to_numpy(object)
@@ -83,7 +83,7 @@ class SplitCorpus:
     def training_hashes(self) -> TrainingHashes:
         """Of the bags whose labels training sees."""
         learned = self.all_bags.subset(np.flatnonzero(np.isin(self.splits, ("train", "val"))))
-        return TrainingHashes.of(learned, self.bags("test"), has_ids(self.corpus))
+        return TrainingHashes.from_bags(learned, self.bags("test"), has_ids(self.corpus))
 
     def table(self) -> pd.DataFrame:
         return self.corpus.bags[["bag", "group"]].assign(split=self.splits)
@@ -107,7 +107,7 @@ class SplitCorpus:
                 if absent:
                     self.corpus.notes[f"classes{whose} missing from the {name} split"] = len(absent)
         for name, cells in self.all_bags.covariates.items():
-            Covariate.of(name, cells)  # refuses what it cannot read
+            Covariate.from_cells(name, cells)  # refuses what it cannot read
 
 
 def _target_of(
@@ -115,7 +115,7 @@ def _target_of(
 ) -> tuple[Target, np.ndarray]:
     """A target, and each bag's stratum for it: -1 without a label."""
     known, strata = labels != "", np.full(len(labels), -1)
-    given, target = labels[known].tolist(), Target.of([])
+    given, target = labels[known].tolist(), Target.from_stored([])
     try:
         if not given:
             raise InputError("No bag has this label.")

@@ -32,7 +32,7 @@ from lightning_mil.options import check_options, refuse_ignored
 from lightning_mil.tables.cells import Table, fold_name
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.deciding import ONLY_TIME, Survey, decide
+from lightning_mil.tables.deciding import ONLY_TIME, CellCounts, decide
 from lightning_mil.tables.declared import Declared, DeclaredKind, Role, is_among
 from lightning_mil.tables.folders import files_of
 from lightning_mil.tables.ids import matching
@@ -238,12 +238,12 @@ class TableSource(BagSource):
         is_plain = self.header and not (
             self.encoding or self.features or self.labels_path is not None
         )
-        tables, surveys = None, list[Survey]()
+        tables, surveys = None, list[CellCounts]()
 
         def survey(table: Table) -> None:
             if not surveys:
                 surveys.append(
-                    Survey(self._roles(self._present(self.choose_columns(table), [table])))
+                    CellCounts(self._roles(self._present(self.choose_columns(table), [table])))
                 )
             surveys[0].add(table)
 
@@ -302,7 +302,7 @@ class TableSource(BagSource):
     def _tidy(self, table: Table, roles: dict[str, Role]) -> ColumnTypes:
         types = self.whole_types
         if types is None:
-            (survey := Survey(roles)).add(table)
+            (survey := CellCounts(roles)).add(table)
             types = decide(survey, self._declared, self.outcomes, [table])
         tidy(table, roles, types)
         return ColumnTypes(types)

@@ -45,11 +45,11 @@ class EmbeddingLoader(EvaluationLoader):
         embed: Callable[[np.ndarray], BagSet],
     ) -> None:
         super().__init__(bags, ranks)
-        self.embed, self.own = embed, np.zeros(0, int)
+        self.embed, self.embedded = embed, np.zeros(0, int)
 
     def __iter__(self) -> Iterator[Batch]:
-        self.own = np.unique(np.concatenate(self.plan()))
-        self.bags = self.embed(self.own)
+        self.embedded = np.unique(np.concatenate(self.plan()))
+        self.bags = self.embed(self.embedded)
         return super().__iter__()
 
 

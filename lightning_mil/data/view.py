@@ -29,7 +29,7 @@ class Placement:
     barrier: Callable[[], None] = lambda: None
 
     @classmethod
-    def of(cls, trainer: Any) -> "Placement":
+    def from_trainer(cls, trainer: Any) -> "Placement":
         strategy = trainer.strategy
         return cls(strategy.root_device, trainer.global_rank, trainer.world_size, strategy.barrier)
 

@@ -19,7 +19,7 @@ from lightning_mil.text.terms.words import Words
 
 INVERSE_PENALTIES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 MOST_TO_COPY = 30_000_000  # values
-VOCABULARIES: dict[str, Any] = {"characters": Characters, "words": Words.of}
+VOCABULARIES: dict[str, Any] = {"characters": Characters, "words": Words.from_arrays}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Baseline:
         return arrays
 
     @classmethod
-    def of(cls, arrays: dict[str, np.ndarray]) -> "Baseline":
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Baseline":
         vocabularies = {
             name: build(**{k.removeprefix(f"{name}_"): v for k, v in arrays.items() if name in k})
             for name, build in VOCABULARIES.items()

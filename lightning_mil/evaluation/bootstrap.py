@@ -37,7 +37,7 @@ class ScoredBags(NamedTuple):
     groups: np.ndarray
     folds: np.ndarray | None = None  # if pooled, the fold that tested each bag
 
-    def of(self, bags: np.ndarray) -> "ScoredBags":
+    def subset(self, bags: np.ndarray) -> "ScoredBags":
         folds = None if self.folds is None else self.folds[bags]
         return ScoredBags(self.outputs[:, bags], self.truth[bags], self.groups[bags], folds)
 

@@ -59,7 +59,7 @@ def breakdown(
         keys = pd.Series(cells).map(label_key)
         for key in keys.value_counts().index[:MOST_SUBGROUPS]:
             members = np.flatnonzero(keys == key)
-            own, n_people = tested.of(members), len(set(people[members]))
+            own, n_people = tested.subset(members), len(set(people[members]))
             can_score = target.labels or np.ptp(own.truth)
             score = scored(target, target.headline, own) if can_score else Score(*[np.nan] * 3)
             gaps = np.abs(target.decide(own.outputs) - own.truth)

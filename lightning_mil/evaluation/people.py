@@ -26,4 +26,4 @@ def by_person(tested: ScoredBags, people: np.ndarray | None) -> ScoredBags | Non
         return None
     outputs = np.stack([mean_by_person(draw, people).to_numpy() for draw in tested.outputs])
     first_bags = np.flatnonzero(~pd.Series(people).duplicated())
-    return tested.of(first_bags)._replace(outputs=outputs).of(steady)
+    return tested.subset(first_bags)._replace(outputs=outputs).subset(steady)

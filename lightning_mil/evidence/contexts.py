@@ -66,13 +66,13 @@ class Reviews(NamedTuple):
             shift = (shift + (residuals + jacobian @ shift) @ solver) / 2
         return start + shift
 
-    def of(self, chosen: Tensor) -> "Reviews":
+    def subset(self, chosen: Tensor) -> "Reviews":
         kept, places = chosen[self.owners], chosen.cumsum(0) - 1
         return Reviews(self.features[kept], places[self.owners[kept]], self.scores[chosen])
 
     def cross_fit(self, start: Tensor) -> Classifiers:
         weights, folds = self.fit(start), torch.arange(len(self.scores)) % FOLDS
-        of_folds = torch.stack([self.of(folds != fold).fit(start) for fold in folds.unique()])
+        of_folds = torch.stack([self.subset(folds != fold).fit(start) for fold in folds.unique()])
         residuals, jacobian, solver = self.linearised(weights)
         leverage = (jacobian * solver).sum(1)
         pulls = solver * (residuals / (1 - leverage).clamp(min=1e-3))[:, None]

@@ -29,7 +29,7 @@ class Evidence:
     # the bag's prediction. Otherwise -1.
     marked: np.ndarray
 
-    def of(self, labelled: LabelledBags) -> "Evidence":
+    def for_labelled(self, labelled: LabelledBags) -> "Evidence":
         """That of the bags with one target's label."""
         kept = take_ranges(self.bags.offsets, labelled.places)[0]
         of_instances = {name: getattr(self, name)[kept] for name in ("scores", "neutral", "marked")}

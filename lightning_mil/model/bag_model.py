@@ -97,8 +97,8 @@ class BagModel(nn.Module):
 
     def restore(self, described: dict[str, Any]) -> None:
         """Of a model with the same layers."""
-        self.adopt(Schema.of(described["schema"]))
-        self.seed, self.provenance = described["seed"], Provenance.of(described)
+        self.adopt(Schema.from_stored(described["schema"]))
+        self.seed, self.provenance = described["seed"], Provenance.from_stored(described)
         self.status, self.history = described["status"], described["history"]
         for model in self:
             model.is_pretraining = described["is_pretraining"]

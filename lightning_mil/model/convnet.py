@@ -38,4 +38,4 @@ class DocumentNetwork(Network):
     def forward(self, batch: Batch) -> ModelOutput:
         documents = self.documents(batch)
         outputs = self.objective.to_target_units(self.head(documents).float())
-        return ModelOutput.of(batch, outputs[None], batch.mask, documents)
+        return ModelOutput.from_padded(batch, outputs[None], batch.mask, documents)

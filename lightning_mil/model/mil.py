@@ -112,7 +112,7 @@ class MILNetwork(Network):
             scores = shares.new_zeros(*batch.mask.shape, shares.shape[-1])
             scores.scatter_add_(1, positions[..., None].expand_as(shares), shares)
         representations = classifier.represent(projected[0], real)
-        return ModelOutput.of(batch, outputs, selected, representations, scores)
+        return ModelOutput.from_padded(batch, outputs, selected, representations, scores)
 
     def prior_output(self) -> np.ndarray:
         if (prior := self.classifier.prior_output()) is None:
@@ -141,7 +141,7 @@ class MeanNetwork(SupervisedNetwork):
 
     def forward(self, batch: Batch) -> ModelOutput:
         whole = super().forward(averaged(batch))
-        return ModelOutput.of(batch, whole.outputs, batch.mask, whole.representations)
+        return ModelOutput.from_padded(batch, whole.outputs, batch.mask, whole.representations)
 
 
 def averaged(batch: Batch) -> Batch:

@@ -41,7 +41,7 @@ class ModelOutput(NamedTuple):
         return self.language is not None
 
     @classmethod
-    def of(
+    def from_padded(
         cls,
         batch: Batch,
         outputs: Tensor,

@@ -74,4 +74,4 @@ class InstanceNetwork(Network, KeepsStatistics):
             scores = (self.score_range[0] + self.score_range.diff() * logits.sigmoid()) * shares
             outputs = scores.sum(1)
         means = masked_mean(features, batch.mask)
-        return ModelOutput.of(batch, outputs[None], batch.mask, means, scores)
+        return ModelOutput.from_padded(batch, outputs[None], batch.mask, means, scores)

@@ -29,4 +29,4 @@ def read_on_devices(
     loader = EmbeddingLoader(bags, lambda: (trainer.global_rank, trainer.world_size), embed)
     outputs: Any = trainer.predict(_Predicting(model), dataloaders=loader)
     output = ModelOutput.join(from_all_ranks(outputs, trainer.world_size))
-    return loader.bags, loader.bags.subset(loader.own), output
+    return loader.bags, loader.bags.subset(loader.embedded), output

@@ -379,7 +379,7 @@ class Predictor:
         self, split: str, table: Any, output: File | None, columns: dict[str, Any]
     ) -> dict[str, float]:
         inputs, metrics = self.reader.held_out(table, columns, split), {}
-        file = output and checked_output(output, inputs.files())
+        file = checked_output(output, inputs.files()) if output else None
         for bags, read in inputs.read(self.trainer):
             metrics = self._scores(inputs, split, bags, read)
             if file:

@@ -73,7 +73,7 @@ def check_evidence(
     for model, whole, known in zip(bag_model, evidence, parts, strict=True):
         if len(known.bags):
             part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
-            own, columns = whole.of(known), categorical(known.bags.covariates)
+            own, columns = whole.for_labelled(known), categorical(known.bags.covariates)
             columns |= {
                 name: cells.to_numpy(object)
                 for name, cells in part.bags.filter(["subgroup"]).items()
@@ -120,7 +120,7 @@ def _section(
     model, corpus, evidence, tests, subgroups = examined
     target, labelled, n_targets = model.target, subgroups is not None, len(bag_model.targets)
     scores, earlier = (
-        bag_model.targets.own(target, m, "test") for m in (metrics, record.get("metrics", {}))
+        bag_model.targets.unkeyed(target, m, "test") for m in (metrics, record.get("metrics", {}))
     )
     concluded = conclusion(target, scores or earlier) if scores or earlier else None
     bags = evidence.bags

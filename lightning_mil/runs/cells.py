@@ -125,13 +125,13 @@ class Cell:
         added = addition(model, data) if addition else {}
         for target_model, bags, target_output in model.by_target(tested, output):
             target, parts = target_model.target, answers_by_part(target_model, bags, target_output)
-            epochs = [targets.own(target, each, "val") for each in history.get("main", [])]
+            epochs = [targets.unkeyed(target, each, "val") for each in history.get("main", [])]
             names = {
                 "language": self.method,
                 "controls": "controls",
                 "model": f"{self.method}+controls",
             }
-            val_score = targets.own(target, metrics, "val")[target.headline]
+            val_score = targets.unkeyed(target, metrics, "val")[target.headline]
             for part in [part for part in names if part in parts]:
                 name = names[part] if len(parts) > 1 else self.method
                 test = self._result(name, target, bags, parts[part], val_score, len(targets))
@@ -140,7 +140,7 @@ class Cell:
                     if margin := target_model.margin(model.interval, is_controlled=is_controlled):
                         test |= margin._asdict()
                     test["epochs"] = _best_epoch(epochs, task.main_phase.warmup_epochs) + 1
-                    scores = targets.own(target, metrics, "test")
+                    scores = targets.unkeyed(target, metrics, "test")
                     test["row"] |= {key: scores[key] for key in MODEL_METRICS if key in scores}
                 if name != self.method:  # validation scores the language alone
                     del test["row"][f"val_{target.headline}"]
@@ -214,7 +214,7 @@ def require_continuable(out: Path, *further_records: Any) -> None:
 
 
 def target_of(test: SplitResult) -> Target:
-    return Target.of(**test["target"])
+    return Target.from_stored(**test["target"])
 
 
 def _best_epoch(epochs: list[dict[str, float]], warmup_epochs: int) -> int:

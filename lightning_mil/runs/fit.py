@@ -49,7 +49,7 @@ from lightning_mil.tables.folders import written_in
 from lightning_mil.targets import Target
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.summary import UNCHECKED, Summary
 
 log = logging.getLogger(__name__)
@@ -194,7 +194,7 @@ def _estimated(task: BagTask, data: DataView) -> dict[str, Any]:
     """The verdicts' estimates take the place of a test."""
     judged = JudgedTexts.from_data(data, task.description)
     summary, n_verdicts = (
-        Summary.of(Learned.fit(judged.pool, judged.space)),
+        Summary.from_scorers(FittedScorers.fit(judged.pool, judged.space)),
         len(judged.pool.judged),
     )
     about = {"estimates": summary.estimates, "remarks": summary.remarks}
@@ -218,7 +218,7 @@ def _tested(model: BagModel, data: DataView, evidence: list[Evidence], out: Path
         f"{target.name}: " * (len(evidence) > 1) + message
         for target, found in zip(model.targets, evidence, strict=True)
         for message in _warnings(
-            target, found.shifted[0], model.targets.own(target, metrics, "test")
+            target, found.shifted[0], model.targets.unkeyed(target, metrics, "test")
         )
     ]
     return {"metrics": metrics, "duplicates": _duplicates(split), "warnings": messages}

@@ -264,7 +264,9 @@ class _Worker:
             task, view, _ = Training(recipe.untrained(), Path(folder), False, callbacks).run_alone()
             scores = evaluate(task.model, "val", view.split.corpus, view.bags("val"))
         targets, metrics = task.model.targets, prefixed("val", scores)
-        return float(np.mean([selection_score(targets.own(t, metrics, "val")) for t in targets]))
+        return float(
+            np.mean([selection_score(targets.unkeyed(t, metrics, "val")) for t in targets])
+        )
 
 
 def _write_results(search: _Search, study: optuna.Study, record: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def load_baselines(model: BagModel, run: Path | None) -> dict[str, list[Baseline
     for path, array in arrays.items():
         name, place, key = path.split(".")
         found.setdefault(name, [{} for _ in model.targets])[int(place)][key] = array
-    return {name: [*map(Baseline.of, each)] for name, each in found.items()}
+    return {name: [*map(Baseline.from_arrays, each)] for name, each in found.items()}
 
 
 def _constant(model: TargetModel) -> Baseline:

@@ -139,7 +139,7 @@ def _open_checkpoint(file: Path, allow: Iterable[type]) -> StoredModel:
 def _built(state: dict[str, Tensor], options: dict[str, Any], allow: Iterable[type]) -> BagModel:
     described = description_in(state)
     config = ModelConfig.from_stored(described, migrations.upgrade_options(options), allow)
-    return BagModel(config, Schema.of(described["schema"]), described["seed"])
+    return BagModel(config, Schema.from_stored(described["schema"]), described["seed"])
 
 
 def check_files(folder: Path) -> dict[str, Any]:

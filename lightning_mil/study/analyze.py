@@ -149,7 +149,7 @@ def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
     return _Prepared(
         replace(recipe, model=model, data=data),
         weight,
-        Sampling.of(corpus, weights_of(corpus, columns, weight)),
+        Sampling.from_corpus(corpus, weights_of(corpus, columns, weight)),
         Population(data, formulas, columns, weight) if formulas else None,
     )
 

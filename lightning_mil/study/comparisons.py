@@ -109,7 +109,7 @@ def compare(
     A bag that lacks a covariate is left out: its words could stand in for that covariate.
     """
     places, bags = known
-    parts = [Covariate.of(name, own).columns(own) for name, own in bags.covariates.items()]
+    parts = [Covariate.from_cells(name, own).columns(own) for name, own in bags.covariates.items()]
     controls = np.hstack([np.ones((len(bags), 1)), *(columns for columns, _ in parts)])
     kept = np.flatnonzero(np.all([sampling.weights[places] > 0, *(has for _, has in parts)], 0))
     if level == "within":

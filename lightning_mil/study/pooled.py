@@ -68,7 +68,7 @@ def _pooled(
             folds, lambda t: np.add([t["outputs"]], t["shift"] if is_shifted else 0)
         )
         order = pd.Index([bag for test in folds for bag in test["bags"]]).get_indexer(bags.ids)
-        pooled[method] = tested.of(order)._replace(groups=bags.groups)
+        pooled[method] = tested.subset(order)._replace(groups=bags.groups)
     return pooled
 
 
@@ -133,12 +133,12 @@ def _by_level(target: Target, method: str, ranked: ScoredBags, people: np.ndarra
     repeated = np.flatnonzero(np.bincount(numbers)[numbers] > 1)
     changes = [(side - mean[numbers])[repeated] for side, mean in zip(sides, means, strict=True)]
     between = [mean - means[1].mean(0) for mean in means]
-    rows, number = [], Target.of([])
+    rows, number = [], Target.from_stored([])
     for level, bags, (predicted, truth) in (
         ("between", firsts, between),
         ("within", repeated, changes),
     ):
-        level_bags = ranked.of(bags.repeat(target.n_outputs))
+        level_bags = ranked.subset(bags.repeat(target.n_outputs))
         level_bags = level_bags._replace(outputs=predicted.reshape(1, -1, 1), truth=truth.ravel())
         rows += [
             {"target": target.name, "method": method, "metric": f"{level}_{metric}"}

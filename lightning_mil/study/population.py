@@ -82,7 +82,7 @@ class Population:
         weight: str | None,
     ) -> None:
         self.corpus, self.cache_dir = _large_enough(data), data.embedding.cache_dir
-        self.sampling = Sampling.of(self.corpus, weights_of(self.corpus, columns, weight))
+        self.sampling = Sampling.from_corpus(self.corpus, weights_of(self.corpus, columns, weight))
         variables = columns.loc[self.corpus.bags["bag"]].reset_index(drop=True)
         self.regressions = [self._regression(data, own, variables) for own in formulas]
 

@@ -19,7 +19,7 @@ class Sampling:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, corpus: Corpus, weights: np.ndarray | None = None) -> "Sampling":
+    def from_corpus(cls, corpus: Corpus, weights: np.ndarray | None = None) -> "Sampling":
         """Where no person is named, copies of one bag count as one person."""
         bags, further = corpus.bags, corpus.columns("group")
         people = bags.get("person", bags["group"]).to_numpy(object)

@@ -56,7 +56,7 @@ class ColumnTypes(dict[str, ColumnType]):
     """By the user's names for the columns."""
 
     @classmethod
-    def of(cls, stored: dict[str, dict[str, Any]]) -> "ColumnTypes":
+    def from_stored(cls, stored: dict[str, dict[str, Any]]) -> "ColumnTypes":
         """The inverse of ``stored``."""
         types = cls()
         for name, own in stored.items():

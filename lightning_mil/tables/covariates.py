@@ -29,7 +29,7 @@ class Covariate:
     median: float = 0.0
 
     @classmethod
-    def of(cls, name: str, cells: np.ndarray | pd.Categorical) -> "Covariate":
+    def from_cells(cls, name: str, cells: np.ndarray | pd.Categorical) -> "Covariate":
         keys = set(map(label_key, set(cells))) - {""}
         is_number = not isinstance(cells, pd.Categorical)
         if not keys - (NO_NUMBER if is_number else set()):

@@ -33,7 +33,7 @@ ONLY_TIME = " as a time"  # ends the name of a time's type, where its column has
 
 
 @dataclass
-class Survey:
+class CellCounts:
     """The distinct cells of a table's columns, gathered from all of its parts."""
 
     roles: Mapping[str, Role]
@@ -122,7 +122,7 @@ def naming_the_row(
 
 
 def decide(
-    survey: Survey, declared: Declared, outcomes: Collection[Outcome], tables: Iterable[Table]
+    survey: CellCounts, declared: Declared, outcomes: Collection[Outcome], tables: Iterable[Table]
 ) -> ColumnTypes:
     """``tables`` are the parts that were surveyed. They are read only to name a bad row."""
     types, values = ColumnTypes(), []

@@ -37,7 +37,9 @@ class Target(ABC):
     ]  # the lowest power by which a short bag's evidence shrinks
 
     @staticmethod
-    def of(labels: Sequence[str], edges: Sequence[float] = (), name: str = "label") -> "Target":
+    def from_stored(
+        labels: Sequence[str], edges: Sequence[float] = (), name: str = "label"
+    ) -> "Target":
         """The target that a stored file describes."""
         return Classes(tuple(labels), tuple(edges), name) if labels else Number(name=name)
 

@@ -73,7 +73,7 @@ class Targets(tuple[Target, ...]):
     def keyed(self, target: Target, values: dict[str, float]) -> dict[str, float]:
         return metrics.prefixed(target.name, values) if len(self) > 1 else values
 
-    def own(self, target: Target, values: Mapping[str, float], split: str) -> dict[str, float]:
+    def unkeyed(self, target: Target, values: Mapping[str, float], split: str) -> dict[str, float]:
         """One target's metrics of a split, under their bare names."""
         prefix = f"{split}/" + f"{target.name}/" * (len(self) > 1)
         return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}

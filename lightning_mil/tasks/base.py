@@ -162,7 +162,7 @@ class BagTask(LightningModule):
         if not self.is_built:
             raise InputError("This model is not trained. Fit it, or give a checkpoint.")
         if self._data is None:
-            self._data = self.view_of(self._datamodule, Placement.of(self.trainer))
+            self._data = self.view_of(self._datamodule, Placement.from_trainer(self.trainer))
         return self._data
 
     def view_of(self, data: BagDataModule, placement: Placement) -> DataView:
@@ -248,7 +248,7 @@ class BagTask(LightningModule):
 
     def _start_afresh(self) -> None:
         given = self._datamodule.with_default_features(self.default_features)
-        self._data = data = self._new_view(given, Placement.of(self.trainer))
+        self._data = data = self._new_view(given, Placement.from_trainer(self.trainer))
         members = self.members if data.split.has_labels else 0  # a network learns from labels
         self.build(self.schema_for(data), data.training_seed, members)
         self.model.fit_statistics(data.bags("train"))
@@ -287,7 +287,7 @@ class BagTask(LightningModule):
     @LightningModule.trainer.setter  # type: ignore[attr-defined,untyped-decorator]
     def trainer(self, trainer: Trainer | None) -> None:
         # Once it runs, a Trainer without max_epochs looks like one with 1,000.
-        self.limits = Limits.of(trainer) if trainer else Limits()
+        self.limits = Limits.from_trainer(trainer) if trainer else Limits()
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def configure_callbacks(self) -> list[Callback]:
@@ -433,7 +433,7 @@ class BagTask(LightningModule):
     # Saving and loading.
 
     def restore(self, described: dict[str, Any]) -> None:
-        layers = Schema.of(described["schema"]), described["members"]
+        layers = Schema.from_stored(described["schema"]), described["members"]
         # Not needlessly: an optimizer may hold the present layers.
         if not self.is_built or layers != (self.model.schema, self.model.config.members):
             self.embedding = None
@@ -475,7 +475,7 @@ class BagTask(LightningModule):
         migrations.upgrade_checkpoint(checkpoint, resumes)
         self.restore(description_in(checkpoint["state_dict"]))
         if progress := checkpoint["lightning_mil"]["progress"]:
-            self.progress = Progress.of(progress)
+            self.progress = Progress.from_stored(progress)
         if resumes:
             self._take_training_data()
             # Lightning loads the state dict next, which must not undo what the data has added.

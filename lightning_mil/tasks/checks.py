@@ -38,7 +38,7 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     if task.alert is not None:
         if len(split.targets) > 1 or task.members == 1 or not task.blend_parts:
             raise InputError(NO_ALERTS)
-        goal, trained = AlertGoal.of(task.alert), split.truth[split.splits == "train"]
+        goal, trained = AlertGoal.from_settings(task.alert), split.truth[split.splits == "train"]
         if split.has_labels:
             goal.require_enough(trained == goal.class_in(split.targets.only))
 

@@ -91,7 +91,7 @@ class ReinforcedMIL(BagTask):
         check_options(ReinforcedMIL, locals() | self.components)
         if n_samples < 2:
             raise InputError("n_samples must be at least 2: the others are each one's baseline.")
-        AlertGoal.of(alert or {})
+        AlertGoal.from_settings(alert or {})
         self.description = description
         self.automatic_optimization, self.alert = False, alert
         self.warmup_epochs = warmup_epochs

@@ -117,12 +117,12 @@ def hashes_of_judged(whole: Corpus, split: SplitCorpus) -> TrainingHashes:
     """Of the bags whose verdicts are learned from. They would flatter a later test."""
     corpus = pool_corpus(whole, split, only_judged=True)
     judged = corpus.as_bags().subset(np.flatnonzero(_has_verdict(corpus, split)))
-    return TrainingHashes.of(judged, split.bags("test"), has_ids(corpus))
+    return TrainingHashes.from_bags(judged, split.bags("test"), has_ids(corpus))
 
 
 def pool_of(corpus: Corpus, bags: BagSet, split: SplitCorpus) -> Pool:
     """``bags`` are all of the corpus's, with their features."""
-    pool = Pool.of(bags, corpus.instances["at"].to_numpy())
+    pool = Pool.from_bags(bags, corpus.instances["at"].to_numpy())
     rows = corpus.instances.iloc[firsts := pool.texts.offsets[:-1]]
     chances, rounds = np.asarray(rows.get("chance", 0.0)), np.asarray(rows.get("round", -1))
     verdicts = codes_of(corpus, split)[firsts]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from lightning_mil.verdicts.pool import Pool
-from lightning_mil.verdicts.scorer import Space
+from lightning_mil.verdicts.scorer import FeatureSpace
 
 RANDOM_EVERY = 5  # one text in so many is drawn at random
 EVEN_SHARE = 0.3  # of a draw's chances, which every text has alike, so that none is out of reach
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     chances: np.ndarray  # as in ``Pool``
 
 
-def choose(pool: Pool, space: Space, logits: np.ndarray, n: int, seed: int) -> Choice:
+def choose(pool: Pool, space: FeatureSpace, logits: np.ndarray, n: int, seed: int) -> Choice:
     """``n`` texts that are new, or as many as are left. ``logits`` are of the texts."""
     asked = pool.asked
     is_open = ~pool.with_copies(asked) & (pool.originals == np.arange(len(pool)))
@@ -59,7 +59,12 @@ def _draw(
 
 
 def _most_useful(
-    pool: Pool, space: Space, logits: np.ndarray, is_open: np.ndarray, asked: np.ndarray, n: int
+    pool: Pool,
+    space: FeatureSpace,
+    logits: np.ndarray,
+    is_open: np.ndarray,
+    asked: np.ndarray,
+    n: int,
 ) -> np.ndarray:
     """First the likeliest, then the least certain, of different people and without near copies."""
     if not n:
@@ -87,7 +92,7 @@ def _most_useful(
         n_candidates *= 4  # a flood of one message fills the top
 
 
-def _directions(pool: Pool, space: Space, texts: np.ndarray) -> np.ndarray:
+def _directions(pool: Pool, space: FeatureSpace, texts: np.ndarray) -> np.ndarray:
     if not len(texts):
         return np.zeros((0, len(space.mean)), np.float32)
     some = pool.texts.subset(texts).in_passages

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 
 FEWEST_DRAWS = 10
@@ -73,7 +73,7 @@ def _figures(counts: np.ndarray, known: np.ndarray, sizes: np.ndarray) -> dict[s
         return {"share": share, "precision": precision, "recall": found / (missed + found)}
 
 
-def latest_change(learned: Learned, n_flagged: int) -> float:
+def latest_change(learned: FittedScorers, n_flagged: int) -> float:
     """The share of the riskiest bags that were not among them before the latest verdicts."""
     now, before = np.argsort(-learned.bag_logits[:, :2], 0, kind="stable")[: max(n_flagged, 1)].T
     return float(1 - np.isin(now, before).mean())

@@ -19,10 +19,10 @@ from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.nn import MLPPolicy
 from lightning_mil.targets import Target
 from lightning_mil.verdicts.answers import pool_corpus, pool_of
-from lightning_mil.verdicts.learning import FOLDS, Learned
+from lightning_mil.verdicts.learning import FOLDS, FittedScorers
 from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.pool import Pool
-from lightning_mil.verdicts.scorer import Space
+from lightning_mil.verdicts.scorer import FeatureSpace
 
 POLICY_SCALE = 0.5  # of the scorer's logits, so that a policy which starts from them still explores
 
@@ -36,7 +36,7 @@ class JudgedTexts:
 
     corpus: Corpus
     pool: Pool
-    space: Space
+    space: FeatureSpace
 
     @classmethod
     def from_data(
@@ -47,7 +47,7 @@ class JudgedTexts:
         bags, vector = data.with_features(corpus, corpus.as_bags()), None
         if description and data.encoder:
             vector = data.encoder.embed([description])[0][0]
-        space = Space.of(bags, data.encoder is not None, vector)
+        space = FeatureSpace.from_bags(bags, data.encoder is not None, vector)
         return cls(corpus, pool_of(corpus, bags, data.split), space)
 
 
@@ -55,7 +55,7 @@ class JudgedTexts:
 class VerdictFit:
     """The scorers of one fit, and the class that the sought texts speak for."""
 
-    learned: Learned
+    learned: FittedScorers
     target: Target
     sought_class: int
 
@@ -70,11 +70,11 @@ class VerdictFit:
         if not (description or judged.pool.n_yes):
             return None
         if not data.split.has_labels:
-            return cls(Learned.fit(judged.pool, judged.space), target, 1)
+            return cls(FittedScorers.fit(judged.pool, judged.space), target, 1)
         # The members' own folds, so a member that starts from a scorer still leaves its fold out.
         train, n_members = data.bags("train"), model.config.members
         folds = train.folds(train.targets, n_members if n_members > 1 else FOLDS, model.seed)
-        learned = Learned.fit(judged.pool, judged.space, _with_other_bags(judged.pool, folds))
+        learned = FittedScorers.fit(judged.pool, judged.space, _with_other_bags(judged.pool, folds))
         # Not by counts of yes: the largest class may have the most, at the lowest rate.
         ranks = rankdata(learned.held_out_logits[: len(train)])
         mean_ranks = np.bincount(train.targets, ranks) / np.bincount(train.targets)

@@ -12,8 +12,8 @@ from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
     WRONG_VERDICTS,
+    FeatureSpace,
     Scorer,
-    Space,
     fit_scorers,
     noisy_or,
     verdict_loss,
@@ -26,7 +26,7 @@ LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class Learned:
+class FittedScorers:
     """``scorers`` has that of all verdicts, that without the latest, and one for each fold."""
 
     pool: Pool
@@ -34,7 +34,9 @@ class Learned:
     folds: np.ndarray  # of the texts
 
     @classmethod
-    def fit(cls, pool: Pool, space: Space, folds: np.ndarray | None = None) -> "Learned":
+    def fit(
+        cls, pool: Pool, space: FeatureSpace, folds: np.ndarray | None = None
+    ) -> "FittedScorers":
         """``folds`` are of the bags."""
         folds = _even_folds(pool) if folds is None else folds[pool.owners]
         learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)

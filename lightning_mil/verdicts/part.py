@@ -38,7 +38,7 @@ class Spread:
         share = float(np.clip(expit(logits).mean(), 1e-6, HIGHEST_RATE - 0.01))
         bags = bags.in_passages
 
-        def of(prone: float) -> Spread:
+        def spread_at(prone: float) -> Spread:
             return cls(float(prone), share / float(prone))
 
         def log_ratios(own: Spread) -> np.ndarray:
@@ -47,13 +47,13 @@ class Spread:
 
         def cost(prone: float) -> float:
             return float(
-                -np.logaddexp(np.log1p(-prone), np.log(prone) + log_ratios(of(prone))).sum()
+                -np.logaddexp(np.log1p(-prone), np.log(prone) + log_ratios(spread_at(prone))).sum()
             )
 
         prone = minimize_scalar(cost, bounds=(share / HIGHEST_RATE, NEARLY_ALL), method="bounded").x
-        chances = expit(logit(prone) + log_ratios(of(prone)))
+        chances = expit(logit(prone) + log_ratios(spread_at(prone)))
         explained = 1 - (chances * (1 - chances)).mean() / (prone * (1 - prone))
-        return of(np.interp(explained, EXPLAINED, (NEARLY_ALL, prone)))
+        return spread_at(np.interp(explained, EXPLAINED, (NEARLY_ALL, prone)))
 
     @property
     def shift(self) -> float:

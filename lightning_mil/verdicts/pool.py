@@ -24,7 +24,7 @@ class Pool:
     rounds: np.ndarray  # how many texts had been asked about when it was suggested, or -1
 
     @classmethod
-    def of(cls, bags: BagSet, table_rows: np.ndarray) -> "Pool":
+    def from_bags(cls, bags: BagSet, table_rows: np.ndarray) -> "Pool":
         """Without verdicts. ``table_rows`` has the table's row of each instance of ``bags``."""
         offsets = np.flatnonzero(np.diff(table_rows, prepend=-1, append=-1))
         owners = bags.owners[offsets[:-1]]

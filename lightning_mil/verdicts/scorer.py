@@ -59,7 +59,7 @@ def noisy_or(bags: BagSet, logits: np.ndarray) -> np.ndarray:
     return np.asarray(total + np.log(-np.expm1(-total)))
 
 
-class Space(NamedTuple):
+class FeatureSpace(NamedTuple):
     """Standardised features, as measured on a pool. It knows no verdict."""
 
     mean: np.ndarray
@@ -68,7 +68,9 @@ class Space(NamedTuple):
     description: np.ndarray  # weights that give the standardised likeness to it, or zeros
 
     @classmethod
-    def of(cls, bags: BagSet, unit_length: bool, description: np.ndarray | None) -> "Space":
+    def from_bags(
+        cls, bags: BagSet, unit_length: bool, description: np.ndarray | None
+    ) -> "FeatureSpace":
         spaced = slice(None, None, -(-len(bags.in_passages.rows) // INSTANCES_TO_MEASURE))
         sample = features_of(bags, spaced, unit_length)
         mean, deviation = sample.mean(0), sample.std(0)
@@ -99,7 +101,7 @@ def verdict_loss(
     return float(-(weights * np.log(likelihood)).sum()), gradient
 
 
-def fit_scorers(pool: Pool, space: Space, learns_from: np.ndarray) -> Scorer:
+def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Scorer:
     """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
     unread = np.flatnonzero(~pool.with_copies(judged := pool.judged))
     # By their hashes, so that the choice depends on no seed and on no order of the rows.

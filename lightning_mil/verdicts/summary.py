@@ -14,7 +14,7 @@ from lightning_mil.verdicts.estimates import (
     estimates,
     latest_change,
 )
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 
 UNCHECKED = (
     "Unchecked: this ranking comes from the description alone. No verdict has tested it, and its "
@@ -42,7 +42,7 @@ class Summary:
     metrics: dict[str, float]
 
     @classmethod
-    def of(cls, learned: Learned) -> "Summary":
+    def from_scorers(cls, learned: FittedScorers) -> "Summary":
         pool, is_flagged = learned.pool, learned.text_logits >= learned.text_threshold
         n_flagged = int((learned.bag_logits[:, 0] + learned.decision_shift > 0).sum())
         metrics: dict[str, float] = {

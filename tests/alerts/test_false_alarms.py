@@ -15,7 +15,7 @@ from lightning_mil.alerts.metrics import first_crossings
 from lightning_mil.targets import Target
 from tests.corpora import random_bags
 
-TARGET, USUAL = Target.of(name="label", labels=["0", "1"], edges=[]), 10
+TARGET, USUAL = Target.from_stored(name="label", labels=["0", "1"], edges=[]), 10
 
 
 def scores(random, size, share=0.0, style=0.0, strength=3.0):
@@ -128,14 +128,14 @@ def test_a_precision_holds_at_another_base_rate(alarm):
     )
     precision = 0.02 * right / (0.02 * right + 0.98 * false)
     assert max(own.expected.low, 0.7) <= precision <= own.expected.high
-    assert own.alerting_score < alarm.at(AlertGoal(false_alarms=0.01)).alerting_score
+    assert own.alerting_score < alarm.with_goal(AlertGoal(false_alarms=0.01)).alerting_score
     with pytest.raises(InputError, match=r"cannot support .* 0.8 at a base rate of 0.001"):
         own.with_options({"base_rate": 0.001})
 
 
 def test_an_alarm_is_stored_whole(alarm):
     own = alarm.with_options({"precision": 0.8, "base_rate": 0.1})
-    again = Alarm.of({name: np.array(value) for name, value in own.arrays().items()})
+    again = Alarm.from_arrays({name: np.array(value) for name, value in own.arrays().items()})
     assert (again.summary(), again.digest) == (own.summary(), alarm.digest)
 
 

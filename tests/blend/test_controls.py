@@ -16,6 +16,6 @@ def test_language_that_only_repeats_a_covariate_is_not_overrated(seed):
     ages, language = (30 + 20 * is_older + random.normal(0, noise, n) for noise in (2.6, 1.1))
     sites = {"site": pd.Categorical.from_codes(is_older, ["a", "b"])}
     bags = replace(random_bags([1] * n, n_classes=0), targets=ages, covariates=sites)
-    controls, _ = fit_controls(Target.of([]), bags, bags, language[:, None])
+    controls, _ = fit_controls(Target.from_stored([]), bags, bags, language[:, None])
     weight = np.linalg.lstsq(np.c_[language, is_older, np.ones(n)], ages)[0][0]
     assert controls.joint.language_weight < max(weight, 0) + 0.05

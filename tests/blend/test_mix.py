@@ -9,7 +9,7 @@ from lightning_mil.targets import Target
 def tuned_shares(tuned_separation, carried=1.0, frozen_separation=2.0, n_bags=150):
     """In 20 studies. Each model's classes lie that many deviations apart, and it is calibrated."""
     truth, ones = np.arange(n_bags) % 2, np.ones(n_bags)
-    stacking = Stacking(Target.of(["no", "yes"]), np.zeros(2), 1.0)
+    stacking = Stacking(Target.from_stored(["no", "yes"]), np.zeros(2), 1.0)
     frozen = Mix(np.vstack([np.zeros((2, 2)), np.eye(2)]), np.zeros(2), np.zeros(2))
     random, shares = np.random.default_rng(0), []
     for _ in range(20):

@@ -309,7 +309,7 @@ def test_an_encoder_that_cannot_read_the_script_is_refused(encoder):
 def test_types_survive_json():
     table = survey(age=some(AGES, "."), sex=["f", "m"], at=["13/01/2024"])
     types = TableDataModule(table, covariates=["age", "sex"], time="at").corpus.column_types
-    assert ColumnTypes.of(json.loads(json.dumps(types.stored()))) == types
+    assert ColumnTypes.from_stored(json.loads(json.dumps(types.stored()))) == types
     assert [*map(str, types.values())][-3:] == [
         "numbers from 18 to 80; missing: '.'",
         "categories 'f', 'm'",

@@ -88,7 +88,7 @@ def test_covariates_as_people_type_them():
         label=SCALE, age=["20,5", "NA", "-99", ".", "40"], sex=["F", "f ", "", "M", "NA"]
     )
     cells = TableDataModule(typed, covariates=["Age", "sex"], missing=-99).corpus.covariates
-    age, sex = (Covariate.of(name, own).columns(own[:5]) for name, own in cells.items())
+    age, sex = (Covariate.from_cells(name, own).columns(own[:5]) for name, own in cells.items())
     assert age[1].tolist() == [True, False, False, False, True]
     assert age[0][[0, 4]].tolist() == [[0], [1]]
     assert sex[0].tolist() == [[1, 0], [1, 0], [0, 0], [0, 1], [0, 0]]

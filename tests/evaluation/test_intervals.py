@@ -130,7 +130,7 @@ def test_a_comparison_of_small_folds_has_the_interval_of_the_pooled_ones():
     target, sample = WORLDS["good number"]
     tested, cells = sample(np.random.default_rng(0), 40, DESIGNS["one bag"])[0], []
     for fold in range(5):
-        own = tested.of(tested.groups // 8 == fold)
+        own = tested.subset(tested.groups // 8 == fold)
         row = {"method": "rl", "seed": 0, "fold": fold, "val_r2": 0.0}
         row["r2"] = target.measure("r2", own.outputs, own.truth)
         stored = {"groups": own.groups, "targets": own.truth, "predicted": own.outputs[..., 0]}

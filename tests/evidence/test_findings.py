@@ -41,7 +41,10 @@ def words_of(table, **options):
 def comparisons_in(split, bags, level="between", weights=None):
     sides = zip(split.targets, split.targets.labelled(bags), strict=True)
     return [
-        *filter(None, (compare(*side, Sampling.of(split.corpus, weights), level) for side in sides))
+        *filter(
+            None,
+            (compare(*side, Sampling.from_corpus(split.corpus, weights), level) for side in sides),
+        )
     ]
 
 
@@ -257,7 +260,7 @@ def test_descriptives_and_coefficients_count_people_by_their_weights(panel):
     ).split
     ours = coefficients(*comparisons_in(other, other.all_bags)).set_index("term")
     assert ours["p"].isna().to_dict() == dict.fromkeys(ours.index[:-1], False) | {"site: 0": True}
-    table = descriptives(split.targets, split.all_bags, Sampling.of(split.corpus, weights))
+    table = descriptives(split.targets, split.all_bags, Sampling.from_corpus(split.corpus, weights))
     by_site = panel.drop_duplicates("person").groupby("site")["w"]
     sites, y = table.query("variable == 'site'"), table.iloc[0]
     np.testing.assert_allclose(sites["share"], by_site.sum() / by_site.sum().sum())

@@ -15,9 +15,9 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.tables.files import write_table
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.estimates import estimates
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import SKIPPED, Pool
-from lightning_mil.verdicts.scorer import Space, verdict_loss
+from lightning_mil.verdicts.scorer import FeatureSpace, verdict_loss
 from lightning_mil.verdicts.summary import Summary
 from tests.corpora import random_bags
 from tests.verdicts.worlds import DESCRIPTION, forum, reviewed, vectors
@@ -36,7 +36,11 @@ def test_the_gradient_of_verdicts_on_several_passages():
 def test_no_text_and_no_copy_of_one_comes_twice(seed, sizes):
     bags, random = random_bags([5] * 12, seed=seed), np.random.default_rng(seed)
     bags.keys[:] = random.integers(40, size=60)
-    pool, space, seen = Pool.of(bags, bags.rows), Space.of(bags, False, None), []
+    pool, space, seen = (
+        Pool.from_bags(bags, bags.rows),
+        FeatureSpace.from_bags(bags, False, None),
+        [],
+    )
     for n in sizes:
         texts, chances = choose(pool, space, 9 * random.normal(size=60), n, seed)
         assert len(texts) == min(n, len(set(bags.keys)) - len(seen))
@@ -60,7 +64,9 @@ def test_one_person_and_one_flood_do_not_fill_the_table():
     logits[:100] += 1.5
     flood = np.arange(100, 3000, 4)
     bags.features[flood], logits[flood] = bags.features[100] + 0.1 * bags.features[flood], 9
-    texts, chances = choose(Pool.of(bags, bags.rows), Space.of(bags, False, None), logits, 20, 0)
+    texts, chances = choose(
+        Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags, False, None), logits, 20, 0
+    )
     assert np.isin(texts[chances == 0], flood).sum() <= 1
     assert 0 < (texts[chances == 0] < 100).sum() < 10
 
@@ -76,7 +82,7 @@ def test_a_text_is_drawn_as_often_as_its_chance_says():
 
 def test_the_intervals_cover_where_the_chosen_texts_mislead():
     pool, space, truth = vectors(gap=2.0)
-    logits, covered, plain = Learned.fit(pool, space).text_logits, [], []
+    logits, covered, plain = FittedScorers.fit(pool, space).text_logits, [], []
     is_flagged = logits > np.quantile(logits, 0.95)
     hits = (truth & is_flagged).sum()
     true = {
@@ -102,11 +108,15 @@ def test_the_intervals_cover_where_the_chosen_texts_mislead():
 def test_it_says_when_more_verdicts_have_stopped_helping():
     pool, space, truth = vectors(gap=6.0)
     early, late = reviewed(pool, space, truth, 20), reviewed(pool, space, truth, 200, at_once=50)
-    assert "stopped helping" not in str(Summary.of(Learned.fit(early, space)).remarks)
-    assert "stopped helping" in str(Summary.of(Learned.fit(late, space)).remarks)
+    assert "stopped helping" not in str(
+        Summary.from_scorers(FittedScorers.fit(early, space)).remarks
+    )
+    assert "stopped helping" in str(Summary.from_scorers(FittedScorers.fit(late, space)).remarks)
     noise = np.random.default_rng(0).random(len(pool)) < 0.3
     guessed = reviewed(pool, space, noise, 200, at_once=50)
-    assert "should still help" in str(Summary.of(Learned.fit(guessed, space)).remarks)
+    assert "should still help" in str(
+        Summary.from_scorers(FittedScorers.fit(guessed, space)).remarks
+    )
 
 
 @pytest.mark.usefixtures("without_reports")

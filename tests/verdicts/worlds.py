@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.verdicts.choosing import choose
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
-from lightning_mil.verdicts.scorer import Space
+from lightning_mil.verdicts.scorer import FeatureSpace
 from tests.corpora import filler, random_bags
 
 DESCRIPTION = "awful"
@@ -35,12 +35,12 @@ def vectors(n_bags=150, size=20, gap=3.0, seed=0):
     truth = (np.random.default_rng(seed + 1).random(len(bags.rows)) < 0.1) & (bags.owners % 2 == 1)
     bags.features[truth, 0] += gap
     hint = np.eye(8)[0] + np.eye(8)[1]  # a description that is half right
-    return Pool.of(bags, bags.rows), Space.of(bags, False, hint), truth
+    return Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags, False, hint), truth
 
 
 def reviewed(pool, space, truth, n_verdicts, seed=0, at_once=20):
     for _ in range(n_verdicts // at_once):
-        choice = choose(pool, space, Learned.fit(pool, space).text_logits, at_once, seed)
+        choice = choose(pool, space, FittedScorers.fit(pool, space).text_logits, at_once, seed)
         pool = pool.with_verdicts(
             choice.texts, truth[choice.texts], choice.chances, len(pool.asked)
         )

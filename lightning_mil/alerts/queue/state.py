@@ -45,7 +45,9 @@ class State:
             if version < migrations.STATE_VERSION:
                 self._migrate(connection)
             owner, settings = self._about(connection, about.c.model, about.c.settings)
-            options = AlertGoal.of(settings["options"]).changed(options).operating_options
+            options = (
+                AlertGoal.from_settings(settings["options"]).changed(options).operating_options
+            )
             queue = ReviewQueue(connection, self._at(options), settings["salt"])
             wanted = settings | {"options": options, "rule": _rule(queue.alarm)}
             if is_anothers := owner != self.alarm.digest:

@@ -24,7 +24,7 @@ class KeepBestEpoch(Callback):
             return
         counted = task.learning or list(task.model)
         for model, best, weights in zip(task.model, task.progress.best, validated, strict=True):
-            metrics = task.model.targets.own(model.target, task.epoch_log.validation, "val")
+            metrics = task.model.targets.unkeyed(model.target, task.epoch_log.validation, "val")
             if not metrics or model not in counted:
                 continue
             score = -metrics["loss"]

@@ -79,7 +79,7 @@ def _finish(trainer: Trainer, task: Any, status: Status) -> None:
 def fit_blends_of(trainer: Trainer, task: Any) -> None:
     """Only the first process fits them."""
     data, verdicts = task.data, task.verdict_fit if task.blend_parts else None
-    alert = None if task.alert is None else AlertGoal.of(task.alert)
+    alert = None if task.alert is None else AlertGoal.from_settings(task.alert)
     if not trainer.is_global_zero:
         return
     if verdicts and not data.split.has_labels:

@@ -47,7 +47,7 @@ class Progress:
         return cls([BestEpoch() for _ in range(n_targets)], epoch, step)
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Progress":
+    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
         return replace(cls(**stored), best=[BestEpoch(**each) for each in stored["best"]])
 
     def stored(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class Limits:
     sanity_steps: int = 0
 
     @classmethod
-    def of(cls, trainer: Any) -> "Limits":
+    def from_trainer(cls, trainer: Any) -> "Limits":
         epochs = (trainer.max_epochs, trainer.min_epochs)
         steps = (trainer.max_steps, trainer.min_steps)
         return cls(

@@ -134,5 +134,5 @@ class Words(Vocabulary):
         return {"terms": as_bytes(self.terms), "idf": self.idf, "as_written": as_written}
 
     @classmethod
-    def of(cls, terms: np.ndarray, idf: np.ndarray, as_written: Any = False) -> "Words":
+    def from_arrays(cls, terms: np.ndarray, idf: np.ndarray, as_written: Any = False) -> "Words":
         return cls(from_bytes(terms), idf, bool(as_written))

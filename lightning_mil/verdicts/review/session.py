@@ -28,7 +28,7 @@ from lightning_mil.tables.readers import read_table
 from lightning_mil.verdicts.answers import CODES
 from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import UNJUDGED
 from lightning_mil.verdicts.review.suggest import knowledge_of, rows_of
 from lightning_mil.verdicts.summary import Summary
@@ -150,8 +150,8 @@ class Review:
             self._learn()
 
     def _learn(self) -> None:
-        learned = Learned.fit(pool := self.pool, self.knowledge.space)
-        summary, logits = Summary.of(learned), learned.text_logits
+        learned = FittedScorers.fit(pool := self.pool, self.knowledge.space)
+        summary, logits = Summary.from_scorers(learned), learned.text_logits
         ends, riskiest = np.append(pool.first_texts, len(pool)), []
         for bag in np.argsort(-learned.bag_logits[:, 0], kind="stable")[:RISKIEST]:
             texts = slice(ends[bag], ends[bag + 1])

@@ -19,7 +19,7 @@ from lightning_mil.tables.readers import read_table
 from lightning_mil.verdicts.checks import check_data, check_description
 from lightning_mil.verdicts.choosing import Choice, choose
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import Learned
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.summary import Summary
 from lightning_mil.verdicts.tables import COLUMNS, filled_rows, ids_of, meaning, whole_text
@@ -50,20 +50,20 @@ def suggest(
     output: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """The texts that are most worth a verdict. ``attrs["summary"]`` says what is known so far."""
-    if file := output and Path(output).expanduser():
+    if file := Path(output).expanduser() if output else None:
         _spare_verdicts(file, data.with_options(may_lack_labels=True))
     if not (isinstance(n, int | np.integer) and 0 < n <= MOST_SUGGESTIONS):
         raise InputError(f"n must be a whole number from 1 to {MOST_SUGGESTIONS:,}, not {n}.")
     knowledge = knowledge_of(data, description)
     pool, space = knowledge.pool, knowledge.space
-    learned = Learned.fit(pool, space)
+    learned = FittedScorers.fit(pool, space)
     choice = choose(pool, space, learned.text_logits, n, data.seed)
     table = pd.DataFrame(rows_of(knowledge, pool, choice, learned.text_logits), columns=COLUMNS)
     if pd.Series(ids_of(knowledge.corpus)).str.fullmatch(r"0|[1-9]\d{0,14}").all():
         table = table.astype({"id": int})  # as the user's own table has them
     if file:
         write_table(file, table)
-    table.attrs["summary"] = Summary.of(learned).lines()
+    table.attrs["summary"] = Summary.from_scorers(learned).lines()
     return table
 
 
