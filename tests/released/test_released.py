@@ -124,6 +124,8 @@ def test_a_finished_run_predicts_explains_and_stays_finished(release, name, cli,
     cli("test", "--run", run, "--output=again.json")
     found, stored = (json.loads(Path(f).read_text()) for f in ("again.json", f"{run}/metrics.json"))
     both = found.keys() & stored.keys()
+    if release != THIRD:  # their intervals were made in another way
+        both = {name for name in both if not name.endswith(("_low", "_high"))}
     assert both & {"test/log_loss", "test/rmse"}
     assert {k: found[k] for k in both} == pytest.approx({k: stored[k] for k in both}, abs=1e-4)
     if name == "numbers-and-text" and release != THIRD:  # nothing shows which texts it read
@@ -143,7 +145,7 @@ def test_a_finished_run_predicts_explains_and_stays_finished(release, name, cli,
 
 @written_by([THIRD])
 @pytest.mark.parametrize("name", VERDICT_RUNS)
-def test_a_run_of_verdicts_predicts_explains_selects_and_stays_finished(name, cli):
+def test_a_run_of_verdicts_predicts_explains_selects_and_stays_finished(name, release, cli):
     run = f"finished/{name}"
     cli("explain", "--run", run, "--out=again")
     model = shutil.copytree(f"{run}/model", "copy")
