@@ -79,13 +79,13 @@ def estimate(
     parts = [(fit, fit.residuals(outcomes)) for fit, outcomes in parts]
     errors = kept.residuals(answers - predictions)
     is_share = np.isin(answers[is_kept], (0, 1)).all()
+    probabilities = _probabilities(kept, answers[is_kept], (answers - errors)[is_kept])
     margins = np.zeros((2, len(values)))
     for term, influence in enumerate(kept.influence):
         whole = sum(fit.scores(term, residuals) for fit, residuals in parts)
         scores = np.c_[whole, kept.scores(term, errors)]
         variance = measured_variance(kept, unweighted, term, scores, clusters)
         if is_share:
-            probabilities = (answers - errors)[is_kept].clip(0, 1)
             margins[:, term] = score_margins(
                 variance, kept, term, probabilities, kept.terms @ values
             )
@@ -102,6 +102,13 @@ def _slope(answers: np.ndarray, predictions: np.ndarray) -> float:
     variation = predictions @ predictions
     is_left = variation > 1e-20 * (answers @ answers) > 0
     return float(answers @ predictions / variation) if is_left else 0.0
+
+
+def _probabilities(fit: LeastSquares, answers: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    """The fitted values, cut to 0 and 1, and moved until each category keeps its share of yes."""
+    for _ in range(50):
+        fitted = fitted + fit.terms @ (fit.influence @ (answers - fitted.clip(0, 1)))
+    return fitted.clip(0, 1)
 
 
 def _possible_values(fit: LeastSquares) -> tuple[np.ndarray, np.ndarray]:

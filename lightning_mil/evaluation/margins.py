@@ -119,4 +119,4 @@ def _tilted(probabilities: np.ndarray, tilts: np.ndarray) -> np.ndarray:
     root = np.sqrt(((1 - tilts) ** 2 + 4 * tilts * probabilities).clip(0))
     with np.errstate(all="ignore"):
         mild, steep = 2 * probabilities / (1 - tilts + root), (tilts - 1 + root) / (2 * tilts)
-    return np.where(tilts < 1, mild, steep)
+    return np.asarray(np.where(tilts < 1, mild, steep))
