@@ -101,13 +101,13 @@ def false_findings():
 
 
 def estimates():
-    yield "Estimate", "Predictions", "Coverage", "Width", "From the labelled alone", "Narrower by"
-    for row in (
-        csv("estimates").sort_values("estimand", ascending=False, kind="stable").itertuples()
-    ):
-        widths = (f"{row.width:.3f}", f"{row.labelled_width:.3f}")
-        narrower = f"{1 - row.width / row.labelled_width:.0%}"
-        yield row.estimand.capitalize(), row.model, f"{row.coverage:.1%}", *widths, narrower
+    yield "Design", "Coverage", "Of the normal interval", "Width", "Times the normal one's"
+    table = pd.concat([csv("estimates-simulated"), csv("estimates-congress")])
+    table["ratio"] = table["width"] / table["normal_width"]
+    formats = {"coverage": ".1%", "normal_coverage": ".1%", "width": ".3f", "ratio": ".2f"}
+    for design, models in table.groupby("design", sort=False):
+        cells = ([format(value, form) for value in models[name]] for name, form in formats.items())
+        yield design, *map(" / ".join, cells)
 
 
 def few_labels():
