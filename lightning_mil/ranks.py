@@ -90,7 +90,7 @@ class _Listener:
         import torch.distributed as dist
 
         store = dist.distributed_c10d._get_default_store()
-        self._store = dist.PrefixStore(f"lightning_mil/{next(_numbers)}", store)
+        self._store = dist.PrefixStore(f"lightning_mil/{next(_numbers)}", store)  # type: ignore[attr-defined]
         self._rank, self._n_ranks = trainer.global_rank, trainer.world_size
         self._launcher, self._exit_now = trainer.strategy.launcher, exit_now
         self._error: Exception | None = None  # of another rank
