@@ -3,6 +3,7 @@
 import multiprocessing
 import platform
 import re
+import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -163,6 +164,29 @@ def predict_memory(given):
     return {"texts": figures}
 
 
+def static_fit(given):
+    """Whole commands on 30 rows, in CPU seconds, which other work on the machine hardly changes."""
+
+    def cpu_seconds(method):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        data = [f"--data.path={folder}/rows.csv", f"--data.cache_dir={folder}/cache"]
+        fit_by_command([*data, f"--config=methods/{method}"], Path(folder, method))
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    comments = pd.read_parquet(given.data / "toxic/comments.parquet").groupby("toxic").head(15)
+    rows = pd.DataFrame({"text": comments["comment_text"], "label": comments["toxic"]})
+    with tempfile.TemporaryDirectory() as folder:
+        rows.assign(bag=range(len(rows))).to_csv(f"{folder}/rows.csv", index=False)
+        rounds = [{name: cpu_seconds(name) for name in ("static", "fast")} for _ in range(3)]
+    first, later = rounds[0], pd.DataFrame(rounds[1:]).mean().to_dict()
+    return {
+        "CPU seconds": {"first fit": first, "later fits": later},
+        "a later static fit, in first fast fits": later["static"] / first["fast"],
+        "a later static fit, in later fast fits": later["static"] / later["fast"],
+    }
+
+
 def _fine_tuning_steps(folder, bag_size, n_steps=4):
     data = ToxicDataModule(folder / "toxic/comments.parquet", max_length=96)
     task = FineTunedMIL(bag_size=bag_size, blend=[])
@@ -182,7 +206,15 @@ def fine_tuning(given):
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (embedding, paper_epoch, default_fit, scaling, predict_memory, fine_tuning)
+    for part in (
+        embedding,
+        paper_epoch,
+        default_fit,
+        scaling,
+        predict_memory,
+        static_fit,
+        fine_tuning,
+    )
 }
 
 if __name__ == "__main__":
