@@ -141,6 +141,11 @@ class BagSet:
         """The same bags, with each passage as an instance."""
         return self if self.passages is None else self._passage_bags
 
+    @property
+    def n_passages(self) -> np.ndarray:
+        """Of each bag."""
+        return self.in_passages.sizes
+
     @cached_property
     def _passage_bags(self) -> "BagSet":
         assert self.passages is not None
@@ -261,7 +266,7 @@ class BagSet:
     def by_size(self, most: int = INSTANCES_PER_BATCH) -> Iterator[np.ndarray]:
         """Every bag once, in groups of like size that pad to at most ``most`` instances."""
         group: list[int] = []
-        sizes = self.in_passages.sizes
+        sizes = self.n_passages
         for bag in np.argsort(sizes, kind="stable").tolist():
             if group and (len(group) + 1) * sizes[bag] > most:
                 yield np.array(group)

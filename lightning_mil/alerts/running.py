@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 from scipy.ndimage import minimum_filter1d
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize_scalar
 from scipy.signal import lfilter
 from scipy.special import expit, logit
+
+from lightning_mil.posterior import posterior_mode
 
 MOST_TEXTS_TO_FIT = 200_000
 SHORTEST_HORIZON, LONGEST_HORIZON = 20, 1000  # texts
@@ -45,12 +47,12 @@ class RunningScore:
             logits, excess = _evidence(weights, inputs) + share, _excess(weights, inputs)
             errors = expit(logits) - wanted
             of_excess = errors * _named(weights)["gain"] * expit(excess)
-            own = [errors @ np.logaddexp(0, excess), -of_excess.sum(), errors.sum(), 0, 0, 0]
-            gradient = np.r_[own, of_excess @ inputs, errors @ inputs] + (weights - prior) / 2
-            return _log_loss(logits, wanted).sum() + ((weights - prior) ** 2).sum() / 4, gradient
+            of_named = [errors @ np.logaddexp(0, excess), -of_excess.sum(), errors.sum(), 0, 0, 0]
+            gradient = np.r_[of_named, of_excess @ inputs, errors @ inputs]
+            return _log_loss(logits, wanted).sum(), gradient
 
-        best = minimize(cost, prior, jac=True, method="L-BFGS-B", options={"maxiter": 200})
-        return cls(centre, spread, best.x, SHORTEST_HORIZON)
+        weights = posterior_mode(cost, prior, np.full(len(prior), 2**0.5), maxiter=200)
+        return cls(centre, spread, weights, SHORTEST_HORIZON)
 
     def for_streams(self, streams: list[np.ndarray], truth: np.ndarray) -> "RunningScore":
         """With the other settings, as these streams of evidence call for."""

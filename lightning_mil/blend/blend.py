@@ -61,7 +61,7 @@ class Blend:
         """The words and pairs, and ``(terms, outputs)``: what each adds over all of these bags."""
         for place, part in enumerate(self.parts.values(), -len(self.parts)):
             if self.mix and isinstance(part, LinearPart) and isinstance(part.view, Words):
-                usage = part.view.transform(bags.in_passages).sum(0)[:, None]
+                usage = part.view.transform(bags).sum(0)[:, None]
                 return part.view.terms, usage * part.weights @ self.mix.blocks[place]
         return [], np.zeros((0, 1))
 

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.stacking import shift_for_macro_f1
+from lightning_mil.posterior import posterior_mode
 from lightning_mil.storable import as_bytes, from_bytes
 from lightning_mil.tables.covariates import Covariate, design
 from lightning_mil.targets import Target
@@ -101,39 +101,35 @@ class _Problem:
 
     def solve(self, kept: np.ndarray) -> Regression:
         target, truth = self.target, self.bags.targets[kept]
-        means, usual = self.columns[kept].mean(0), self.language[kept].mean(0)
-        columns, language = self.columns[kept] - means, self.language[kept] - usual
-        usual_output, unit, n = target.prior_output(truth), target.unit(truth), target.n_outputs
+        means, mean_language = self.columns[kept].mean(0), self.language[kept].mean(0)
+        columns, language = self.columns[kept] - means, self.language[kept] - mean_language
+        unit, n = target.unit(truth), target.n_outputs
 
-        def regression(standard: np.ndarray) -> Regression:
-            weights = self.prior + unit * self.deviation * standard[n + 1 :].reshape(-1, n)
-            return Regression(
-                weights, 1 + standard[0], usual_output + 3 * unit * standard[1 : n + 1]
-            )
+        def regression(values: np.ndarray) -> Regression:
+            return Regression(values[n + 1 :].reshape(-1, n), values[0], values[1 : n + 1])
 
-        def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-            of_outputs = target.gradient(outputs := regression(standard)(columns, language), truth)
-            of_weights = unit * self.deviation * (columns.T @ of_outputs).ravel()
-            gradient = np.hstack(
-                [(of_outputs * language).sum(), 3 * unit * of_outputs.sum(0), of_weights]
-            )
-            return target.negative_log_likelihood(
-                outputs, truth
-            ) + standard @ standard / 2, gradient + standard
+        def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+            errors = target.gradient(outputs := regression(values)(columns, language), truth)
+            gradients = [(errors * language).sum(), errors.sum(0), (columns.T @ errors).ravel()]
+            return target.negative_log_likelihood(outputs, truth), np.hstack(gradients)
 
-        start = np.zeros(1 + n * (1 + columns.shape[1]))
-        bounds = [(-0.999, None), *[(None, None)] * (len(start) - 1)]  # language's is above zero
+        of_weights = np.broadcast_to(self.prior, (columns.shape[1], n)).ravel()
+        priors = np.r_[1.0, target.prior_output(truth), of_weights]
+        deviations = np.repeat([1.0, 3 * unit, unit * self.deviation], [1, n, len(of_weights)])
+        lowest = np.r_[0.001, np.full(len(priors) - 1, -np.inf)]  # the language's is above zero
         # L-BFGS-B often stops short where the language nearly repeats a covariate.
-        limits = {"maxfun": MOST_EVALUATIONS}
-        found = minimize(cost, start, method="TNC", jac=True, bounds=bounds, options=limits)
-        best = regression(found.x)
-        return best._replace(bias=best.bias - means @ best.weights - best.language_weight * usual)
+        best = regression(
+            posterior_mode(loss, priors, deviations, lowest, method="TNC", maxfun=MOST_EVALUATIONS)
+        )
+        shift = means @ best.weights + best.language_weight * mean_language
+        return best._replace(bias=best.bias - shift)
 
     def held_out(self) -> np.ndarray:
         folds = self.bags.folds(self.target.strata(self.bags.targets), FOLDS, seed=0)
         outputs = np.zeros_like(self.language)
-        for own in (folds == fold for fold in np.unique(folds)):
-            outputs[own] = self.solve(~own | own.all())(self.columns[own], self.language[own])
+        for left_out in (folds == fold for fold in np.unique(folds)):
+            regression = self.solve(~left_out | left_out.all())
+            outputs[left_out] = regression(self.columns[left_out], self.language[left_out])
         return outputs
 
     def calibrated(self) -> Regression:

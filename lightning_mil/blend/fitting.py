@@ -111,7 +111,7 @@ class _Mixing:
 
     def on_validation_bags(self, network: Callable[[BagSet], np.ndarray]) -> Mixed:
         stacking, parts = self._stacking, self._parts
-        draws = self._beside(outputs := network(self.val), parts, self.val)
+        draws = self._beside(outputs := network(self.val), parts, self.val.in_passages)
         whole = self._held_out(self.val, draws[0])
         short = self._cut_short(self.val, lambda cut, _: self._beside(network(cut)[0], parts, cut))
         # The network has seen the training bags, so its mean output stands in for it there.
@@ -146,7 +146,7 @@ class _Mixing:
         assert before.mix is not None
         n, parts = self.target.n_outputs, {FROZEN: frozen, **before.parts}
         without = replace(before.mix, matrix=np.vstack([np.zeros((n, n)), before.mix.matrix]))
-        draws = self._beside(tuned(self.val), parts, self.val)
+        draws = self._beside(tuned(self.val), parts, self.val.in_passages)
         whole = self._held_out(self.val, draws[0])
 
         def fit_on(bags: np.ndarray) -> Mix:
@@ -219,7 +219,6 @@ class _Mixing:
 
     def _beside(self, network: np.ndarray, parts: Mapping[str, Part], bags: BagSet) -> np.ndarray:
         """The frozen network, which alone reads a selection here, makes that selection itself."""
-        bags = bags.in_passages
         return side_by_side(network, parts, bags, np.ones(len(bags.rows), dtype=bool))
 
     def _held_out(
@@ -237,4 +236,4 @@ class _Mixing:
         most = MOST_TO_CUT_AND_EMBED if embeds else MOST_BAGS_TO_CUT
         chosen = np.random.default_rng(0).permutation(len(bags))[:most]
         cuts = [bags.subset(chosen).cut(size, seed=0) for size in CUT_SIZES if self.calibrates]
-        return [self._held_out(cut, read(cut, chosen), chosen) for cut in cuts]
+        return [self._held_out(cut, read(cut.in_passages, chosen), chosen) for cut in cuts]

@@ -137,10 +137,10 @@ class LinearPart:
     intercept: np.ndarray
 
     def outputs(self, bags: BagSet) -> np.ndarray:
-        return np.asarray(self.view.transform(bags.in_passages) @ self.weights + self.intercept)
+        return np.asarray(self.view.transform(bags) @ self.weights + self.intercept)
 
     def shares(self, bags: BagSet) -> np.ndarray:
-        return self.view.shares(bags.in_passages, self.weights)
+        return self.view.shares(bags, self.weights)
 
     @property
     def reads_selection(self) -> bool:
@@ -170,7 +170,7 @@ class CrossFitted(NamedTuple):
 
     def out_of_fold(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
         """The outputs of bags that were cut from the training bags ``origins``."""
-        bags = bags.in_passages.keep(self.select(bags, origins)) if self.select else bags
+        bags = bags.keep(self.select(bags, origins)) if self.select else bags
         outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
         return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
@@ -241,7 +241,7 @@ def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> Cros
 
 def fit_on_selection(train: BagSet, target: Target, select: OfTrainingBags) -> CrossFitted:
     """Out-of-fold selections are no better than those from new bags will be."""
-    selected = train.in_passages.keep(select(train, places := np.arange(len(train))))
+    selected = train.keep(select(train, places := np.arange(len(train))))
     inputs = inputs_of("reader", selected)
     assert inputs is not None
     return fit_part(inputs, LabelledBags(places, selected), target)._replace(select=select)
@@ -251,13 +251,14 @@ def inputs_for(wanted: Collection[str], train: BagSet, has_encoder: bool) -> dic
     """What the ridges on whole bags learn from. A table's own features get the kernel."""
     of_features = "features" if has_encoder else "kernel"
     views = {"words": "words", "characters": "characters", "features": of_features}
-    inputs = {view: inputs_of(view, train) for name, view in views.items() if name in wanted}
+    inputs = {
+        view: inputs_of(view, train.in_passages) for name, view in views.items() if name in wanted
+    }
     return {view: own for view, own in inputs.items() if own}
 
 
 def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
     """None if no term is used by enough people."""
-    train = train.in_passages
     if name in ("words", "characters"):
         if train.texts is None:
             return None

@@ -13,7 +13,7 @@ OfTrainingBags = Callable[[BagSet, np.ndarray], np.ndarray]
 
 
 class Part(Protocol):
-    """A model of bags whose outputs split over their instances."""
+    """A model of bags whose outputs split over their instances. It is given ``in_passages``."""
 
     @property
     def reads_selection(self) -> bool:

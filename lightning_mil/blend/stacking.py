@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
+from lightning_mil.posterior import posterior_mode
 from lightning_mil.targets import Target
 
 MIXING = 0.3  # logits that one deviation of another class's evidence is expected to be worth
@@ -43,23 +45,11 @@ class Stacking:
         bias_deviation: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """A weight for each piece of evidence, none below zero, and a bias."""
-        n = len(evidence)
-        priors = [
-            *of_weights,
-            *[GaussianPrior(0.0, bias_deviation * self.unit)] * len(self.prior_output),
-        ]
-        means, deviations = np.array(priors).T
-
-        def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradient = self._loss(evidence, means + deviations * standard, truth)
-            return loss + standard @ standard / 2, gradient * deviations + standard
-
+        n, of_bias = len(evidence), GaussianPrior(0.0, bias_deviation * self.unit)
+        means, deviations = np.array([*of_weights, *[of_bias] * len(self.prior_output)]).T
         # A weight never quite reaches zero, so a model's own ranking of instances survives.
-        lowest = [(1e-4 - prior.mean / prior.deviation, None) for prior in of_weights]
-        bounds = [*lowest, *[(None, None)] * len(self.prior_output)]
-        values = (
-            means + deviations * minimize(cost, np.zeros(len(means)), jac=True, bounds=bounds).x
-        )
+        lowest = np.where(np.arange(len(means)) < n, 1e-4 * deviations, -np.inf)
+        values = posterior_mode(partial(self._loss, evidence, truth), means, deviations, lowest)
         return values[:n], values[n:]
 
     def dirichlet_weights(
@@ -74,7 +64,7 @@ class Stacking:
         def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
             weights, bias = np.exp(values[:n]), values[n:]
             scales = np.append(weights / sizes, np.full(len(bias), self.unit))
-            loss, gradient = self._loss(evidence, scales * np.append(np.ones(n), bias), truth)
+            loss, gradient = self._loss(evidence, truth, scales * np.append(np.ones(n), bias))
             # The last term keeps the whole weight above zero, so a weak signal still ranks bags.
             prior = counts @ log_softmax(values[:n]) + np.log(weights.sum())
             penalty = (weights @ weights / 3**2 + bias @ bias / 2**2) / 2
@@ -86,7 +76,7 @@ class Stacking:
         return np.exp(best[:n]) / sizes, self.unit * best[n:]
 
     def _loss(
-        self, evidence: Sequence[np.ndarray], values: np.ndarray, truth: np.ndarray
+        self, evidence: Sequence[np.ndarray], truth: np.ndarray, values: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """With its gradient. ``values`` are a weight for each piece of evidence, and a bias."""
         n = len(evidence)
@@ -106,17 +96,13 @@ class Stacking:
         inputs = np.column_stack([evidence, np.ones(len(evidence))])
         mixing = MIXING * len(truth) / (len(truth) + BAGS_FOR_HALF_MIXING)
         deviations = np.append(mixing / (evidence.std(0) + 1e-4), 2.0)[:, None]
-        is_true = np.eye(len(self.prior_output))[truth]
 
-        def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-            matrix = deviations * standard.reshape(len(deviations), -1)
-            log_p = log_softmax(self.prior_output + total + inputs @ matrix, -1)
-            gradient = deviations * (inputs.T @ (np.exp(log_p) - is_true))
-            return standard @ standard / 2 - (is_true * log_p).sum(), gradient.ravel() + standard
+        def loss(matrix: np.ndarray) -> tuple[float, np.ndarray]:
+            outputs, target = self.prior_output + total + inputs @ matrix, self.target
+            gradient = inputs.T @ target.gradient(outputs, truth)
+            return target.negative_log_likelihood(outputs, truth), gradient
 
-        start = np.zeros(len(deviations) * len(self.prior_output))
-        best = minimize(cost, start, jac=True, method="L-BFGS-B").x
-        matrix = deviations * best.reshape(len(deviations), -1)
+        matrix = posterior_mode(loss, np.zeros((len(deviations), total.shape[1])), deviations)
         return matrix[:-1], matrix[-1]
 
 

@@ -84,7 +84,7 @@ class TrainingLoader(EvaluationLoader):
 
     def _one_pass(self, random: np.random.Generator) -> list[np.ndarray]:
         smallest = SMALLEST_BUCKET if self.bags.targets.ndim == 1 else SMALLEST_OF_SEVERAL
-        sizes = self.bags.in_passages.sizes
+        sizes = self.bags.n_passages
         widths = 2 ** np.ceil(np.log2(sizes.clip(min=smallest))).astype(int)
         batches = []
         for width in np.unique(widths):

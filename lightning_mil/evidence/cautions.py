@@ -62,7 +62,7 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
 
 def nothing_selected(size: int | None, bags: BagSet) -> str | None:
     """A remark, if a model was to select ``size`` texts and had no choice."""
-    if size is None or bags.in_passages.sizes.max() > size:
+    if size is None or bags.n_passages.max() > size:
         return None
     return (
         f"No bag has more than {size} texts, the model's bag_size, so nothing is selected: every "

@@ -82,7 +82,7 @@ class BagModel(nn.Module):
         """All besides the weights and the blends, as JSON."""
         training = {"seed": self.seed, "status": self.status, "history": self.history}
         layers = self.config.stored() | {"is_pretraining": self.first.is_pretraining}
-        stored = {"version": migrations.MODEL_VERSION, "schema": self.schema.stored()}
+        stored = {"version": migrations.VERSIONS["model"], "schema": self.schema.stored()}
         return stored | training | layers | self.provenance.stored()
 
     def whole_state(self) -> dict[str, Tensor]:

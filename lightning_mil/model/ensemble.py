@@ -68,7 +68,6 @@ class EnsembleNetwork(MILNetwork):
     @torch.no_grad()
     def _selected_by(self, bags: BagSet, members: np.ndarray) -> np.ndarray:
         """Which passages are selected, in each bag by its own one of the members."""
-        bags = bags.in_passages
         selected = np.zeros(len(bags.rows), dtype=bool)
         with evaluating(self):
             for chosen in bags.by_size():

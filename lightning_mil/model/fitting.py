@@ -61,7 +61,7 @@ def fit_blends(
                 if not (networks and networks.out_of_fold and train.transformer_features):
                     raise InputError(NO_READER)
                 selected = networks.out_of_fold.selected
-                parts["reader"] = fit_on_selection(trained.bags, target, selected)
+                parts["reader"] = fit_on_selection(trained.bags.in_passages, target, selected)
             if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
             sides_and_options = (

@@ -97,7 +97,7 @@ class Network(nn.Module):
 
     def shares(self, bags: BagSet, output: ModelOutput | None = None) -> np.ndarray:
         """Exact for an additive network, and otherwise found by leaving each passage out."""
-        bags, output = bags.in_passages, output or self.read(bags)
+        output = output or self.read(bags)
         if output.scores is None:
             return self._leave_one_out(bags, output)
         of_prior = bags.equal_shares(output.selected.numpy()) * self.prior_output()

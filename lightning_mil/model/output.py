@@ -57,7 +57,7 @@ class ModelOutput(NamedTuple):
             representations.float().cpu(),
             None if scores is None else scores[batch.mask].cpu().double(),
             batch.source.ids[batch.chosen],
-            batch.source.in_passages.sizes[batch.chosen],
+            batch.source.n_passages[batch.chosen],
             None if batch.source.people is None else batch.source.people[batch.chosen],
         )
 
@@ -65,7 +65,7 @@ class ModelOutput(NamedTuple):
     def without_network(cls, bags: BagSet, selected: np.ndarray) -> "ModelOutput":
         """It has no outputs until a blend gives it those of its parts."""
         nothing = torch.zeros(len(bags), 0, dtype=torch.float64)
-        of_bags = (bags.ids, bags.in_passages.sizes, bags.people)
+        of_bags = (bags.ids, bags.sizes, bags.people)
         return cls(
             torch.arange(len(bags)),
             nothing[None],

@@ -73,7 +73,7 @@ class TargetModel(nn.Module):
         if scaler := self.input_scaler:
             scaler.fit(train.sample_features(INSTANCES_TO_MEASURE))
         if self.network:
-            self.network.fit_statistics(train, truth)
+            self.network.fit_statistics(train.in_passages, truth)
 
     def forward(self, batch: Batch) -> ModelOutput:
         bags = batch.source.subset(batch.chosen)
@@ -88,9 +88,10 @@ class TargetModel(nn.Module):
         """Without a network, a scorer of single texts selects, or else all texts count."""
         if self.active:
             return self.active.read(bags)
-        selected = np.ones(len(bags.in_passages.rows), dtype=bool)
+        bags = bags.in_passages
+        selected = np.ones(len(bags.rows), dtype=bool)
         if scorer := self.blend.text_scorer:
-            selected = bags.in_passages.ranks(scorer.logits(bags)[:, 0]) < self.bag_size
+            selected = bags.ranks(scorer.logits(bags)[:, 0]) < self.bag_size
         return ModelOutput.without_network(bags, selected)
 
     def blended(self, bags: BagSet, output: ModelOutput) -> ModelOutput:
@@ -160,6 +161,9 @@ class TargetModel(nn.Module):
     def score_streams(self, bags: BagSet) -> StreamScores:
         """Read each bag as a stream."""
         return self.alarm.score_streams(self.text_evidence(bags), bags)
+
+    def word_effects(self, bags: BagSet) -> tuple[list[str], np.ndarray]:
+        return self.blend.word_effects(bags.in_passages)
 
     def copy_weights(self) -> dict[str, Tensor]:
         """What training can change in the network, on the CPU."""

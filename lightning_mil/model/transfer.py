@@ -46,7 +46,7 @@ class InstanceNetwork(Network, KeepsStatistics):
     def fit_statistics(self, train: BagSet, truth: np.ndarray) -> None:
         super().fit_statistics(train, truth)
         self.objective.log_prior.zero_()  # its cost does not balance the classes
-        self.corpus_size.copy_(torch.tensor([len(train), len(train.in_passages.rows)]))
+        self.corpus_size.copy_(torch.tensor([len(train), len(train.rows)]))
         if truth.min() < 0 or truth.max() > 1:
             self.score_range.copy_(torch.tensor([truth.min(), truth.max()]))
         # The typical squared distance to the nearest other instance of a sample.

@@ -225,7 +225,7 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
         np.eye(len(model.target.labels)) if model.target.labels else np.array([[1.0], [-1.0]])
     )
     shown, owners = shown_scores(evidence), evidence.bags.owners
-    words, effects = model.blend.word_effects(evidence.bags)
+    words, effects = model.word_effects(evidence.bags)
     strongest = []
     for place, (name, direction) in enumerate(zip(names, directions, strict=False)):
         scores = evidence.signed @ direction
@@ -248,7 +248,7 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
 def _maps(model: TargetModel, evidence: Evidence, labelled: bool) -> dict[str, str]:
     """A map of random texts is drawn only of bags in which those are mostly other texts."""
     chosen = np.random.default_rng(0).permutation(len(evidence.bags))
-    size, sizes = model.selection_size, evidence.bags.in_passages.sizes[chosen]
+    size, sizes = model.selection_size, evidence.bags.n_passages[chosen]
     large = chosen[sizes >= 2 * size] if size else chosen[:0]
     is_compared = len(large) >= max(BAGS_TO_MAP[0], len(chosen) / 4)
     chosen = (large if is_compared else chosen)[: BAGS_TO_MAP[-1]]

@@ -155,7 +155,7 @@ def _model(recipe: Recipe, view: DataView) -> dict[str, Any]:
         "members": task.members,
         "selection": task.options.get("selection"),
         "bag_size": size,
-        "n_selecting": int((view.all_bags.in_passages.sizes > size).sum()) if size else 0,
+        "n_selecting": int((view.all_bags.n_passages > size).sum()) if size else 0,
         "blend": task.blend_parts,
         "description": task.description,
         "has_verdicts": view.source.has_verdicts,

@@ -152,6 +152,11 @@ class BagTask(LightningModule):
         return self.model.history if self.is_built else {}
 
     @property
+    def network(self) -> Any:
+        """For a task of one target. It is of the ``network_type``."""
+        return self.model.first.network
+
+    @property
     def networks(self) -> list[Any]:
         """Each target's, for the present phase."""
         return [model.active for model in self.model]
@@ -468,7 +473,10 @@ class BagTask(LightningModule):
         # ``WeightAveraging`` saves its own copy of this task, which knows nothing of the training.
         checkpoint["state_dict"][DESCRIPTION] = self.get_extra_state()
         progress = self.progress.stored() if "optimizer_states" in checkpoint else None
-        checkpoint["lightning_mil"] = {"version": migrations.MODEL_VERSION, "progress": progress}
+        checkpoint["lightning_mil"] = {
+            "version": migrations.VERSIONS["model"],
+            "progress": progress,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resumes = self._is_running and self.trainer.state.fn == "fit"

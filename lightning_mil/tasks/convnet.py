@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,10 +72,6 @@ class DocumentConvNet(BagTask):
                 texts, train.groups[train.owners], self.options["vocabulary_size"]
             ),
         )
-
-    @property
-    def network(self) -> DocumentNetwork:
-        return cast(DocumentNetwork, self.model.first.network)
 
     @property
     def encoder(self) -> ConvNetEncoder:

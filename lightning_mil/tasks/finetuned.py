@@ -1,7 +1,7 @@
 """Fine-tuning a transformer through the selection."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -128,10 +128,6 @@ class FineTunedMIL(BagTask):
         if self.options["instance_weight"] and not isinstance(self.components["pooling"], Additive):
             reasons["instance_weight"] = "only additive pooling gives each text its own score"
         return reasons
-
-    @property
-    def network(self) -> TunedNetwork:
-        return cast(TunedNetwork, self.model.first.network)
 
     def configure_optimizers(self) -> Any:
         network = self.network

@@ -118,10 +118,6 @@ class PaperRLMIL(BagTask):
             reasons["average_probabilities"] = classifiers.ONE_SELECTION
         return reasons
 
-    @property
-    def network(self) -> PaperNetwork:
-        return cast(PaperNetwork, self.model.first.network)
-
     def configure_optimizers(self) -> Any:
         optimizers = [
             self.adamw(self.network.classifier, self.options["classifier_learning_rate"]),

@@ -1,6 +1,6 @@
 """Multi-instance transfer: an instance classifier that is learned from the scores of groups."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,10 +46,6 @@ class InstanceTransfer(BagTask):
         if self.blend_parts:
             raise InputError("Transfer predicts the mean of its sentences, so it takes no blend.")
         self.alpha, self.similarity = alpha, similarity
-
-    @property
-    def network(self) -> InstanceNetwork:
-        return cast(InstanceNetwork, self.model.first.network)
 
     def configure_optimizers(self) -> Any:
         return self.adamw(self.network.classifier, self.learning_rate)

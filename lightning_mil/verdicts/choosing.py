@@ -95,6 +95,6 @@ def _most_useful(
 def _directions(pool: Pool, space: FeatureSpace, texts: np.ndarray) -> np.ndarray:
     if not len(texts):
         return np.zeros((0, len(space.mean)), np.float32)
-    some = pool.texts.subset(texts).in_passages
+    some = pool.passages_of(texts)
     sums = some.sums(space.standardised(some))
     return np.asarray(sums / (np.linalg.norm(sums, axis=1, keepdims=True) + 1e-9))

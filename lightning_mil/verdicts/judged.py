@@ -47,7 +47,7 @@ class JudgedTexts:
         bags, vector = data.with_features(corpus, corpus.as_bags()), None
         if description and data.encoder:
             vector = data.encoder.embed([description])[0][0]
-        space = FeatureSpace.from_bags(bags, data.encoder is not None, vector)
+        space = FeatureSpace.from_bags(bags.in_passages, data.encoder is not None, vector)
         return cls(corpus, pool_of(corpus, bags, data.split), space)
 
 

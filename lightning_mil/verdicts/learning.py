@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import expit, logit
 
 from lightning_mil.blend.stacking import shift_for_macro_f1
+from lightning_mil.posterior import posterior_mode
 from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
@@ -55,12 +55,12 @@ class FittedScorers:
     @cached_property
     def passage_logits(self) -> np.ndarray:
         """``(passages, scorers)``, of ``pool.texts``."""
-        return self.scorers.logits(self.pool.texts)
+        return self.scorers.logits(self.pool.texts.in_passages)
 
     @cached_property
     def text_logits(self) -> np.ndarray:
         """A judged text's is that of the scorer which left it out."""
-        pool, each = self.pool, noisy_or(self.pool.texts, self.passage_logits)
+        pool, each = self.pool, noisy_or(self.pool.texts.in_passages, self.passage_logits)
         return np.asarray(
             each[np.arange(len(pool)), np.where(pool.verdicts < 0, 0, 2 + self.folds)]
         )
@@ -74,12 +74,12 @@ class FittedScorers:
 
     @cached_property
     def spread(self) -> Spread:
-        return Spread.fit(self.pool.bags, self.passage_logits[:, 0])
+        return Spread.fit(self.pool.bags.in_passages, self.passage_logits[:, 0])
 
     @cached_property
     def bag_logits(self) -> np.ndarray:
         """``(bags, scorers)``."""
-        return self.spread.bag_logits(self.pool.bags, self.passage_logits)
+        return self.spread.bag_logits(self.pool.bags.in_passages, self.passage_logits)
 
     @cached_property
     def decision_shift(self) -> float:
@@ -104,21 +104,19 @@ class FittedScorers:
         pool, judged = self.pool, self.pool.judged
         if not len(judged):
             return 1.0, 0.0
-        texts, is_yes = pool.texts.subset(judged).in_passages, pool.verdicts[judged] == 1
+        texts, is_yes = pool.passages_of(judged), pool.verdicts[judged] == 1
         own = self.folds[judged][texts.owners, None]
         logits = np.take_along_axis(self.of_folds.logits(texts), own, 1)
 
-        def unpacked(standard: np.ndarray) -> tuple[float, float]:
-            slope = np.exp(LOG_SLOPE_MEAN + LOG_SLOPE_DEVIATION * standard[0])
-            return float(slope), float(SHIFT_DEVIATION * standard[1])
+        def loss(values: np.ndarray) -> float:
+            log_slope, shift, wrong = *values[:2], expit(values[2]) / 2
+            calibrated = np.exp(log_slope) * logits + shift
+            return verdict_loss(texts, calibrated, is_yes, np.ones((len(judged), 1)), wrong)[0]
 
-        def cost(standard: np.ndarray) -> float:
-            (slope, shift), ones = unpacked(standard), np.ones((len(judged), 1))
-            wrong = expit(logit(2 * WRONG_VERDICTS) + standard[2]) / 2
-            loss = verdict_loss(texts, slope * logits + shift, is_yes, ones, wrong)[0]
-            return float(loss + standard @ standard / 2)
-
-        return unpacked(minimize(cost, np.zeros(3), method="L-BFGS-B").x)
+        means = np.array([LOG_SLOPE_MEAN, 0.0, logit(2 * WRONG_VERDICTS)])
+        deviations = np.array([LOG_SLOPE_DEVIATION, SHIFT_DEVIATION, 1.0])
+        log_slope, shift, _ = posterior_mode(loss, means, deviations, has_gradient=False)
+        return float(np.exp(log_slope)), float(shift)
 
 
 def _even_folds(pool: Pool) -> np.ndarray:

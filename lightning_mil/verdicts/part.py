@@ -36,7 +36,6 @@ class Spread:
         All bags then count as prone.
         """
         share = float(np.clip(expit(logits).mean(), 1e-6, HIGHEST_RATE - 0.01))
-        bags = bags.in_passages
 
         def spread_at(prone: float) -> Spread:
             return cls(float(prone), share / float(prone))
@@ -62,7 +61,7 @@ class Spread:
 
     def bag_logits(self, bags: BagSet, logits: np.ndarray) -> np.ndarray:
         """The log-odds that each bag holds a sought passage. ``logits`` has a column a scorer."""
-        sizes = bags.in_passages.sizes[:, None]
+        sizes = bags.sizes[:, None]
         against = np.logaddexp(0, -logit(self.prone) - sizes * np.log1p(-self.rate))
         return np.asarray(noisy_or(bags, logits + self.shift) - against)
 

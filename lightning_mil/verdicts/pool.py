@@ -43,6 +43,10 @@ class Pool:
         """That of each bag."""
         return self.owners.searchsorted(np.arange(len(self.bags)))
 
+    def passages_of(self, texts: np.ndarray) -> BagSet:
+        """A bag of passages for each of these texts."""
+        return self.texts.subset(texts).in_passages
+
     def instances_of(self, text: int) -> np.ndarray:
         """Its rows of the corpus."""
         return self.texts.rows[self.texts.offsets[text] : self.texts.offsets[text + 1]]

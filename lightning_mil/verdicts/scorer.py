@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
-from scipy.optimize import minimize
 from scipy.special import expit
 
 from lightning_mil.bags import BagSet
+from lightning_mil.posterior import posterior_mode
 from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
@@ -22,7 +22,7 @@ UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as
 
 def features_of(bags: BagSet, instances: np.ndarray | slice, unit_length: bool) -> np.ndarray:
     """The length of a transformer's embedding mostly tells how short the text is."""
-    features = bags.in_passages.instance_features(instances)
+    features = bags.instance_features(instances)
     return (F.normalize(features) if unit_length else features).numpy()
 
 
@@ -36,7 +36,6 @@ class Scorer:
 
     def logits(self, bags: BagSet) -> np.ndarray:
         """``(passages, scorers)``."""
-        bags = bags.in_passages
         weights, logits = (
             self.weights.astype(np.float32),
             np.empty((len(bags.rows), len(self.bias))),
@@ -55,7 +54,7 @@ class Scorer:
 
 def noisy_or(bags: BagSet, logits: np.ndarray) -> np.ndarray:
     """The log-odds that any passage of each bag is of the sought kind."""
-    total = bags.in_passages.sums(np.logaddexp(0, logits.clip(min=-50)))
+    total = bags.sums(np.logaddexp(0, logits.clip(min=-50)))
     return np.asarray(total + np.log(-np.expm1(-total)))
 
 
@@ -71,7 +70,7 @@ class FeatureSpace(NamedTuple):
     def from_bags(
         cls, bags: BagSet, unit_length: bool, description: np.ndarray | None
     ) -> "FeatureSpace":
-        spaced = slice(None, None, -(-len(bags.in_passages.rows) // INSTANCES_TO_MEASURE))
+        spaced = slice(None, None, -(-len(bags.rows) // INSTANCES_TO_MEASURE))
         sample = features_of(bags, spaced, unit_length)
         mean, deviation = sample.mean(0), sample.std(0)
         scale, weights = np.where(deviation > 1e-6, deviation, 1), np.zeros_like(mean)
@@ -109,31 +108,26 @@ def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Sco
     used = np.append(judged, unread if len(judged) else judged)
     weights = np.where(np.arange(len(used)) < len(judged), 1.0, UNREAD_WEIGHT)[:, None]
     weights = weights * learns_from[used]
-    texts, is_yes = pool.texts.subset(used).in_passages, pool.verdicts[used] == 1
-    width, n_scorers = len(space.mean), learns_from.shape[1]
-    deviation = FEATURES_DEVIATION / np.sqrt(width)
+    texts, is_yes = pool.passages_of(used), pool.verdicts[used] == 1
+    width, ones = len(space.mean), np.ones(learns_from.shape[1])
+    # A row for each feature, then for the description and for the bias.
+    values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, USUAL_LOGIT], ones)
+    of_features = np.full(width, FEATURES_DEVIATION / np.sqrt(width))
+    deviations = np.r_[of_features, DESCRIPTION_DEVIATION, BIAS_DEVIATION][:, None]
 
-    def unpacked(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values are in units of their priors."""
-        own = standard.reshape(width + 2, n_scorers)
-        of_description = DESCRIPTION_MEAN + DESCRIPTION_DEVIATION * own[-2]
-        slopes = deviation * own[:-2] + space.description[:, None] * of_description
-        return slopes, USUAL_LOGIT + BIAS_DEVIATION * own[-1]
+    def unpacked(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return values[:-2] + space.description[:, None] * values[-2], values[-1]
 
-    def cost(standard: np.ndarray) -> tuple[float, np.ndarray]:
-        slopes, bias = unpacked(standard)
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        slopes, bias = unpacked(values)
         logits = inputs @ slopes.astype(np.float32) + bias
-        loss, by_logit = verdict_loss(texts, logits, is_yes, weights, WRONG_VERDICTS)
+        total, by_logit = verdict_loss(texts, logits, is_yes, weights, WRONG_VERDICTS)
         by_slope = (by_logit.T.astype(np.float32) @ inputs).T
-        by_description = DESCRIPTION_DEVIATION * space.description @ by_slope
-        parts = [deviation * by_slope, by_description, BIAS_DEVIATION * by_logit.sum(0)]
-        return loss + standard @ standard / 2, np.vstack(parts).ravel() + standard
+        return total, np.vstack([by_slope, space.description @ by_slope, by_logit.sum(0)])
 
-    best = np.zeros((width + 2) * n_scorers)
     if len(used):
         inputs = space.standardised(texts)
-        limits = {"maxiter": 100, "ftol": 1e-6}
-        best = minimize(cost, best, jac=True, method="L-BFGS-B", options=limits).x
-    slopes, bias = unpacked(best)
+        values = posterior_mode(loss, values, deviations, maxiter=100, ftol=1e-6)
+    slopes, bias = unpacked(values)
     slopes = slopes / space.scale[:, None]
     return Scorer(slopes, bias - space.mean @ slopes, space.unit_length)

@@ -38,7 +38,7 @@ class Reinforce:
         self.verdicts = RankingLoss.from_fit(fit, train, first) if fit else None
         self.n_samples, self.feature_dropout = options["n_samples"], options["feature_dropout"]
         self.reward = (task.components["reward"] or LogLikelihood()).unbuilt_copy().to(first.device)
-        self.size = _selection_size(first.bag_size, train.in_passages.sizes, policy_epochs)
+        self.size = _selection_size(first.bag_size, train.n_passages, policy_epochs)
 
     def step(self, batch: Batch, warming_up: bool) -> Tensor:
         """One policy update, then one classifier update on a selection that the policy drew."""
