@@ -179,7 +179,8 @@ def scores_of(arguments, at_random=False):
         recipe = RecipeParser([*arguments, "--data.folds=3", f"--data.fold={fold}"]).recipe()
         if at_random:  # the reader's ridge alone, on as many random texts
             data = recipe.data
-            train, test = (data.view().bags(split).cut(10, seed=0) for split in ("train", "test"))
+            cut = (data.view().bags(split).cut(10, seed=0) for split in ("train", "test"))
+            train, test = (bags.in_passages for bags in cut)
             known = LabelledBags(np.arange(len(train)), train)
             part = fit_part(inputs_of("reader", train), known, data.split.targets.only).part
             read, whole = (

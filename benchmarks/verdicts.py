@@ -97,7 +97,7 @@ def scores(test, logits, shift=None):
 
 def scores_of_verdicts(pool, space, test):
     learned = FittedScorers.fit(pool, space)
-    logits = learned.part(np.ones(1), stands_alone=True).outputs(test)[:, 0]
+    logits = learned.part(np.ones(1)).outputs(test.in_passages)[:, 0]
     return scores(test, logits, learned.decision_shift)
 
 

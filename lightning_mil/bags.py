@@ -150,8 +150,8 @@ class BagSet:
     def _passage_bags(self) -> "BagSet":
         assert self.passages is not None
         rows, starts = take_ranges(self.passages.offsets, self.rows)
-        own = {"keys": self.passages.keys, "texts": self.passages.texts}
-        return replace(self, rows=rows, offsets=starts[self.offsets], passages=None, **own)
+        of_passages = {"keys": self.passages.keys, "texts": self.passages.texts}
+        return replace(self, rows=rows, offsets=starts[self.offsets], passages=None, **of_passages)
 
     @cached_property
     def passage_offsets(self) -> np.ndarray:
@@ -180,7 +180,7 @@ class BagSet:
         parts = []
         for start in range(0, len(self.rows), INSTANCES_PER_BATCH):
             owners, rows = (
-                own[start : start + INSTANCES_PER_BATCH] for own in (self.owners, self.rows)
+                values[start : start + INSTANCES_PER_BATCH] for values in (self.owners, self.rows)
             )
             of_bags = {name: getattr(self, name)[owners] for name in ("targets", "ids", "groups")}
             of_bags |= {"offsets": np.arange(len(rows) + 1), "people": None, "covariates": {}}
@@ -242,21 +242,21 @@ class BagSet:
             features = self.in_passages.gather(members).float()
             lengths = torch.from_numpy(np.diff(starts)).to(features.device)
             return torch.segment_reduce(features, "mean", lengths=lengths, unsafe=True)
-        wanted = torch.from_numpy(self.feature_rows[rows])
+        places = torch.from_numpy(self.feature_rows[rows])
         if not self.features.is_cpu:
-            return self.features.index_select(0, wanted.to(self.features.device))
-        gathered = empty_on_cpu((len(wanted), self.features.shape[1]), self.features.dtype)
-        for start in range(0, len(wanted), ROWS_BEFORE_RELEASE):
+            return self.features.index_select(0, places.to(self.features.device))
+        gathered = empty_on_cpu((len(places), self.features.shape[1]), self.features.dtype)
+        for start in range(0, len(places), ROWS_BEFORE_RELEASE):
             some = slice(start, start + ROWS_BEFORE_RELEASE)
-            torch.index_select(self.features, 0, wanted[some], out=gathered[some])
+            torch.index_select(self.features, 0, places[some], out=gathered[some])
             if self.release:
                 self.release()
         return gathered
 
     def sample_features(self, most: int) -> Tensor:
         """The features of at most ``most`` evenly spaced passages."""
-        own = self.in_passages
-        return own.instance_features(slice(None, None, -(-len(own.rows) // most)))
+        passages = self.in_passages
+        return passages.instance_features(slice(None, None, -(-len(passages.rows) // most)))
 
     def folds(self, strata: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
         """Each bag's fold. No group is in two, and each stratum is dealt out evenly."""

@@ -66,7 +66,7 @@ class Alarm:
         n_early = min(round(EARLY_LENGTHS * running.usual_length), running.horizon)
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_early)
         if goal.stop == "learned":
-            observed = np.concatenate([alarm._observed(own) for own in streams])
+            observed = np.concatenate([alarm._observed(stream) for stream in streams])
             policy = stopping.learn_to_stop(
                 observed, train.offsets, truth, int(running.usual_length)
             )
@@ -74,8 +74,8 @@ class Alarm:
             alarm = replace(alarm, policy=policy, n_early=running.usual_length)
         calibration = Calibration(
             truth,
-            np.array([alarm._early(own)[1].max() for own in streams]),
-            np.array([running.bursts(own).max() for own in streams]),
+            np.array([alarm._early(stream)[1].max() for stream in streams]),
+            np.array([running.bursts(stream).max() for stream in streams]),
             *burst_rates([streams[bag] for bag in np.flatnonzero(~truth)], running),
             int(train.sizes[~truth].sum()),
         )
@@ -180,21 +180,21 @@ class Alarm:
         return StreamScores(evidence, logits, first_crossings(alerts, bags.offsets, 1))
 
     def arrays(self) -> dict[str, Any]:
-        own = asdict(self)
-        parts = own.pop("running") | (own.pop("calibration") or {})
-        del own["goal"]
-        return dict(parts | own | self.goal.operating_options)
+        values = asdict(self)
+        parts = values.pop("running") | (values.pop("calibration") or {})
+        del values["goal"]
+        return dict(parts | values | self.goal.operating_options)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Alarm":
-        own: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
+        values: dict[str, Any] = {k: v if v.ndim else v.item() for k, v in arrays.items()}
         running, calibration = (
-            {each.name: own.pop(each.name) for each in fields(kind) if each.name in own}
+            {each.name: values.pop(each.name) for each in fields(kind) if each.name in values}
             for kind in (RunningScore, Calibration)
         )
-        goal = AlertGoal(**{name: own.pop(name) for name in OPERATING_OPTIONS if name in own})
-        own["calibration"] = Calibration(**calibration) if calibration else None
-        return cls(running=RunningScore(**running), goal=goal, **own)
+        goal = AlertGoal(**{name: values.pop(name) for name in OPERATING_OPTIONS if name in values})
+        values["calibration"] = Calibration(**calibration) if calibration else None
+        return cls(running=RunningScore(**running), goal=goal, **values)
 
     def _observed(self, evidence: np.ndarray) -> np.ndarray:
         n_read = np.minimum(np.arange(len(evidence)) + 1, self.running.horizon)

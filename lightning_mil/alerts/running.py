@@ -38,18 +38,18 @@ class RunningScore:
         """Only the evidence. ``outputs`` is ``(texts, sources)``, and ``owners`` are their bags."""
         centre, spread, n_sources = np.median(outputs, 0), outputs.std(0) + 1e-9, outputs.shape[1]
         used = np.random.default_rng(0).random(len(owners)) < MOST_TEXTS_TO_FIT / len(owners)
-        inputs, wanted = _standard(outputs[used], centre, spread), truth[owners[used]]
+        inputs, is_positive = _standard(outputs[used], centre, spread), truth[owners[used]]
         share = logit(truth[owners].mean())  # what is left of a logit is then the ratio
         prior = np.r_[[*PRIOR.values()], np.full(n_sources, n_sources**-0.5), np.zeros(n_sources)]
         prior[[*PRIOR].index("bias")] = logit(truth.mean())
 
         def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
             logits, excess = _evidence(weights, inputs) + share, _excess(weights, inputs)
-            errors = expit(logits) - wanted
+            errors = expit(logits) - is_positive
             of_excess = errors * _named(weights)["gain"] * expit(excess)
             of_named = [errors @ np.logaddexp(0, excess), -of_excess.sum(), errors.sum(), 0, 0, 0]
             gradient = np.r_[of_named, of_excess @ inputs, errors @ inputs]
-            return _log_loss(logits, wanted).sum(), gradient
+            return _log_loss(logits, is_positive).sum(), gradient
 
         weights = posterior_mode(cost, prior, np.full(len(prior), 2**0.5), maxiter=200)
         return cls(centre, spread, weights, SHORTEST_HORIZON)
@@ -58,23 +58,25 @@ class RunningScore:
         """With the other settings, as these streams of evidence call for."""
         sizes = np.array([*map(len, streams)])
         horizon = int(np.clip(np.quantile(sizes, 0.99), SHORTEST_HORIZON, LONGEST_HORIZON))
-        usual = min(round(sizes.mean()), horizon)
-        totals = np.concatenate([own[:usual].cumsum() for own in streams])
-        n_read = np.concatenate([np.arange(min(size, usual)) + 1 for size in sizes])
-        wanted = truth.repeat(np.minimum(sizes, usual))
+        typical_length = min(round(sizes.mean()), horizon)
+        totals = np.concatenate([stream[:typical_length].cumsum() for stream in streams])
+        n_read = np.concatenate([np.arange(min(size, typical_length)) + 1 for size in sizes])
+        is_positive = truth.repeat(np.minimum(sizes, typical_length))
         # At each length, the classes weigh as they do overall. Long bags may be mostly positive.
-        shares = (np.bincount(n_read, wanted)[1:] / np.bincount(n_read)[1:])[n_read - 1]
-        weight = np.where(wanted, truth.mean() * (1 - shares), (1 - truth.mean()) * shares) / n_read
+        shares = (np.bincount(n_read, is_positive)[1:] / np.bincount(n_read)[1:])[n_read - 1]
+        weight = (
+            np.where(is_positive, truth.mean() * (1 - shares), (1 - truth.mean()) * shares) / n_read
+        )
 
         allowance = _allowance([streams[bag] for bag in np.flatnonzero(~truth)])
         ceiling = _ceiling(np.concatenate(streams), truth.repeat(sizes))
         sized = replace(
-            self, horizon=horizon, usual_length=usual, allowance=allowance, ceiling=ceiling
+            self, horizon=horizon, usual_length=typical_length, allowance=allowance, ceiling=ceiling
         )
 
         def cost(growth: float) -> float:
             logits = replace(sized, growth=growth).logits(totals, n_read)
-            return float(weight @ _log_loss(logits, wanted))
+            return float(weight @ _log_loss(logits, is_positive))
 
         return replace(sized, growth=minimize_scalar(cost, bounds=(-0.5, 1), method="bounded").x)
 
@@ -95,10 +97,10 @@ class RunningScore:
 
     def logits(self, totals: np.ndarray, n_read: np.ndarray) -> np.ndarray:
         """The log-odds that a person is positive. Texts that are alike count for less."""
-        own, n_read = _named(self.weights), np.minimum(n_read, self.horizon).astype(float)
+        named, n_read = _named(self.weights), np.minimum(n_read, self.horizon).astype(float)
         n_counted = np.minimum(n_read, self.usual_length)
-        scale = n_counted ** (self.growth - expit(own["damping"])) * (n_counted / n_read)
-        return np.asarray(own["bias"] + own["by_length"] * np.log(n_read) + totals * scale)
+        scale = n_counted ** (self.growth - expit(named["damping"])) * (n_counted / n_read)
+        return np.asarray(named["bias"] + named["by_length"] * np.log(n_read) + totals * scale)
 
     def bursts(self, evidence: np.ndarray) -> np.ndarray:
         """At each text, the most evidence of consecutive texts that end there, within the horizon.
@@ -116,8 +118,10 @@ def _allowance(harmless: list[np.ndarray]) -> float:
     """The mean evidence that few harmless people exceed, however long they write."""
     mean = np.concatenate(harmless).mean()
     # The variance between people is the covariance of two texts of one person.
-    deviations = [own - mean for own in harmless if len(own) > 1]
-    products = sum((own.sum() ** 2 - own @ own) / (len(own) - 1) for own in deviations)
+    deviations = [stream - mean for stream in harmless if len(stream) > 1]
+    products = sum(
+        (stream.sum() ** 2 - stream @ stream) / (len(stream) - 1) for stream in deviations
+    )
     between = max(products, 0) / max(sum(map(len, deviations)), 1)
     return float(max(mean + STYLE_DEVIATIONS * np.sqrt(between), 0))
 
@@ -145,10 +149,10 @@ def _excess(weights: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 
 def _evidence(weights: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    own, diffuse = _named(weights), weights[-outputs.shape[1] :]
+    named, diffuse = _named(weights), weights[-outputs.shape[1] :]
     passed = np.logaddexp(0, _excess(weights, outputs))
-    return np.asarray(own["gain"] * passed + outputs @ diffuse + own["drift"])
+    return np.asarray(named["gain"] * passed + outputs @ diffuse + named["drift"])
 
 
-def _log_loss(logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    return np.asarray(np.logaddexp(0, logits) - wanted * logits)
+def _log_loss(logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return np.asarray(np.logaddexp(0, logits) - truth * logits)

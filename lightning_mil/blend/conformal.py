@@ -38,8 +38,8 @@ class Conformal:
     ) -> "Conformal":
         """``language`` and ``both`` are outputs on the ``held_out`` bags."""
         labels, groups = (
-            np.concatenate(own)
-            for own in ((train.targets, held_out.targets), (train.groups, held_out.groups))
+            np.concatenate(sides)
+            for sides in ((train.targets, held_out.targets), (train.groups, held_out.groups))
         )
         return cls(
             ranked_errors(held_out, language),

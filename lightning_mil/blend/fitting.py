@@ -129,8 +129,8 @@ class _Mixing:
     def carried_by(self, of_network: np.ndarray, whole: Mixed) -> float:
         """The share of the whole blend's gain over guessing that the network has alone."""
         train, stacking = self.train, self._stacking
-        own = self._held_out(train, of_network)
-        alone = fit_mix(stacking, own, [PRIOR_COUNT])(own.outputs, own.lengths)
+        held_out = self._held_out(train, of_network)
+        alone = fit_mix(stacking, held_out, [PRIOR_COUNT])(held_out.outputs, held_out.lengths)
         guesses = np.tile(stacking.prior_output, (len(train), 1))
         of_guesses, *losses = (
             self.target.negative_log_likelihood(outputs, train.targets)

@@ -184,14 +184,14 @@ class RidgeInputs(NamedTuple):
     products: np.ndarray | None = None  # of each pair of bags, if there are few
 
     def ridge(
-        self, bags: np.ndarray, wanted: np.ndarray, weights: np.ndarray, penalty: float
+        self, bags: np.ndarray, responses: np.ndarray, weights: np.ndarray, penalty: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The inputs' weights and the intercept."""
         if self.products is None and sparse.issparse(self.inputs):
-            return sparse_ridge(self.inputs, bags, wanted, weights, penalty)
+            return sparse_ridge(self.inputs, bags, responses, weights, penalty)
         if self.products is None:
-            return dense_ridge(self.inputs[bags], wanted, weights, penalty)
-        dual, intercept = kernel_ridge(self.products, bags, wanted, penalty / weights)
+            return dense_ridge(self.inputs[bags], responses, weights, penalty)
+        dual, intercept = kernel_ridge(self.products, bags, responses, penalty / weights)
         return self.inputs.T @ dual, intercept
 
 
@@ -205,7 +205,7 @@ def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> Cros
     )
     n_folds = min(n_groups, FOLDS if n_groups > FEW_GROUPS else FOLDS_OF_FEW)
     folds = train.folds(target.strata(truth), n_folds, seed=0)
-    wanted = target.indicators(truth)
+    responses = target.indicators(truth)
     values = inputs.data if sparse.issparse(inputs) else inputs.ravel()
     means = np.ones(len(truth), inputs.dtype) @ inputs / len(truth)
     variance = float(np.einsum("i,i", values, values, dtype=float) / len(truth) - means @ means)
@@ -213,7 +213,7 @@ def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> Cros
     def fit(penalty: float, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Each fold is balanced alone, or its intercept would speak against the bags left out.
         balance = target.balance(truth[kept])
-        return given.ridge(places[kept], wanted[kept], balance, penalty * max(variance, 1e-6))
+        return given.ridge(places[kept], responses[kept], balance, penalty * max(variance, 1e-6))
 
     def cross_fit(penalty: float) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         models = [fit(penalty, (folds != fold) | (n_folds == 1)) for fold in range(n_folds)]
@@ -227,7 +227,7 @@ def fit_part(given: RidgeInputs, labelled: LabelledBags, target: Target) -> Cros
         # A cosine, not an error: the blend rescales the outputs anyway.
         outputs, balance = tried[1], target.balance(truth)[:, None]
         return float(
-            (balance * outputs * wanted).sum() / np.sqrt((balance * outputs**2).sum() + 1e-24)
+            (balance * outputs * responses).sum() / np.sqrt((balance * outputs**2).sum() + 1e-24)
         )
 
     penalties = PENALTIES if isinstance(view, MeanFeatures) else PENALTIES[:-1]
@@ -247,14 +247,18 @@ def fit_on_selection(train: BagSet, target: Target, select: OfTrainingBags) -> C
     return fit_part(inputs, LabelledBags(places, selected), target)._replace(select=select)
 
 
-def inputs_for(wanted: Collection[str], train: BagSet, has_encoder: bool) -> dict[str, RidgeInputs]:
+def inputs_for(
+    part_names: Collection[str], train: BagSet, has_encoder: bool
+) -> dict[str, RidgeInputs]:
     """What the ridges on whole bags learn from. A table's own features get the kernel."""
     of_features = "features" if has_encoder else "kernel"
     views = {"words": "words", "characters": "characters", "features": of_features}
     inputs = {
-        view: inputs_of(view, train.in_passages) for name, view in views.items() if name in wanted
+        view: inputs_of(view, train.in_passages)
+        for name, view in views.items()
+        if name in part_names
     }
-    return {view: own for view, own in inputs.items() if own}
+    return {view: found for view, found in inputs.items() if found}
 
 
 def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:

@@ -84,15 +84,15 @@ def fit_mix(stacking: Stacking, held_out: HeldOut, prior_counts: Sequence[float]
     centre = (used := outputs[:, -n_parts * n_outputs :]).mean(0)
     evidence = [target.centred(part) for part in np.hsplit(used - centre, n_parts)]
     weights, bias = stacking.dirichlet_weights(evidence, np.array(prior_counts), held_out.truth)
-    own = np.kron(weights[:, None], np.eye(n_outputs))
+    blocks = np.kron(weights[:, None], np.eye(n_outputs))
     if n_outputs > 2:
         mixing, shift = stacking.class_mixing(
-            np.hstack(evidence), np.hstack(evidence) @ own + bias, held_out.truth
+            np.hstack(evidence), np.hstack(evidence) @ blocks + bias, held_out.truth
         )
-        own, bias = own + mixing, bias + shift
+        blocks, bias = blocks + mixing, bias + shift
     centring = np.kron(np.eye(n_parts), target.centred(np.eye(n_outputs)))
-    matrix[-len(own) :] = own = centring @ own
-    return Mix(matrix, bias - centre @ own, stacking.prior_output)
+    matrix[-len(blocks) :] = blocks = centring @ blocks
+    return Mix(matrix, bias - centre @ blocks, stacking.prior_output)
 
 
 def add_network(
@@ -111,8 +111,8 @@ def add_network(
         priors = priors or [sceptical, GaussianPrior(1.0, 0.3)]
         (weight, others_weight), bias = stacking.weights(evidence, priors, val.truth, 0.2)
     matrix = others_weight * others.matrix
-    matrix[:n_outputs] = own = weight * scale * target.centred(np.eye(n_outputs))
-    bias = others_weight * others.bias + bias + weight * offset - centre @ own
+    matrix[:n_outputs] = block = weight * scale * target.centred(np.eye(n_outputs))
+    bias = others_weight * others.bias + bias + weight * offset - centre @ block
     return Mix(matrix, bias, stacking.prior_output)
 
 
@@ -124,14 +124,16 @@ def add_tuned_network(stacking: Stacking, frozen: Mix, val: HeldOut, carried: fl
     """
     alone = add_network(stacking, replace(frozen, matrix=0 * frozen.matrix), val)
     tuned_loss, frozen_loss = (
-        stacking.target.negative_log_likelihood(own(val.outputs, val.lengths), val.truth)
-        for own in (alone, frozen)
+        stacking.target.negative_log_likelihood(each(val.outputs, val.lengths), val.truth)
+        for each in (alone, frozen)
     )
     log_odds = TRUST_IN_VALIDATION * (frozen_loss - tuned_loss) + POWER_OF_CARRIED * np.log(carried)
     share = min(expit(log_odds), MOST_TUNED_SHARE)
     if not share >= LEAST_TUNED_SHARE:  # also if training diverged, and the loss is NaN
         return frozen
-    priors = [GaussianPrior(WEIGHT_OF_BOTH * own, own * (1 - own)) for own in (share, 1 - share)]
+    priors = [
+        GaussianPrior(WEIGHT_OF_BOTH * each, each * (1 - each)) for each in (share, 1 - share)
+    ]
     mix = add_network(stacking, frozen, val, priors)
     return replace(frozen, matrix=mix.matrix, bias=mix.bias)
 

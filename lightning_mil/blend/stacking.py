@@ -115,8 +115,8 @@ def shift_for_macro_f1(logits: np.ndarray) -> np.ndarray:
     probabilities, (n_bags, n_classes) = softmax(logits, -1), logits.shape
     shift = np.zeros(n_classes)
     for label in np.tile(np.argsort(probabilities.sum(0)), 3 if n_classes > 1 else 0):
-        own = np.arange(n_classes) == label
-        others = np.where(own, -np.inf, logits + shift)
+        is_label = np.arange(n_classes) == label
+        others = np.where(is_label, -np.inf, logits + shift)
         leads = logits[:, label] + shift[label] - others.max(1)
         order = np.argsort(-leads)
         leads, chances, rivals = (
@@ -125,8 +125,8 @@ def shift_for_macro_f1(logits: np.ndarray) -> np.ndarray:
             np.eye(n_classes)[others.argmax(1)[order]],
         )
         # Row j: this class takes its j likeliest bags, and the others go to their rivals.
-        moves = np.vstack([rivals.sum(0), own - rivals]).cumsum(0)
-        hits = np.vstack([(rivals * chances).sum(0), (own - rivals) * chances]).cumsum(0)
+        moves = np.vstack([rivals.sum(0), is_label - rivals]).cumsum(0)
+        hits = np.vstack([(rivals * chances).sum(0), (is_label - rivals) * chances]).cumsum(0)
         expected = (2 * hits / (moves + chances.sum(0) + 1e-12)).mean(1)
         cuts = 1 + np.flatnonzero(leads[:-1] - leads[1:] > 1e-9)
         best = max(cuts, key=expected.__getitem__, default=0)

@@ -118,14 +118,16 @@ def evidence_table(
         "row": corpus.instances["row"],
         "text": corpus.texts.to_pylist() if shown and corpus.texts else "",
     }
-    for target, own in zip(targets, evidence, strict=True):
+    for target, found in zip(targets, evidence, strict=True):
         names = [f"score_{label}" for label in target.labels] or ["score"]
-        scores = dict(zip(names, own.scores.T + 0.0, strict=True))
-        columns |= targets.headed(target, {"selected": own.selected} | scores)
-        if own.bags.passages:
-            ends = pd.DataFrame(own.marked, columns=["passage_start", "passage_end"], dtype="Int64")
+        scores = dict(zip(names, found.scores.T + 0.0, strict=True))
+        columns |= targets.headed(target, {"selected": found.selected} | scores)
+        if found.bags.passages:
+            ends = pd.DataFrame(
+                found.marked, columns=["passage_start", "passage_end"], dtype="Int64"
+            )
             columns |= targets.headed(target, dict(ends.mask(ends < 0).items()))
-    if any(own.is_skimmed for own in evidence):
-        columns["read"] = np.any([own.selected for own in evidence], axis=0)
+    if any(found.is_skimmed for found in evidence):
+        columns["read"] = np.any([found.selected for found in evidence], axis=0)
     table = pd.DataFrame(columns)
     return table.join(corpus.instances.filter(["start", "end", "file", "column"]))

@@ -133,9 +133,15 @@ class BagModel(nn.Module):
         self, bags: BagSet, output: ModelOutput
     ) -> Iterator[tuple[TargetModel, BagSet, ModelOutput]]:
         """Each target's model, the bags that have its label, and its output on those."""
-        for place, (model, own) in enumerate(zip(self, self.targets.labelled(bags), strict=True)):
-            if len(own.bags):
-                yield model, own.bags, output.of_target(self.targets, place).subset(own.places)
+        for place, (model, labelled) in enumerate(
+            zip(self, self.targets.labelled(bags), strict=True)
+        ):
+            if len(labelled.bags):
+                yield (
+                    model,
+                    labelled.bags,
+                    output.of_target(self.targets, place).subset(labelled.places),
+                )
 
     def predictions(
         self, outputs: Sequence[ModelOutput], neutral_band: float = 0.0, by_group: bool = False

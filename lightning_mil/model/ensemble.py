@@ -48,9 +48,9 @@ class EnsembleNetwork(MILNetwork):
     def member_weights(self, train: BagSet) -> Tensor:
         """``(members, bags)``: 0 for a member's own fold. Each balances its classes alone."""
         folds, weights = self.folds_of(train), np.zeros((len(self.policy), len(train)))
-        for member, own in enumerate(weights):
+        for member, of_member in enumerate(weights):
             kept = (folds != member) | (folds == member).all()
-            own[kept] = self.target.balance(train.targets[kept])
+            of_member[kept] = self.target.balance(train.targets[kept])
         return torch.from_numpy(weights).float().to(self.device)
 
     def out_of_fold(self, train: BagSet, val: BagSet) -> OutOfFold | None:
@@ -60,8 +60,8 @@ class EnsembleNetwork(MILNetwork):
         biases = self._outputs_of_each(val).mean(1) - self.outputs(val).mean(0)
 
         def outputs(bags: BagSet, origins: np.ndarray) -> np.ndarray:
-            own = self._outputs_of_each(bags)[folds[origins], np.arange(len(bags))]
-            return np.asarray(own - biases[folds[origins]])
+            held_out = self._outputs_of_each(bags)[folds[origins], np.arange(len(bags))]
+            return np.asarray(held_out - biases[folds[origins]])
 
         return OutOfFold(outputs, lambda bags, origins: self._selected_by(bags, folds[origins]))
 
@@ -73,8 +73,8 @@ class EnsembleNetwork(MILNetwork):
             for chosen in bags.by_size():
                 features = self.standardise(batch := self.fetch(bags, chosen))
                 scores = self.policy.each(features, batch.mask)
-                own = scores[members[chosen], np.arange(len(chosen))]
-                selection = sampling.top(own, batch.mask, self.bag_size)
+                of_member = scores[members[chosen], np.arange(len(chosen))]
+                selection = sampling.top(of_member, batch.mask, self.bag_size)
                 positions, real = (part[0].cpu().numpy() for part in selection)
                 selected[(bags.offsets[chosen, None] + positions)[real]] = True
         return selected

@@ -109,16 +109,16 @@ class ModelOutput(NamedTuple):
         return self._replace(selected=selected, scores=None, sizes=bags.sizes)
 
     def of_target(self, targets: Targets, place: int) -> "ModelOutput":
-        own = targets.outputs_of(place)
+        columns = targets.outputs_of(place)
         return self._replace(
-            outputs=self.outputs[..., own],
+            outputs=self.outputs[..., columns],
             selected=self.selected.view(len(self.selected), -1)[:, place],
-            language=None if self.language is None else self.language[..., own],
+            language=None if self.language is None else self.language[..., columns],
         )
 
     def subset(self, bags: np.ndarray) -> "ModelOutput":
         instances = take_ranges(offsets_of(self.sizes), bags)[0]
         places: dict[str, Any] = dict.fromkeys(OF_DRAWS, (slice(None), bags))
         places |= {"selected": instances, "scores": instances}
-        own = {name: value for name, value in self._asdict().items() if value is not None}
-        return self._replace(**{name: own[name][places.get(name, bags)] for name in own})
+        present = {name: value for name, value in self._asdict().items() if value is not None}
+        return self._replace(**{name: present[name][places.get(name, bags)] for name in present})

@@ -46,9 +46,9 @@ def predictions_table(
         table = {"group": sizes.sum().index}
         last = {"n_bags": sizes.size().to_numpy(), "n_texts": sizes.sum().to_numpy()}
     for place, (target, margin) in enumerate(zip(targets, margins, strict=True)):
-        own = outputs[:, targets.outputs_of(place)]
+        of_target = outputs[:, targets.outputs_of(place)]
         columns = targets.headed(
-            target, columns_of(target, own, margin, shifts[place], neutral_band)
+            target, columns_of(target, of_target, margin, shifts[place], neutral_band)
         )
         if clash := table.keys() & columns.keys():
             raise InputError(f"Two targets would both have the column {min(clash)!r}. Rename one.")

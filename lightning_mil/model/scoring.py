@@ -21,13 +21,13 @@ def evaluate(
 ) -> dict[str, float]:
     """The metrics of ``bags``, whose rows are rows of ``corpus``."""
     all_metrics: dict[str, float] = {}
-    for own, labelled, own_output in model.by_target(bags, output or model.read(bags)):
-        metrics = own.metrics(split, labelled, own_output)
+    for target_model, labelled, target_output in model.by_target(bags, output or model.read(bags)):
+        metrics = target_model.metrics(split, labelled, target_output)
         if "witness" in corpus.instances:
             witnesses = corpus.instances["witness"].to_numpy()[labelled.rows]
             if witnesses.any():
-                metrics["witness_recall"] = float(own_output.selected.numpy()[witnesses].mean())
-        all_metrics |= model.targets.keyed(own.target, metrics)
+                metrics["witness_recall"] = float(target_output.selected.numpy()[witnesses].mean())
+        all_metrics |= model.targets.keyed(target_model.target, metrics)
     return all_metrics
 
 
@@ -68,8 +68,11 @@ def beside_baselines(
 ) -> dict[str, float]:
     """The main scores with their intervals, the baselines', the gains, and those by person."""
     scores: dict[str, float] = {}
-    for own, labelled, own_output in model.by_target(bags, output):
-        place, answers = list(model).index(own), answers_by_part(own, labelled, own_output)
+    for target_model, labelled, target_output in model.by_target(bags, output):
+        place, answers = (
+            list(model).index(target_model),
+            answers_by_part(target_model, labelled, target_output),
+        )
         answers |= {k: Answers.of_baseline(each[place], labelled) for k, each in baselines.items()}
         truth = (labelled.targets, labelled.groups)
         tests = {
@@ -77,6 +80,6 @@ def beside_baselines(
         }
         ranking = ScoredBags(answers["model"].outputs, *truth)
         scores |= model.targets.keyed(
-            own.target, compared(own.target, tests, labelled.people, ranking)
+            target_model.target, compared(target_model.target, tests, labelled.people, ranking)
         )
     return scores

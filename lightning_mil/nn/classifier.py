@@ -43,14 +43,14 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 class SoftThreshold(nn.Module):
     """``softplus(z - threshold)`` and an offset. A single output gets a negative side too."""
 
-    USUAL_INPUTS = 384
+    TYPICAL_INPUTS = 384
     GAIN = 20.0  # a mean over a usual selection then acts as a sum
     OFFSET_SPEED = 10.0  # or the weights are bent to do the offset's work
 
     def __init__(self, threshold: float, n_inputs: int, n_outputs: int) -> None:
         super().__init__()
         # With few inputs, the layer before would take too many steps to reach the threshold.
-        self.boost = max(self.USUAL_INPUTS / n_inputs, 1) ** 0.5
+        self.boost = max(self.TYPICAL_INPUTS / n_inputs, 1) ** 0.5
         self.threshold = threshold
         self.offset = nn.Parameter(torch.zeros(n_outputs))
 

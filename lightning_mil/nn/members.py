@@ -111,7 +111,7 @@ class Classifiers(nn.ModuleList):
             outputs = torch.baddbmm(biases[:, None], features.flatten(1, 2), weights.mT)
             return self.combine_each(self._thresholded(outputs.view(*mask.shape, -1)), mask)
         return torch.stack(
-            [member(*own) for member, *own in zip(self, features, mask, strict=True)]
+            [member(*inputs) for member, *inputs in zip(self, features, mask, strict=True)]
         )
 
     def project(self, features: Tensor) -> Tensor:
@@ -125,5 +125,5 @@ class Classifiers(nn.ModuleList):
         return self.combine_each(parts, mask.expand(len(self), *mask.shape)).mean(0)
 
     def represent(self, projected: Tensor, mask: Tensor) -> Tensor:
-        own = projected if self.is_additive else projected.chunk(len(self), -1)[0]
-        return self.first.represent(own, mask)
+        of_first = projected if self.is_additive else projected.chunk(len(self), -1)[0]
+        return self.first.represent(of_first, mask)

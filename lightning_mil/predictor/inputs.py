@@ -179,7 +179,7 @@ class Inputs:
     is_scored: bool = False  # against its labels, which must then be new to the model
     given_corpus: Corpus | None = None
     given_ids: pd.Index | None = None
-    own_split: SplitCorpus | None = None  # if these are bags of the training table
+    training_split: SplitCorpus | None = None  # if these are bags of the training table
     cautions: list[str] = field(default_factory=list)
 
     @classmethod
@@ -187,11 +187,11 @@ class Inputs:
         cls, reader: Reader, source: BagSource, whole: SplitCorpus, split: str | None
     ) -> "Inputs":
         corpus = whole.corpus_of(split) if split else whole.corpus
-        return cls(reader, source, whole.has_labels, given_corpus=corpus, own_split=whole)
+        return cls(reader, source, whole.has_labels, given_corpus=corpus, training_split=whole)
 
     @property
     def is_new(self) -> bool:
-        return self.own_split is None
+        return self.training_split is None
 
     @property
     def cache_dir(self) -> Path | None:

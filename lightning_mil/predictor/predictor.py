@@ -392,9 +392,9 @@ class Predictor:
         metrics = evaluate(self.model, split, inputs.corpus, bags, output)
         if split == "test":
             baselines = load_baselines(self.model, self.run.path if self.run else None)
-            if inputs.own_split:
+            if inputs.training_split:
                 lacking = [name for name in baseline_names(inputs.corpus) if name not in baselines]
-                baselines |= {name: fit_baseline(name, inputs.own_split) for name in lacking}
+                baselines |= {name: fit_baseline(name, inputs.training_split) for name in lacking}
             if bags.texts is None:
                 baselines.pop("tfidf", None)
             elif "tfidf" not in baselines:

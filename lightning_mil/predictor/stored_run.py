@@ -110,5 +110,5 @@ def read_run(run: Path) -> dict[str, Any]:
             f"{run / 'run.json'} is missing or damaged, so nothing tells what {run} was trained "
             "on. Restore it, or fit into another --out. Its model folder still predicts."
         )
-    migrations.is_of_earlier_release("run", stored, run)  # refuses a later one
+    migrations.check_version("run", stored["format_version"], run)
     return stored

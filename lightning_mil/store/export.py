@@ -18,6 +18,7 @@ from lightning_mil.errors import InputError, first_line
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.store.migrations import VERSIONS
 from lightning_mil.tables.files import replacing, write_json, write_text
 from lightning_mil.text import passages
 from lightning_mil.text.encoders.encoder import Encoder
@@ -28,8 +29,6 @@ from lightning_mil.text.terms import characters, spelling
 from lightning_mil.text.terms.tfidf import Vocabulary
 from lightning_mil.verdicts.graph import VerdictGraph
 from lightning_mil.verdicts.part import VerdictPart
-
-FORMAT_VERSION = 2
 
 
 def export_model(
@@ -48,20 +47,20 @@ def export_model(
     encoders = {"encoder": encoder} | ({"transformer": transformer} if model.first.skims else {})
     programs = {name: _traced_encoder(each) for name, each in encoders.items()}
     programs["model"] = _traced_bag(
-        model, [own.n_features for own in encoders.values()], list(terms)
+        model, [each.n_features for each in encoders.values()], list(terms)
     )
-    margins = {own.target.name: own.margin(model.interval, False) for own in model}
+    margins = {each.target.name: each.margin(model.interval, False) for each in model}
     tokenizer = transformer.tokenizer.backend_tokenizer
     tokenizer.enable_truncation(
         transformer.max_length, direction=transformer.tokenizer.truncation_side
     )
     tokenizer.no_padding()
     settings = {
-        "format_version": FORMAT_VERSION,
+        "format_version": VERSIONS["export"],
         "targets": {target.name: target.labels for target in model.targets},
         "encoders": list(encoders),
         "decision_shifts": {
-            own.target.name: own.decision_shift().tolist() for own in model if own.target.labels
+            each.target.name: each.decision_shift().tolist() for each in model if each.target.labels
         },
         "margins": {
             name: {key: n if math.isfinite(n) else None for key, n in margin._asdict().items()}
@@ -109,7 +108,7 @@ def check_exportable(
         )
     for cause in (cause for cause, applies in obstacles.items() if applies):
         raise InputError(f"This model cannot be exported: {cause}.")
-    if any(own.blend.alarm for own in model) and not without_alerts:
+    if any(each.blend.alarm for each in model) and not without_alerts:
         raise InputError(
             "This model has alerts, and an export only predicts whole bags. "
             "To export it without them, give --without_alerts true."
@@ -159,8 +158,13 @@ def _traced(
 
 def _example() -> str:
     """One file, which needs nothing of this package."""
-    source, own = Path(__file__).with_name("example.py").read_text(), inspect.getsource(passages)
-    return source.replace(f"from {passages.__name__} import PassageRule\n", own.partition("\n")[2])
+    source, of_passages = (
+        Path(__file__).with_name("example.py").read_text(),
+        inspect.getsource(passages),
+    )
+    return source.replace(
+        f"from {passages.__name__} import PassageRule\n", of_passages.partition("\n")[2]
+    )
 
 
 def _spelling(as_written: bool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_mil.errors import InputError, ModelWarning, first_line, require_known_format
+from lightning_mil.errors import InputError, ModelWarning, first_line
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.tuned import TunedNetwork
@@ -65,7 +65,7 @@ def save_model(
             encoder.save(partial / "encoder")
         files = sorted(file for file in partial.rglob("*") if file.is_file())
         manifest = {
-            "format_version": migrations.MODEL_VERSION,
+            "format_version": migrations.VERSIONS["model"],
             "task": {"class_path": config.task, "init_args": config.options},
             "model": model.describe(),
             "encoder": encoder
@@ -149,7 +149,7 @@ def check_files(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or not {"format_version", "files"} <= manifest.keys():
         raise _damaged(folder, f"{MANIFEST} is not as it was saved")
-    require_known_format(folder, manifest["format_version"], migrations.MODEL_VERSION)
+    migrations.check_version("model", manifest["format_version"], folder)
     if pickled := next(folder.rglob("*.bin"), None):  # transformers would unpickle it
         raise _damaged(folder, f"{pickled.name} does not belong in it")
     for name, digest in manifest["files"].items():

@@ -207,8 +207,8 @@ class Classes(Target):
     def negative_log_likelihood(
         self, outputs: np.ndarray, truth: np.ndarray, noise: float = 0.0
     ) -> float:
-        wanted = np.where(self.as_outputs(truth), 1 - noise, noise / (self.n_outputs - 1))
-        return -float((wanted * log_softmax(outputs, -1)).sum())
+        smoothed = np.where(self.as_outputs(truth), 1 - noise, noise / (self.n_outputs - 1))
+        return -float((smoothed * log_softmax(outputs, -1)).sum())
 
     def gradient(self, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return np.asarray(softmax(outputs, -1) - self.as_outputs(truth) / CERTAIN)

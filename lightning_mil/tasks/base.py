@@ -370,12 +370,12 @@ class BagTask(LightningModule):
     def update(self, optimizer: int, loss: Tensor | None = None) -> None:
         """One manual update. Each must end before the next begins, for DDP and the fp16 scaler."""
         optimizers: Any = self.optimizers()
-        own = optimizers if self.searches_rate else optimizers[optimizer]
-        if own.param_groups[0]["params"]:
+        stepped = optimizers if self.searches_rate else optimizers[optimizer]
+        if stepped.param_groups[0]["params"]:
             if loss is not None:
                 self.manual_backward(loss)
-            own.step()
-        (self if self._is_wrapped else own).zero_grad()
+            stepped.step()
+        (self if self._is_wrapped else stepped).zero_grad()
         if self.searches_rate:
             cast(Any, self.lr_schedulers()).step()
 

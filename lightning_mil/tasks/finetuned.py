@@ -22,7 +22,7 @@ from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS
 TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1
 HEAD_RATE = 0.3  # of the first stage's, whose batches are larger
-USUAL_GRAD_NORM = 1.0
+DEFAULT_GRAD_NORM = 1.0
 
 
 class FineTunedMIL(BagTask):
@@ -106,7 +106,7 @@ class FineTunedMIL(BagTask):
 
     def first_stage(self) -> ReinforcedMIL:
         options = self.options | self.components | {"learning_rate": self.learning_rate}
-        own: dict[str, Any] = {
+        changes: dict[str, Any] = {
             "interval": None,
             "epochs": options["pretrain_epochs"],
             "members": self.members,
@@ -115,11 +115,11 @@ class FineTunedMIL(BagTask):
         shared: dict[str, Any] = {
             k: v for k, v in options.items() if k in parameters_of(ReinforcedMIL)
         }
-        return ReinforcedMIL(**shared | own)
+        return ReinforcedMIL(**shared | changes)
 
     @property
     def main_phase(self) -> Phase:
-        return replace(super().main_phase, max_grad_norm=self.max_grad_norm or USUAL_GRAD_NORM)
+        return replace(super().main_phase, max_grad_norm=self.max_grad_norm or DEFAULT_GRAD_NORM)
 
     def ignored_options(self) -> dict[str, str]:
         reasons = self.first_stage().ignored_options()

@@ -89,8 +89,8 @@ def _codes_of_classes(split: SplitCorpus) -> dict[str, int]:
     words = [key for key in classes if key not in YES_OR_NO]
     if not (named := [key for key in words if (keys == key).any()]):
         return {}
-    own = keys == np.array(classes, dtype=object)[split.truth[corpus.owners]]
-    sought = max(named, key=lambda key: (own[keys == key].mean(), -(keys == key).sum()))
+    is_bags_class = keys == np.array(classes, dtype=object)[split.truth[corpus.owners]]
+    sought = max(named, key=lambda key: (is_bags_class[keys == key].mean(), -(keys == key).sum()))
     return {key: int(key == sought) for key in words}
 
 
@@ -122,7 +122,7 @@ def hashes_of_judged(whole: Corpus, split: SplitCorpus) -> TrainingHashes:
 
 def pool_of(corpus: Corpus, bags: BagSet, split: SplitCorpus) -> Pool:
     """``bags`` are all of the corpus's, with their features."""
-    pool = Pool.from_bags(bags, corpus.instances["at"].to_numpy())
+    pool = Pool.from_bags(bags, corpus.instances["position"].to_numpy())
     rows = corpus.instances.iloc[firsts := pool.texts.offsets[:-1]]
     chances, rounds = np.asarray(rows.get("chance", 0.0)), np.asarray(rows.get("round", -1))
     verdicts = codes_of(corpus, split)[firsts]

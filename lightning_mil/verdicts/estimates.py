@@ -43,18 +43,18 @@ def estimates(pool: Pool, is_flagged: np.ndarray) -> dict[str, Estimate]:
     order, rounds = np.argsort(pool.rounds[judged], kind="stable"), pool.rounds[judged]
     sums = np.vstack([np.zeros(4), counts[order].cumsum(0)])
     before = sums[rounds[order].searchsorted(rounds[is_drawn])]
-    own = counts[is_drawn] / pool.chances[judged[is_drawn], None]
+    weighted = counts[is_drawn] / pool.chances[judged[is_drawn], None]
     sizes = np.bincount(is_flagged, minlength=2)
     # A kind of flagged text that was never drawn most likely had a low chance, so a high weight.
-    unflagged, flagged = (own[kinds[is_drawn] // 2 == side].sum(1) for side in (0, 1))
-    usual = [
+    unflagged, flagged = (weighted[kinds[is_drawn] // 2 == side].sum(1) for side in (0, 1))
+    prior_weights = [
         unflagged.mean() if len(unflagged) else sizes[0],
         flagged.max() if len(flagged) else sizes[1],
     ]
-    draws = np.vstack([before + own, before.mean(0) + np.diag(np.repeat(usual, 2))])
-    shapes = np.append(np.ones(len(own)), np.full(4, PRIOR_DRAWS))
+    draws = np.vstack([before + weighted, before.mean(0) + np.diag(np.repeat(prior_weights, 2))])
+    shapes = np.append(np.ones(len(weighted)), np.full(4, PRIOR_DRAWS))
     resampled = np.random.default_rng(0).dirichlet(shapes, RESAMPLES) @ draws
-    figures = _figures(np.vstack([(before + own).mean(0), resampled]), sums[-1], sizes)
+    figures = _figures(np.vstack([(before + weighted).mean(0), resampled]), sums[-1], sizes)
     found = {}
     for name, values in figures.items():
         low, high = np.quantile(values[1:], [0.025, 0.975])

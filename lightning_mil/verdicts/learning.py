@@ -105,8 +105,8 @@ class FittedScorers:
         if not len(judged):
             return 1.0, 0.0
         texts, is_yes = pool.passages_of(judged), pool.verdicts[judged] == 1
-        own = self.folds[judged][texts.owners, None]
-        logits = np.take_along_axis(self.of_folds.logits(texts), own, 1)
+        folds = self.folds[judged][texts.owners, None]
+        logits = np.take_along_axis(self.of_folds.logits(texts), folds, 1)
 
         def loss(values: np.ndarray) -> float:
             log_slope, shift, wrong = *values[:2], expit(values[2]) / 2

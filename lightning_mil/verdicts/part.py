@@ -40,9 +40,9 @@ class Spread:
         def spread_at(prone: float) -> Spread:
             return cls(float(prone), share / float(prone))
 
-        def log_ratios(own: Spread) -> np.ndarray:
+        def log_ratios(spread: Spread) -> np.ndarray:
             """How much likelier each bag's scores are if it is prone."""
-            return bags.sums(np.logaddexp(0, logits + own.shift) + np.log1p(-own.rate))
+            return bags.sums(np.logaddexp(0, logits + spread.shift) + np.log1p(-spread.rate))
 
         def cost(prone: float) -> float:
             return float(

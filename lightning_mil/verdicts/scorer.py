@@ -15,7 +15,7 @@ INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
 # Priors, in logits for each standard deviation of the pool's texts.
 FEATURES_DEVIATION = 2.0
 DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 0.5, 0.5
-USUAL_LOGIT, BIAS_DEVIATION = -3.0, 3.0
+BIAS_MEAN, BIAS_DEVIATION = -3.0, 3.0
 WRONG_VERDICTS = 0.06  # the share that is expected, so that no single one can bend the model
 UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as harmless
 
@@ -111,7 +111,7 @@ def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Sco
     texts, is_yes = pool.passages_of(used), pool.verdicts[used] == 1
     width, ones = len(space.mean), np.ones(learns_from.shape[1])
     # A row for each feature, then for the description and for the bias.
-    values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, USUAL_LOGIT], ones)
+    values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, BIAS_MEAN], ones)
     of_features = np.full(width, FEATURES_DEVIATION / np.sqrt(width))
     deviations = np.r_[of_features, DESCRIPTION_DEVIATION, BIAS_DEVIATION][:, None]
 

@@ -21,7 +21,7 @@ LETTERS_TO_COMPARE = 40
 
 class FilledRow(NamedTuple):
     place: int  # in its own table
-    at: int  # of the row that it speaks of, in the table of texts
+    position: int  # of the row that it speaks of, in the table of texts
     verdict: str
     chance: float
     round: int
@@ -49,23 +49,29 @@ def with_verdict_tables(corpus: Corpus, sources: Any) -> Corpus:
     """The corpus, with these tables' verdicts beside those of its own column."""
     instances = corpus.instances
     cells = instances["verdict"] if "verdict" in instances else pd.Series("", instances.index)
-    of_rows = cells.groupby(instances["at"]).first()
-    known = {at: cell for at, cell in of_rows.items() if cell and label_key(cell) not in NO_VERDICT}
+    of_rows = cells.groupby(instances["position"]).first()
+    known = {
+        position: cell
+        for position, cell in of_rows.items()
+        if cell and label_key(cell) not in NO_VERDICT
+    }
     filled: dict[int, FilledRow] = {}
     for source in as_sources(sources):
         for row in filled_rows(corpus, table := read_table(source, ("id", "verdict"))):
-            earlier = known.get(row.at, SKIP)
+            earlier = known.get(row.position, SKIP)
             if meaning(earlier) == meaning(SKIP) or meaning(earlier) == meaning(row.verdict):
-                known[row.at] = row.verdict
-                filled[row.at] = max(row, filled.get(row.at, row), key=lambda each: each.chance)
+                known[row.position] = row.verdict
+                filled[row.position] = max(row, filled.get(row.position, row), key=lambda each: each.chance)
             elif meaning(row.verdict) != meaning(SKIP):
                 cause = f"the verdict is {row.verdict!r} here and {earlier!r} elsewhere"
                 raise table.error(row.place, f"{cause}. Keep one of them.")
-    at = instances["at"]
+    position = instances["position"]
     columns = {
-        "verdict": at.map(known).fillna("").astype(object),
-        "chance": at.map({key: row.chance for key, row in filled.items()}).fillna(0.0),
-        "round": at.map({key: row.round for key, row in filled.items()}).fillna(-1).astype(int),
+        "verdict": position.map(known).fillna("").astype(object),
+        "chance": position.map({key: row.chance for key, row in filled.items()}).fillna(0.0),
+        "round": position.map({key: row.round for key, row in filled.items()})
+        .fillna(-1)
+        .astype(int),
     }
     return replace(corpus, instances=instances.assign(**columns))
 
@@ -83,8 +89,12 @@ def filled_rows(corpus: Corpus, table: Table) -> list[FilledRow]:
         for name in ("bag", "text", "chance", "round")
     )
     places = [n for n, cell in enumerate(verdicts) if label_key(cell) not in NO_VERDICT]
-    own_ids, owners, at = ids_of(corpus), corpus.owners, corpus.instances["at"].to_numpy()
-    keys, own_bags = pd.Series([*map(_key, own_ids)]), corpus.bags["bag"].to_numpy(object)
+    row_ids, owners, positions = (
+        ids_of(corpus),
+        corpus.owners,
+        corpus.instances["position"].to_numpy(),
+    )
+    keys, bag_ids = pd.Series([*map(_key, row_ids)]), corpus.bags["bag"].to_numpy(object)
     keys = keys[keys.isin({_key(ids[place]) for place in places})]
     candidates, classes = keys.groupby(keys).groups, set(map(label_key, set(corpus.bags["label"])))
     rows = []
@@ -95,10 +105,10 @@ def filled_rows(corpus: Corpus, table: Table) -> list[FilledRow]:
             )
             raise table.error(place, cause)
         found = np.asarray(candidates.get(_key(ids[place]), []), int)
-        if len(set(at[found])) > 1:  # ids need differ only within a bag
-            found = found[_are_named(own_bags[owners[found]], bags[place])]
-            found = found[_are_named(own_ids[found], ids[place])]
-        if len(set(at[found])) != 1:
+        if len(set(positions[found])) > 1:  # ids need differ only within a bag
+            found = found[_are_named(bag_ids[owners[found]], bags[place])]
+            found = found[_are_named(row_ids[found], ids[place])]
+        if len(set(positions[found])) != 1:
             cause = "several texts have" if len(found) else "no text has"
             raise table.error(place, f"{cause} the id {ids[place][:40]!r}. {_ADVICE}")
         if not _is_same_text(texts[place], whole_text(corpus, found)):
@@ -107,7 +117,9 @@ def filled_rows(corpus: Corpus, table: Table) -> list[FilledRow]:
         chance, round_ = as_number(chances[place] or "0"), as_number(rounds[place] or "-1")
         if chance is None or round_ is None or not 0 <= chance <= 1 or (chance and round_ < 0):
             raise table.error(place, "chance and round must stay as suggest wrote them.")
-        rows.append(FilledRow(place, int(at[found[0]]), verdicts[place], chance, int(round_)))
+        rows.append(
+            FilledRow(place, int(positions[found[0]]), verdicts[place], chance, int(round_))
+        )
     return rows
 
 
@@ -128,9 +140,9 @@ def _are_named(names: np.ndarray, name: str) -> np.ndarray:
     return np.asarray(is_named if is_named.any() else [_key(n) == _key(name) for n in names], bool)
 
 
-def _is_same_text(saved: str, own: str) -> bool:
+def _is_same_text(saved: str, present: str) -> bool:
     """By the first ASCII letters, which outlast any encoding. A cell may have become a date."""
-    starts = (unicodedata.normalize("NFC", text[:2000]).lower() for text in (saved, own))
+    starts = (unicodedata.normalize("NFC", text[:2000]).lower() for text in (saved, present))
     first, second = (re.sub("[^a-z]", "", start) for start in starts)
     is_lost = len(saved) < 12 and (saved[:1] == "#" or any(map(str.isdigit, saved)))
     most = LETTERS_TO_COMPARE

@@ -38,7 +38,9 @@ class Finishing(Callback):
         is_done = task.phase.name == "main" and is_over(trainer, task)
         out_of_time = trainer.strategy.broadcast(is_late and not is_done)
         progress = task.progress
-        progress.last_weights = progress.last_weights or [own.copy_weights() for own in task.model]
+        progress.last_weights = progress.last_weights or [
+            each.copy_weights() for each in task.model
+        ]
         restore_best(task.model, progress)
         _finish(trainer, task, "out of time" if out_of_time else "finished")
         if out_of_time and trainer.is_global_zero:

@@ -30,7 +30,9 @@ class Reinforce:
         """``policy_epochs`` have passed since the warm-up."""
         first, options = networks[0], task.options
         learning = [
-            own for own, model in zip(networks, task.model, strict=True) if model in task.learning
+            network
+            for network, model in zip(networks, task.model, strict=True)
+            if model in task.learning
         ]
         self.task, self.standardise = task, first.standardise
         self.stacks = stack_members(networks, learning or networks, train)
@@ -117,14 +119,16 @@ def optimizers_for(task: BagTask, networks: list[EnsembleNetwork]) -> list[Any]:
     speed = {"fused": True} if is_plain else {"foreach": True}
     policy_rate = task.options["policy_learning_rate"]
     optimizers = [
-        task.adamw(nn.ModuleList(own.classifier for own in networks), task.learning_rate, **speed),
-        task.adamw(nn.ModuleList(own.policy for own in networks), policy_rate, **speed),
+        task.adamw(
+            nn.ModuleList(each.classifier for each in networks), task.learning_rate, **speed
+        ),
+        task.adamw(nn.ModuleList(each.policy for each in networks), policy_rate, **speed),
     ]
     return optimizers[:POLICIES] if task.searches_rate else optimizers
 
 
 def _selection_size(bag_size: int, sizes: np.ndarray, policy_epochs: int) -> int:
-    if (usual := np.median(sizes)) <= LONG_BAG * bag_size:
+    if (typical_size := np.median(sizes)) <= LONG_BAG * bag_size:
         return bag_size
-    shrunk = FIRST_SHARE * usual * SHRINKING ** max(policy_epochs, 0)
+    shrunk = FIRST_SHARE * typical_size * SHRINKING ** max(policy_epochs, 0)
     return int(max(min(shrunk, MOST_DRAWN), bag_size))

@@ -35,8 +35,8 @@ class StackedMembers(NamedTuple):
 
     def targets(self, batch: Batch) -> Tensor:
         """``(members, bags)``: class numbers, or standardised values."""
-        own = batch.targets.view(len(batch.chosen), -1)[:, self.columns]
-        return self.objective.typed((own - self.centres) / self.spreads).T
+        truth = batch.targets.view(len(batch.chosen), -1)[:, self.columns]
+        return self.objective.typed((truth - self.centres) / self.spreads).T
 
     def classifier_loss(self, batch: Batch, selected: Tensor, mask: Tensor) -> Tensor:
         """Each member's, on its own selection: ``(members, bags, selected, features)``."""

@@ -33,7 +33,7 @@ def supervised_loss(task: BagTask, batch: Batch) -> Tensor:
     weighted = len(networks) > 1 or not task.phase.batch_spec.balanced  # sampling balances only one
     each = zip(networks, batch.targets.view(len(batch.chosen), -1).T, strict=True)
     loss = torch.stack(
-        [own.loss(features, selection, truth, weighted) for own, truth in each]
+        [network.loss(features, selection, truth, weighted) for network, truth in each]
     ).sum()
     task.epoch_log.update(loss=loss)
     return loss

@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 from scipy.special import expit
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.errors import InputError
 from lightning_mil.recipes.configs import config_of, is_nameable, rebuilt, whole_config
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.fit import fit_run
-from lightning_mil.store.migrations import REVIEW_VERSION
+from lightning_mil.store.migrations import VERSIONS, check_version
 from lightning_mil.store.outputs import VERDICTS_FILE, OutFolder
 from lightning_mil.tables.cells import as_text
 from lightning_mil.tables.files import read_json, write_json, write_table
@@ -177,8 +177,8 @@ class Review:
             "place": text,
             "id": ids_of(corpus, instances[:1])[0],
             "bag": pool.texts.ids[text],
-            "time": corpus.instances["when"].iloc[instances[0]]
-            if "when" in corpus.instances
+            "time": corpus.instances["timestamp"].iloc[instances[0]]
+            if "timestamp" in corpus.instances
             else "",
             "text": whole_text(corpus, instances),
             "before": [self._short(each) for each in same_bag if each < text],
@@ -202,15 +202,15 @@ def opened_review(recipe: Recipe, out: Path) -> Iterator[Review]:
     if (out / "run.json").exists() and not (file.exists() or (out / BEGUN).exists()):
         raise InputError(f"{out} holds a run that no review has made. Choose another --out.")
     if isinstance(begun := read_json(out / BEGUN), dict):
-        require_known_format(out, begun.get("format_version", 0), REVIEW_VERSION)
+        check_version("review", begun.get("format_version", 0), out)
     if data.corpus.texts is None:
         raise InputError("review shows texts. Name their column with --data.text.")
     replace(recipe, data=data.with_options(trains_on_verdicts=False)).check()
     with folder.claimed(shared=True), _only_review_of(out):
-        write_json(out / BEGUN, {"format_version": REVIEW_VERSION})
+        write_json(out / BEGUN, {"format_version": VERSIONS["review"]})
         saved = _saved_rows(data, file) if file.exists() else []
         knowledge = knowledge_of(data, recipe.model.description)
-        rows = knowledge.corpus.instances["at"].to_numpy()[knowledge.pool.texts.offsets[:-1]]
+        rows = knowledge.corpus.instances["position"].to_numpy()[knowledge.pool.texts.offsets[:-1]]
         places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
         entries = [Entry(places.get(position), row) for position, row in saved]
         review = Review(knowledge, file, entries, data.seed)
@@ -229,7 +229,7 @@ def _saved_rows(data: TableDataModule, file: Path) -> list[tuple[int, dict[str, 
         if (answer := {1: "yes", 0: "no", CODES["skip"]: "skip"}.get(meaning(row.verdict))) is None:  # type: ignore[arg-type]
             raise table.error(row.place, "the verdict must be yes, no or skip.")
         known = {"verdict": answer, "chance": row.chance or np.nan, "round": row.round}
-        rows.append((row.at, {name: column[row.place] for name, column in cells.items()} | known))
+        rows.append((row.position, {name: column[row.place] for name, column in cells.items()} | known))
     return rows
 
 

@@ -97,8 +97,10 @@ def _spare_verdicts(output: Path, data: BagDataModule) -> None:
         rows = filled_rows(corpus, read_table(output))
     except InputError:
         raise InputError(f"{output} is no table of suggest for this data. Name another.") from None
-    known = dict(zip(corpus.instances["at"], corpus.instances.get("verdict", ()), strict=False))
-    if any(meaning(known.get(row.at, "")) != meaning(row.verdict) for row in rows):
+    known = dict(
+        zip(corpus.instances["position"], corpus.instances.get("verdict", ()), strict=False)
+    )
+    if any(meaning(known.get(row.position, "")) != meaning(row.verdict) for row in rows):
         raise InputError(
             f"{output} holds verdicts, which would be lost. Give it in --data.verdicts, and name "
             "another --output."
