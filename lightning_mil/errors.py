@@ -46,11 +46,3 @@ def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and value <= 0:
             raise InputError(f"{name} must be above 0, not {value}.")
-
-
-def require_known_format(what: object, version: int, newest: int) -> None:
-    if version > newest:
-        raise InputError(
-            f"{what} has the newer format {version}, and this lightning_mil reads up to {newest}. "
-            "Upgrade lightning_mil."
-        )

@@ -31,7 +31,7 @@ from lightning_mil.model.scoring import baseline_names, beside_baselines, evalua
 from lightning_mil.predictor.files import write_explanation
 from lightning_mil.predictor.inputs import Inputs, Reader
 from lightning_mil.predictor.predictor import Predictor
-from lightning_mil.predictor.stored_run import read_run
+from lightning_mil.predictor.stored_run import StoredRun, read_run
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.checkpoints import is_there
 from lightning_mil.runs.identity import (
@@ -43,7 +43,6 @@ from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.store.outputs import OutFolder, hides_text
-from lightning_mil.store.yamls import read_yaml
 from lightning_mil.tables.files import read_json, write_json, write_table, write_text
 from lightning_mil.tables.folders import written_in
 from lightning_mil.targets import Target
@@ -123,11 +122,9 @@ def _finished(recipe: Recipe, out: Path) -> dict[str, float] | None:
     if not (stored := _begun(out)):
         return None
     metrics, manifest = _whole_run(out)
-    is_earlier = migrations.is_of_earlier_release("run", stored, out)
     if not metrics:
         migrations.require_continuable("run", [stored], out)
-    config = read_yaml(out / "config.yaml") if is_earlier and is_there(out / "config.yaml") else {}
-    require_same("run", stored, identity := identity_of(recipe), out, config)
+    require_same("run", stored, identity := identity_of(recipe), out, StoredRun(out))
     if "identity" in manifest.get("record", {}):
         require_same("run", manifest["record"], identity, out / "model")
     return metrics

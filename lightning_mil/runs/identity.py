@@ -16,6 +16,7 @@ from lightning_mil.cluster.trainers import as_list
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.options import parameters_of
+from lightning_mil.predictor.stored_run import StoredRun
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.storable import class_path, plain
 from lightning_mil.store import migrations
@@ -64,12 +65,12 @@ def require_same(
     record: Mapping[str, Any],
     identity: Identity,
     where: object,
-    config: dict[str, Any] | None = None,
+    run: StoredRun | None = None,
 ) -> None:
     """Refuse stored work of another identity. A key that only one of them has is a difference."""
     stored, remark = record["identity"], ""
-    if migrations.is_of_earlier_release(kind, record, where):
-        stored = migrations.upgrade_identity(record, identity, config)
+    if migrations.check_version(kind, record["format_version"], where):
+        stored = migrations.upgrade_identity(record, identity, run and run.config)
         remark = ", as far as the earlier release that wrote it has recorded"
     # The encoder's hash comes last, since it also changes with a model's choice of features.
     for key in sorted(identity | stored, key=lambda key: key == "data.encoder weights"):

@@ -7,13 +7,13 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.errors import InputError
 from lightning_mil.evaluation.baselines import Baseline
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.store.migrations import VERSIONS, check_version
 from lightning_mil.tables.files import replacing
 
-FORMAT_VERSION = 2
 BASELINES_FILE = "baselines.safetensors"
 
 
@@ -25,7 +25,7 @@ def save_baselines(baselines: Mapping[str, Sequence[Baseline]], run: Path) -> No
         for key, array in baseline.arrays().items()
     }
     with replacing(run / BASELINES_FILE) as partial:
-        save_file(arrays | {"format_version": np.array([FORMAT_VERSION])}, partial)
+        save_file(arrays | {"format_version": np.array([VERSIONS["baselines"]])}, partial)
 
 
 def load_baselines(model: BagModel, run: Path | None) -> dict[str, list[Baseline]]:
@@ -36,7 +36,7 @@ def load_baselines(model: BagModel, run: Path | None) -> dict[str, list[Baseline
         arrays = load_file(file)
     except SafetensorError as error:
         raise InputError(f"{file} is damaged. Delete it to go on without TF-IDF.") from error
-    require_known_format(file, int(arrays.pop("format_version")[0]), FORMAT_VERSION)
+    check_version("baselines", int(arrays.pop("format_version")[0]), file)
     found: dict[str, list[dict[str, np.ndarray]]] = {}
     for path, array in arrays.items():
         name, place, key = path.split(".")

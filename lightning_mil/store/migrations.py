@@ -16,15 +16,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.errors import InputError
 from lightning_mil.storable import DESCRIPTION, as_tensor, description_in
 from lightning_mil.tables.files import read_json
 
-MODEL_VERSION = 5  # of the model folder, checkpoints and state dicts
-STATE_VERSION = 2  # of a monitor's state
-REVIEW_VERSION = 1
+# What is stored is stamped with its version here, and ``check_version`` opens it.
+VERSIONS = {
+    "model": 5,  # model folders, checkpoints and state dicts
+    "convnet": 2,
+    "baselines": 2,
+    "export": 2,  # store/example.py ships inside one, and knows the newest that it reads
+    "run": 3,
+    "cell": 4,
+    "search": 3,
+    "ledger": 1,
+    "review": 1,
+    "monitor state": 2,
+    "feature cache": 1,  # a cache's version is in its folder's name
+    "sentence cache": 1,
+}
 WorkKind = Literal["run", "cell", "search"]
-WORK_VERSIONS: dict[WorkKind, int] = {"run": 3, "cell": 4, "search": 3}
 TRAINED_ON_FILE = "trained_on.json"
 NO_EFFECT = "no effect"  # stands in an identity for an option that has none
 
@@ -56,6 +67,37 @@ _TASKS = (
     ("scheduler", "supervised.SupervisedMIL", "SupervisedNetwork"),
 )
 _MOVED_DATA_SET = re.compile(r"^lightning_mil\.data\.(?:congress|imdb|mfq|sotu|toxic)\.")
+# The first release kept no ledger. Any one of these sets shows that it ran a command in a folder.
+_TRACES = {
+    "fit": ["run.json splits.csv"],
+    "explain": ["evidence.csv faithfulness.json"],
+    "sentences": ["coverage.png sentences.json"],
+    "contexts": ["contexts.csv contexts-1.png"],
+    "compare": ["cells/*-seed*-fold*"],
+    "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
+}
+_WRITTEN_ONLY_LATER = ("groups.csv", "subgroups.csv", "baselines.safetensors")
+
+
+def check_version(kind: str, version: int, where: object) -> bool:
+    """Refuse what a later release has stored. True if it is of an earlier format."""
+    if version > (newest := VERSIONS[kind]):
+        raise InputError(
+            f"{where} has the newer format {version}, and this lightning_mil reads up to {newest}. "
+            "Upgrade lightning_mil."
+        )
+    return version < newest
+
+
+def written_without_ledger(folder: Path, writes: Mapping[str, Iterable[str]]) -> set[str]:
+    """Of what each command ``writes`` today, that which the first release wrote in this folder."""
+    return {
+        name
+        for command, traces in _TRACES.items()
+        if any(all(any(folder.glob(name)) for name in trace.split()) for trace in traces)
+        for name in writes[command]
+        if name not in _WRITTEN_ONLY_LATER and (command, name) != ("compare", "predictions.csv")
+    }
 
 
 # Models.
@@ -65,7 +107,7 @@ def upgrade_state(state: dict[str, Tensor], options: Mapping[str, Any], task: st
     """A task's state dict, in place. ``task`` is its class path, if that is known."""
     if not (described := description_in(state)):
         return
-    require_known_format("This model", version := described.get("version", 0), MODEL_VERSION)
+    check_version("model", version := described.get("version", 0), "This model")
     if version < 4:
         _move_layers(state, has_members="n_samples" in options)
         described = _description_of_version_4(described)
@@ -125,7 +167,7 @@ def _description_of_version_4(described: dict[str, Any]) -> dict[str, Any]:
 def upgrade_checkpoint(checkpoint: dict[str, Any], resumes: bool) -> None:
     """In place, as Lightning's hook must."""
     stored, state = checkpoint["lightning_mil"], checkpoint["state_dict"]
-    require_known_format("This checkpoint", stored["version"], MODEL_VERSION)
+    check_version("model", stored["version"], "This checkpoint")
     if stored["version"] >= 4:  # it has trained in the same way
         return upgrade_state(state, checkpoint["hyper_parameters"])
     if resumes:
@@ -145,7 +187,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], resumes: bool) -> None:
         }
         state[DESCRIPTION] = as_tensor(description)
     upgrade_state(state, checkpoint["hyper_parameters"])
-    checkpoint["lightning_mil"] = {"version": MODEL_VERSION, "progress": None}
+    checkpoint["lightning_mil"] = {"version": VERSIONS["model"], "progress": None}
 
 
 def _description_in_folder(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -279,18 +321,13 @@ def _person_of(bag: str, stream: Row, totals: Callable[[Any], np.ndarray]) -> tu
 
 
 def record_of(kind: WorkKind, identity: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": WORK_VERSIONS[kind], "identity": identity}
-
-
-def is_of_earlier_release(kind: WorkKind, record: Mapping[str, Any], where: object) -> bool:
-    require_known_format(where, record["format_version"], WORK_VERSIONS[kind])
-    return bool(record["format_version"] < WORK_VERSIONS[kind])
+    return {"format_version": VERSIONS[kind], "identity": identity}
 
 
 def require_continuable(kind: WorkKind, records: Iterable[Any], where: object) -> None:
     """Refuse to add to an earlier release's work. Some of its records have no identity."""
     for record in filter(None, records):
-        if "identity" not in record or is_of_earlier_release(kind, record, where):
+        if "identity" not in record or check_version(kind, record["format_version"], where):
             raise InputError(
                 f"{where} was begun by an earlier release, and is not continued under this one's "
                 "defaults. To start anew, choose another --out or delete it. To finish it, use "

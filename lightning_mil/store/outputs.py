@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from lightning_mil.errors import InputError
 from lightning_mil.store.baselines import BASELINES_FILE
+from lightning_mil.store.migrations import VERSIONS, written_without_ledger
 from lightning_mil.tables.files import read_json, write_json, write_table
 from lightning_mil.tables.folders import LEDGER, written_in
 from lightning_mil.tables.partials import remove_abandoned
@@ -19,7 +20,6 @@ from lightning_mil.tables.readers import read_table
 from lightning_mil.tables.writers import check_writable
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 SECONDS_TO_WAIT = 3  # a requeued job may start before the last one is quite gone
 STUDY_CONFIG = "study.yaml"
 VERDICTS_FILE = "verdicts.csv"
@@ -69,16 +69,6 @@ RIVALS = {
     "explain": {"analyze": "words.csv"},
     "analyze": {"fit": "run.json", "compare": "results.csv"},
 }
-# The first release kept no ledger. Any one of these sets shows that it ran a command in a folder.
-TRACES = {
-    "fit": ["run.json splits.csv"],
-    "explain": ["evidence.csv faithfulness.json"],
-    "sentences": ["coverage.png sentences.json"],
-    "contexts": ["contexts.csv contexts-1.png"],
-    "compare": ["cells/*-seed*-fold*"],
-    "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
-}
-ADDED_LATER = ("groups.csv", "subgroups.csv", BASELINES_FILE)
 OUR_HEADER = (
     rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence(,.*,revision)?)?\s*"
 )
@@ -224,13 +214,7 @@ class OutFolder:
 
     def _ours(self) -> set[str]:
         # A ledger that cannot be read counts as none.
-        return written_in(self.path) or {
-            name
-            for command, traces in TRACES.items()
-            if any(all(self._present([name]) for name in trace.split()) for trace in traces)
-            for name in WRITES[command]
-            if name not in ADDED_LATER and (command, name) != ("compare", "predictions.csv")
-        }
+        return written_in(self.path) or written_without_ledger(self.path, WRITES)
 
     def _present(self, patterns: Iterable[str]) -> list[Path]:
         found = (file for pattern in patterns for file in self.path.glob(pattern))
@@ -238,11 +222,5 @@ class OutFolder:
 
     def _record(self, names: set[str]) -> None:
         if names != written_in(self.path):
-            write_json(
-                self.path / LEDGER,
-                {
-                    "format_version": FORMAT_VERSION,
-                    "files": sorted(names),
-                    "hide_text": hides_text(self.path),
-                },
-            )
+            ledger = {"format_version": VERSIONS["ledger"], "files": sorted(names)}
+            write_json(self.path / LEDGER, ledger | {"hide_text": hides_text(self.path)})

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from syntok import segmenter
 
+from lightning_mil.store.migrations import VERSIONS
 from lightning_mil.tables.files import replacing
 
-FORMAT_VERSION = 1
 WORTH_KEEPING = 100_000  # characters
 LINE_BREAK_TAG = re.compile(r"<br\s*/?>", re.IGNORECASE)
 
@@ -43,7 +43,7 @@ def all_sentence_spans(documents: Sequence[str], cache_dir: Path | None) -> np.n
     file = None
     if cache_dir and sum(map(len, documents)) > WORTH_KEEPING:
         key = hashlib.sha256(json.dumps([version("syntok"), *documents]).encode()).hexdigest()
-        file = cache_dir / f"sentences-v{FORMAT_VERSION}" / f"{key[:32]}.npy"
+        file = cache_dir / f"sentences-v{VERSIONS['sentence cache']}" / f"{key[:32]}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.asarray(np.load(file))
     found = [(n, *span) for n, text in enumerate(documents) for span in sentence_spans(text)]

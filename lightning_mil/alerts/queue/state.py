@@ -16,7 +16,7 @@ from lightning_mil.alerts.queue.database import Database, StateError, about, tab
 from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.queue import ReviewQueue, Scorer
-from lightning_mil.errors import InputError, require_known_format
+from lightning_mil.errors import InputError
 from lightning_mil.store import migrations
 from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import label_key
@@ -41,8 +41,7 @@ class State:
             if self.database.prepare(connection, may_create):
                 self._create(connection, self.alarm.digest)
             version = self._about(connection, about.c.format_version)[0]
-            require_known_format(self.database.name, version, migrations.STATE_VERSION)
-            if version < migrations.STATE_VERSION:
+            if migrations.check_version("monitor state", version, self.database.name):
                 self._migrate(connection)
             owner, settings = self._about(connection, about.c.model, about.c.settings)
             options = (
@@ -86,7 +85,7 @@ class State:
     def _create(self, connection: Any, owner: str) -> None:
         tables.create_all(connection, checkfirst=False)
         settings = {"label": self.label, "features": self.features, "options": {}}
-        row = {"format_version": migrations.STATE_VERSION, "model": owner}
+        row = {"format_version": migrations.VERSIONS["monitor state"], "model": owner}
         own = {"salt": secrets.token_hex(16), "rule": _rule(self.alarm)}
         connection.execute(about.insert(), [row | {"settings": settings | own}])
 

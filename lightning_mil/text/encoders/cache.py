@@ -18,9 +18,9 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
+from lightning_mil.store.migrations import VERSIONS
 from lightning_mil.text.encoders.encoder import Encoder
 
-FORMAT_VERSION = 1
 RECORD = np.dtype([("key", "S16"), ("cut", "?")])
 TEXTS_PER_WRITE = 2048
 
@@ -36,7 +36,8 @@ class FeatureCache:
 
     def __init__(self, root: Path, encoder: Encoder) -> None:
         self.encoder = encoder
-        self.folder = encoder.cache_folder = root / f"v{FORMAT_VERSION}" / encoder.fingerprint
+        version = f"v{VERSIONS['feature cache']}"
+        self.folder = encoder.cache_folder = root / version / encoder.fingerprint
         self._index_file = self.folder / "index.bin"
         self._feature_file = self.folder / "features.f16"
         self._runs: list[tuple[np.ndarray, np.ndarray]] = []  # sorted keys, and their rows

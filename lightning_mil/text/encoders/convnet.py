@@ -11,13 +11,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from lightning_mil.bags import TrainingHashes
-from lightning_mil.errors import require_known_format
 from lightning_mil.nn.convnet import ConvLevel
-from lightning_mil.store.migrations import training_hashes_of
+from lightning_mil.store.migrations import VERSIONS, check_version, training_hashes_of
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.terms.tfidf import FEWEST_PEOPLE
 
-FORMAT_VERSION = 2
 SETTINGS_FILE = "convnet.json"
 TOKEN = re.compile(r"\w+(?:['\u2019]\w+)?|[!?]")
 UNKNOWN = 0
@@ -79,14 +77,14 @@ class ConvNetEncoder(Encoder):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        stored = {"version": FORMAT_VERSION, **self._settings}
+        stored = {"version": VERSIONS["convnet"], **self._settings}
         (folder / SETTINGS_FILE).write_text(json.dumps(stored))
         save_file(self.state_dict(), folder / "convnet.safetensors")
 
     @classmethod
     def load(cls, folder: Path) -> "ConvNetEncoder":
         stored = json.loads((folder / SETTINGS_FILE).read_bytes())
-        require_known_format(folder, stored.pop("version"), FORMAT_VERSION)
+        check_version("convnet", stored.pop("version"), folder)
         stored.pop("trained_on", None)
         encoder = cls(**stored)
         encoder.trained_on = TrainingHashes(**training_hashes_of(folder))
