@@ -48,9 +48,8 @@ class Calibration:
         if goal.false_alarms and not goal.precision:
             return lowest, limit
         of_bursts = np.where(self.burst_peaks >= limit, prior + self.burst_peaks, -np.inf)
-        threshold = threshold_for(
-            goal, np.maximum(self._early(goal), of_bursts), self.truth, lowest
-        )
+        peaks = np.maximum(self._early(goal), of_bursts)
+        threshold = threshold_for(goal, peaks, self.truth, lowest)
         return threshold, max(limit, threshold - prior)
 
     def expected(self, goal: AlertGoal, threshold: float, limit: float) -> Expected:

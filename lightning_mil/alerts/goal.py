@@ -68,9 +68,8 @@ class AlertGoal:
         wanted = None if self.label is None else label_key(str(self.label))
         if wanted in keys:
             return keys.index(wanted)
-        if (answer := True if wanted is None else YES_OR_NO.get(wanted)) is not None and (
-            answers in ([False, True], [True, False])
-        ):
+        answer = True if wanted is None else YES_OR_NO.get(wanted)
+        if answer is not None and answers in ([False, True], [True, False]):
             return answers.index(answer)
         raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")
 
@@ -87,10 +86,9 @@ class AlertGoal:
 
     def require_enough(self, truth: np.ndarray) -> None:
         """Before training: could a perfect model show the precision on these bags?"""
-        if (
-            self.precision
-            and (most := self.least_precision(truth.sum(), 0, truth)) < self.precision
-        ):
+        if not self.precision:
+            return
+        if (most := self.least_precision(truth.sum(), 0, truth)) < self.precision:
             raise InputError(f"{self.shortfall(most, truth)} Label more people, or ask for less.")
 
     def shortfall(self, most: float, truth: np.ndarray) -> str:

@@ -48,12 +48,8 @@ class Baseline:
             for name, build in VOCABULARIES.items()
             if f"{name}_idf" in arrays
         }
-        return cls(
-            vocabularies,
-            arrays["weights"],
-            arrays["intercept"],
-            arrays.get("log_prior", np.zeros(1)),
-        )
+        log_prior = arrays.get("log_prior", np.zeros(1))
+        return cls(vocabularies, arrays["weights"], arrays["intercept"], log_prior)
 
     @classmethod
     def constant(cls, outputs: np.ndarray) -> "Baseline":
@@ -84,14 +80,11 @@ def tfidf(targets: Targets, train: BagSet, val: BagSet) -> list[Baseline]:
             log_prior = target.prior_output(trained.bags.targets) * bool(target.labels)
             for weights, intercept in _by_penalty(factor, trained, target):
                 outputs = (inputs @ weights + intercept)[None, places]
+                score = target.measure(target.headline, outputs, checked.targets)
                 # A tie goes to more terms and the weaker penalty, which are usually better on text.
-                if (score := target.measure(target.headline, outputs, checked.targets)) >= scores[
-                    place
-                ]:
-                    best[place], scores[place] = (
-                        Baseline(choice, weights, intercept, log_prior),
-                        score,
-                    )
+                if score >= scores[place]:
+                    best[place] = Baseline(choice, weights, intercept, log_prior)
+                    scores[place] = score
         del factor  # before the next is made
     return best
 

@@ -5,15 +5,14 @@ of zero width. Therefore a pseudo-group joins the real ones: a bad one for the l
 one for the upper. For a plain share of right answers, that is the interval of Clopper and Pearson.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from lightning_mil.evaluation import influence
 from lightning_mil.evaluation.metrics import WEIGHTED
 from lightning_mil.targets import Target
 
@@ -79,11 +78,15 @@ class Bootstrap:
     def ends(self) -> tuple[float, float]:
         """The 2.5% and 97.5% quantiles."""
         if self.n_groups < 2 and not self.target.labels:
-            value = np.mean([t.score(self.metric, np.ones((1, len(t.truth)))) for t in self.tests])
+            value = self._mean_score(np.ones((1, self.n_groups)))[0]
             reach = WITHOUT_SPREAD * max(abs(value), self.metric != "mae")
             return float(value - reach), float(value + reach)
         low, high = self._of_classes() if self.target.labels else self._of_numbers()
         return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
+
+    def _mean_score(self, group_weights: np.ndarray) -> np.ndarray:
+        scores = [own.score(self.metric, group_weights.take(own.groups, 1)) for own in self.tests]
+        return np.asarray(np.mean(scores, 0))
 
     def _of_numbers(self) -> np.ndarray:
         """The pseudo-group moves the score a little further than any real group does."""
@@ -95,14 +98,7 @@ class Bootstrap:
             for way in (-1, 1)
         ]
         shifts = np.outer(reaches, _pseudo_weights(PSEUDO_WEIGHT, 1, RESAMPLES))
-        scores = np.concatenate(
-            [
-                np.mean(
-                    [own.score(self.metric, weights.take(own.groups, 1)) for own in self.tests], 0
-                )
-                for weights in self._group_weights()
-            ]
-        )
+        scores = np.concatenate([*map(self._mean_score, self._group_weights())])
         if self.metric != "pearson_r":
             return np.asarray(scores + shifts)
         scores = scores.clip(-0.999999, 0.999999)  # on Fisher's scale, r has no ends to pass
@@ -151,24 +147,24 @@ class _Test(NamedTuple):
     truth: np.ndarray
     outputs: dict[int, np.ndarray]  # by the sign with which their score counts
 
-    def _draws(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each draw of outputs, with the factor of its score."""
-        return ((sign / len(own), draw) for sign, own in self.outputs.items() for draw in own)
+    def _combined(self, measure: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """The mean of ``measure(outputs, truth)`` over our draws, less that over any rival's."""
+        terms = (
+            sign / len(draws) * measure(draw, self.truth)
+            for sign, draws in self.outputs.items()
+            for draw in draws
+        )
+        return np.asarray(sum(terms))
 
     def score(self, metric: str, weights: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            sum(k * WEIGHTED[metric](weights, d, self.truth) for k, d in self._draws())
-        )
+        return self._combined(partial(WEIGHTED[metric], weights))
 
     def mistakes(self, metric: str) -> np.ndarray:
-        return np.asarray(
-            sum(k * influence.mistakes(metric, d, self.truth) for k, d in self._draws())
-        )
+        return self._combined(partial(_mistakes, metric))
 
     def moves(self, metric: str, n_groups: int) -> np.ndarray:
         """How much each group moves a number's score."""
-        moves = sum(k * influence.of_number(metric, d[:, 0], self.truth) for k, d in self._draws())
-        return np.bincount(self.groups, moves, n_groups)
+        return np.bincount(self.groups, self._combined(partial(derivatives, metric)), n_groups)
 
     def with_pseudo_bags(self, target: Target, way: int) -> "_Test":
         """With one more bag of each class, which moves the score up (1) or down (-1)."""
@@ -194,3 +190,31 @@ def _group_weights(n_groups: int, total: int, at_once: int) -> Iterator[np.ndarr
 @lru_cache(1)
 def _remembered(*shape: int) -> list[np.ndarray]:
     return list(_group_weights(*shape))
+
+
+def derivatives(metric: str, outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Of a number's metric, by each bag's weight."""
+    values = outputs[:, 0]
+    errors, centred = values - truth, truth - truth.mean()
+    if metric == "mae":
+        return np.asarray((np.abs(errors) - np.abs(errors).mean()) / len(truth))
+    if not np.ptp(truth) or (metric == "pearson_r" and not np.ptp(values)):
+        return np.zeros(len(truth))
+    if metric == "r2":
+        total = centred @ centred
+        return np.asarray((errors @ errors / total * centred**2 - errors**2) / total)
+    x, y = (values - values.mean()) / values.std(), centred / truth.std()
+    return np.asarray((x * y - np.mean(x * y) * (x**2 + y**2) / 2) / len(truth))
+
+
+def _mistakes(metric: str, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """From 0 to 1. For AUROC, the share of other classes' bags that outrank it in its own class."""
+    if metric != "auroc":
+        return np.asarray(logits.argmax(-1) != truth, float)
+    shares = np.zeros(len(truth))
+    for label in np.unique(truth):
+        own = truth == label
+        odds = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, 1), 1)
+        above = stats.rankdata(-odds)[own] - stats.rankdata(-odds[own])
+        shares[own] = above / max((~own).sum(), 1)
+    return shares

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from lightning_mil.bags import BagSet
 from lightning_mil.evaluation.intervals import Score, ScoredBags, gained, scored
 from lightning_mil.evaluation.people import by_person
+from lightning_mil.tables.covariates import categorical
 from lightning_mil.tables.labels import label_key
 from lightning_mil.targets import Target
 
@@ -50,11 +52,17 @@ def is_above_chance(target: Target, scores: Mapping[str, float], prefix: str = "
     return scores[f"{prefix}{metric}_low"] > chance or beats_mean
 
 
+def subgroup_columns(table: pd.DataFrame, bags: BagSet) -> dict[str, np.ndarray]:
+    """The covariates that are categories, and any subgroup. ``table`` has a row for each bag."""
+    named = {"subgroup": table["subgroup"].to_numpy(object)} if "subgroup" in table else {}
+    return categorical(bags.covariates) | named
+
+
 def breakdown(
-    target: Target, tested: ScoredBags, people: np.ndarray, columns: Mapping[str, np.ndarray]
+    target: Target, tested: ScoredBags, bags: BagSet, columns: Mapping[str, np.ndarray]
 ) -> pd.DataFrame:
     """The score and the error in each subgroup of each column, the largest first."""
-    rows = []
+    rows, people = [], bags.ids if bags.people is None else bags.people
     for column, cells in columns.items():
         keys = pd.Series(cells).map(label_key)
         for key in keys.value_counts().index[:MOST_SUBGROUPS]:

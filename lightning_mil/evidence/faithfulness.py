@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import average_precision_score
 
-from lightning_mil.bags import BagSet, take_ranges
+from lightning_mil.bags import take_ranges
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.target_model import TargetModel
@@ -21,20 +21,35 @@ def faithfulness(
 ) -> dict[str, Any]:
     """Delete, or keep only, each bag's top texts and as many random ones. One text always stays."""
     random = np.random.default_rng(0)
-    chosen = np.sort(
-        random.permutation(len(evidence.bags))[: MOST_SKIMMED if evidence.is_skimmed else MOST_BAGS]
-    )
+    most_bags = MOST_SKIMMED if evidence.is_skimmed else MOST_BAGS
+    chosen = np.sort(random.permutation(len(evidence.bags))[:most_bags])
     bags, before = evidence.bags.subset(chosen), evidence.outputs[0, chosen]
     support = evidence.support[take_ranges(evidence.bags.offsets, chosen)[0]]
     orders = {"top": bags.ranks(support), "random": bags.ranks(random.random(len(support)))}
     most_deleted = bags.sizes[bags.owners] - 1
+    predicted = (before + evidence.shift).argmax(1)
+
+    def effect_of(after: np.ndarray) -> dict[str, Any]:
+        if not model.target.labels:
+            return {"mean_change": float(np.abs(after - before).mean())}
+        flipped = (after + evidence.shift).argmax(1) != predicted
+        effects: dict[str, Any] = {
+            "probability": float(softmax(after, 1)[np.arange(len(after)), predicted].mean()),
+            "flipped": float(flipped.mean()),
+        }
+        if labelled:
+            effects["right_answers_flipped"] = {
+                label: float(flipped[right].mean())
+                for number, label in enumerate(model.target.labels)
+                if (right := (predicted == number) & (bags.targets == number)).any()
+            }
+        return effects
 
     def effect(kept: np.ndarray) -> dict[str, Any]:
-        after = model.read(bags.keep(kept)).outputs[0].numpy()
-        return _effect(model, bags, before, after, evidence.shift, labelled)
+        return effect_of(model.read(bags.keep(kept)).outputs[0].numpy())
 
     results: dict[str, Any] = {"bags": len(bags), "exact_scores": evidence.is_exact}
-    results["whole"] = _effect(model, bags, before, before, evidence.shift, labelled)
+    results["whole"] = effect_of(before)
     for name, ranks in orders.items():
         deleted = {str(k): effect(ranks >= np.minimum(k, most_deleted)) for k in SIZES}
         results[f"deleting_{name}"] = deleted
@@ -43,31 +58,6 @@ def faithfulness(
     if labelled and witnesses is not None and witnesses.any():
         results["witnesses"] = _witness_scores(witnesses, evidence)
     return results
-
-
-def _effect(
-    model: TargetModel,
-    bags: BagSet,
-    before: np.ndarray,
-    after: np.ndarray,
-    shift: np.ndarray,
-    labelled: bool,
-) -> dict[str, Any]:
-    if not model.target.labels:
-        return {"mean_change": float(np.abs(after - before).mean())}
-    predicted = (before + shift).argmax(1)
-    flipped = (after + shift).argmax(1) != predicted
-    effect: dict[str, Any] = {
-        "probability": float(softmax(after, 1)[np.arange(len(after)), predicted].mean()),
-        "flipped": float(flipped.mean()),
-    }
-    if labelled:
-        effect["right_answers_flipped"] = {
-            label: float(flipped[right].mean())
-            for number, label in enumerate(model.target.labels)
-            if (right := (predicted == number) & (bags.targets == number)).any()
-        }
-    return effect
 
 
 def _witness_scores(witnesses: np.ndarray, evidence: Evidence) -> dict[str, float]:

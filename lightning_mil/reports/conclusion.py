@@ -19,10 +19,8 @@ class Conclusion(NamedTuple):
 
 def decimals(value: float, beside: float = 0.0, sign: str = "-") -> str:
     """Three decimals, or more if those would hide on which side of ``beside`` it lies."""
-    places = DECIMALS
-    while (
-        places < 8 and abs(value - beside) > 1e-8 and round(value, places) == round(beside, places)
-    ):
+    places, differs = DECIMALS, abs(value - beside) > 1e-8
+    while differs and places < 8 and round(value, places) == round(beside, places):
         places += 1
     return f"{value:{sign}z.{places}f}"
 

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from lightning_mil.alerts.report import streams_data
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.evaluation.comparison import breakdown
+from lightning_mil.evaluation.comparison import breakdown, subgroup_columns
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evidence.cautions import nothing_selected
 from lightning_mil.evidence.decisions import decision_rule
@@ -22,7 +22,6 @@ from lightning_mil.reports import figures
 from lightning_mil.reports.browser import BUDGET, browser_data, shown_scores
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
-from lightning_mil.tables.covariates import categorical
 from lightning_mil.tables.notices import NOTICE, shorten
 
 STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
@@ -73,15 +72,11 @@ def check_evidence(
     for model, whole, known in zip(bag_model, evidence, parts, strict=True):
         if len(known.bags):
             part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
-            own, columns = whole.for_labelled(known), categorical(known.bags.covariates)
-            columns |= {
-                name: cells.to_numpy(object)
-                for name, cells in part.bags.filter(["subgroup"]).items()
-            }
+            own, bags = whole.for_labelled(known), known.bags
+            tested = ScoredBags(own.shifted, bags.targets, bags.groups)
+            subgroups = breakdown(model.target, tested, bags, subgroup_columns(part.bags, bags))
             tests = faithfulness(model, part, own, True)
-            examined.append(
-                TestedEvidence(model, part, own, tests, _broken_down(model, own, columns))
-            )
+            examined.append(TestedEvidence(model, part, own, tests, subgroups))
     return examined
 
 
@@ -123,7 +118,7 @@ def _section(
         bag_model.targets.unkeyed(target, m, "test") for m in (metrics, record.get("metrics", {}))
     )
     concluded = conclusion(target, scores or earlier) if scores or earlier else None
-    bags = evidence.bags
+    bags, has_maps = evidence.bags, n_targets == 1 and model.network  # maps are slow
     return {
         "target": target,
         "n_bags": len(corpus),
@@ -138,9 +133,7 @@ def _section(
         "is_skimmed": evidence.is_skimmed,
         "deletion": _deletion(tests, bool(target.labels), bags.sizes),
         "strongest": [] if hide_text else _strongest(model, corpus, evidence),
-        "maps": _maps(model, evidence, labelled)
-        if n_targets == 1 and model.network
-        else {},  # they are slow
+        "maps": _maps(model, evidence, labelled) if has_maps else {},
         "map_key": figures.map_key(target.labels[:MOST_CLASSES]),
         "browser": browser_data(model, corpus, evidence, labelled, hide_text, BUDGET // n_targets),
         "checks": _against_labels(model, evidence) if labelled else None,
@@ -148,34 +141,21 @@ def _section(
     }
 
 
-def _broken_down(
-    model: TargetModel, evidence: Evidence, columns: dict[str, np.ndarray]
-) -> pd.DataFrame:
-    bags = evidence.bags
-    tested = ScoredBags(evidence.shifted, bags.targets, bags.groups)
-    return breakdown(
-        model.target, tested, bags.ids if bags.people is None else bags.people, columns
-    )
-
-
 def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
     bags, outputs, sizes = evidence.bags, evidence.shifted, evidence.bags.sizes
-    quarters = pd.Series(sizes).groupby(
-        np.searchsorted(np.quantile(sizes, [0.25, 0.5, 0.75]), sizes)
-    )
+    tested, quartiles = ScoredBags(outputs, bags.targets, bags.groups), [0.25, 0.5, 0.75]
+    quarters = pd.Series(sizes).groupby(np.quantile(sizes, quartiles).searchsorted(sizes))
     ends = zip(quarters.transform("min"), quarters.transform("max"), strict=True)
     ranges = np.array([" to ".join(map(str, dict.fromkeys(pair))) for pair in ends], dtype=object)
-    by_size = _broken_down(model, evidence, {"Texts in the bag": ranges}).to_dict("records")
-    checks: dict[str, Any] = {
-        "by_size": sorted(by_size, key=lambda row: int(row["subgroup"].split()[0]))
-    }
+    by_size = breakdown(model.target, tested, bags, {"Texts in the bag": ranges}).to_dict("records")
+    checks = {"by_size": sorted(by_size, key=lambda row: int(row["subgroup"].split()[0]))}
     if not model.target.labels:
         drawn = figures.predicted_against_true(outputs[0, :, 0], bags.targets)
         return checks | {"fit": figures.inline(drawn)}
     right = (decided := outputs[0].argmax(1)) == bags.targets
     confidence = softmax(evidence.outputs[0], 1)[np.arange(len(bags)), decided]
     return checks | {
-        "confusion": confusion_of(model.target, ScoredBags(outputs, bags.targets, bags.groups)),
+        "confusion": confusion_of(model.target, tested),
         "calibration": figures.inline(figures.calibration(confidence, right)),
     }
 
@@ -220,10 +200,9 @@ def _deletion(tests: dict[str, Any], has_classes: bool, sizes: np.ndarray) -> di
 def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[dict[str, Any]]:
     if corpus.texts is None:
         return []
-    names = model.target.labels[:MOST_CLASSES] or ["a high value", "a low value"]
-    directions = (
-        np.eye(len(model.target.labels)) if model.target.labels else np.array([[1.0], [-1.0]])
-    )
+    labels = model.target.labels
+    names = labels[:MOST_CLASSES] or ["a high value", "a low value"]
+    directions = np.eye(len(labels)) if labels else np.array([[1.0], [-1.0]])
     shown, owners = shown_scores(evidence), evidence.bags.owners
     words, effects = model.word_effects(evidence.bags)
     strongest = []
@@ -238,9 +217,8 @@ def _strongest(model: TargetModel, corpus: Corpus, evidence: Evidence) -> list[d
             for i in best
         ]
         effect = effects @ direction if words else np.zeros(0)
-        terms = [
-            shorten(words[i], 40) for i in np.argsort(-effect)[:STRONGEST_WORDS] if effect[i] > 0
-        ]
+        best_words = np.argsort(-effect)[:STRONGEST_WORDS]
+        terms = [shorten(words[i], 40) for i in best_words if effect[i] > 0]
         strongest.append({"label": name, "texts": texts, "words": terms})
     return strongest
 

@@ -81,10 +81,7 @@ class AsciiJSON(JSONResponse):
 
 
 def guarded_app(
-    title: str,
-    address: Address,
-    page: str | None = None,
-    largest_request: int = LARGEST_REQUEST,
+    title: str, address: Address, page: str | None = None, largest_request: int = LARGEST_REQUEST
 ) -> FastAPI:
     """An app to add routes to. An ``InputError`` in one of them is answered with status 422.
 
@@ -164,13 +161,10 @@ class Guard:
         # Another site can point its own name at this machine. It cannot know a token.
         if self.token is None and not is_loopback(_name_in(host)):
             raise HTTPException(403, f"Without {TOKEN_VARIABLE}, only localhost is served.")
-        if headers.get("origin", f"http://{host}").lower() not in (
-            f"http://{host}",
-            f"https://{host}",
-        ) or (
-            path not in self.public
-            and headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-        ):
+        origins = (f"http://{host}", f"https://{host}")
+        is_other_origin = headers.get("origin", origins[0]).lower() not in origins
+        is_other_site = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        if is_other_origin or (is_other_site and path not in self.public):
             raise HTTPException(403, "Requests from other sites are refused.")
         if self.token and path not in self.public:
             scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -206,14 +200,13 @@ def run(app: FastAPI, address: Address) -> None:
     # Or each answer's body would wait 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     name = f"[{address.host}]" if is_ipv6 else address.host
+    url = f"http://{name}:{listener.getsockname()[1]}/"
     # A log of requests would keep the ids of people who are later erased.
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
     # uvicorn takes Ctrl-C only once it has started, which is after the URL is printed.
     usual = signal.signal(signal.SIGINT, server.handle_exit)
     try:
-        print(
-            f"Serving at http://{name}:{listener.getsockname()[1]}/ (Ctrl-C stops it)", flush=True
-        )
+        print(f"Serving at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])
     finally:
         signal.signal(signal.SIGINT, usual)

@@ -32,8 +32,9 @@ from lightning_mil.runs.training import Training
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
-from lightning_mil.store.outputs import STUDY_CONFIG, STUDY_TABLES, OutFolder
+from lightning_mil.store.outputs import STUDY_CONFIG, OutFolder
 from lightning_mil.study.facts import facts_of
+from lightning_mil.study.findings import length_matters
 from lightning_mil.study.language import Language
 from lightning_mil.study.learning import learning_curves
 from lightning_mil.study.pooled import pooled_results
@@ -41,7 +42,7 @@ from lightning_mil.study.population import Population, further_columns, weights_
 from lightning_mil.study.questions import File, Questions
 from lightning_mil.study.report import Study
 from lightning_mil.study.sampling import Sampling
-from lightning_mil.study.size_control import with_size_controlled
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.files import write_json, write_text
 from lightning_mil.tasks import BagTask, ReinforcedMIL
 
@@ -73,7 +74,7 @@ def analyze(
     recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
     asked = Questions.read(dictionary, concepts, estimate)
     study = run_study(recipe, asked, folds, Path(out).expanduser(), jobs, hide_text=hide_text)
-    return {**study.tables, "table": study.headline} if study else {}
+    return dict(study.tables) if study else {}
 
 
 def run_study(
@@ -227,8 +228,6 @@ def _finish(
     )
     facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
     study = Study(results, tables, facts, hide_text)
-    for name in set(STUDY_TABLES) - study.all_tables.keys():  # of an earlier call's questions
-        (out / f"{name}.csv").unlink(missing_ok=True)
     study.write(out)
     return study
 
@@ -256,3 +255,21 @@ def _final_model(
     }
     save_model(task.model, view.encoder, record, out / "model")
     shutil.rmtree(cell.started.parent)
+
+
+def with_size_controlled(data: BagDataModule) -> BagDataModule:
+    """With the number of texts as a covariate, if that alone goes with a label.
+
+    One test of all labelled bags decides it for every fold, before any model is fitted.
+    """
+    named = as_list(data.covariates)
+    if data.covariates == [] or N_TEXTS in named or data.ignores(N_TEXTS):
+        return data
+    split = data.split
+    sides = zip(split.targets, split.targets.labelled(split.all_bags), strict=True)
+    if not any(length_matters(target, own.bags) for target, own in sides):
+        return data
+    data = data.with_options(covariates=[*named, N_TEXTS])
+    what = f"bags whose number of texts goes with a label, so {N_TEXTS} is controlled for"
+    data.corpus.notes[what] = len(split.corpus)
+    return data

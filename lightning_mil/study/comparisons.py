@@ -41,7 +41,7 @@ class Comparison:
         """Of the target's variance, within people: one less the intraclass correlation, ICC(1)."""
         values, people = outcomes_of(self.target, self.bags.targets), self.sampling.person_numbers
         sizes, n_bags, n_people = np.bincount(people), len(people), self.n_people
-        means = means_by(people, values, np.ones(n_bags))[people]
+        means = means_by(people, values)[people]
         within = ((values - means) ** 2).sum() / max(n_bags - n_people, 1)
         between = ((means - values.mean(0)) ** 2).sum() / max(n_people - 1, 1)
         usual_size = (n_bags - sizes @ sizes / n_bags) / max(n_people - 1, 1)
@@ -52,7 +52,7 @@ class Comparison:
         return adder(self.unit_of_bag) @ of_bags
 
     def means(self, of_bags: np.ndarray) -> np.ndarray:
-        return means_by(self.unit_of_bag, of_bags, np.ones(len(of_bags)))
+        return means_by(self.unit_of_bag, of_bags)
 
     def users(self, of_bags: sparse.csr_array) -> np.ndarray:
         """For each column, how many people have it, or how many clusters if those are fewer.
@@ -62,13 +62,9 @@ class Comparison:
         telling = np.ones(len(self.bags), bool)
         if self.level == "within":
             telling = _changes(self.bags.targets, self.sampling.person_numbers)
-        counts = (
-            np.bincount(
-                (adder(numbers[telling]) @ of_bags[telling]).indices, None, of_bags.shape[1]
-            )
-            for numbers in self.sampling.clusterings
-        )
-        return np.asarray(np.min([*counts], 0))
+        totals = (adder(ids[telling]) @ of_bags[telling] for ids in self.sampling.clusterings)
+        counts = [np.bincount(total.indices, minlength=of_bags.shape[1]) for total in totals]
+        return np.asarray(np.min(counts, 0))
 
     def test(self, of_units: np.ndarray) -> pd.DataFrame:
         """Its index has the columns that were tested."""
@@ -122,15 +118,9 @@ def compare(
         return None
     of_bags = (target, level, places, bags, sampling)
     if level == "within":
-        design, each = (
-            Design(controls, sampling.weights, people, clusterings, True),
-            np.arange(len(bags)),
-        )
-        return Comparison(*of_bags, each, each, outcomes, design)
-    alike = np.ones(len(bags))
-    controls, weights = (
-        means_by(people, own, alike) for own in (controls, sampling.weights[:, None])
-    )
+        design = Design(controls, sampling.weights, people, clusterings, has_fixed_effects=True)
+        return Comparison(*of_bags, np.arange(len(bags)), np.arange(len(bags)), outcomes, design)
+    controls, weights = means_by(people, controls), means_by(people, sampling.weights[:, None])
     if not all(lies_within(people, numbers) for numbers in clusterings):
         # A person's bags lie in different clusters, so each bag needs a row for its own error.
         design = Design(controls[people], weights[people, 0] * sampling.shares, people, clusterings)
@@ -138,4 +128,4 @@ def compare(
     firsts, each = np.unique(people, return_index=True)[1], np.arange(len(controls))
     shared = [numbers[firsts] for numbers in clusterings if numbers.max() < people.max()]
     design = Design(controls, weights[:, 0], each, shared)
-    return Comparison(*of_bags, people, each, means_by(people, outcomes, alike), design)
+    return Comparison(*of_bags, people, each, means_by(people, outcomes), design)

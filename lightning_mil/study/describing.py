@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from lightning_mil.bags import BagSet
-from lightning_mil.evaluation.clusters import clustered_variance, lies_within
+from lightning_mil.evaluation.clusters import lies_within
 from lightning_mil.evaluation.least_squares import LeastSquares
 from lightning_mil.study.comparisons import Comparison, outcomes_of, to_test
 from lightning_mil.study.findings import FEWEST_USERS
-from lightning_mil.study.regression import FEWEST_FREE
+from lightning_mil.study.regression import FEWEST_FREE, robust_variance, t_tests
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tables.cells import as_number
 from lightning_mil.tables.covariates import N_TEXTS
@@ -94,26 +93,17 @@ def coefficients(comparison: Comparison) -> pd.DataFrame:
     if degrees < FEWEST_FREE:
         return pd.DataFrame(columns=COEFFICIENTS)
     terms = terms.loc[:, left > 1e-9 * np.linalg.norm(terms, axis=0)]
-    fit = LeastSquares(
-        terms.to_numpy(), sampling.weights * sampling.shares, np.ones(len(terms), bool)
-    )
     n_rows, n_terms = terms.shape
-    is_clustered = any(numbers.max() + 1 < n_rows for numbers in clusterings)
-    degrees = degrees if is_clustered else n_rows - n_terms
-    tables = []
+    fit = LeastSquares(terms.to_numpy(), sampling.weights * sampling.shares, np.ones(n_rows, bool))
+    if all(numbers.max() + 1 == n_rows for numbers in clusterings):  # the rows are independent
+        clusterings, degrees = [], n_rows - n_terms
+    leverage, tables = (fit.terms * fit.influence.T).sum(1, keepdims=True), []
     for label, outcome in to_test(target, outcomes_of(target, comparison.bags.targets)):
-        values, scores = fit.coefficients(outcome), (fit.influence * fit.residuals(outcome)).T
-        if is_clustered:
-            variance = clustered_variance(scores, clusterings) * (n_rows - 1) / (n_rows - n_terms)
-        else:  # HC3
-            leverage = (fit.terms * fit.influence.T).sum(1, keepdims=True)
-            variance = ((scores / (1 - leverage).clip(1e-8)) ** 2).sum(0)
-        error = np.sqrt(variance).clip(1e-150)
-        margin = stats.t.ppf(0.975, degrees) * error
-        p = 2 * stats.t.sf(np.abs(values) / error, degrees)
-        columns = (terms.columns, values, values - margin, values + margin, p)
-        tables.append(dict(zip(COEFFICIENTS, (target.name, label, *columns), strict=True)))
-    table = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+        scores = (fit.influence * fit.residuals(outcome)).T
+        variances = robust_variance(scores, leverage, clusterings, n_terms)
+        tests = t_tests(fit.coefficients(outcome), variances, degrees)
+        tables.append(tests.assign(target=target.name, label=label, term=terms.columns))
+    table = pd.concat(tables, ignore_index=True).rename(columns={"effect": "estimate"})
     # A robust standard error that rests on a few people is far too small.
     table.loc[table["term"].isin(rare), ["low", "high", "p"]] = np.nan
-    return table
+    return table[COEFFICIENTS]

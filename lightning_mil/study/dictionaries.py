@@ -1,64 +1,20 @@
 """Reading a dictionary: LIWC's ``.dic``, or a weighted lexicon as a table."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import regex
 
 from lightning_mil.errors import InputError, first_line
-from lightning_mil.study.lexicons import read_lexicon
+from lightning_mil.study.lexicons import in_context, read_lexicon
+from lightning_mil.study.matching import Category, Condition, Dictionary, Entry, Pattern
 from lightning_mil.tables.decoding import decode, format_of
 from lightning_mil.tables.readers import DAMAGE, existing
 
 # A category's number, perhaps with a condition: 12, <of>131/125 or (02 134)125/464.
 CODE = re.compile(r"(?:<([^<>]+)>|\(([^()]+)\))(\d+)(?:/(\d+))?|(\d+)")
 CODES_AT_THE_END = regex.compile(rf"(?:\s+(?:{CODE.pattern}))+", regex.REVERSE)
-CONTEXT = r"\((\w[\w'* ]*)\)"
-IN_CONTEXT = re.compile(rf"(?:{CONTEXT} +)?(.*?\w.*?)(?: +{CONTEXT})?")
-
-
-class Category(NamedTuple):
-    """Stands for any word of that category, in a condition."""
-
-    name: str
-
-
-Pattern = str | Category
-
-
-class Condition(NamedTuple):
-    """A word counts for ``then`` if its neighbour is one of these, and else for ``otherwise``."""
-
-    is_after: bool
-    neighbours: tuple[Pattern, ...]
-    then: str
-    otherwise: str | None
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A word or phrase, as typed. It counts only after the words ``before``, and so on."""
-
-    term: str
-    weights: Mapping[str, float]  # by category
-    conditions: Sequence[Condition] = ()
-    before: tuple[Pattern, ...] = ()
-    after: tuple[Pattern, ...] = ()
-
-
-@dataclass(frozen=True)
-class Dictionary:
-    """LIWC's give percentages. Unless entries add up, a word counts only for its longest match."""
-
-    name: str
-    categories: Sequence[str]
-    entries: Sequence[Entry]
-    is_liwc: bool
-    adds_up: bool = False
-    intercepts: Mapping[str, float] = field(default_factory=dict)
 
 
 def read_dictionary(path: Path) -> Dictionary:
@@ -68,7 +24,7 @@ def read_dictionary(path: Path) -> Dictionary:
         suffix = format_of(path)
         lines = decode(path, None).text.splitlines() if suffix in (".dic", ".txt") else []
         is_dic = suffix == ".dic" or sum(map(_is_divider, lines)) > 1
-        dictionary = _from_dic(path, lines) if is_dic else _from_table(path)
+        dictionary = _from_dic(path, lines) if is_dic else read_lexicon(path)
     except DAMAGE as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
     if not dictionary.entries:
@@ -140,21 +96,5 @@ def _entry(line: str, names: Mapping[int, str], has_only_tabs: bool) -> Entry:
         else:
             choices = (category(then), category(otherwise) if otherwise else None)
             conditions.append(Condition(bool(after), patterns(after or before), *choices))
-    before, term, after = _in_context(term)
+    before, term, after = in_context(term)
     return Entry(term, weights, conditions, patterns(before), patterns(after))
-
-
-def _in_context(term: str) -> tuple[str, str, str]:
-    """The three parts of "(to) like (this)"."""
-    parts = IN_CONTEXT.fullmatch(term := " ".join(term.split()))
-    return (parts[1] or "", parts[2], parts[3] or "") if parts else ("", term, "")
-
-
-def _from_table(path: Path) -> Dictionary:
-    lexicon, entries = read_lexicon(path), []
-    for typed, weights in lexicon.weights.items():
-        before, term, after = _in_context(typed) if lexicon.is_liwc else ("", typed, "")
-        entries.append(Entry(term, weights, (), (*before.split(),), (*after.split(),)))
-    return Dictionary(
-        path.name, lexicon.categories, entries, lexicon.is_liwc, lexicon.adds_up, lexicon.intercepts
-    )

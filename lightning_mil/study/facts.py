@@ -42,7 +42,8 @@ def facts_of(
     sizes, notes = np.diff(corpus.offsets), +corpus.notes
     excluded = ((EXCLUSION.fullmatch(what), count) for what, count in notes.items())
     left_out = [f"{n:,} {own[1]}" for own, n in excluded if own and LINKED not in own[1]]
-    read = view.source.corpus
+    read, encoder, task = view.source.corpus, view.encoder, recipe.model
+    size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
     label_columns = [name for name in read.bags if name.startswith("label:")] or ["label"]
     groups = [str(name) for name in np.atleast_1d(getattr(data, "group", None) or [])]
     return {
@@ -69,8 +70,16 @@ def facts_of(
             name: _unused(read, f"covariate:{name}") for name in read.columns("covariate")
         },
         "cut_offs": {target.name: _cut_offs(target, tests) for target in targets},
-        "encoder": _encoder(recipe, view),
-        "model": _model(recipe, view),
+        "encoder": encoder,
+        "encoder_name": encoder and Path(data.embedding.encoder.name).name,
+        "is_static": encoder and data.embedding.encoder.static,
+        "has_passages": view.all_bags.passages is not None,
+        "has_convnet": recipe.convnet is not None,
+        "model": task,
+        "model_name": type(task).__name__,
+        "bag_size": size,
+        "n_selecting": int((view.all_bags.n_passages > size).sum()) if size else 0,
+        "has_verdicts": view.source.has_verdicts,
         "covariates": list(corpus.columns("covariate")),
         "is_size_added": any("so n_texts is controlled for" in what for what in notes),
         "folds": data.folds,
@@ -130,34 +139,3 @@ def _cut_offs(target: Target, tests: Sequence[SplitResult]) -> list[float]:
         if test["row"]["method"] == "default"
         and test["row"].get("target", target.name) == target.name
     ]
-
-
-def _encoder(recipe: Recipe, view: DataView) -> dict[str, Any] | None:
-    if (encoder := view.encoder) is None:
-        return None
-    choice = recipe.data.embedding.encoder
-    return {
-        "name": Path(choice.name).name,
-        "is_static": choice.static,
-        "layers": encoder.layers,
-        "max_length": encoder.max_length,
-        "longest_passage": encoder.passage_rule and encoder.passage_rule.longest,
-        "has_passages": view.all_bags.passages is not None,
-        "gives_way_to_convnet": recipe.convnet is not None,
-    }
-
-
-def _model(recipe: Recipe, view: DataView) -> dict[str, Any]:
-    task = recipe.model
-    size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
-    return {
-        "name": type(task).__name__,
-        "members": task.members,
-        "selection": task.options.get("selection"),
-        "bag_size": size,
-        "n_selecting": int((view.all_bags.n_passages > size).sum()) if size else 0,
-        "blend": task.blend_parts,
-        "description": task.description,
-        "has_verdicts": view.source.has_verdicts,
-        "interval": task.interval,
-    }

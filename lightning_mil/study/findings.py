@@ -75,9 +75,8 @@ def _as_family(tables: Iterable[pd.DataFrame], comparisons: Sequence[Comparison]
     tests, targets = pd.concat(tables, ignore_index=True), [each.target for each in comparisons]
     tests["q"] = stats.false_discovery_control(tests["p"].to_numpy(float))
     order = tests["target"].map([each.name for each in targets].index)
-    return tests.assign(order=order).sort_values(
-        ["order", "p", "effect"], ascending=[True, True, False]
-    )
+    by = ["order", "p", "effect"]
+    return tests.assign(order=order).sort_values(by, ascending=[True, True, False])
 
 
 def _tests(

@@ -79,17 +79,16 @@ class Language:
     def _everyones_measures(self) -> pd.DataFrame:
         """The unlabelled bags are embedded for this only if the user has asked something."""
         corpus, view = self.view.source.corpus, self.view
-        parts = [(self.bags, self.measures, self.themes.of_texts)]
+        parts = [self._scores(self.bags, self.measures, self.themes.of_texts)]
         others = np.flatnonzero(~corpus.bags["bag"].isin(self.bags.ids))
         if len(others) and self.questions.are_asked:
             rest, cache_dir = replace(corpus, notes=Counter()), view.source.embedding.cache_dir
             bags = bags_for(view.schema, view.encoder, rest.subset(others), cache_dir, None)
-            parts.append((bags, self._measure(bags), self.themes.assign(bags)[0]))
-        table = pd.concat(
-            pd.concat(
-                [as_table(own, len(bags)), self.themes.shares(bags, themes)], axis=1
-            ).set_axis(bags.ids)
-            for bags, own, themes in parts
-        )
+            parts.append(self._scores(bags, self._measure(bags), self.themes.assign(bags)[0]))
+        table = pd.concat(parts)
         in_order = corpus.bags["bag"][corpus.bags["bag"].isin(table.index)]
         return table.loc[in_order].rename_axis("bag").reset_index()
+
+    def _scores(self, bags: BagSet, measures: list[Measure], themes: np.ndarray) -> pd.DataFrame:
+        columns = [as_table(measures, len(bags)), self.themes.shares(bags, themes)]
+        return pd.concat(columns, axis=1).set_axis(bags.ids)

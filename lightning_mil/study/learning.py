@@ -38,9 +38,8 @@ def learning_curves(schema: Schema, bags: BagSet, seed: int) -> pd.DataFrame:
             for share in (1,) if most else SHARES:
                 if share * n_people < FEWEST_PEOPLE:
                     continue
-                score = scored(
-                    target, target.headline, _cross_validated(target, known, products, share)
-                )
+                tested = _cross_validated(target, known, products, share)
+                score = scored(target, target.headline, tested)
                 axes = {} if most else {"people": round(share * n_people)}
                 for axis, size in (axes | ({"texts": texts} if share == 1 else {})).items():
                     place = {"target": target.name, "axis": axis, "size": size}

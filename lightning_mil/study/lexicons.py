@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from lightning_mil.errors import InputError
+from lightning_mil.study.matching import Dictionary, Entry
 from lightning_mil.tables.cells import Table, as_number, fold_name
 from lightning_mil.tables.decoding import decode, format_of
 from lightning_mil.tables.delimited import read_delimited
@@ -25,6 +25,8 @@ REMARKS = ("note", "notes", "comment", "comments", "example", "description", "so
 INTERCEPT = "_intercept"
 TEXT_FORMATS = (".txt", ".tsv", ".csv", ".dicx", "")
 FLAGS = {"x": 1.0, "true": 1.0, "false": 0.0}
+CONTEXT = r"\((\w[\w'* ]*)\)"
+IN_CONTEXT = re.compile(rf"(?:{CONTEXT} +)?(.*?\w.*?)(?: +{CONTEXT})?")
 # The header of a file that has none, by which of the columns after the terms hold numbers.
 IMPLIED_HEADERS: dict[tuple[bool, ...], tuple[str, ...]] = {
     (True,): ("term", "score"),  # AFINN
@@ -34,24 +36,15 @@ IMPLIED_HEADERS: dict[tuple[bool, ...], tuple[str, ...]] = {
 }
 
 
-class Lexicon(NamedTuple):
-    weights: dict[str, dict[str, float]]  # by term, then by category
-    categories: list[str]
-    intercepts: dict[str, float]
-    is_liwc: bool
-    adds_up: bool
-
-
-def read_lexicon(path: Path) -> Lexicon:
+def read_lexicon(path: Path) -> Dictionary:
     """A term that is listed twice gets the mean of its weights."""
     table = _table(path)
     of_terms = _first_of(table, TERM) or ""
     others = [name for name in table.columns if fold_name(name) not in ROW_NAMES]
     others.remove(of_terms)
+    columns: list[tuple[list[str], str | None]]
     if is_liwc := _is_liwc(path, table, of_terms, others):
-        columns: list[tuple[list[str], str | None]] = [
-            ([name] * len(table.rows), name) for name in others
-        ]
+        columns = [([name] * len(table.rows), name) for name in others]
     else:
         columns = _columns(path, table, [name for name in others if fold_name(name) not in TERM])
     listings = defaultdict[str, dict[str, list[float]]](dict)
@@ -74,7 +67,17 @@ def read_lexicon(path: Path) -> Lexicon:
     intercepts = weights.pop(INTERCEPT, {})
     is_list_of_scores = [*map(fold_name, others)] in (["score"], ["value"]) and not intercepts
     names = [*dict.fromkeys(name for categories, _ in columns for name in categories)]
-    return Lexicon(weights, names, intercepts, is_liwc, not (is_liwc or is_list_of_scores))
+    adds_up, entries = not (is_liwc or is_list_of_scores), []
+    for typed, term_weights in weights.items():
+        before, term, after = in_context(typed) if is_liwc else ("", typed, "")
+        entries.append(Entry(term, term_weights, (), (*before.split(),), (*after.split(),)))
+    return Dictionary(path.name, names, entries, is_liwc, adds_up, intercepts)
+
+
+def in_context(term: str) -> tuple[str, str, str]:
+    """The three parts of "(to) like (this)"."""
+    parts = IN_CONTEXT.fullmatch(term := " ".join(term.split()))
+    return (parts[1] or "", parts[2], parts[3] or "") if parts else ("", term, "")
 
 
 def _table(path: Path) -> Table:
@@ -145,11 +148,8 @@ def _columns(path: Path, table: Table, others: list[str]) -> list[tuple[list[str
         name for name in others if fold_name(name) not in REMARKS or _are_weights(table.names(name))
     ]
     if of_categories and (of_weights or _names_categories(table, of_categories, len(others) == 1)):
-        unread = [
-            name
-            for name in others
-            if name not in (of_categories, of_weights) and any(table.names(name))
-        ]
+        further = [name for name in others if name not in (of_categories, of_weights)]
+        unread = [name for name in further if any(table.names(name))]
         if unread and not of_weights:
             raise InputError(
                 f"{path}: if {unread[0]!r} holds the weights, name it 'weight' and give numbers. "

@@ -1,4 +1,4 @@
-"""Counting a dictionary's entries in texts."""
+"""A dictionary's entries, and the counting of them in texts."""
 
 import unicodedata
 from collections import defaultdict
@@ -12,15 +12,53 @@ import regex
 from scipy import sparse
 
 from lightning_mil.study import splitting
-from lightning_mil.study.dictionaries import Category, Condition, Dictionary, Pattern
 from lightning_mil.study.tokens import WILDCARD, Tokens, words_of
 
 STAND_IN = "\N{COMBINING GRAPHEME JOINER}"  # for a wildcard: it joins a word of any script
 # LIWC takes a star anywhere in a word. In a lexicon, f*ck is a spelling.
-LIWC_STAR, LEXICON_STAR = (
-    regex.compile(r"(?<=[\w'\u2019-])\*(?!\*)|(?<!\S)\*(?=\w)"),
-    regex.compile(r"(?<=\w)\*(?!\S)"),
-)
+LIWC_STAR = regex.compile(r"(?<=[\w'\u2019-])\*(?!\*)|(?<!\S)\*(?=\w)")
+LEXICON_STAR = regex.compile(r"(?<=\w)\*(?!\S)")
+
+
+class Category(NamedTuple):
+    """Stands for any word of that category, in a condition."""
+
+    name: str
+
+
+Pattern = str | Category
+
+
+class Condition(NamedTuple):
+    """A word counts for ``then`` if its neighbour is one of these, and else for ``otherwise``."""
+
+    is_after: bool
+    neighbours: tuple[Pattern, ...]
+    then: str
+    otherwise: str | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A word or phrase, as typed. It counts only after the words ``before``, and so on."""
+
+    term: str
+    weights: Mapping[str, float]  # by category
+    conditions: Sequence[Condition] = ()
+    before: tuple[Pattern, ...] = ()
+    after: tuple[Pattern, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """LIWC's give percentages. Unless entries add up, a word counts only for its longest match."""
+
+    name: str
+    categories: Sequence[str]
+    entries: Sequence[Entry]
+    is_liwc: bool
+    adds_up: bool = False
+    intercepts: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -28,9 +66,9 @@ class _Phrase:
     """The entries that read as the same words, joined."""
 
     words: tuple[str, ...]
-    before: tuple[Pattern, ...]
-    after: tuple[Pattern, ...]
-    weights: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float]
+    before: tuple[Pattern, ...] = ()
+    after: tuple[Pattern, ...] = ()
     conditions: list[Condition] = field(default_factory=list)
 
     @property
@@ -54,27 +92,21 @@ class Matches:
     """Where a dictionary's entries occur. Signs, such as :-/, are sought apart from words."""
 
     def __init__(self, dictionary: Dictionary, texts: pa.Array, words: Tokens) -> None:
-        self.categories, self._hits = dictionary.categories, list[_Hits]()
         of_words, of_signs = _phrases(dictionary)
         if not any(word.startswith("#") for phrase in of_words for word in phrase.words):
-            words = Tokens(
-                [word.removeprefix("#") for word in words.words], words.ids, words.owners
-            )
-        signs = {part for phrase in of_signs for part in phrase.words if not part.isalnum()}
-        for phrases, tokens in (
-            (of_words, words),
-            (of_signs, of_signs and Tokens.of_signs(texts, signs)),
-        ):
-            if tokens:
-                matcher = _Matcher(tokens, phrases)
-                for rivals in _rivals_in_a_lexicon(phrases) if dictionary.adds_up else [phrases]:
-                    self._hits += matcher.hits(rivals)
+            untagged = [word.removeprefix("#") for word in words.words]
+            words = Tokens(untagged, words.ids, words.owners)
+        self._hits = _Matcher(words, of_words).all_hits(dictionary.adds_up)
+        if of_signs:
+            signs = {part for phrase in of_signs for part in phrase.words if not part.isalnum()}
+            matcher = _Matcher(Tokens.of_signs(texts, signs), of_signs)
+            self._hits += matcher.all_hits(dictionary.adds_up)
         owners = [hits.tokens.owners[hits.starts] for hits in self._hits]
         layout = (np.concatenate([np.zeros(0, int), *owners]), np.cumsum([0, *map(len, owners)]))
         shape = (len(texts), len(owners))
         self.counts = sparse.csc_array((np.ones(len(layout[0])), *layout), shape).tocsr()
-        self.weights = sparse.lil_array((len(owners), len(self.categories)))
-        columns = {name: place for place, name in enumerate(self.categories)}
+        self.weights = sparse.lil_array((len(owners), len(dictionary.categories)))
+        columns = {name: place for place, name in enumerate(dictionary.categories)}
         for row, hits in enumerate(self._hits):
             for name, weight in hits.weights.items():
                 self.weights[row, columns[name]] = weight
@@ -96,12 +128,13 @@ class Matches:
 def _phrases(dictionary: Dictionary) -> tuple[list[_Phrase], list[_Phrase]]:
     """Those of words and those of signs. Spellings of one phrase get the mean of their weights."""
     star = LIWC_STAR if dictionary.is_liwc else LEXICON_STAR
-    phrases: dict[tuple[bool, tuple[object, ...]], _Phrase] = {}
+    phrases: dict[tuple[bool, object, object], _Phrase] = {}
     weights = defaultdict[tuple[int, str], list[float]](list)
     for entry in dictionary.entries:
         is_sign, spellings = _spellings(unicodedata.normalize("NFC", entry.term).lower(), star)
-        for form in ((words, entry.before, entry.after) for words in spellings):
-            phrase = phrases.setdefault((is_sign, form), _Phrase(*form))
+        context = (entry.before, entry.after)
+        for words in spellings:
+            phrase = phrases.setdefault((is_sign, words, context), _Phrase(words, {}, *context))
             phrase.conditions += entry.conditions
             for name, weight in entry.weights.items():
                 (listed := weights[id(phrase), name]).append(weight)
@@ -155,11 +188,10 @@ def _rivals_in_a_lexicon(phrases: list[_Phrase]) -> Iterator[list[_Phrase]]:
     contested = defaultdict[tuple[str, int], list[_Phrase]](list)
     for own in phrases:
         if plain := {name: w for name, w in own.weights.items() if w and name not in wild}:
-            yield [_Phrase(own.words, (), (), plain)]
+            yield [_Phrase(own.words, plain)]
         for name in sorted(wild & own.weights.keys()):
-            contested[name, len(own.words)].append(
-                _Phrase(own.words, (), (), {name: own.weights[name]})
-            )
+            rival = _Phrase(own.words, {name: own.weights[name]})
+            contested[name, len(own.words)].append(rival)
     yield from contested.values()
 
 
@@ -169,15 +201,17 @@ class _Matcher:
         self._is_taken = np.zeros(len(tokens.ids), bool)
         self._ids: dict[Pattern, np.ndarray] = {}
 
-    def hits(self, rivals: Iterable[_Phrase]) -> list[_Hits]:
+    def all_hits(self, adds_up: bool) -> list[_Hits]:
+        contests = _rivals_in_a_lexicon(self.phrases) if adds_up else [self.phrases]
+        return [hits for rivals in contests for hits in self._hits(rivals)]
+
+    def _hits(self, rivals: Iterable[_Phrase]) -> list[_Hits]:
         """Each word counts for the first of the rivals that it fits."""
         found, taken = list[_Hits](), []
         for phrase in rivals:
             sequence = [*map(self._neighbour, phrase.before)]
-            sequence += [
-                *map(self.tokens.matching, phrase.words),
-                *map(self._neighbour, phrase.after),
-            ]
+            sequence += map(self.tokens.matching, phrase.words)
+            sequence += map(self._neighbour, phrase.after)
             starts, length = self.tokens.starts_of(sequence) + len(phrase.before), len(phrase.words)
             starts = starts[~self._is_taken[starts[:, None] + np.arange(length)].any(1)]
             if len(starts := _without_overlaps(starts, length)):

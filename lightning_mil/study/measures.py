@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+import torch.nn.functional as F
 
-from lightning_mil.bags import BagSet
-from lightning_mil.study.concepts import Concepts, similarities
-from lightning_mil.study.dictionaries import Dictionary
+from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
 from lightning_mil.study.findings import by_bag
-from lightning_mil.study.matching import Matches
+from lightning_mil.study.matching import Dictionary, Matches
+from lightning_mil.study.questions import Concepts
 from lightning_mil.study.tokens import Tokens
 from lightning_mil.text.encoders.encoder import Encoder
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 
 SHORT_TEXT = 12  # words. A shorter text is no better an example for being shorter
 
@@ -37,7 +39,7 @@ def measure(
         measures += [own for each in dictionaries for own in _categories(each, words, bags)]
     if concepts:
         assert encoder is not None
-        for name, cosines in zip(concepts, similarities(concepts, encoder, bags).T, strict=True):
+        for name, cosines in zip(concepts, _similarities(concepts, encoder, bags).T, strict=True):
             above_usual = partial(np.subtract, cosines, np.median(cosines))
             means = bags.sums(cosines) / bags.sizes
             measures.append(Measure(name, "concepts", means, above_usual, lambda text: []))
@@ -72,3 +74,17 @@ def _categories(dictionary: Dictionary, words: Tokens, bags: BagSet) -> list[Mea
         )
         for column, name in enumerate(dictionary.categories)
     ]
+
+
+def _similarities(concepts: Concepts, encoder: Encoder, bags: BagSet) -> np.ndarray:
+    """``(instances, concepts)``: the cosine of each text to the mean of a concept's sentences.
+
+    Of several layers, the highest is read. The lower ones measure wording more than meaning.
+    """
+    top = encoder.top_layer() if isinstance(encoder, TransformerEncoder) else encoder
+    each = (torch.from_numpy(top.embed(own)[0]).float() for own in concepts.values())
+    centres = F.normalize(torch.stack([F.normalize(sentences).mean(0) for sentences in each]))
+    starts = range(0, len(bags.rows), INSTANCES_PER_BATCH)
+    parts = (bags.instance_features(slice(start, start + INSTANCES_PER_BATCH)) for start in starts)
+    cosines = [F.normalize(part[:, -top.n_features :]) @ centres.T for part in parts]
+    return torch.cat(cosines).double().numpy()

@@ -1,21 +1,25 @@
 """A study's folds, pooled so that each bag is scored once."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
 from lightning_mil.bags import BagSet
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.evaluation.comparison import breakdown, compared
+from lightning_mil.evaluation.comparison import breakdown, compared, subgroup_columns
 from lightning_mil.evaluation.intervals import ScoredBags, scored
 from lightning_mil.evaluation.people import by_person, mean_by_person
+from lightning_mil.reports.page import confusion_of
 from lightning_mil.runs.cells import SplitResult
 from lightning_mil.runs.summary import grouped_by, out_of_fold, pooled_folds
 from lightning_mil.study.comparisons import changes_within, outcomes_of
 from lightning_mil.study.findings import length_matters
 from lightning_mil.study.report import Result
 from lightning_mil.study.sampling import means_by
-from lightning_mil.tables.covariates import N_TEXTS, categorical
+from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.targets import LabelledBags, Target
 
 METHODS = ("default", "tfidf", "controls", "default+controls")
@@ -42,16 +46,12 @@ def pooled_results(
                 parts["summary"].append(_by_level(target, method, ranked[method], people))
             if people is not None:
                 parts["groups"].append(_by_group(target, method, *both, people))
-        columns = categorical(known.bags.covariates)
-        if "subgroup" in split.corpus.bags:
-            columns["subgroup"] = split.corpus.bags["subgroup"].to_numpy(object)[known.places]
-        people = known.bags.ids if people is None else people
-        if columns:
-            parts["subgroups"].append(breakdown(target, pooled["default"], people, columns))
+        if columns := subgroup_columns(split.corpus.bags.iloc[known.places], known.bags):
+            parts["subgroups"].append(breakdown(target, pooled["default"], known.bags, columns))
         results.append(_result(target, known, pooled, ranked, predictions))
-    tables = {
-        name: pd.concat(frames, ignore_index=True) for name, frames in parts.items() if frames
-    }
+    tables = {name: pd.concat(each, ignore_index=True) for name, each in parts.items() if each}
+    tables["table"] = pd.DataFrame(row for result in results for row in _gains(result))
+    tables["confusion"] = _confusion(results)
     return results, tables | {"predictions": predictions.drop(columns="seed")}
 
 
@@ -80,30 +80,41 @@ def _result(
     predictions: pd.DataFrame,
 ) -> Result:
     bags, language = known.bags, pooled["default"]
-    parts = (
-        {"model": "default+controls", "language": "default"}
-        if "controls" in pooled
-        else {"model": "default"}
-    )
-    parts |= {name: name for name in ("controls", "tfidf", "majority") if name in pooled}
-    tests = {part: pooled[name] for part, name in parts.items()}
-    scores = compared(target, tests, bags.people, ranked[parts["model"]])
-    coverage = None
+    tests = {"model": language}
+    if "controls" in pooled:
+        tests = {"model": pooled["default+controls"], "language": language}
+    tests |= {name: pooled[name] for name in ("controls", "tfidf", "majority") if name in pooled}
+    ranking = ranked["default+controls" if "controls" in pooled else "default"]
+    scores, coverage = compared(target, tests, bags.people, ranking), None
     if not target.labels:
-        rows = predictions[
-            (predictions["target"] == target.name) & (predictions["method"] == "default")
-        ]
+        rows = predictions.groupby(["target", "method"]).get_group((target.name, "default"))
         coverage = float(rows["truth"].between(rows["low"], rows["high"]).mean())
     n_people = len(set(bags.groups if bags.people is None else bags.people))
-    is_controlled = N_TEXTS in bags.covariates
-    return Result(
-        target,
-        language,
-        scores,
-        n_people,
-        coverage,
-        not is_controlled and length_matters(target, bags),
-    )
+    needs_size_control = N_TEXTS not in bags.covariates and length_matters(target, bags)
+    return Result(target, language, scores, n_people, coverage, needs_size_control)
+
+
+def _gains(result: Result) -> Iterator[dict[str, Any]]:
+    """Rows of the table for a paper: one target's gain over each baseline."""
+    target, scores, metric = result.target, result.scores, result.target.headline
+    about = {"target": target.name, "n": len(result.tested.truth), "n_people": result.n_people}
+    language = scores.get(f"language_{metric}", scores[metric])
+    of_language = "tfidf" if "gain_over_tfidf" in scores else "majority"
+    for against, ours in ((of_language, language), ("controls", scores[metric])):
+        if (key := f"gain_over_{against}") in scores:
+            sides = {"against": against, "baseline": scores[f"{against}_{metric}"], "model": ours}
+            gain = {"gain": scores[key], "low": scores[f"{key}_low"], "high": scores[f"{key}_high"]}
+            yield about | {"metric": metric} | sides | gain
+
+
+def _confusion(results: list[Result]) -> pd.DataFrame:
+    rows = [
+        (target.name, target.labels[true], target.labels[predicted], count)
+        for target, tested, *_ in results
+        if (counts := confusion_of(target, tested)) is not None
+        for (true, predicted), count in np.ndenumerate(counts)
+    ]
+    return pd.DataFrame(rows, columns=["target", "truth", "prediction", "n_bags"])
 
 
 def _summary(
@@ -128,7 +139,7 @@ def _by_level(target: Target, method: str, ranked: ScoredBags, people: np.ndarra
     """
     numbers, outputs = pd.factorize(people)[0], ranked.outputs[0]
     sides = (softmax(outputs, 1) if target.labels else outputs, outcomes_of(target, ranked.truth))
-    means = [means_by(numbers, side, np.ones(len(side))) for side in sides]
+    means = [means_by(numbers, side) for side in sides]
     firsts = np.unique(numbers, return_index=True)[1]
     repeated = np.flatnonzero(np.bincount(numbers)[numbers] > 1)
     changes = [(side - mean[numbers])[repeated] for side, mean in zip(sides, means, strict=True)]
@@ -156,11 +167,7 @@ def _by_group(
     outputs = mean_by_person(ranked.outputs[0], people)
     shifts = (mean_by_person(tested.outputs[0], people) - outputs).to_numpy()
     truth = pd.Series(target.decode(tested.truth)).groupby(people, sort=False)
-    about = {
-        "group": outputs.index,
-        "target": target.name,
-        "method": method,
-        "n_bags": truth.size().to_numpy(),
-    }
+    about = {"group": outputs.index, "target": target.name, "method": method}
+    about["n_bags"] = truth.size().to_numpy()
     about["truth"] = truth.first().where(truth.nunique() == 1).to_numpy()
     return pd.DataFrame(about | target.columns(outputs.to_numpy(), shifts))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from lightning_mil.corpus.labelled import large_enough
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
+from lightning_mil.evaluation.clusters import adder, crossed, lies_within
+from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.runs.cells import SplitResult
 from lightning_mil.study.comparisons import outcomes_of
 from lightning_mil.study.describing import as_variables
-from lightning_mil.study.estimates import estimates_table
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.tables.cells import fold_name
@@ -93,12 +95,8 @@ class Population:
         unseen = np.flatnonzero(~pd.Index(_people_of(self.corpus)).isin(seen))
         bags = bags_for(model.schema, view.encoder, self.corpus, self.cache_dir, None)
         outputs = model.read(replace(bags, covariates={}).subset(unseen)).outputs[0].numpy()
-        own = {
-            "corpus": self.corpus.fingerprint,
-            "bags": unseen.tolist(),
-            "outputs": outputs.tolist(),
-        }
-        return {"population": own}
+        predicted = {"bags": unseen.tolist(), "outputs": outputs.tolist()}
+        return {"population": {"corpus": self.corpus.fingerprint} | predicted}
 
     def is_predicted_in(self, tests: Sequence[SplitResult]) -> bool:
         return any(own["corpus"] == self.corpus.fingerprint for own in _predicted(tests))
@@ -115,23 +113,17 @@ class Population:
         for own in self.regressions:
             target, values = own.target, outputs[:, own.outputs]
             values = softmax(values, 1) if target.labels else values
-            predicted = means_by(bags, values, np.ones(len(bags)))
-            labels = target.labels or ("",)
+            predicted = means_by(bags, values)
+            labels, rows = target.labels or ("",), own.terms.index.to_numpy()
+            left_out, sampling = own.left_out[rows], self.sampling.subset(rows)
             for column, label in [*enumerate(labels)][len(labels) == 2 :]:
-                truth, prediction = own.truth[:, column], predicted[:, column]
-                rows = own.terms.index.to_numpy()
-                table = estimates_table(
-                    own.terms,
-                    truth[rows],
-                    prediction[rows],
-                    own.left_out[rows],
-                    self.sampling.subset(rows),
-                )
+                truth, means = own.truth[:, column], predicted[:, column]
+                table = estimates_table(own.terms, truth[rows], means[rows], left_out, sampling)
                 table.insert(0, "formula", own.formula.text)
                 estimates.append(table.assign(label=label, among=own.among))
                 predictions[target.name, label] = pd.DataFrame(
                     {"bag": self.corpus.bags["bag"], "target": target.name, "label": label}
-                    | {"truth": truth, "prediction": prediction, "left_out": own.left_out}
+                    | {"truth": truth, "prediction": means, "left_out": own.left_out}
                 )
         tables = {"estimates": estimates, "population": predictions.values()}
         return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
@@ -183,21 +175,17 @@ class Population:
                 )
         is_kept, rare = np.ones(len(known), bool), []
         for name, cells in known.select_dtypes("category").items():
-            each = (
-                people[rows].groupby(cells, observed=False).nunique() for rows in sides.values()
-            )
-            few = [
-                own for own, n in pd.concat(each, axis=1).min(axis=1).items() if n < FEWEST_PEOPLE
-            ]
+            by_side = [people[rows].groupby(cells, observed=False) for rows in sides.values()]
+            fewest = pd.concat([grouped.nunique() for grouped in by_side], axis=1).min(axis=1)
+            few = fewest.index[fewest < FEWEST_PEOPLE].tolist()
             is_kept &= ~cells.isin(few).to_numpy()
             rare += [f"{name} {own!r}" for own in few if (cells == own).any()]
         terms = formula.terms(known[is_kept])
+        n_terms = terms.shape[1]
         sizes = np.linalg.norm(terms, axis=0).clip(1e-150)  # so that units do not decide the rank
         for side, rows in sides.items():
             scaled = terms[rows[is_kept]].to_numpy() / sizes
-            if len(scaled) < len(sizes) + FEWEST_PEOPLE or np.linalg.matrix_rank(scaled) < len(
-                sizes
-            ):
+            if len(scaled) < n_terms + FEWEST_PEOPLE or np.linalg.matrix_rank(scaled) < n_terms:
                 raise formula.error(
                     f"has terms that cannot be told apart among the {side} people, as when too few "
                     "are in each category. Merge rare categories, or leave a term out."
@@ -219,3 +207,44 @@ def _large_enough(data: BagDataModule) -> Corpus:
     corpus = replace(data.corpus, notes=Counter())
     kept = large_enough(corpus, np.ones(len(corpus), dtype=bool), data.min_texts, data.min_words)
     return corpus if kept.all() else corpus.subset(np.flatnonzero(kept))
+
+
+def estimates_table(
+    terms: pd.DataFrame,
+    truth: np.ndarray,
+    predictions: np.ndarray,
+    left_out: np.ndarray,
+    sampling: Sampling,
+) -> pd.DataFrame:
+    """A row for each term. Each person counts once. ``truth`` is NaN without a kept label."""
+    is_labelled, matrix = ~np.isnan(truth), terms.to_numpy()
+    clusters = [sampling.person_numbers, *sampling.clusters.values()]
+    rows = np.arange(len(truth))
+    if lies_within(sampling.people[is_labelled], truth[is_labelled]):
+        # A label that no person changes is one answer, however many bags repeat it.
+        rows = crossed(*clusters, *matrix.T, truth, left_out)
+    firsts, weights = np.unique(rows, return_index=True)[1], sampling.weights * sampling.shares
+    estimate_with = partial(
+        estimate,
+        truth[firsts],
+        terms=matrix[firsts],
+        weights=adder(rows) @ weights,
+        clusters=[ids[firsts] for ids in clusters],
+        left_out=left_out[firsts],
+    )
+    everyone = estimate_with(means_by(rows, predictions[:, None], weights)[:, 0])
+    labelled = estimate_with(None)
+    return pd.DataFrame(
+        {
+            "term": terms.columns,
+            "estimate": everyone.value,
+            "low": everyone.low,
+            "high": everyone.high,
+            "labelled_estimate": labelled.value,
+            "labelled_low": labelled.low,
+            "labelled_high": labelled.high,
+            "n_labelled": len(set(sampling.people[is_labelled])),
+            "n_unlabelled": len(set(sampling.people[~is_labelled & ~left_out])),
+            "lambda": everyone.prediction_weight,
+        }
+    )

@@ -6,13 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
-from lightning_mil.study.concepts import Concepts, read_concepts
-from lightning_mil.study.dictionaries import Dictionary, read_dictionary
+from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.formulas import Formula
+from lightning_mil.study.matching import Dictionary
+from lightning_mil.tables.decoding import decode
+from lightning_mil.tables.readers import existing
 
 File = str | os.PathLike[str]
+Concepts = Mapping[str, Sequence[str]]  # a few sentences for each construct
+EXAMPLE = 'Give each name a list of sentences, as in loneliness: ["I feel alone.", "Nobody calls."]'
 
 
 @dataclass(frozen=True)
@@ -63,3 +69,34 @@ def _as_list(given: Any) -> list[Any]:
 
 def _absolute(file: File) -> Path:
     return Path(file).expanduser().absolute()
+
+
+class _AsTyped(yaml.BaseLoader):
+    """It takes "no" as a word, and refuses a name that would replace an earlier one."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for name in (name for name in names if names.count(name) > 1):
+            raise yaml.YAMLError(f"{name!r} is named twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_concepts(source: Path | Mapping[str, Any]) -> Concepts:
+    given, where = source, "The concepts"
+    if isinstance(source, Path):
+        try:
+            given, where = yaml.load(decode(existing(source), None).text, _AsTyped), str(source)
+        except (yaml.YAMLError, RecursionError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{source} cannot be read: {cause}. {EXAMPLE}") from error
+    if not (isinstance(given, Mapping) and given):
+        raise InputError(f"{where}: no concept is named. {EXAMPLE}")
+    concepts = {str(name): [own] if isinstance(own, str) else own for name, own in given.items()}
+    for name, own in concepts.items():
+        is_list = isinstance(own, list | tuple) and own
+        if not (is_list and all(isinstance(each, str) and each.strip() for each in own)):
+            raise InputError(
+                f"{where}: {name!r} has no plain list of sentences. {EXAMPLE} A sentence with a "
+                "colon needs the quotes."
+            )
+    return concepts

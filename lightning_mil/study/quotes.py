@@ -47,7 +47,7 @@ class Quoter:
         self.lengths = self.counts.matrix[:, : len(self.counts.words)].sum(1)
         outcomes = outcomes_of(comparison.target, comparison.bags.targets)
         people = comparison.sampling.person_numbers
-        usual = means_by(people, outcomes, np.ones(len(people)))
+        usual = means_by(people, outcomes)
         if comparison.level == "within":
             self.leanings = outcomes - usual[people]
         else:  # both the bag and its person must lie on the side in question
@@ -148,9 +148,8 @@ def _spans(text: str, phrases: Sequence[Sequence[str]]) -> list[Span]:
     spans = set[Span]()
     for phrase in ([word.removeprefix("#") for word in own] for own in phrases):
         spelling = r"\W*".join(re.escape(word).replace("'", r"\W") for word in phrase)
-        whole, anywhere = (
-            re.compile(form, re.I) for form in (rf"(?<!\w){spelling}(?!\w)", spelling)
-        )
+        whole = re.compile(rf"(?<!\w){spelling}(?!\w)", re.I)
+        anywhere = re.compile(spelling, re.I)
         places = [n for n in range(len(words)) if words[n : n + len(phrase)] == phrase]
         if not places:  # a dictionary also finds amour in l'amour, and :( in bad:(
             apart = re.finditer(rf"{OUTSIDE_A_WORD}{spelling}{OUTSIDE_A_WORD}", text, re.I)

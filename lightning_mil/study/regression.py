@@ -74,19 +74,29 @@ def associations(usage: np.ndarray, outcome: np.ndarray, design: Design) -> pd.D
     x, influence = x[:, tested], x[:, tested] / variation[tested]
     slopes = y @ influence
     residuals = y[:, None] - x * slopes
-    if design.clusterings:
-        robust = clustered_variance(influence * residuals, design.clusterings)
-        robust *= (n_rows - 1) / (n_rows - n_terms)
-    else:
-        leverage = (basis**2).sum(1)[:, None] + x * influence
-        robust = ((influence * residuals / (1 - leverage).clip(1e-8)) ** 2).sum(0)
+    leverage = (basis**2).sum(1)[:, None] + x * influence
+    robust = robust_variance(influence * residuals, leverage, design.clusterings, n_terms)
     error_variance = (residuals**2).sum(0) / design.weights.mean() / free
     modelled = error_variance * _variance_per_unit(influence, y, design)
-    error = np.sqrt(np.maximum(modelled, robust)).clip(1e-150)
-    scale = design.deviations(usage[:, tested]) / spread
-    margin, p = stats.t.ppf(0.975, degrees) * error, 2 * stats.t.sf(np.abs(slopes) / error, degrees)
-    ends = {"effect": slopes, "low": slopes - margin, "high": slopes + margin}
-    return pd.DataFrame({name: scale * end for name, end in ends.items()} | {"p": p}, tested)
+    tests = t_tests(slopes, np.maximum(modelled, robust), degrees).set_axis(tested)
+    tests[["effect", "low", "high"]] *= design.deviations(usage[:, tested])[:, None] / spread
+    return tests
+
+
+def robust_variance(
+    scores: np.ndarray, leverage: np.ndarray, clusterings: Sequence[np.ndarray], n_terms: int
+) -> np.ndarray:
+    """Of each column's sum: clustered, or HC3 where the rows are independent."""
+    if not clusterings:
+        return np.asarray(((scores / (1 - leverage).clip(1e-8)) ** 2).sum(0))
+    return clustered_variance(scores, clusterings) * ((len(scores) - 1) / (len(scores) - n_terms))
+
+
+def t_tests(effects: np.ndarray, variances: np.ndarray, degrees: int) -> pd.DataFrame:
+    errors = np.sqrt(variances).clip(1e-150)
+    margins = stats.t.ppf(0.975, degrees) * errors
+    ends = {"effect": effects, "low": effects - margins, "high": effects + margins}
+    return pd.DataFrame(ends | {"p": 2 * stats.t.sf(np.abs(effects) / errors, degrees)})
 
 
 def _variance_per_unit(influence: np.ndarray, errors: np.ndarray, design: Design) -> np.ndarray:

@@ -7,7 +7,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from lightning_mil.evaluation.intervals import ScoredBags
@@ -15,6 +14,7 @@ from lightning_mil.evaluation.metrics import NAMES
 from lightning_mil.reports import figures
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import confusion_of, write_page
+from lightning_mil.store.outputs import STUDY_TABLES
 from lightning_mil.study.comparisons import Level
 from lightning_mil.study.findings import FOUND, TABLES
 from lightning_mil.study.quotes import strongest
@@ -48,46 +48,22 @@ class Study:
     def write(self, out: Path) -> None:
         drawn: dict[str, bytes] = {}
         sections = [self._section(n, each, drawn) for n, each in enumerate(self.results, 1)]
-        for name, table in (tables := self.all_tables).items():
+        for name in set(STUDY_TABLES) - self.tables.keys():  # of an earlier call's questions
+            (out / f"{name}.csv").unlink(missing_ok=True)
+        for name, table in self.tables.items():
             write_table(out / f"{name}.csv", table)
         with replacing(out / "figures") as folder:
             folder.mkdir()
             for name, content in drawn.items():
                 (folder / name).write_bytes(content)
         shown = ("table", "descriptives", "estimates")
-        page = {name: tables[name].to_dict("records") for name in shown if name in tables}
+        page = {name: self.tables[name].to_dict("records") for name in shown if name in self.tables}
         page |= {"sections": sections, "hide_text": self.hide_text}
         write_page(out / "report.html", "study.html", {**page, **self.facts})
 
-    @property
-    def all_tables(self) -> dict[str, pd.DataFrame]:
-        return {**self.tables, "table": self.headline, "confusion": self._confusion()}
-
-    @property
-    def headline(self) -> pd.DataFrame:
-        """The table for a paper: each target's gain over each baseline."""
-        rows = []
-        for target, tested, scores, n_people, *_ in self.results:
-            metric = target.headline
-            language = scores.get(f"language_{metric}", scores[metric])
-            of_language = "tfidf" if "gain_over_tfidf" in scores else "majority"
-            for against, ours in ((of_language, language), ("controls", scores[metric])):
-                if (key := f"gain_over_{against}") in scores:
-                    rows.append(
-                        {"target": target.name, "n": len(tested.truth), "n_people": n_people}
-                        | {"metric": metric, "against": against}
-                        | {"baseline": scores[f"{against}_{metric}"], "model": ours}
-                        | {
-                            "gain": scores[key],
-                            "low": scores[f"{key}_low"],
-                            "high": scores[f"{key}_high"],
-                        }
-                    )
-        return pd.DataFrame(rows)
-
     def in_brief(self) -> str:
         """For the terminal."""
-        lines = [self.headline.to_string(index=False, float_format="%.3f")]
+        lines = [self.tables["table"].to_string(index=False, float_format="%.3f")]
         for result in self.results:
             lines.append(f"{conclusion(result.target, result.scores).headline}.")
             for level in self._levels(result.target):
@@ -96,17 +72,14 @@ class Study:
                     for kind, name in KINDS.items()
                     if len(tests := self._tests(result.target, level, kind))
                 ]
-                lines.append(
-                    f"  Findings {level} people (q < {FOUND}): {', '.join(found) or 'none'}"
-                )
+                counts = ", ".join(found) or "none"
+                lines.append(f"  Findings {level} people (q < {FOUND}): {counts}")
             if result.length_matters:
                 lines.append(
                     "  The number of texts alone goes with it. Add n_texts to --data.covariates."
                 )
-        if "estimates" in self.tables:
-            estimates = self.tables["estimates"].drop(
-                columns=["n_labelled", "n_unlabelled", "lambda"]
-            )
+        if (estimates := self.tables.get("estimates")) is not None:
+            estimates = estimates.drop(columns=["n_labelled", "n_unlabelled", "lambda"])
             lines.append(estimates.to_string(index=False, float_format="%.3f"))
         return "\n".join(lines)
 
@@ -119,15 +92,6 @@ class Study:
 
     def _tests(self, target: Target, level: Level, kind: str) -> pd.DataFrame:
         return self._own(TABLES[level][kind], target)
-
-    def _confusion(self) -> pd.DataFrame:
-        rows = [
-            (target.name, target.labels[true], target.labels[predicted], count)
-            for target, tested, *_ in self.results
-            if (counts := confusion_of(target, tested)) is not None
-            for (true, predicted), count in np.ndenumerate(counts)
-        ]
-        return pd.DataFrame(rows, columns=["target", "truth", "prediction", "n_bags"])
 
     def _section(self, number: int, result: Result, drawn: dict[str, bytes]) -> dict[str, Any]:
         target, tested, scores = result[:3]
@@ -151,14 +115,12 @@ class Study:
         if counts is not None:
             keep("confusion", figures.confusion(counts, target.labels))
         elif not target.labels:
-            section["fit"] = keep(
-                "fit", figures.predicted_against_true(tested.outputs[0, :, 0], tested.truth)
-            )
+            fit = figures.predicted_against_true(tested.outputs[0, :, 0], tested.truth)
+            section["fit"] = keep("fit", fit)
+        chance, metric = target.chance(tested.truth), NAMES[target.headline]
         for axis, points in self._own("curves", target).groupby("axis"):
             if len(points) > 1:
-                axes = figures.growth(
-                    points, target.chance(tested.truth), AXES[axis], NAMES[target.headline]
-                )
+                axes = figures.growth(points, chance, AXES[axis], metric)
                 section["curves"][axis] = keep(axis, axes)
         return section
 
@@ -186,14 +148,10 @@ class Study:
         self, target: Target, level: Level, kind: str, shown: pd.DataFrame
     ) -> Iterator[dict[str, Any]]:
         """Each quote is in parts, of which every second one is marked."""
-        keys = {"level": level, "kind": kind}
+        every_quote = self._own("quotes", target).to_dict("records")
         for test in shown.to_dict("records"):
-            wanted = (keys | {"label": test["label"], "finding": test[kind]}).items()
-            quotes = [
-                own
-                for own in self._own("quotes", target).to_dict("records")
-                if wanted <= own.items()
-            ]
+            keys = {"level": level, "kind": kind, "label": test["label"], "finding": test[kind]}
+            quotes = [own for own in every_quote if keys.items() <= own.items()]
             for own in quotes:
                 edges = [0, *map(int, re.findall(r"\d+", own["marks"])), None]
                 own["parts"] = [own["quote"][start:end] for start, end in pairwise(edges)]

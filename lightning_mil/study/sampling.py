@@ -49,7 +49,9 @@ class Sampling:
         return outermost([self.people, *self.clusters.values()])
 
 
-def means_by(numbers: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Weighted means of the rows of ``values``, one for each number."""
-    add = adder(numbers)
+def means_by(
+    numbers: np.ndarray, values: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Means of the rows of ``values``, one for each number."""
+    add, weights = adder(numbers), np.ones(len(numbers)) if weights is None else weights
     return np.asarray(add @ (weights[:, None] * values) / (add @ weights)[:, None])

@@ -59,9 +59,8 @@ def _assign(
     themes, distances = np.zeros(len(bags.keys), int), np.full(len(bags.keys), np.inf)
     for start in range(0, len(bags.rows), INSTANCES_PER_BATCH):
         chunk = slice(start, start + INSTANCES_PER_BATCH)
-        to_each = clusters.transform(
-            F.normalize((bags.instance_features(chunk) - centre) / spread).numpy()
-        )
+        features = F.normalize((bags.instance_features(chunk) - centre) / spread)
+        to_each = clusters.transform(features.numpy())
         themes[bags.rows[chunk]], distances[bags.rows[chunk]] = to_each.argmin(1), to_each.min(1)
     return themes, distances
 

@@ -107,9 +107,7 @@ def _are_divided(chunks: Chunks, whole: list[list[str]], cut: list[list[str]]) -
     Where that holds for the corpus, a text is divided if it has such a space or may be one word.
     """
     starts_unspaced, ends_unspaced = (
-        np.array([bool(tokens and splitting.RUN.match(tokens[end])) for tokens in whole])[
-            chunks.ids
-        ]
+        np.take([bool(tokens and splitting.RUN.match(tokens[end])) for tokens in whole], chunks.ids)
         for end in (0, -1)
     )
     n_texts = len(chunks.offsets) - 1

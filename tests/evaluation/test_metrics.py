@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import f1_score, r2_score, roc_auc_score
 from torchmetrics import functional
 
-from lightning_mil.evaluation import influence, metrics
+from lightning_mil.evaluation import bootstrap, metrics
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -78,4 +78,6 @@ def test_a_bags_influence_is_the_slope_of_the_metric(name):
         metrics.WEIGHTED[name](1 + step * np.eye(20), values[:, None], truth) for step in (1e-6, 0)
     )
     slopes = (nudged - plain) / 1e-6
-    np.testing.assert_allclose(influence.of_number(name, values, truth), slopes, atol=1e-5)
+    np.testing.assert_allclose(
+        bootstrap.derivatives(name, values[:, None], truth), slopes, atol=1e-5
+    )

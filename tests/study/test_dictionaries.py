@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from lightning_mil import InputError
 from lightning_mil.corpus.embedding import embed
 from lightning_mil.data import TableDataModule
-from lightning_mil.study.concepts import read_concepts
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.measures import measure
+from lightning_mil.study.questions import read_concepts
 from lightning_mil.study.quotes import excerpt
 
 HEADER = "%\n1\ta\n2\tb\n3\tc\n%\n"

@@ -16,8 +16,8 @@ from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.evaluation.least_squares import LeastSquares
 from lightning_mil.study.comparisons import compare
 from lightning_mil.study.describing import coefficients
-from lightning_mil.study.estimates import estimates_table
 from lightning_mil.study.formulas import Formula
+from lightning_mil.study.population import estimates_table
 from lightning_mil.study.regression import Design, associations
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tasks import ReinforcedMIL

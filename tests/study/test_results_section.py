@@ -14,7 +14,7 @@ import lightning_mil
 from lightning_mil import InputError, ModelWarning
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
-from lightning_mil.study.estimates import estimates_table
+from lightning_mil.study.population import estimates_table
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import SIGNALS, filler, plain_trainer, point_data, points

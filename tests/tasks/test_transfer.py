@@ -10,8 +10,7 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.bags import Batch
 from lightning_mil.data import TableDataModule
-from lightning_mil.evidence.contexts import Reviews
-from lightning_mil.evidence.ranking import ranked
+from lightning_mil.evidence.contexts import Reviews, ranked
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.training import Training
 from lightning_mil.tasks import DocumentConvNet, InstanceTransfer, transfer

@@ -199,9 +199,8 @@ class ReviewQueue:
     def restore(self, person: Person, own: Sequence[Post]) -> None:
         """Of a migrated state. Its alerts stay as they are."""
         self.connection.execute(people.insert(), [vars(person)])
-        self.connection.execute(
-            posts.insert(), [asdict(p) | {"person": person.number} for p in own]
-        )
+        rows = [asdict(post) | {"person": person.number} for post in own]
+        self.connection.execute(posts.insert(), rows)
         person.assess(self.connection, self.alarm, np.inf)
         self.save([person])
 
@@ -268,9 +267,8 @@ class ReviewQueue:
         return [Person(**row._mapping) for row in self.connection.execute(query)]
 
     def _posts(self, query: Any, person: Person, **values: Any) -> list[Post]:
-        return [
-            Post(*row) for row in self.connection.execute(query, values | {"person": person.number})
-        ]
+        rows = self.connection.execute(query, values | {"person": person.number})
+        return [Post(*row) for row in rows]
 
     def _keep(self, some: list[Person]) -> None:
         self.save(some)
@@ -297,11 +295,8 @@ class ReviewQueue:
         near += [old for some in _chunks(ids) for old in self._posts(_WITH_IDS, person, ids=some)]
         stored, edited = [*{old.revision: old for old in near}.values()], set()
         for post, old in paired(recent, stored):
-            if (
-                old
-                and is_repeat(post, old)
-                and (old.id or not post.id or post.content != old.content)
-            ):
+            gains_id = old and post.id and not old.id and post.content == old.content
+            if old and is_repeat(post, old) and not gains_id:
                 self.notes[REPEATED] += 1
             else:
                 edited.add(post.id)

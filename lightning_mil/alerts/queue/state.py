@@ -44,9 +44,8 @@ class State:
             if migrations.check_version("monitor state", version, self.database.name):
                 self._migrate(connection)
             owner, settings = self._about(connection, about.c.model, about.c.settings)
-            options = (
-                AlertGoal.from_settings(settings["options"]).changed(options).operating_options
-            )
+            goal = AlertGoal.from_settings(settings["options"]).changed(options)
+            options = goal.operating_options
             queue = ReviewQueue(connection, self._at(options), settings["salt"])
             wanted = settings | {"options": options, "rule": _rule(queue.alarm)}
             if is_anothers := owner != self.alarm.digest:

@@ -47,7 +47,7 @@ def review_app(
 
     @app.post("/finish")
     def end(afterwards: BackgroundTasks) -> dict[str, str]:
-        with review.paused():
+        with review.lock:
             run = finish()
         afterwards.add_task(stop)
         return {"run": run}

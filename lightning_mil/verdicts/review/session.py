@@ -62,21 +62,24 @@ class Entry:
 
 
 class Review:
-    """Any thread may call it. A verdict is on disk before the call returns."""
+    """Any thread may call it. A verdict is on disk before the call returns.
+
+    No verdict changes while another thread holds ``lock``.
+    """
 
     def __init__(self, knowledge: JudgedTexts, file: Path, entries: list[Entry], seed: int) -> None:
         self.knowledge, self.file, self.entries, self.seed = knowledge, file, entries, seed
         self.pool = knowledge.pool
         for entry in entries:
             self._apply(entry)
-        self._lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
+        self.lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
         self._learn()
         self.shown = self._next()
         self._learner = threading.Thread(target=self._keep_learning, daemon=True)
         self._learner.start()
 
     def judge(self, text: int, answer: Answer) -> None:
-        with self._lock:
+        with self.lock:
             if self.shown is None or self.shown.text != text:
                 raise OutOfTurn("That text is no longer the one shown, so nothing was saved.")
             entry = Entry(text, self.shown.row | {"verdict": answer})
@@ -87,7 +90,7 @@ class Review:
 
     def undo(self, n_entries: int) -> None:
         """Take back the last of so many verdicts, and show its text again."""
-        with self._lock:
+        with self.lock:
             if not 0 < n_entries == len(self.entries):
                 raise OutOfTurn("There is no such verdict to take back.")
             last = self.entries[-1]
@@ -99,7 +102,7 @@ class Review:
 
     def state(self) -> dict[str, Any]:
         """All that the page shows."""
-        with self._lock:
+        with self.lock:
             pool, (learned_from, _, progress) = self.pool, self._latest
             return progress | {
                 "shown": self.shown and self._with_context(self.shown),
@@ -109,12 +112,6 @@ class Review:
                 "skipped": len(pool.asked) - len(pool.judged),
                 "is_learning": learned_from is not pool,
             }
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """No verdict changes meanwhile."""
-        with self._lock:
-            yield
 
     def close(self) -> None:
         self._is_closed = True
@@ -229,7 +226,9 @@ def _saved_rows(data: TableDataModule, file: Path) -> list[tuple[int, dict[str, 
         if (answer := {1: "yes", 0: "no", CODES["skip"]: "skip"}.get(meaning(row.verdict))) is None:  # type: ignore[arg-type]
             raise table.error(row.place, "the verdict must be yes, no or skip.")
         known = {"verdict": answer, "chance": row.chance or np.nan, "round": row.round}
-        rows.append((row.position, {name: column[row.place] for name, column in cells.items()} | known))
+        rows.append(
+            (row.position, {name: column[row.place] for name, column in cells.items()} | known)
+        )
     return rows
 
 
