@@ -27,8 +27,8 @@ def streams_data(
     streams, budget = [], CHARACTERS_IN_FULL
     for bag in np.lexsort((-peaks, delays == 0))[:MOST_STREAMS].tolist():
         start, size, delay = bags.offsets[bag], bags.sizes[bag], int(delays[bag])
-        own = slice(start, start + size)
-        stream = _chart(alarm, expit(logits[own]), evidence[own], delay)
+        texts = slice(start, start + size)
+        stream = _chart(alarm, expit(logits[texts]), evidence[texts], delay)
         for move in stream["moves"]:
             move |= _about(corpus, start + move["place"] - 1, hide_text, max(budget, SHORTENED))
             budget -= len(move["text"])
@@ -72,7 +72,9 @@ def _chart(alarm: Alarm, scores: np.ndarray, evidence: np.ndarray, delay: int) -
 def _about(corpus: Corpus, row: int, hide_text: bool, longest: int) -> dict[str, str]:
     text = "" if hide_text or corpus.texts is None else corpus.texts[row].as_py()
     facts = {
-        name: corpus.instances[name][row] for name in ("when", "id") if name in corpus.instances
+        name: corpus.instances[name][row]
+        for name in ("timestamp", "id")
+        if name in corpus.instances
     }
     return {"text": shorten(text, longest), **facts}
 
@@ -83,5 +85,5 @@ def _by_delay(delays: np.ndarray, truth: np.ndarray) -> str | None:
         return None
     right, alerts = np.bincount(kinds, truth[delays > 0]).cumsum(), np.bincount(kinds).cumsum()
     shares = {"precision": right / alerts, "recall": right / truth.sum()}
-    series = {name: (deadlines.tolist(), own.tolist()) for name, own in shares.items()}
+    series = {name: (deadlines.tolist(), share.tolist()) for name, share in shares.items()}
     return figures.inline(figures.lines(series, "Texts read", "Of the alerts so far"))

@@ -96,7 +96,7 @@ def assemble(
 
     names = feature_columns(table, features, taken)
     if names:
-        instances = pd.DataFrame({"at": named})
+        instances = pd.DataFrame({"position": named})
         if columns.text:
             cells = [table.cells(name) for name in columns.texts]
             instances["text"] = [
@@ -109,12 +109,12 @@ def assemble(
         }
         parts = [part.assign(column=name) if len(each) > 1 else part for name, part in each.items()]
         instances = pd.concat([part for part in parts if len(part)] or parts).sort_values(
-            "at", kind="stable"
+            "position", kind="stable"
         )
     if instances.empty:
         raise NoTexts(f"{table.source} holds no texts.")
-    instances = instances.iloc[np.argsort(codes[instances["at"]], kind="stable")]
-    at = instances["at"].to_numpy()
+    instances = instances.iloc[np.argsort(codes[instances["position"]], kind="stable")]
+    at = instances["position"].to_numpy()
     instances["row"] = np.asarray(table.rows)[at]
     if table.files:
         instances["file"] = np.asarray(table.files, dtype=object)[at]
@@ -220,10 +220,10 @@ def _read_texts(
             else:
                 found.append((at, text))
     if not sentences:
-        return pd.DataFrame(found, columns=["at", "text"])
+        return pd.DataFrame(found, columns=["position", "text"])
     spans = all_sentence_spans([text for _, text in found], cache_dir).tolist()
     rows = [(found[n][0], found[n][1][start:end], start, end) for n, start, end in spans]
-    return pd.DataFrame(rows, columns=["at", "text", "start", "end"])
+    return pd.DataFrame(rows, columns=["position", "text", "start", "end"])
 
 
 def feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> list[str]:

@@ -31,8 +31,9 @@ class Corpus:
     Several labels, further groups and covariates are ``label:NAME``, ``group:NAME`` and
     ``covariate:NAME``. ``instances`` has ``row``, the place in the
     user's file, and may have ``witness``, ``verdict``, and ``start`` and ``end`` for a sentence
-    in a document. With times it has ``time``, ``when`` (as typed) and ``tie``, which orders those
-    of one time. ``at`` is the place in the table that was read, and ``id`` that row's own id.
+    in a document. With times it has ``time``, ``timestamp`` (as typed) and ``tie_breaker``,
+    which orders those of one time. ``position`` is the place in the table that was read, and ``id``
+    that row's own id.
     """
 
     bags: pd.DataFrame

@@ -18,7 +18,9 @@ def with_post_ids(corpus: Corpus, table: Table, name: str, takes_edits: bool) ->
 
     Unless ``takes_edits``, those rows must say the same: the column may be no id at all.
     """
-    used, first, row_of = np.unique(corpus.instances["at"], return_index=True, return_inverse=True)
+    used, first, row_of = np.unique(
+        corpus.instances["position"], return_index=True, return_inverse=True
+    )
     cells = table.names(name)
     ids = [without_decimals(cells[at]) for at in used]
     for at, own in zip(used.tolist(), ids, strict=True):

@@ -22,7 +22,9 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
 
     A row that repeats another's bag, time and texts counts once, unless their ids differ.
     """
-    used, first, row_of = np.unique(corpus.instances["at"], return_index=True, return_inverse=True)
+    used, first, row_of = np.unique(
+        corpus.instances["position"], return_index=True, return_inverse=True
+    )
     typed = np.array(time_cells(table, name), dtype=object)[used]
     with naming_the_row(name, [table], time_cells, used):
         times = read_times(typed.tolist(), column)
@@ -31,15 +33,15 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
     np.add.at(keys, row_of, corpus.short_keys)
     instances = corpus.instances.assign(
         time=times[row_of],
-        when=typed[row_of],
-        tie=keys[row_of] // 2 + within,
+        timestamp=typed[row_of],
+        tie_breaker=keys[row_of] // 2 + within,
     )
-    places = instances.filter(["time", "tie", "id"]).assign(bag=corpus.owners)
-    kept_places = _without_repeats(places, instances["when"].str.len())
+    places = instances.filter(["time", "tie_breaker", "id"]).assign(bag=corpus.owners)
+    kept_places = _without_repeats(places, instances["timestamp"].str.len())
     order = ["bag", *places.columns[:-1]]
     if all(len(cell) > FLOAT_DIGITS and cell.isdecimal() for cell in typed):
         # Long ids that are close together become one float.
-        kept_places["digits"] = instances["when"].str.zfill(2 * FLOAT_DIGITS)
+        kept_places["digits"] = instances["timestamp"].str.zfill(2 * FLOAT_DIGITS)
         order.insert(2, "digits")
     kept = kept_places.sort_values(order).index.to_numpy()
     corpus.notes["texts that were given twice, counted once"] = len(places) - len(kept)

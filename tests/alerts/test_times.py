@@ -71,7 +71,7 @@ def test_a_files_own_type_for_dates(suffix, tmp_path):
     ],
 )
 def test_times_are_not_sorted_as_text(times, options):
-    assert read(times, **options).instances["when"].tolist() == times
+    assert read(times, **options).instances["timestamp"].tolist() == times
 
 
 @pytest.mark.parametrize("pattern", ["%y/%m/%d %H:%M", "%y-%m-%d %H:%M", "%y-%b-%d %H:%M"])

@@ -58,7 +58,8 @@ def test_pieces_hold_what_the_whole_holds(name, has_bags, small_pieces, tmp_path
     assert [text for part in parts for text in part.texts.to_pylist()] == whole.texts.to_pylist()
     for table in ("bags", "instances"):
         joined = pd.concat([getattr(part, table) for part in parts], ignore_index=True)
-        expected = getattr(whole, table).drop(columns="at", errors="ignore")  # a place in a piece
+        # A position is a place in a piece.
+        expected = getattr(whole, table).drop(columns="position", errors="ignore")
         pd.testing.assert_frame_equal(joined[expected.columns], expected)
 
 

@@ -48,13 +48,8 @@ ORDER_OF_STATUSES = {"open": 0, "confirmed": 1}
 
 def settings_of_streams(schema: Schema) -> dict[str, Any]:
     """Every text is read, and the ids are needed: row numbers would join different people."""
-    stored = schema.table
-    unused: dict[str, Any] = {"max_texts": None, "covariates": []}
-    return {
-        "bag": stored.get("bag") or "bag",
-        "time": stored.get("time"),
-        "id": stored.get("id"),
-    } | unused
+    columns = {name: schema.table.get(name) for name in ("time", "id")}
+    return columns | {"bag": schema.table.get("bag") or "bag", "max_texts": None, "covariates": []}
 
 
 @dataclass(frozen=True)
@@ -179,11 +174,10 @@ class Monitor:
         instances, n = corpus.instances, len(corpus.instances)
         if "time" not in instances:
             turns = np.arange(n) - corpus.offsets[corpus.owners] + 1
-            instances = instances.assign(time=turns, tie=0, when=turns.astype(str))
+            instances = instances.assign(time=turns, tie_breaker=0, timestamp=turns.astype(str))
         texts = corpus.texts.to_pylist() if corpus.texts else [""] * n
-        texts = [
-            text.replace("\0", "\N{REPLACEMENT CHARACTER}") for text in texts
-        ]  # PostgreSQL takes none
+        # PostgreSQL takes no NUL.
+        texts = [text.replace("\0", "\N{REPLACEMENT CHARACTER}") for text in texts]
         vectors: list[Any] = [None] * n
         if corpus.features is not None:
             features = in_models_order(self.schema, corpus, corpus.as_bags()).features.numpy()
@@ -191,9 +185,9 @@ class Monitor:
         ids: list[Any] = [None] * n
         parts = [0] * n
         if "id" in instances:
-            ids = [checked_id(own) for own in instances["id"].tolist()]
-            parts = instances.groupby("at").cumcount().tolist()
-        places = (instances[name].tolist() for name in ("time", "tie", "when"))
+            ids = [checked_id(cell) for cell in instances["id"].tolist()]
+            parts = instances.groupby("position").cumcount().tolist()
+        places = (instances[name].tolist() for name in ("time", "tie_breaker", "timestamp"))
         posts = [*map(Post, *places, texts, map(content_of, texts, vectors), vectors, ids, parts)]
         bags = _known_spellings(corpus, queue)
         ends = pairwise(corpus.offsets)
@@ -243,12 +237,12 @@ class Monitor:
 
     def _verdicts_in(self, source: Any) -> list[GivenVerdict]:
         """Of a table with the columns ``bag`` and ``verdict``, or of an edited ``alerts.csv``."""
-        own_name, verdicts = self.schema.table.get("bag") or "bag", dict[str, GivenVerdict]()
+        bag_column, verdicts = self.schema.table.get("bag") or "bag", dict[str, GivenVerdict]()
         try:
-            table = read_table(source, ["bag", own_name, "verdict", "status", "revision"])
+            table = read_table(source, ["bag", bag_column, "verdict", "status", "revision"])
         except NoTexts:
             return []
-        bags = table.names(table.require("bag", own_name))
+        bags = table.names(table.require("bag", bag_column))
         words = table.names(table.require("verdict", "status"))
         seen = table.names("revision") if table.find("revision") else [""] * len(bags)
         for row, (bag, word, cell) in enumerate(zip(bags, words, seen, strict=True)):
@@ -269,11 +263,8 @@ class Monitor:
 def checked_id(cell: str) -> str:
     """One that any database can hold and index."""
     cell = str(cell).strip()
-    if (
-        not cell
-        or len(cell) > LONGEST_ID
-        or any(c == "\0" or "\ud800" <= c <= "\udfff" for c in cell)
-    ):
+    is_unstorable = any(c == "\0" or "\ud800" <= c <= "\udfff" for c in cell)
+    if is_unstorable or not 0 < len(cell) <= LONGEST_ID:
         raise InputError(
             f"{cell[:40]!r} is no id, which has 1 to {LONGEST_ID} whole characters and no NUL."
         )
