@@ -53,7 +53,7 @@ class AlertGoal:
 
     @property
     def operating_options(self) -> dict[str, float]:
-        return {name: float(own) for name in OPERATING_OPTIONS if (own := getattr(self, name))}
+        return {name: float(value) for name in OPERATING_OPTIONS if (value := getattr(self, name))}
 
     @property
     def has_early_test(self) -> bool:
@@ -65,10 +65,10 @@ class AlertGoal:
             raise InputError("Alerts need classes. Make them of a number with --data.bins.")
         keys = [*map(label_key, target.labels)]
         answers = [YES_OR_NO.get(key) for key in keys]
-        wanted = None if self.label is None else label_key(str(self.label))
-        if wanted in keys:
-            return keys.index(wanted)
-        answer = True if wanted is None else YES_OR_NO.get(wanted)
+        asked_key = None if self.label is None else label_key(str(self.label))
+        if asked_key in keys:
+            return keys.index(asked_key)
+        answer = True if asked_key is None else YES_OR_NO.get(asked_key)
         if answer is not None and answers in ([False, True], [True, False]):
             return answers.index(answer)
         raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")

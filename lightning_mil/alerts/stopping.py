@@ -67,5 +67,5 @@ def best_threshold(
     peaks = np.maximum.reduceat(values, offsets[:-1])
     tried = np.unique(np.quantile(peaks, np.linspace(0, 1, THRESHOLDS_TO_TRY)))
     delays = (first_crossings(values, offsets, threshold) for threshold in tried)
-    scores = [alert_scores(own, truth, np.diff(offsets))["latency_f1"] for own in delays]
+    scores = [alert_scores(each, truth, np.diff(offsets))["latency_f1"] for each in delays]
     return float(tried[np.argmax(scores)]), max(scores)

@@ -90,9 +90,9 @@ def tfidf(targets: Targets, train: BagSet, val: BagSet) -> list[Baseline]:
 
 
 def _inputs(vocabularies: dict[str, Vocabulary], bags: BagSet) -> Any:
-    if len(own := list(vocabularies.values())) < 2:
-        return own[0].transform(bags) if own else np.zeros((len(bags), 0))
-    blocks = ([vocabulary.transform(block) for vocabulary in own] for block in in_blocks(bags))
+    if len(used := list(vocabularies.values())) < 2:
+        return used[0].transform(bags) if used else np.zeros((len(bags), 0))
+    blocks = ([vocabulary.transform(block) for vocabulary in used] for block in in_blocks(bags))
     return stacked(normalize(sparse.hstack(parts, format="csr"), copy=False) for parts in blocks)
 
 

@@ -67,7 +67,7 @@ class Bootstrap:
         groups = pd.Index(np.concatenate([tested.groups for tested in tests])).unique()
         self.n_groups = len(groups)
         self.tests = [
-            _Test(
+            _Sample(
                 groups.get_indexer(tested.groups),
                 tested.truth,
                 {1: tested.outputs} | ({-1: rivals[place].outputs} if rivals else {}),
@@ -84,13 +84,13 @@ class Bootstrap:
         low, high = self._of_classes() if self.target.labels else self._of_numbers()
         return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
 
-    def _mean_score(self, group_weights: np.ndarray) -> np.ndarray:
-        scores = [own.score(self.metric, group_weights.take(own.groups, 1)) for own in self.tests]
+    def _mean_score(self, of_groups: np.ndarray) -> np.ndarray:
+        scores = [test.score(self.metric, of_groups.take(test.groups, 1)) for test in self.tests]
         return np.asarray(np.mean(scores, 0))
 
     def _of_numbers(self) -> np.ndarray:
         """The pseudo-group moves the score a little further than any real group does."""
-        moves = np.mean([own.moves(self.metric, self.n_groups) for own in self.tests], 0)
+        moves = np.mean([test.moves(self.metric, self.n_groups) for test in self.tests], 0)
         far = FAR * moves.std() * stats.t.ppf(0.975, self.n_groups - 1) / stats.norm.ppf(0.975)
         bad_way = 0 if self.is_gain else 1 if self.metric == "mae" else -1
         reaches = [
@@ -108,30 +108,30 @@ class Bootstrap:
         """Each class has a pseudo-group, whose bags are all wrong or all right."""
         weight = PSEUDO_WEIGHT_IN_A_GAIN if self.is_gain else PSEUDO_WEIGHT
         of_pseudo = _pseudo_weights(weight, self.target.n_outputs, RESAMPLES)
-        sizes = [self._pseudo_sizes(own) for own in self.tests]
+        sizes = [self._pseudo_sizes(test) for test in self.tests]
         scores = np.zeros((2, RESAMPLES))
         for number, of_groups in enumerate(self._group_weights()):
             chunk = slice(number * RESAMPLES_AT_ONCE, (number + 1) * RESAMPLES_AT_ONCE)
-            for own, size in zip(self.tests, sizes, strict=True):
-                weights = np.hstack([of_groups.take(own.groups, 1), size * of_pseudo[chunk]])
+            for test, size in zip(self.tests, sizes, strict=True):
+                weights = np.hstack([of_groups.take(test.groups, 1), size * of_pseudo[chunk]])
                 for end, way in enumerate((-1, 1)):
-                    padded = own.with_pseudo_bags(self.target, way)
+                    padded = test.with_pseudo_bags(self.target, way)
                     scores[end, chunk] += padded.score(self.metric, weights) / len(self.tests)
         return scores
 
-    def _pseudo_sizes(self, test: "_Test") -> np.ndarray:
+    def _pseudo_sizes(self, test: "_Sample") -> np.ndarray:
         """In bags, for each class: a whole group where a group's bags err together, else fewer."""
         mistakes, counts = test.mistakes(self.metric), np.bincount(test.groups)
         sizes = np.full(self.target.n_outputs, counts[test.groups].mean())
         share = AUROC_SHARE if self.metric == "auroc" else 1.0
         for label in np.unique(test.truth):
             members = pd.factorize(test.groups[test.truth == label])[0]
-            own = mistakes[test.truth == label] - mistakes[test.truth == label].mean()
-            whole, totals = np.bincount(members)[members].mean(), np.bincount(members, own)
+            centred = mistakes[test.truth == label] - mistakes[test.truth == label].mean()
+            whole, totals = np.bincount(members)[members].mean(), np.bincount(members, centred)
             if len(totals) > 1:
                 between = totals @ totals / (len(totals) - 1)
                 # One more mistake counts as a whole group's, since few say little on clustering.
-                design_effect = (len(totals) * between + whole) / (own @ own + 1)
+                design_effect = (len(totals) * between + whole) / (centred @ centred + 1)
                 far = FAR * np.sqrt(between) / share
                 sizes[label] = np.clip(max(design_effect, far), 1, whole)
         # Tests of different groups share one pseudo-group out.
@@ -142,7 +142,7 @@ class Bootstrap:
         return _remembered(*shape) if self.n_groups < FEW else _group_weights(*shape)
 
 
-class _Test(NamedTuple):
+class _Sample(NamedTuple):
     groups: np.ndarray  # each bag's, as a number
     truth: np.ndarray
     outputs: dict[int, np.ndarray]  # by the sign with which their score counts
@@ -166,7 +166,7 @@ class _Test(NamedTuple):
         """How much each group moves a number's score."""
         return np.bincount(self.groups, self._combined(partial(derivatives, metric)), n_groups)
 
-    def with_pseudo_bags(self, target: Target, way: int) -> "_Test":
+    def with_pseudo_bags(self, target: Target, way: int) -> "_Sample":
         """With one more bag of each class, which moves the score up (1) or down (-1)."""
         classes, outputs = np.arange(target.n_outputs), {}
         for sign, draws in self.outputs.items():
@@ -213,8 +213,8 @@ def _mistakes(metric: str, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
         return np.asarray(logits.argmax(-1) != truth, float)
     shares = np.zeros(len(truth))
     for label in np.unique(truth):
-        own = truth == label
+        in_class = truth == label
         odds = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, 1), 1)
-        above = stats.rankdata(-odds)[own] - stats.rankdata(-odds[own])
-        shares[own] = above / max((~own).sum(), 1)
+        above = stats.rankdata(-odds)[in_class] - stats.rankdata(-odds[in_class])
+        shares[in_class] = above / max((~in_class).sum(), 1)
     return shares

@@ -67,10 +67,10 @@ def breakdown(
         keys = pd.Series(cells).map(label_key)
         for key in keys.value_counts().index[:MOST_SUBGROUPS]:
             members = np.flatnonzero(keys == key)
-            own, n_people = tested.subset(members), len(set(people[members]))
-            can_score = target.labels or np.ptp(own.truth)
-            score = scored(target, target.headline, own) if can_score else Score(*[np.nan] * 3)
-            gaps = np.abs(target.decide(own.outputs) - own.truth)
+            subgroup, n_people = tested.subset(members), len(set(people[members]))
+            can_score = target.labels or np.ptp(subgroup.truth)
+            score = scored(target, target.headline, subgroup) if can_score else Score(*[np.nan] * 3)
+            gaps = np.abs(target.decide(subgroup.outputs) - subgroup.truth)
             rows.append(
                 {"target": target.name, "column": column, "subgroup": cells[members[0]] or "(none)"}
                 | {"n_people": n_people, "n_bags": len(members), "metric": target.headline}

@@ -96,5 +96,5 @@ def _with_equal_training_means(tested: ScoredBags) -> ScoredBags:
     if tested.folds is None or not np.ptp(tested.folds):
         return tested
     centred = tested.truth - tested.truth.mean()
-    totals, sizes = (np.bincount(tested.folds, own)[tested.folds] for own in (centred, None))
+    totals, sizes = (np.bincount(tested.folds, terms)[tested.folds] for terms in (centred, None))
     return tested._replace(outputs=tested.outputs + (totals / (len(centred) - sizes))[:, None])

@@ -31,10 +31,11 @@ def auroc(weights: np.ndarray, logits: np.ndarray, truth: np.ndarray) -> np.ndar
         # Log-odds, since the probabilities of sure answers round to ties.
         odds = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, 1), 1)
         levels, level = np.unique(odds, return_inverse=True)
-        own, other = (
+        inside, outside = (
             _totals(weights * side, level, len(levels)) for side in (truth == label, truth != label)
         )
-        areas.append((own * (other.cumsum(1) - other / 2)).sum(1) / (own.sum(1) * other.sum(1)))
+        outranked = outside.cumsum(1) - outside / 2
+        areas.append((inside * outranked).sum(1) / (inside.sum(1) * outside.sum(1)))
     return np.asarray(np.mean(areas, 0).clip(0, 1))  # rounding can pass 1
 
 

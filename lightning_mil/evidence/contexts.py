@@ -87,13 +87,14 @@ class Reviews(NamedTuple):
         Also the jackknife's variance of their mean. A review moves that through its own value, and
         through the classifiers that score the others.
         """
-        own = self._replace(features=self.features[found], owners=self.owners[found])
-        mentioning = own.owners.unique()
-        predictions = (own.features * fitted.without[own.owners]).sum(1, keepdim=True).sigmoid()
-        values = own.mean_by_review(predictions)[mentioning, 0]
+        matched = self._replace(features=self.features[found], owners=self.owners[found])
+        mentioning = matched.owners.unique()
+        logits = (matched.features * fitted.without[matched.owners]).sum(1, keepdim=True)
+        predictions = logits.sigmoid()
+        values = matched.mean_by_review(predictions)[mentioning, 0]
         if len(values) < 2:
             return values.double().numpy(), 0.0
-        gradients = own.mean_by_review(predictions * (1 - predictions) * own.features)
+        gradients = matched.mean_by_review(predictions * (1 - predictions) * matched.features)
         moves = ((gradients.sum(0) - gradients) * fitted.pulls).sum(1) / len(values)
         moves[mentioning] += (values - values.mean()) / (len(values) * (len(values) - 1)) ** 0.5
         return values.double().numpy(), float((moves - moves.mean()).square().sum())
@@ -124,10 +125,10 @@ def score_contexts(
         standard = network.scaler(features.to(network.device)).cpu()
         return torch.nn.functional.pad(standard, (0, 1), value=1.0)
 
-    def reviews_of(own: BagSet) -> Reviews:
-        scores = network.group_scores(torch.from_numpy(own.targets).float().to(network.device))
-        features = inputs(own.instance_features(slice(None)))
-        return Reviews(features, torch.from_numpy(own.owners), scores.cpu())
+    def reviews_of(reviews: BagSet) -> Reviews:
+        scores = network.group_scores(torch.from_numpy(reviews.targets).float().to(network.device))
+        features = inputs(reviews.instance_features(slice(None)))
+        return Reviews(features, torch.from_numpy(reviews.owners), scores.cpu())
 
     start = torch.cat([network.classifier.weight[0], network.classifier.bias]).detach().cpu()
     queries = inputs(torch.from_numpy(encoder.embed(phrases)[0]))
@@ -139,19 +140,19 @@ def score_contexts(
     for context, members in pd.Series(contexts).groupby(contexts).indices.items():
         if context == "":
             continue
-        reviews = reviews_of(own := bags.subset(members))
-        texts, fitted = bags.texts.take(own.rows).to_pylist(), reviews.cross_fit(common)
+        reviews = reviews_of(in_context := bags.subset(members))
+        texts, fitted = bags.texts.take(in_context.rows).to_pylist(), reviews.cross_fit(common)
         for phrase, pattern, query in zip(phrases, patterns, queries, strict=True):
             found = torch.tensor([bool(pattern.search(text)) for text in texts])
             values, variance = reviews.held_out(found, fitted)
             rows.append(
                 {"phrase": phrase, "context": context, "values": values, "variance": variance}
-                | {"reviews": len(own), "mentions": len(values), "sentences": int(found.sum())}
+                | {"reviews": len(members), "mentions": len(values), "sentences": int(found.sum())}
                 | {"phrase_score": float((query @ fitted.weights).sigmoid())}
                 | {"global_score": float((query @ start).sigmoid())}
                 | {"flag": _flag(reviews.scores, len(values))}
             )
-    tables = [_in_order(own) for _, own in pd.DataFrame(rows).groupby("phrase")]
+    tables = [_in_order(table) for _, table in pd.DataFrame(rows).groupby("phrase")]
     return pd.concat(tables, ignore_index=True)[[*COLUMNS, *LATER_COLUMNS]]
 
 
@@ -188,13 +189,13 @@ def ranked(samples: Sequence[np.ndarray], variances: np.ndarray | None = None) -
     freedom, known = (sizes - 1).clip(0), sizes > 0
     if variances is not None:
         squares = variances * sizes * freedom
-    usual = (squares.sum() + LARGEST_VARIANCE) / (freedom.sum() + 1)
-    noise = (squares + BORROWED_VALUES * usual) / (freedom + BORROWED_VALUES) / sizes.clip(1e-9)
+    pooled = (squares.sum() + LARGEST_VARIANCE) / (freedom.sum() + 1)
+    noise = (squares + BORROWED_VALUES * pooled) / (freedom + BORROWED_VALUES) / sizes.clip(1e-9)
     margins = stats.t.ppf(0.975, freedom + BORROWED_VALUES) * np.sqrt(noise)
     scores = _shrunk(means, noise, known)
     bar = _tukeys_bar(max(known.sum(), 2), freedom.sum() + BORROWED_VALUES)
     # A sample that is extreme by luck also varies little, so none may claim less than the usual.
-    noise = np.maximum(noise, usual / sizes.clip(1e-9))
+    noise = np.maximum(noise, pooled / sizes.clip(1e-9))
     gaps = ((means[n] - means) / np.sqrt((noise[n] + noise) / 2) for n in range(len(means)))
     above, below = np.array([((gap < -bar).sum(), (gap > bar).sum()) for gap in gaps]).T
     return pd.DataFrame(
@@ -218,8 +219,8 @@ def _shrunk(means: np.ndarray, noise: np.ndarray, known: np.ndarray) -> np.ndarr
     """Towards the mean of all, by DerSimonian and Laird's estimate of the true spread."""
     if not known.any():
         return np.full(len(means), np.nan)
-    own, weights = means[known], 1 / noise[known]
-    excess = weights @ np.square(own - np.average(own, weights=weights)) - (len(own) - 1)
+    values, weights = means[known], 1 / noise[known]
+    excess = weights @ np.square(values - np.average(values, weights=weights)) - (len(values) - 1)
     spread = max(excess, 1) / max(weights.sum() - weights @ weights / weights.sum(), 1)
-    centre = np.average(own, weights=1 / (noise[known] + spread))
+    centre = np.average(values, weights=1 / (noise[known] + spread))
     return np.asarray(centre + (means - centre) * spread / (spread + noise))

@@ -65,18 +65,18 @@ def check_evidence(
     """With labels, each target is examined on the bags that have its own."""
     if not labelled:
         return [
-            TestedEvidence(model, corpus, own, faithfulness(model, corpus, own, False), None)
-            for model, own in zip(bag_model, evidence, strict=True)
+            TestedEvidence(model, corpus, each, faithfulness(model, corpus, each, False), None)
+            for model, each in zip(bag_model, evidence, strict=True)
         ]
     examined, parts = [], bag_model.targets.labelled(evidence[0].bags)
     for model, whole, known in zip(bag_model, evidence, parts, strict=True):
         if len(known.bags):
             part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
-            own, bags = whole.for_labelled(known), known.bags
-            tested = ScoredBags(own.shifted, bags.targets, bags.groups)
+            kept, bags = whole.for_labelled(known), known.bags
+            tested = ScoredBags(kept.shifted, bags.targets, bags.groups)
             subgroups = breakdown(model.target, tested, bags, subgroup_columns(part.bags, bags))
-            tests = faithfulness(model, part, own, True)
-            examined.append(TestedEvidence(model, part, own, tests, subgroups))
+            tests = faithfulness(model, part, kept, True)
+            examined.append(TestedEvidence(model, part, kept, tests, subgroups))
     return examined
 
 
@@ -180,8 +180,8 @@ def _deletion(tests: dict[str, Any], has_classes: bool, sizes: np.ndarray) -> di
     """The figures, and a number of texts that most bags can lose. Nothing if none has two."""
     if not (possible := [size for size in SIZES if size < sizes.max()]):
         return {}
-    usual = max(size for size in SIZES if size == 1 or size <= min(5, np.median(sizes) / 2))
-    images: dict[str, Any] = {"size": usual, "n_smaller": int((sizes <= usual).sum())}
+    n_deleted = max(size for size in SIZES if size == 1 or size <= min(5, np.median(sizes) / 2))
+    images: dict[str, Any] = {"size": n_deleted, "n_smaller": int((sizes <= n_deleted).sum())}
     for action, x, measure, y in (
         ("deleting", "Texts deleted, at most", "probability", "Probability of the answer"),
         ("keeping", "Texts kept, at most", "flipped", "Share of answers that change"),

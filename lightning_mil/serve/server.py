@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -203,11 +204,15 @@ def run(app: FastAPI, address: Address) -> None:
     url = f"http://{name}:{listener.getsockname()[1]}/"
     # A log of requests would keep the ids of people who are later erased.
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
-    # uvicorn takes Ctrl-C only once it has started, which is after the URL is printed.
-    usual = signal.signal(signal.SIGINT, server.handle_exit)
+    earlier_handler = signal.signal(signal.SIGINT, server.handle_exit)
     try:
         print(f"Serving at {url} (Ctrl-C stops it)", flush=True)
-        server.run([listener])
+        # In a thread, since this one may already run an event loop, as in Jupyter.
+        with ThreadPoolExecutor(1) as pool:
+            serving = pool.submit(server.run, [listener])
+            while wait([serving], timeout=0.1).not_done:
+                pass  # Python handles another thread's signal only when this one wakes
+            serving.result()
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, earlier_handler)
         listener.close()

@@ -131,7 +131,7 @@ def run_study(
             if config:
                 options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
                 write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
-            tests = [test for own in finished for test in own]
+            tests = [test for of_cell in finished for test in of_cell]
             trains = not _has_final_model(out, identity)
             return _finish(prepared, questions, tests, out, identity if trains else None, hide_text)
 
@@ -142,7 +142,7 @@ def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
     if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
         model = model.with_options(interval=COVERAGE)
     weight, formulas = data.weight, questions.formulas
-    names = [*filter(None, [weight]), *(name for own in formulas for name in own.variables)]
+    names = [*filter(None, [weight]), *(name for formula in formulas for name in formula.variables)]
     data = data.with_options(folds=folds, weight=None, study_columns=(*dict.fromkeys(names),))
     questions.check(data.corpus)
     data = with_size_controlled(data)
@@ -267,7 +267,7 @@ def with_size_controlled(data: BagDataModule) -> BagDataModule:
         return data
     split = data.split
     sides = zip(split.targets, split.targets.labelled(split.all_bags), strict=True)
-    if not any(length_matters(target, own.bags) for target, own in sides):
+    if not any(length_matters(target, known.bags) for target, known in sides):
         return data
     data = data.with_options(covariates=[*named, N_TEXTS])
     what = f"bags whose number of texts goes with a label, so {N_TEXTS} is controlled for"

@@ -44,8 +44,8 @@ class Comparison:
         means = means_by(people, values)[people]
         within = ((values - means) ** 2).sum() / max(n_bags - n_people, 1)
         between = ((means - values.mean(0)) ** 2).sum() / max(n_people - 1, 1)
-        usual_size = (n_bags - sizes @ sizes / n_bags) / max(n_people - 1, 1)
-        return float(within / (within + max(between - within, 0) / usual_size))
+        typical_size = (n_bags - sizes @ sizes / n_bags) / max(n_people - 1, 1)
+        return float(within / (within + max(between - within, 0) / typical_size))
 
     def totals(self, of_bags: sparse.csr_array) -> sparse.csr_array:
         """``(units, columns)``, from a row for each of its bags."""
@@ -105,7 +105,9 @@ def compare(
     A bag that lacks a covariate is left out: its words could stand in for that covariate.
     """
     places, bags = known
-    parts = [Covariate.from_cells(name, own).columns(own) for name, own in bags.covariates.items()]
+    parts = [
+        Covariate.from_cells(name, cells).columns(cells) for name, cells in bags.covariates.items()
+    ]
     controls = np.hstack([np.ones((len(bags), 1)), *(columns for columns, _ in parts)])
     kept = np.flatnonzero(np.all([sampling.weights[places] > 0, *(has for _, has in parts)], 0))
     if level == "within":

@@ -27,14 +27,14 @@ COEFFICIENTS = ["target", "label", "term", "estimate", "low", "high", "p"]
 def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
     """Columns as typed, as numbers or as categories under their first spelling. Blanks are NaN."""
     columns: dict[str, Any] = {}
-    for name, own in cells.items():
-        if isinstance(own, pd.Categorical):
-            spellings = {label_key(cell): cell for cell in reversed(own.unique())} | {"": None}
+    for name, column in cells.items():
+        if isinstance(column, pd.Categorical):
+            spellings = {label_key(cell): cell for cell in reversed(column.unique())} | {"": None}
             keys = sorted(filter(None, spellings), key=lambda key: (as_number(key) or 0, key))
-            names = [spellings[label_key(cell)] for cell in own]
+            names = [spellings[label_key(cell)] for cell in column]
             columns[name] = pd.Categorical(names, [spellings[key] for key in keys])
         else:
-            columns[name] = np.array([*map(as_number, own)], float)
+            columns[name] = np.array([*map(as_number, column)], float)
     return pd.DataFrame(columns)
 
 
@@ -58,11 +58,11 @@ def _described(name: str, values: pd.Series, sampling: Sampling) -> Iterator[dic
     from statsmodels.stats.weightstats import DescrStatsW
 
     values = values[values.notna() & (sampling.weights[values.index] > 0)]
-    own = sampling.subset(values.index.to_numpy())
-    is_trait, weights = lies_within(own.people, values.to_numpy()), own.weights
+    kept = sampling.subset(values.index.to_numpy())
+    is_trait, weights = lies_within(kept.people, values.to_numpy()), kept.weights
     if is_trait:
-        weights = np.bincount(own.person_numbers, weights * own.shares)
-        values = values[~pd.Series(own.people).duplicated().to_numpy()]
+        weights = np.bincount(kept.person_numbers, weights * kept.shares)
+        values = values[~pd.Series(kept.people).duplicated().to_numpy()]
     about = {"variable": name, "unit": "people" if is_trait else "bags"}
     if isinstance(values.dtype, pd.CategoricalDtype):
         for category in values.cat.categories:

@@ -41,7 +41,7 @@ def facts_of(
     data, corpus, targets = recipe.data, view.split.corpus, view.split.targets
     sizes, notes = np.diff(corpus.offsets), +corpus.notes
     excluded = ((EXCLUSION.fullmatch(what), count) for what, count in notes.items())
-    left_out = [f"{n:,} {own[1]}" for own, n in excluded if own and LINKED not in own[1]]
+    left_out = [f"{n:,} {match[1]}" for match, n in excluded if match and LINKED not in match[1]]
     read, encoder, task = view.source.corpus, view.encoder, recipe.model
     size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
     label_columns = [name for name in read.bags if name.startswith("label:")] or ["label"]

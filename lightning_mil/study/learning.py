@@ -27,8 +27,8 @@ def learning_curves(schema: Schema, bags: BagSet, seed: int) -> pd.DataFrame:
     groups = pd.factorize(bags.groups)[0]
     turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
     bags = bags.subset(np.argsort(turns, kind="stable")[:MOST_BAGS])  # groups in random order
-    usual = int(np.quantile(bags.sizes, 0.75))
-    cuts = sorted({max(round(usual * share), 1) for share in (1 / 16, 1 / 4, 1 / 2)} - {usual})
+    large = int(np.quantile(bags.sizes, 0.75))
+    cuts = sorted({max(round(large * share), 1) for share in (1 / 16, 1 / 4, 1 / 2)} - {large})
     rows = []
     for most in [*cuts, None]:
         cut = bags if most is None else bags.cut(most, seed)
@@ -53,10 +53,11 @@ def _products(schema: Schema, bags: BagSet) -> np.ndarray:
     parts = inputs_for(("words", "characters", "features"), bags, schema.encoder is not None)
     total = np.zeros((len(bags), len(bags)))
     for part in parts.values():
-        own: Any = part.inputs @ part.inputs.T if part.products is None else part.products
-        own = (own.toarray() if sparse.issparse(own) else own).astype(float)
-        own += own.mean() - own.mean(0) - own.mean(1)[:, None]  # centred, so that fp32 will do
-        total += own / max(own.diagonal().mean(), 1e-6)
+        kernel: Any = part.inputs @ part.inputs.T if part.products is None else part.products
+        kernel = (kernel.toarray() if sparse.issparse(kernel) else kernel).astype(float)
+        # Centred, so that fp32 will do.
+        kernel += kernel.mean() - kernel.mean(0) - kernel.mean(1)[:, None]
+        total += kernel / max(kernel.diagonal().mean(), 1e-6)
     return np.asarray(total / len(parts), np.float32)
 
 
@@ -65,15 +66,15 @@ def _cross_validated(
 ) -> ScoredBags:
     places, bags = known
     truth, strata = bags.targets, target.strata(bags.targets)
-    wanted = target.indicators(truth) + (0 if target.labels else truth.mean())
+    outcomes = target.indicators(truth) + (0 if target.labels else truth.mean())
     folds, turns = bags.folds(strata, FOLDS, seed=0), pd.factorize(bags.groups)[0]
 
     def predict(trained: np.ndarray, tested: np.ndarray, penalty: float) -> np.ndarray:
         penalties = penalty / target.balance(truth[trained])
-        dual, intercept = kernel_ridge(products, places[trained], wanted[trained], penalties)
+        dual, intercept = kernel_ridge(products, places[trained], outcomes[trained], penalties)
         return np.asarray(products[places[tested]] @ dual.astype(np.float32) + intercept)
 
-    outputs = np.zeros_like(wanted)
+    outputs = np.zeros_like(outcomes)
     for fold in range(FOLDS):
         # The training groups alone choose the penalty.
         rest = np.flatnonzero(folds != fold)
@@ -83,7 +84,7 @@ def _cross_validated(
         inner, checked = rest[chosen & (ranks % 4 > 0)], rest[chosen & (ranks % 4 == 0)]
         balance = target.balance(truth[checked])
         errors = [
-            balance @ ((predict(inner, checked, p) - wanted[checked]) ** 2).sum(1)
+            balance @ ((predict(inner, checked, p) - outcomes[checked]) ** 2).sum(1)
             for p in PENALTIES
         ]
         outputs[folds == fold] = predict(rest[chosen], folds == fold, PENALTIES[np.argmin(errors)])

@@ -140,8 +140,8 @@ def _phrases(dictionary: Dictionary) -> tuple[list[_Phrase], list[_Phrase]]:
                 (listed := weights[id(phrase), name]).append(weight)
                 phrase.weights[name] = sum(listed) / len(listed)
     ranked = sorted(phrases.items(), key=lambda item: item[1].rank)
-    of_words, of_signs = ([own for key, own in ranked if key[0] == side] for side in (False, True))
-    return of_words, of_signs
+    of_words = [phrase for (is_sign, *_), phrase in ranked if not is_sign]
+    return of_words, [phrase for (is_sign, *_), phrase in ranked if is_sign]
 
 
 def _spellings(term: str, star: Any) -> tuple[bool, list[tuple[str, ...]]]:
@@ -184,14 +184,15 @@ def _is_spelt_by(term: str, tokens: Sequence[str]) -> bool:
 
 def _rivals_in_a_lexicon(phrases: list[_Phrase]) -> Iterator[list[_Phrase]]:
     """Entries add up, but a word that fits several of one category counts for the closest."""
-    wild = {name for own in phrases if WILDCARD in "".join(own.words) for name in own.weights}
+    with_wildcard = (phrase for phrase in phrases if WILDCARD in "".join(phrase.words))
+    wild = {name for phrase in with_wildcard for name in phrase.weights}
     contested = defaultdict[tuple[str, int], list[_Phrase]](list)
-    for own in phrases:
-        if plain := {name: w for name, w in own.weights.items() if w and name not in wild}:
-            yield [_Phrase(own.words, plain)]
-        for name in sorted(wild & own.weights.keys()):
-            rival = _Phrase(own.words, {name: own.weights[name]})
-            contested[name, len(own.words)].append(rival)
+    for phrase in phrases:
+        if plain := {name: w for name, w in phrase.weights.items() if w and name not in wild}:
+            yield [_Phrase(phrase.words, plain)]
+        for name in sorted(wild & phrase.weights.keys()):
+            rival = _Phrase(phrase.words, {name: phrase.weights[name]})
+            contested[name, len(phrase.words)].append(rival)
     yield from contested.values()
 
 
@@ -238,15 +239,15 @@ class _Matcher:
         cases, case_of = np.unique(np.column_stack(holds), axis=0, return_inverse=True)
         for number, case in enumerate(cases):
             pairs = zip(phrase.conditions, case, strict=True)
-            names = filter(None, (own.then if is_met else own.otherwise for own, is_met in pairs))
-            weights = phrase.weights | dict.fromkeys(names, 1.0)
+            names = (rule.then if is_met else rule.otherwise for rule, is_met in pairs)
+            weights = phrase.weights | dict.fromkeys(filter(None, names), 1.0)
             yield _Hits(self.tokens, starts[case_of == number], length, weights)
 
     def _neighbour(self, pattern: Pattern) -> np.ndarray:
         if pattern not in self._ids and isinstance(pattern, Category):
             is_member = np.zeros(len(self.tokens.words), bool)
-            for own in (each for each in reversed(self.phrases) if each.rank[0] == -1):
-                is_member[self.tokens.matching(own.words[0])] = pattern.name in own.weights
+            for phrase in (each for each in reversed(self.phrases) if each.rank[0] == -1):
+                is_member[self.tokens.matching(phrase.words[0])] = pattern.name in phrase.weights
             self._ids[pattern] = np.flatnonzero(is_member)
         elif pattern not in self._ids and isinstance(pattern, str):
             self._ids[pattern] = self.tokens.matching(pattern.lower().replace("*", WILDCARD))

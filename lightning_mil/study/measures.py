@@ -33,25 +33,26 @@ def measure(
     dictionaries: Sequence[Dictionary], concepts: Concepts, encoder: Encoder | None, bags: BagSet
 ) -> list[Measure]:
     """``bags`` are all the bags of their corpus. A name that is taken gains its source's."""
-    measures = []
+    measures: list[Measure] = []
     if dictionaries:
         words = Tokens.of_words(bags.texts)
-        measures += [own for each in dictionaries for own in _categories(each, words, bags)]
+        for dictionary in dictionaries:
+            measures += _categories(dictionary, words, bags)
     if concepts:
         assert encoder is not None
         for name, cosines in zip(concepts, _similarities(concepts, encoder, bags).T, strict=True):
-            above_usual = partial(np.subtract, cosines, np.median(cosines))
+            above_median = partial(np.subtract, cosines, np.median(cosines))
             means = bags.sums(cosines) / bags.sizes
-            measures.append(Measure(name, "concepts", means, above_usual, lambda text: []))
-    uses = Counter(["bag", *(own.name for own in measures)])
+            measures.append(Measure(name, "concepts", means, above_median, lambda text: []))
+    uses = Counter(["bag", *(each.name for each in measures)])
     return [
-        own._replace(name=f"{own.source}: {own.name}") if uses[own.name] > 1 else own
-        for own in measures
+        each._replace(name=f"{each.source}: {each.name}") if uses[each.name] > 1 else each
+        for each in measures
     ]
 
 
 def as_table(measures: Sequence[Measure], n_bags: int) -> pd.DataFrame:
-    return pd.DataFrame({own.name: own.of_bags for own in measures}, range(n_bags))
+    return pd.DataFrame({each.name: each.of_bags for each in measures}, range(n_bags))
 
 
 def _categories(dictionary: Dictionary, words: Tokens, bags: BagSet) -> list[Measure]:
@@ -61,8 +62,8 @@ def _categories(dictionary: Dictionary, words: Tokens, bags: BagSet) -> list[Mea
     scores = totals / bags.sums(lengths).clip(1)[:, None] * (100 if dictionary.is_liwc else 1)
 
     def of_texts(column: int) -> np.ndarray:
-        own = matches.counts @ weights[:, [column]].toarray()[:, 0]
-        return np.asarray(own / lengths.clip(SHORT_TEXT))
+        sums = matches.counts @ weights[:, [column]].toarray()[:, 0]
+        return np.asarray(sums / lengths.clip(SHORT_TEXT))
 
     return [
         Measure(
@@ -82,7 +83,7 @@ def _similarities(concepts: Concepts, encoder: Encoder, bags: BagSet) -> np.ndar
     Of several layers, the highest is read. The lower ones measure wording more than meaning.
     """
     top = encoder.top_layer() if isinstance(encoder, TransformerEncoder) else encoder
-    each = (torch.from_numpy(top.embed(own)[0]).float() for own in concepts.values())
+    each = (torch.from_numpy(top.embed(examples)[0]).float() for examples in concepts.values())
     centres = F.normalize(torch.stack([F.normalize(sentences).mean(0) for sentences in each]))
     starts = range(0, len(bags.rows), INSTANCES_PER_BATCH)
     parts = (bags.instance_features(slice(start, start + INSTANCES_PER_BATCH)) for start in starts)

@@ -86,7 +86,7 @@ class Population:
         self.corpus, self.cache_dir = _large_enough(data), data.embedding.cache_dir
         self.sampling = Sampling.from_corpus(self.corpus, weights_of(self.corpus, columns, weight))
         variables = columns.loc[self.corpus.bags["bag"]].reset_index(drop=True)
-        self.regressions = [self._regression(data, own, variables) for own in formulas]
+        self.regressions = [self._regression(data, formula, variables) for formula in formulas]
 
     def predict(self, model: BagModel, view: DataView) -> dict[str, Any]:
         """One fold's outputs, from the texts alone, for the people whom it never saw."""
@@ -99,7 +99,7 @@ class Population:
         return {"population": {"corpus": self.corpus.fingerprint} | predicted}
 
     def is_predicted_in(self, tests: Sequence[SplitResult]) -> bool:
-        return any(own["corpus"] == self.corpus.fingerprint for own in _predicted(tests))
+        return any(fold["corpus"] == self.corpus.fingerprint for fold in _predicted(tests))
 
     def tables(self, tests: Sequence[SplitResult]) -> dict[str, pd.DataFrame]:
         """A labelled person is predicted out of fold, and anyone else by the mean of all folds.
@@ -110,32 +110,33 @@ class Population:
         bags = np.concatenate([fold["bags"] for fold in folds])
         outputs = np.concatenate([fold["outputs"] for fold in folds])
         estimates, predictions = list[pd.DataFrame](), {}
-        for own in self.regressions:
-            target, values = own.target, outputs[:, own.outputs]
+        for regression in self.regressions:
+            target, values = regression.target, outputs[:, regression.outputs]
             values = softmax(values, 1) if target.labels else values
             predicted = means_by(bags, values)
-            labels, rows = target.labels or ("",), own.terms.index.to_numpy()
-            left_out, sampling = own.left_out[rows], self.sampling.subset(rows)
+            labels, terms = target.labels or ("",), regression.terms
+            rows = terms.index.to_numpy()
+            left_out, sampling = regression.left_out[rows], self.sampling.subset(rows)
             for column, label in [*enumerate(labels)][len(labels) == 2 :]:
-                truth, means = own.truth[:, column], predicted[:, column]
-                table = estimates_table(own.terms, truth[rows], means[rows], left_out, sampling)
-                table.insert(0, "formula", own.formula.text)
-                estimates.append(table.assign(label=label, among=own.among))
+                truth, means = regression.truth[:, column], predicted[:, column]
+                table = estimates_table(terms, truth[rows], means[rows], left_out, sampling)
+                table.insert(0, "formula", regression.formula.text)
+                estimates.append(table.assign(label=label, among=regression.among))
                 predictions[target.name, label] = pd.DataFrame(
                     {"bag": self.corpus.bags["bag"], "target": target.name, "label": label}
-                    | {"truth": truth, "prediction": means, "left_out": own.left_out}
+                    | {"truth": truth, "prediction": means, "left_out": regression.left_out}
                 )
         tables = {"estimates": estimates, "population": predictions.values()}
         return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
 
     def cautions(self, predictions: pd.DataFrame) -> Iterator[str]:
-        for each in (own for own in self.regressions if own.rare):
+        for each in (regression for regression in self.regressions if regression.rare):
             yield (
                 f"{each.formula.text} leaves out the people with {', '.join(each.rare)}, "
                 f"since fewer than {FEWEST_PEOPLE} of them have a label, or lack one."
             )
-        for name, own in predictions.groupby("target", sort=False):
-            table = own.assign(person=np.resize(self.sampling.people, len(own)))
+        for name, rows in predictions.groupby("target", sort=False):
+            table = rows.assign(person=np.resize(self.sampling.people, len(rows)))
             is_unlabelled = table["truth"].isna() & ~table["left_out"]
             sides = table.groupby(["label", is_unlabelled, "person"])["prediction"].mean()
             labels = sides.index.unique("label")
@@ -179,7 +180,7 @@ class Population:
             fewest = pd.concat([grouped.nunique() for grouped in by_side], axis=1).min(axis=1)
             few = fewest.index[fewest < FEWEST_PEOPLE].tolist()
             is_kept &= ~cells.isin(few).to_numpy()
-            rare += [f"{name} {own!r}" for own in few if (cells == own).any()]
+            rare += [f"{name} {category!r}" for category in few if (cells == category).any()]
         terms = formula.terms(known[is_kept])
         n_terms = terms.shape[1]
         sizes = np.linalg.norm(terms, axis=0).clip(1e-150)  # so that units do not decide the rank

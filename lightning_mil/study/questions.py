@@ -49,7 +49,7 @@ class Questions:
             {} if source is None else read_concepts(source),
             [*map(Formula, formulas)],
             files,
-            {name: own for name, own in (options | {"estimate": formulas}).items() if own},
+            {name: value for name, value in (options | {"estimate": formulas}).items() if value},
         )
 
     @property
@@ -91,10 +91,11 @@ def read_concepts(source: Path | Mapping[str, Any]) -> Concepts:
             raise InputError(f"{source} cannot be read: {cause}. {EXAMPLE}") from error
     if not (isinstance(given, Mapping) and given):
         raise InputError(f"{where}: no concept is named. {EXAMPLE}")
-    concepts = {str(name): [own] if isinstance(own, str) else own for name, own in given.items()}
-    for name, own in concepts.items():
-        is_list = isinstance(own, list | tuple) and own
-        if not (is_list and all(isinstance(each, str) and each.strip() for each in own)):
+    concepts = {}
+    for name, typed in given.items():
+        concepts[str(name)] = texts = [typed] if isinstance(typed, str) else typed
+        is_list = isinstance(texts, list | tuple) and texts
+        if not (is_list and all(isinstance(each, str) and each.strip() for each in texts)):
             raise InputError(
                 f"{where}: {name!r} has no plain list of sentences. {EXAMPLE} A sentence with a "
                 "colon needs the quotes."

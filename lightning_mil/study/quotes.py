@@ -42,17 +42,17 @@ class Quoter:
         self, comparison: Comparison, themes: Themes, measures: Sequence[Measure], rows: np.ndarray
     ) -> None:
         self.comparison, self.themes, self.rows = comparison, themes, rows
-        self.measures = {own.name: own for own in measures}
+        self.measures = {measure.name: measure for measure in measures}
         self.counts = counted(TermCounts, comparison.bags.texts)
         self.lengths = self.counts.matrix[:, : len(self.counts.words)].sum(1)
         outcomes = outcomes_of(comparison.target, comparison.bags.targets)
         people = comparison.sampling.person_numbers
-        usual = means_by(people, outcomes)
+        means = means_by(people, outcomes)
         if comparison.level == "within":
-            self.leanings = outcomes - usual[people]
+            self.leanings = outcomes - means[people]
         else:  # both the bag and its person must lie on the side in question
-            own, of_person = outcomes - usual.mean(0), usual[people] - usual.mean(0)
-            self.leanings = own * (own * of_person > 0)
+            of_bag, of_person = outcomes - means.mean(0), means[people] - means.mean(0)
+            self.leanings = of_bag * (of_bag * of_person > 0)
 
     def quotes(self, tests: pd.DataFrame, kind: str) -> Iterator[dict[str, Any]]:
         """Rows of ``quotes.csv``, for the strongest of these tests."""
@@ -91,8 +91,8 @@ class Quoter:
         if kind == "measure":
             return self.measures[name].of_texts()
         if kind == "theme":
-            is_own = self.themes.of_texts == self.themes.names.index(name)
-            return np.asarray(is_own / (1 + self.themes.distances))
+            in_theme = self.themes.of_texts == self.themes.names.index(name)
+            return np.asarray(in_theme / (1 + self.themes.distances))
         has_it = self.counts.restricted_to([name]).sum(1) > 0
         return np.asarray(has_it / self.lengths.clip(SHORT_TEXT))
 
@@ -115,7 +115,8 @@ def typical_sentences(themes: Themes, bags: BagSet) -> dict[str, str]:
         if len(text) > LONGEST:
             sentences = [text[start:end] for start, end in sentence_spans(text)] or [text]
             merits = [
-                (len(own) >= FEWEST_WORDS, len({*own} & {*words})) for own in words_of(sentences)
+                (len(found) >= FEWEST_WORDS, len({*found} & {*words}))
+                for found in words_of(sentences)
             ]
             text = sentences[merits.index(max(merits))]
         typical[themes.names[theme]] = excerpt(text, [[word] for word in words])[0]
@@ -143,10 +144,10 @@ def _spans(text: str, phrases: Sequence[Sequence[str]]) -> list[Span]:
     """In order, and without overlaps. A word is found as it was counted, then as it is spelt."""
     chunks = [*re.finditer(r"\S+", text)] if phrases else []
     each = words_of([chunk[0] for chunk in chunks])
-    words = [word.removeprefix("#") for own in each for word in own]
-    homes = [chunk for chunk, own in zip(chunks, each, strict=True) for _ in own]
+    words = [word.removeprefix("#") for of_chunk in each for word in of_chunk]
+    homes = [chunk for chunk, of_chunk in zip(chunks, each, strict=True) for _ in of_chunk]
     spans = set[Span]()
-    for phrase in ([word.removeprefix("#") for word in own] for own in phrases):
+    for phrase in ([word.removeprefix("#") for word in typed] for typed in phrases):
         spelling = r"\W*".join(re.escape(word).replace("'", r"\W") for word in phrase)
         whole = re.compile(rf"(?<!\w){spelling}(?!\w)", re.I)
         anywhere = re.compile(spelling, re.I)

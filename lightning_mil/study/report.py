@@ -83,7 +83,7 @@ class Study:
             lines.append(estimates.to_string(index=False, float_format="%.3f"))
         return "\n".join(lines)
 
-    def _own(self, name: str, target: Target) -> pd.DataFrame:
+    def _rows(self, name: str, target: Target) -> pd.DataFrame:
         table = self.tables.get(name, pd.DataFrame(columns=["target", "label", "q"]))
         return table[table["target"] == target.name]
 
@@ -91,7 +91,7 @@ class Study:
         return [level for level in TABLES if (target.name, level) in self.facts["comparisons"]]
 
     def _tests(self, target: Target, level: Level, kind: str) -> pd.DataFrame:
-        return self._own(TABLES[level][kind], target)
+        return self._rows(TABLES[level][kind], target)
 
     def _section(self, number: int, result: Result, drawn: dict[str, bytes]) -> dict[str, Any]:
         target, tested, scores = result[:3]
@@ -111,14 +111,14 @@ class Study:
             },
         }
         for name in ("summary", "subgroups", "coefficients"):
-            section[name] = self._own(name, target).to_dict("records")
+            section[name] = self._rows(name, target).to_dict("records")
         if counts is not None:
             keep("confusion", figures.confusion(counts, target.labels))
         elif not target.labels:
             fit = figures.predicted_against_true(tested.outputs[0, :, 0], tested.truth)
             section["fit"] = keep("fit", fit)
         chance, metric = target.chance(tested.truth), NAMES[target.headline]
-        for axis, points in self._own("curves", target).groupby("axis"):
+        for axis, points in self._rows("curves", target).groupby("axis"):
             if len(points) > 1:
                 axes = figures.growth(points, chance, AXES[axis], metric)
                 section["curves"][axis] = keep(axis, axes)
@@ -148,12 +148,12 @@ class Study:
         self, target: Target, level: Level, kind: str, shown: pd.DataFrame
     ) -> Iterator[dict[str, Any]]:
         """Each quote is in parts, of which every second one is marked."""
-        every_quote = self._own("quotes", target).to_dict("records")
+        every_quote = self._rows("quotes", target).to_dict("records")
         for test in shown.to_dict("records"):
             keys = {"level": level, "kind": kind, "label": test["label"], "finding": test[kind]}
-            quotes = [own for own in every_quote if keys.items() <= own.items()]
-            for own in quotes:
-                edges = [0, *map(int, re.findall(r"\d+", own["marks"])), None]
-                own["parts"] = [own["quote"][start:end] for start, end in pairwise(edges)]
+            quotes = [quote for quote in every_quote if keys.items() <= quote.items()]
+            for quote in quotes:
+                edges = [0, *map(int, re.findall(r"\d+", quote["marks"])), None]
+                quote["parts"] = [quote["quote"][start:end] for start, end in pairwise(edges)]
             if quotes:
                 yield test | {"quotes": quotes}

@@ -40,8 +40,8 @@ def find_themes(bags: BagSet, seed: int, hide_text: bool) -> Themes:
     distinct = np.unique(bags.keys[bags.rows], return_index=True)[1]
     sample = bags.instance_features(np.sort(random.permutation(distinct)[:TEXTS_TO_CLUSTER]))
     centre, spread = sample.mean(0), sample.std(0, correction=0).clamp(min=1e-6)
-    wanted = int(np.clip(np.sqrt(len(distinct) / 8), FEWEST_THEMES, MOST_THEMES))
-    clusters = KMeans(min(wanted, len(sample)), n_init=1, max_iter=30, random_state=seed)
+    n_themes = int(np.clip(np.sqrt(len(distinct) / 8), FEWEST_THEMES, MOST_THEMES))
+    clusters = KMeans(min(n_themes, len(sample)), n_init=1, max_iter=30, random_state=seed)
     clusters.fit(F.normalize((sample - centre) / spread).numpy())
     assign, numbers = partial(_assign, clusters, centre, spread), range(1, clusters.n_clusters + 1)
     themes, distances = assign(bags)
@@ -71,9 +71,9 @@ def _naming_words(counts: TermCounts, themes: np.ndarray, n_themes: int) -> list
     holders = members @ counts.matrix[:, : len(counts.words)].astype(bool).astype(np.float32)
     overall, words = holders.sum(0) / len(themes), []
     for theme, size in enumerate(np.bincount(themes, minlength=n_themes)):
-        own = holders[[theme]]
-        shares = own.data / size
-        distinctness = shares * np.log(shares / overall[own.indices]).clip(0) ** 2
-        best = own.indices[np.argsort(-distinctness, kind="stable")[:NAMING_WORDS]]
+        of_theme = holders[[theme]]
+        shares = of_theme.data / size
+        distinctness = shares * np.log(shares / overall[of_theme.indices]).clip(0) ** 2
+        best = of_theme.indices[np.argsort(-distinctness, kind="stable")[:NAMING_WORDS]]
         words.append(counts.words.take(best).to_pylist())
     return words

@@ -171,8 +171,8 @@ def _known(queue: ReviewQueue, bag: str, status: int | None = None) -> Person:
 
 
 def _id_in(row: Any, column: str | None) -> str | None:
-    own = row.get(column) if isinstance(row, dict) else None
-    return None if own is None else shorten(as_text(own), 500)
+    cell = row.get(column) if isinstance(row, dict) else None
+    return None if cell is None else shorten(as_text(cell), 500)
 
 
 def _post(post: Post, person: Person) -> dict[str, Any]:

@@ -18,8 +18,8 @@ COLUMNS = [
     *("status", "is_new", "current_score", "evidence_ids", "revision"),
 ]
 
-_own = posts.c.person == sa.bindparam("person")
-_counted = _own & (posts.c.revision > sa.bindparam("dismissed"))
+_of_person = posts.c.person == sa.bindparam("person")
+_counted = _of_person & (posts.c.revision > sa.bindparam("dismissed"))
 _numbers = sa.select(posts.c.time, posts.c.tie, posts.c.when, posts.c.evidence).where(_counted)
 _LATER = _numbers.where(posts.c.time >= sa.bindparam("time")).order_by(posts.c.time, posts.c.tie)
 _EARLIER = (
@@ -35,7 +35,7 @@ _STRONGEST = (
     .limit(TEXTS_OF_EVIDENCE)
 )
 _N_AFTER = sa.select(sa.func.count()).where(
-    _own,
+    _of_person,
     posts.c.time >= sa.bindparam("time"),
     (posts.c.time > sa.bindparam("time")) | (posts.c.tie > sa.bindparam("tie")),
 )
@@ -121,6 +121,6 @@ class Person:
         }
 
 
-def _shown(text: str, when: str) -> str:
+def _shown(text: str, timestamp: str) -> str:
     """A row of features has no text."""
-    return shorten(" ".join(text.split()), LONGEST_SHOWN) or f"the row at {when}"
+    return shorten(" ".join(text.split()), LONGEST_SHOWN) or f"the row at {timestamp}"

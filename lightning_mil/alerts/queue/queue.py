@@ -26,10 +26,10 @@ Streams = Mapping[str, Sequence[Post]]  # by bag
 Scorer = Callable[[Sequence[Post]], Sequence[float]]
 
 _stored = sa.select(*(posts.c[name] for name in POST_FIELDS))
-_OWN = _stored.where(posts.c.person == sa.bindparam("person"))
-_NEAR = _OWN.where(posts.c.time.between(sa.bindparam("first"), sa.bindparam("last")))
-_WITH_IDS = _OWN.where(posts.c.id.in_(sa.bindparam("ids", expanding=True)))
-_ONE_POST = (posts.c.person == sa.bindparam("owner")) & (posts.c.revision == sa.bindparam("at"))
+_OF_PERSON = _stored.where(posts.c.person == sa.bindparam("person"))
+_NEAR = _OF_PERSON.where(posts.c.time.between(sa.bindparam("first"), sa.bindparam("last")))
+_WITH_IDS = _OF_PERSON.where(posts.c.id.in_(sa.bindparam("ids", expanding=True)))
+_ONE_POST = (posts.c.person == sa.bindparam("owner")) & (posts.c.revision == sa.bindparam("post"))
 
 
 class Change(NamedTuple):
@@ -94,14 +94,14 @@ class ReviewQueue:
         self, status: str, after: tuple[float, int] | None, most: int, search: str = ""
     ) -> list[Person]:
         """Riskiest first. ``after`` is the logit and the number of the last person before it."""
-        wanted = people.c.status == status
+        condition = people.c.status == status
         if after:
-            wanted &= sa.tuple_(people.c.logit, people.c.number) < after
+            condition &= sa.tuple_(people.c.logit, people.c.number) < after
         if search:
             said = posts.c.text.icontains(search, autoescape=True) | (posts.c.id == search)
             has_said = sa.exists().where(posts.c.person == people.c.number, said)
-            wanted &= people.c.bag.icontains(search, autoescape=True) | has_said
-        return self._people(wanted, [people.c.logit.desc(), people.c.number.desc()], most)
+            condition &= people.c.bag.icontains(search, autoescape=True) | has_said
+        return self._people(condition, [people.c.logit.desc(), people.c.number.desc()], most)
 
     def count(self, status: str) -> int:
         counted = sa.select(sa.func.count()).where(people.c.status == status)
@@ -109,8 +109,8 @@ class ReviewQueue:
 
     def save(self, some: Collection[Person]) -> None:
         if some:
-            update = people.update().where(people.c.number == sa.bindparam("own"))
-            self.connection.execute(update, [vars(each) | {"own": each.number} for each in some])
+            update = people.update().where(people.c.number == sa.bindparam("person"))
+            self.connection.execute(update, [vars(each) | {"person": each.number} for each in some])
 
     # Posts.
 
@@ -118,13 +118,13 @@ class ReviewQueue:
         """What these posts would change. Repeats change nothing."""
         known, gone = self.spelt_like(streams), self.erased_among(streams)
         changes: list[Change] = []
-        for bag, own in streams.items():
+        for bag, stream in streams.items():
             if bag in gone:
-                self.notes[OF_ERASED] += len(own)
+                self.notes[OF_ERASED] += len(stream)
             elif bag in known:
-                changes += self._changes_of(known[bag], own)
+                changes += self._changes_of(known[bag], stream)
             else:
-                changes += [Change(bag, post, None) for post in own]
+                changes += [Change(bag, post, None) for post in stream]
         return changes
 
     def add(self, streams: Streams, score: Scorer) -> None:
@@ -140,7 +140,7 @@ class ReviewQueue:
             person.n_texts += bool(new) - bool(old)
             times.setdefault(bag, set()).update(post.time for post in (new, old) if post)
             if old:
-                deleted.append({"owner": person.number, "at": old.revision})
+                deleted.append({"owner": person.number, "post": old.revision})
             if new:
                 self._number(new, old, person)
                 inserted.append({name: getattr(new, name) for name in POST_FIELDS})
@@ -150,22 +150,22 @@ class ReviewQueue:
         if inserted:
             self.connection.execute(posts.insert(), inserted)
         edited = {bag for bag, _, old in changes if old}  # deleting abuse must not hide its alert
-        for bag, own in times.items():
+        for bag, changed_times in times.items():
             person = known[bag]
-            if bag not in edited and self._awaited(person, own):
-                person.assess_anew(self.connection, self.alarm, min(own))
+            if bag not in edited and self._awaited(person, changed_times):
+                person.assess_anew(self.connection, self.alarm, min(changed_times))
             else:
-                person.assess(self.connection, self.alarm, min(own))
+                person.assess(self.connection, self.alarm, min(changed_times))
         self._keep([known[bag] for bag in times])
 
     def latest_posts(self, person: Person, most: int, skipped: int = 0) -> list[Post]:
         order = (posts.c.time.desc(), posts.c.tie.desc())
-        return self._posts(_OWN.order_by(*order).limit(most).offset(skipped), person)
+        return self._posts(_OF_PERSON.order_by(*order).limit(most).offset(skipped), person)
 
     def evidence_of(self, person: Person) -> list[Post]:
-        wanted = [post["revision"] for post in person.evidence]
-        found = self._posts(_OWN.where(posts.c.revision.in_(wanted)), person)
-        return sorted(found, key=lambda post: wanted.index(post.revision))
+        revisions = [post["revision"] for post in person.evidence]
+        found = self._posts(_OF_PERSON.where(posts.c.revision.in_(revisions)), person)
+        return sorted(found, key=lambda post: revisions.index(post.revision))
 
     def judged_posts(self) -> Iterator[tuple[str, Verdict, Post]]:
         """Those that a verdict is about, with the bag and the verdict."""
@@ -187,7 +187,7 @@ class ReviewQueue:
             readable = [*filter(can_score, stored)]
             scores = iter(score(readable) if readable else ())
             values = [
-                {"owner": row.person, "at": post.revision}
+                {"owner": row.person, "post": post.revision}
                 | {"evidence": next(scores) if can_score(post) else min(post.evidence, 0)}
                 for row, post in zip(rows, stored, strict=True)
             ]
@@ -196,10 +196,10 @@ class ReviewQueue:
             last = (rows[-1].person, rows[-1].revision)
         return n_scored, n_lost
 
-    def restore(self, person: Person, own: Sequence[Post]) -> None:
+    def restore(self, person: Person, stream: Sequence[Post]) -> None:
         """Of a migrated state. Its alerts stay as they are."""
         self.connection.execute(people.insert(), [vars(person)])
-        rows = [asdict(post) | {"person": person.number} for post in own]
+        rows = [asdict(post) | {"person": person.number} for post in stream]
         self.connection.execute(posts.insert(), rows)
         person.assess(self.connection, self.alarm, np.inf)
         self.save([person])
@@ -261,9 +261,9 @@ class ReviewQueue:
         return hashlib.sha256(f"{self.salt}{id_key(bag)}".encode()).hexdigest()
 
     def _people(
-        self, wanted: Any, order: Sequence[Any] = (), most: int | None = None
+        self, condition: Any, order: Sequence[Any] = (), most: int | None = None
     ) -> list[Person]:
-        query = sa.select(people).where(wanted).order_by(*order).limit(most)
+        query = sa.select(people).where(condition).order_by(*order).limit(most)
         return [Person(**row._mapping) for row in self.connection.execute(query)]
 
     def _posts(self, query: Any, person: Person, **values: Any) -> list[Post]:
@@ -283,11 +283,11 @@ class ReviewQueue:
             self.connection.execute(people.insert(), [vars(known[bag]) for bag in unknown])
         return known
 
-    def _changes_of(self, person: Person, own: Sequence[Post]) -> Iterator[Change]:
+    def _changes_of(self, person: Person, stream: Sequence[Post]) -> Iterator[Change]:
         recent = [
-            post for post in own if person.read_before is None or post.time >= person.read_before
+            post for post in stream if person.read_before is None or post.time >= person.read_before
         ]
-        self.notes[TOO_OLD] += len(own) - len(recent)
+        self.notes[TOO_OLD] += len(stream) - len(recent)
         if not recent:
             return
         times, ids = [post.time for post in recent], Counter(post.id for post in recent if post.id)

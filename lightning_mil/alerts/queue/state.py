@@ -46,16 +46,16 @@ class State:
             owner, settings = self._about(connection, about.c.model, about.c.settings)
             goal = AlertGoal.from_settings(settings["options"]).changed(options)
             options = goal.operating_options
-            queue = ReviewQueue(connection, self._at(options), settings["salt"])
-            wanted = settings | {"options": options, "rule": _rule(queue.alarm)}
+            queue = ReviewQueue(connection, self._alarm_with(options), settings["salt"])
+            updated = settings | {"options": options, "rule": _rule(queue.alarm)}
             if is_anothers := owner != self.alarm.digest:
                 self._take_over(queue, settings)
-            if is_anothers or wanted["rule"] != settings["rule"]:
+            if is_anothers or updated["rule"] != settings["rule"]:
                 n_raised, n_withdrawn = queue.decide_again()
                 queue.notes["alerts raised, as all posts were weighed again"] = n_raised
                 queue.notes["open alerts withdrawn, as all posts were weighed again"] = n_withdrawn
-            if is_anothers or wanted != settings:
-                connection.execute(about.update().values(model=self.alarm.digest, settings=wanted))
+            if is_anothers or updated != settings:
+                connection.execute(about.update().values(model=self.alarm.digest, settings=updated))
             yield queue
 
     @contextmanager
@@ -63,7 +63,7 @@ class State:
         """Of a state that has been ``opened``. It follows another process's operating point."""
         with self.database.transaction(writes) as connection:
             owner, settings = self._about(connection, about.c.model, about.c.settings)
-            alarm = self._at(settings["options"]) if owner == self.alarm.digest else None
+            alarm = self._alarm_with(settings["options"]) if owner == self.alarm.digest else None
             if alarm is None or _rule(alarm) != settings["rule"]:
                 raise StateError(
                     f"Another model has taken over {self.database.name}. Start this server again, "
@@ -71,7 +71,7 @@ class State:
                 )
             yield ReviewQueue(connection, alarm, settings["salt"])
 
-    def _at(self, options: dict[str, Any]) -> Alarm:
+    def _alarm_with(self, options: dict[str, Any]) -> Alarm:
         if (key := json.dumps(options, sort_keys=True)) not in self._alarms:
             self._alarms[key] = self.alarm.with_options(options)
         return self._alarms[key]
@@ -85,14 +85,14 @@ class State:
         tables.create_all(connection, checkfirst=False)
         settings = {"label": self.label, "features": self.features, "options": {}}
         row = {"format_version": migrations.VERSIONS["monitor state"], "model": owner}
-        own = {"salt": secrets.token_hex(16), "rule": _rule(self.alarm)}
-        connection.execute(about.insert(), [row | {"settings": settings | own}])
+        salt_and_rule = {"salt": secrets.token_hex(16), "rule": _rule(self.alarm)}
+        connection.execute(about.insert(), [row | {"settings": settings | salt_and_rule}])
 
     def _migrate(self, connection: Any) -> None:
-        is_own, streams = migrations.take_streams(
+        is_same_model, streams = migrations.take_streams(
             connection.exec_driver_sql, self.alarm.arrays(), self.alarm.running.totals
         )
-        self._create(connection, self.alarm.digest if is_own else "")
+        self._create(connection, self.alarm.digest if is_same_model else "")
         queue = ReviewQueue(connection, self.alarm, salt="")
         for number, (person, posts) in enumerate(streams, 1):
             restored = Person(number, spelling=id_key(person["bag"]), **person)

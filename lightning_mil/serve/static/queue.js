@@ -76,9 +76,9 @@ function drawPosts(list, posts) {
   byId("older").hidden = byId("posts").children.length >= shown.n_texts;
 }
 
-async function choose(wanted) {
-  if (wanted >= people.length && next) await load(next);
-  place = Math.max(Math.min(wanted, people.length - 1), 0);
+async function choose(position) {
+  if (position >= people.length && next) await load(next);
+  place = Math.max(Math.min(position, people.length - 1), 0);
   shown = null;
   drawPeople();
   try {

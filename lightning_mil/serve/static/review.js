@@ -38,9 +38,9 @@ function draw() {
   drawText(state.shown);
   byId("counts").textContent = `${state.yes + state.no} verdicts: ${state.yes} yes, ${state.no} no. ${state.skipped} skipped.`;
   byId("learning").hidden = !state.is_learning;
-  byId("estimates").replaceChildren(...Object.entries(state.estimates).map(([name, own]) => {
+  byId("estimates").replaceChildren(...Object.entries(state.estimates).map(([name, estimate]) => {
     const row = document.createElement("tr");
-    row.append(element("td", name), element("td", percent(own.value)), element("td", `${percent(own.low)} to ${percent(own.high)}`, "note"));
+    row.append(element("td", name), element("td", percent(estimate.value)), element("td", `${percent(estimate.low)} to ${percent(estimate.high)}`, "note"));
     return row;
   }));
   byId("remarks").replaceChildren(...state.remarks.map((remark) => element("p", remark)));

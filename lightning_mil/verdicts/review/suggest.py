@@ -28,7 +28,7 @@ MOST_SUGGESTIONS = 2000
 LONGEST_SHOWN = 32_000  # characters, of the 32,767 that a spreadsheet's cell holds
 
 
-def knowledge_of(data: BagDataModule, description: str | None) -> JudgedTexts:
+def judged_texts(data: BagDataModule, description: str | None) -> JudgedTexts:
     """Of all texts whose verdicts a fit would use: those of no validation or test bag."""
     data = data.with_options(may_lack_labels=True)
     check_data(data)
@@ -38,9 +38,9 @@ def knowledge_of(data: BagDataModule, description: str | None) -> JudgedTexts:
         raise InputError("Say in --model.description which texts are sought.")
     if len(targets := data.split.targets) > 1 or not targets.only.labels:
         raise InputError("Verdicts on single texts need one target, with classes.")
-    knowledge = JudgedTexts.from_data(DataView(data), description, only_judged=False)
+    judged = JudgedTexts.from_data(DataView(data), description, only_judged=False)
     log_notes(data.corpus.notes)
-    return knowledge
+    return judged
 
 
 def suggest(
@@ -54,28 +54,28 @@ def suggest(
         _spare_verdicts(file, data.with_options(may_lack_labels=True))
     if not (isinstance(n, int | np.integer) and 0 < n <= MOST_SUGGESTIONS):
         raise InputError(f"n must be a whole number from 1 to {MOST_SUGGESTIONS:,}, not {n}.")
-    knowledge = knowledge_of(data, description)
-    pool, space = knowledge.pool, knowledge.space
-    learned = FittedScorers.fit(pool, space)
-    choice = choose(pool, space, learned.text_logits, n, data.seed)
-    table = pd.DataFrame(rows_of(knowledge, pool, choice, learned.text_logits), columns=COLUMNS)
-    if pd.Series(ids_of(knowledge.corpus)).str.fullmatch(r"0|[1-9]\d{0,14}").all():
+    judged = judged_texts(data, description)
+    pool, space = judged.pool, judged.space
+    scorers = FittedScorers.fit(pool, space)
+    choice = choose(pool, space, scorers.text_logits, n, data.seed)
+    table = pd.DataFrame(rows_of(judged, pool, choice, scorers.text_logits), columns=COLUMNS)
+    if pd.Series(ids_of(judged.corpus)).str.fullmatch(r"0|[1-9]\d{0,14}").all():
         table = table.astype({"id": int})  # as the user's own table has them
     if file:
         write_table(file, table)
-    table.attrs["summary"] = Summary.from_scorers(learned).lines()
+    table.attrs["summary"] = Summary.from_scorers(scorers).lines()
     return table
 
 
 def rows_of(
-    knowledge: JudgedTexts, pool: Pool, choice: Choice, logits: np.ndarray
+    judged: JudgedTexts, pool: Pool, choice: Choice, logits: np.ndarray
 ) -> list[dict[str, Any]]:
     """Those of the table, without verdicts."""
-    corpus, n_asked = knowledge.corpus, len(pool.asked)
+    corpus, n_asked = judged.corpus, len(pool.asked)
     ids = ids_of(corpus, pool.texts.offsets[choice.texts])
     return [
         {
-            "id": own_id,
+            "id": text_id,
             "bag": pool.texts.ids[text],
             "text": shorten(whole_text(corpus, pool.instances_of(text)), LONGEST_SHOWN),
             "score": round(float(expit(logits[text])), 4),
@@ -83,7 +83,7 @@ def rows_of(
             "chance": chance or np.nan,
             "round": n_asked,
         }
-        for own_id, text, chance in zip(ids, *choice, strict=True)
+        for text_id, text, chance in zip(ids, *choice, strict=True)
     ]
 
 
