@@ -11,6 +11,7 @@ from lightning_mil.posterior import posterior_mode
 from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
+    BIAS_MEAN,
     WRONG_VERDICTS,
     FeatureSpace,
     Scorer,
@@ -102,8 +103,8 @@ class FittedScorers:
         A text is chosen by its score and not by its verdict, so the verdicts need no weights here.
         """
         pool, judged = self.pool, self.pool.judged
-        if not len(judged):
-            return 1.0, 0.0
+        if not len(judged):  # the prior's slope, which leaves an average text its score
+            return np.exp(LOG_SLOPE_MEAN), BIAS_MEAN * (1 - np.exp(LOG_SLOPE_MEAN))
         texts, is_yes = pool.passages_of(judged), pool.verdicts[judged] == 1
         folds = self.folds[judged][texts.owners, None]
         logits = np.take_along_axis(self.of_folds.logits(texts), folds, 1)

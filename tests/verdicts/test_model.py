@@ -56,7 +56,7 @@ def test_verdicts_alone_give_a_model_of_new_people(run):
     evidence = model.explain(PEOPLE["text"])
     assert roc_auc_score(NEW["rude"], evidence["score_1"]) > 0.95
     logits = np.log(model.predict_proba(PEOPLE["text"]))
-    sums = evidence.groupby("bag")[["score_0", "score_1"]].sum().to_numpy()
+    sums = evidence.groupby("bag", sort=False)[["score_0", "score_1"]].sum().to_numpy()
     np.testing.assert_allclose(np.diff(sums), np.diff(logits), atol=1e-4)
     assert "Precision and recall are not known" in (run / "report.html").read_text()
 
@@ -118,10 +118,7 @@ def test_a_description_alone_ranks_and_is_marked_as_unchecked(arguments, cli):
     assert "Unchecked" in Path("run/model/README.md").read_text()
     with pytest.warns(ModelWarning, match="Unchecked"):
         scores = lightning_mil.load("run").predict_proba(PEOPLE["text"])[:, 1]
-    auroc = roc_auc_score(PEOPLE["truth"], scores)
-    assert auroc > 0.5 + 3 * 0.09  # clear of chance
-    if auroc <= 0.9:
-        pytest.xfail(f"the aim is an AUROC over 0.9, and this is {auroc:.3f}")
+    assert roc_auc_score(PEOPLE["truth"], scores) > 0.9
 
 
 @pytest.mark.parametrize(
