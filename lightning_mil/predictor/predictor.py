@@ -38,6 +38,7 @@ from lightning_mil.store.outputs import (
     hides_text,
     is_free,
     is_predictions,
+    spare_inputs,
 )
 from lightning_mil.tables.files import write_in_parts, write_metrics, write_table
 from lightning_mil.tables.writers import endings_of
@@ -378,8 +379,9 @@ class Predictor:
     def _evaluate(
         self, split: str, table: Any, output: File | None, columns: dict[str, Any]
     ) -> dict[str, float]:
+        file = checked_output(output, []) if output else None
         inputs, metrics = self.reader.held_out(table, columns, split), {}
-        file = checked_output(output, inputs.files()) if output else None
+        spare_inputs([file] if file else [], inputs.files())
         for bags, read in inputs.read(self.trainer):
             metrics = self._scores(inputs, split, bags, read)
             if file:

@@ -126,6 +126,8 @@ def test_a_finished_run_predicts_explains_and_stays_finished(release, name, cli,
     both = found.keys() & stored.keys()
     if release != THIRD:  # their intervals were made in another way
         both = {name for name in both if not name.endswith(("_low", "_high"))}
+    if release == FIRST:  # it stored no baseline, so today's is fitted
+        both = {name for name in both if "tfidf" not in name}
     assert both & {"test/log_loss", "test/rmse"}
     assert {k: found[k] for k in both} == pytest.approx({k: stored[k] for k in both}, abs=1e-4)
     if name == "numbers-and-text" and release != THIRD:  # nothing shows which texts it read
