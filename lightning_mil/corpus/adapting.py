@@ -43,10 +43,8 @@ def with_table_options(data: Source, schema: Schema, names: Iterable[str]) -> So
         and getattr(data, name, True) is (False if name == "sentences" else None)
     }
     data = data.with_options(**taken, optional_columns=data.optional_columns.union(taken))
-    types, read = (
-        ColumnTypes.from_stored(schema.table.get(COLUMN_TYPES, {})),
-        vars(data).get("corpus"),
-    )
+    types = ColumnTypes.from_stored(schema.table.get(COLUMN_TYPES, {}))
+    read = vars(data).get("corpus")
     if read and read.column_types == types:  # the model's own table is not read again
         return data
     return data.with_options(trained_types=types)

@@ -81,7 +81,8 @@ def assemble(
     own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
     of_texts = filter(None, (columns.witness, columns.time, columns.verdict, columns.id))
     used = [*columns.texts, *as_list(columns.bag), *own.values(), *of_texts]
-    taken = {table.require(name) for name in used}
+    for name in used:
+        table.require(name)
     notes = table.notes
     notes["rows read"] = len(table.rows)
     ids = np.array(table.names(columns.bag) if columns.bag else row_ids(table), object)
@@ -94,8 +95,7 @@ def assemble(
     bags = _describe_bags(table, own, codes, bag_ids)
     named = named[~np.isin(named, [*table.dropped])]
 
-    names = feature_columns(table, features, taken)
-    if names:
+    if features:
         instances = pd.DataFrame({"position": named})
         if columns.text:
             cells = [table.cells(name) for name in columns.texts]
@@ -103,17 +103,14 @@ def assemble(
                 table.mend(" ".join(as_text(own[at]) for own in cells)) for at in named
             ]
     else:
-        each = {
-            name: _read_texts(table, name, named, sentences, cache_dir)
-            for name in columns.texts or ["text"]
-        }
-        parts = [part.assign(column=name) if len(each) > 1 else part for name, part in each.items()]
-        instances = pd.concat([part for part in parts if len(part)] or parts).sort_values(
-            "position", kind="stable"
-        )
+        names = [*dict.fromkeys(columns.texts)]
+        parts = [_read_texts(table, name, named, sentences, cache_dir) for name in names]
+        if len(parts) > 1:
+            parts = [part.assign(column=name) for name, part in zip(names, parts, strict=True)]
+        instances = pd.concat([part for part in parts if len(part)] or parts)
     if instances.empty:
         raise NoTexts(f"{table.source} holds no texts.")
-    instances = instances.iloc[np.argsort(codes[instances["position"]], kind="stable")]
+    instances = instances.iloc[np.lexsort((instances["position"], codes[instances["position"]]))]
     at = instances["position"].to_numpy()
     instances["row"] = np.asarray(table.rows)[at]
     if table.files:
@@ -129,13 +126,14 @@ def assemble(
     notes["bags read"] = len(bags)
     notes["bags without any text dropped"] = int((sizes == 0).sum())
     texts = instances.pop("text").tolist() if "text" in instances else None
+    vectors = [_read_feature(table, name) for name in features]
     return Corpus(
         bags[sizes > 0].reset_index(drop=True),
         instances.reset_index(drop=True),
         offsets_of(sizes[sizes > 0]),
         None if texts is None else pa.array(texts, pa.large_string()),
-        _read_features(table, names)[at] if names else None,
-        tuple(names),
+        np.column_stack(vectors).astype(np.float32)[at] if vectors else None,
+        tuple(features),
         notes,
         emptied=emptied_answers(table, own, codes, bag_ids),
     )
@@ -205,7 +203,7 @@ def _gives_way(key: str, other: str) -> bool:
 def _read_texts(
     table: Table, name: str, wanted: np.ndarray, sentences: bool, cache_dir: Path | None
 ) -> pd.DataFrame:
-    cells = cells_or_lists(table, name)
+    cells = table.cells(name)
     found: list[tuple[Any, ...]] = []
     for at in wanted.tolist():
         for cell in cells[at] if isinstance(cells[at], LISTS) else [cells[at]]:
@@ -241,13 +239,9 @@ def feature_columns(table: Table, patterns: Sequence[str], taken: set[str]) -> l
     return list(dict.fromkeys(names))
 
 
-def _read_features(table: Table, names: list[str]) -> np.ndarray:
-    return np.column_stack([_read_feature(table, name) for name in names]).astype(np.float32)
-
-
 def _read_feature(table: Table, name: str) -> np.ndarray:
     """A column of numbers, or of whole vectors."""
-    cells = [None] if table.holds_numbers(name) else cells_or_lists(table, name)
+    cells = cells_or_lists(table, name) if table.stored_numbers(name) is None else [None]
     if not isinstance(cells[0], LISTS):
         return table.numbers(name)
     vectors = np.empty((len(cells), len(cells[0])), dtype=np.float32)

@@ -25,15 +25,12 @@ FEW_COPIES = 0.02  # of the test bags. A split that the user gave then only lose
 BAGS_AT_ONCE = 2048
 
 
-def with_copies_grouped(corpus: Corpus, has_split: bool, overlap: Overlap = "group") -> Corpus:
+def with_copies_grouped(corpus: Corpus, has_split: bool, overlap: Overlap) -> Corpus:
     """The corpus, with the groups of copies joined. A split that the user gave stays as it is."""
     if overlap == "allow":
         return corpus
-    groups, copies, (sharing, shares) = (
-        corpus.bags["group"],
-        _copies(corpus),
-        _sharing_texts(corpus),
-    )
+    groups, copies = corpus.bags["group"], _copies(corpus)
+    sharing, shares = _sharing_texts(corpus)
     for least in (*SHARES_OF_TEXTS, np.inf):  # stock sentences can link everyone by chance
         first, second = np.hstack([copies, sharing[:, shares >= least]])
         if not (too_large := is_too_large(new := joined(groups, first, second), groups)):
@@ -118,7 +115,7 @@ def _runs(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
     plain = chunks.distinct.to_pandas().str.replace(r"^\p{P}+|\p{P}+$", "", regex=True)
     words = pd.util.hash_array(plain.to_numpy(object), categorize=False)[chunks.ids]
     text_of = np.repeat(np.arange(len(chunks.offsets) - 1, dtype=np.int32), np.diff(chunks.offsets))
-    bag_of = np.repeat(np.arange(len(corpus), dtype=np.int32), np.diff(corpus.offsets))[text_of]
+    bag_of = corpus.owners.astype(np.int32)[text_of]
     runs = words[:-2] * np.uint64(3) + words[1:-1] * np.uint64(5) + words[2:] * np.uint64(7)
     whole = text_of[:-2] == text_of[2:]
     clauses = plain.str.contains(r"^\P{Latin}{8,}$").to_numpy(bool)[chunks.ids]

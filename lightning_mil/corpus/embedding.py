@@ -18,10 +18,14 @@ from lightning_mil.errors import InputError
 from lightning_mil.schema import EncoderChoice, Schema
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.notices import notice
-from lightning_mil.text.encoders.cache import TEXTS_PER_WRITE, FeatureCache, release_pages
+from lightning_mil.text.encoders.cache import (
+    TEXTS_PER_WRITE,
+    FeatureCache,
+    LazyFeatures,
+    release_pages,
+)
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.encoders.languages import are_foreign
-from lightning_mil.text.encoders.lazy_features import LazyFeatures
 from lightning_mil.text.encoders.loading import Precision, dtype_for, load_encoder
 from lightning_mil.text.encoders.pretrained import MULTILINGUAL_ENCODER
 from lightning_mil.text.encoders.static import StaticEncoder
@@ -85,9 +89,8 @@ def note_lengths(corpus: Corpus, encoder: Encoder, cut: np.ndarray) -> None:
         corpus.notes[what] = int((counts > 1).sum())
     if cut.any():
         what = "passages" if passages else "texts"
-        corpus.notes[f"{what} cut at {encoder.max_length} tokens ({cut.mean():.1%})"] = int(
-            cut.sum()
-        )
+        share = f"{cut.mean():.1%}"
+        corpus.notes[f"{what} cut at {encoder.max_length} tokens ({share})"] = int(cut.sum())
 
 
 def embed(
@@ -123,16 +126,15 @@ def _for_encoder(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path
     bags = replace(with_passages(corpus, bags, encoder), layer_widths=encoder.layer_widths)
     if not isinstance(encoder, StaticEncoder):
         return bags
-    device, texts = next(encoder.parameters()).device, texts_to_embed(corpus, encoder)
-    lazy = LazyFeatures(encoder.transformer, *texts, cache_dir, device)
+    reader, device = encoder.transformer, next(encoder.parameters()).device
+    texts, keys = texts_to_embed(corpus, encoder)
+    lazy = LazyFeatures(reader, texts, keys, cache_dir, device, reader.layer_widths)
     return replace(bags, transformer_features=lazy)
 
 
 def _sample(corpus: Corpus) -> list[str]:
     assert corpus.texts is not None
-    return list(
-        corpus.texts.take(np.arange(0, len(corpus.texts), len(corpus.texts) // 500 + 1)).to_pylist()
-    )
+    return list(corpus.texts[:: len(corpus.texts) // 500 + 1].to_pylist())
 
 
 def _has_texts_as_typed(corpus: Corpus) -> bool:

@@ -8,18 +8,17 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_mil.corpus.assembly import Columns, assemble
+from lightning_mil.corpus.assembly import Columns, as_list, assemble
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.covariate_checks import refuse_blanks
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.deciding import CellCounts, decide
-from lightning_mil.tables.declared import Declared, Role
+from lightning_mil.tables.declared import Declared
 from lightning_mil.tables.lists import LISTS
 from lightning_mil.tables.readers import read_table, with_index_as_columns
-from lightning_mil.tables.tidying import tidy, tidy_features
+from lightning_mil.tables.tidying import decide_and_tidy, tidy_features
 
 
 def corpus_of(
@@ -49,7 +48,7 @@ def corpus_of(
     table = Table("the input", cells, [row for bag in bags for row in range(len(bag))])
     columns = Columns("bag", table.find("text"), **{role: role for role in of_bags})
     declared = _declared(settings) if settings else Declared()
-    types = _tidy(table, {"text": "text"}, declared)
+    types = decide_and_tidy(table, {"text": "text"}, declared)
     corpus = assemble(table, columns, ["vector"] if has_features else [], sentences)
     corpus = replace(corpus, column_types=types)
     if empty := set(range(len(bags))) - set(map(int, corpus.bags["bag"])):
@@ -79,7 +78,7 @@ def with_given_covariates(
             "`covariates=[]` to predict from the texts alone."
         )
     declared = _declared(settings)
-    types = _tidy(table, dict.fromkeys(names, "covariate"), declared)
+    types = decide_and_tidy(table, dict.fromkeys(names, "covariate"), declared)
     cells = {name: np.array(table.names(name), dtype=object) for name in types}
     for name, own in cells.items():
         refuse_blanks(name, int((own == "").sum()), len(own), declared.trained_type(name))
@@ -92,12 +91,6 @@ def with_given_covariates(
 def _declared(settings: dict[str, Any]) -> Declared:
     trained = ColumnTypes.from_stored(settings.get(COLUMN_TYPES, {}))
     return Declared(missing=settings.get("missing"), trained=trained)
-
-
-def _tidy(table: Table, roles: dict[str, Role], declared: Declared) -> ColumnTypes:
-    (survey := CellCounts(roles)).add(table)
-    tidy(table, roles, types := decide(survey, declared, [], [table]))
-    return types
 
 
 def holds_vectors(bags: list[Any]) -> bool:
@@ -123,14 +116,11 @@ def _instances(rows: pd.DataFrame, settings: dict[str, Any]) -> list[Any]:
     """The rows' texts, their vectors, or pairs of both."""
     table, features = read_table(rows), settings.get("features")
     if not features:
-        columns = [table.cells(name) for name in Columns(text=settings.get("text") or "text").texts]
+        columns = [table.cells(name) for name in as_list(settings.get("text") or "text")]
         return [text for texts in zip(*columns, strict=True) for text in texts]
     tidy_features(table, [*map(table.require, features)], _declared(settings))
-    corpus = assemble(
-        table,
-        Columns(text=[name for name in Columns(text=settings["text"]).texts if table.find(name)]),
-        features,
-    )
+    texts = [name for name in as_list(settings["text"]) if table.find(name)]
+    corpus = assemble(table, Columns(text=texts), features)
     assert corpus.features is not None
     vectors = list(corpus.features)
     return list(zip(corpus.texts.to_pylist(), vectors, strict=True)) if corpus.texts else vectors

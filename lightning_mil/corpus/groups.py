@@ -58,7 +58,7 @@ def is_too_large(new: np.ndarray, old: pd.Series) -> bool:
     return bool(largest > max(LARGEST_SHARE * len(new), old.value_counts().max()))
 
 
-def with_groups_linked(corpus: Corpus, overlap: Overlap = "group") -> Corpus:
+def with_groups_linked(corpus: Corpus, overlap: Overlap) -> Corpus:
     """Bags that share a value in any of the columns of groups become one group."""
     if UNNAMED in corpus.bags and overlap != "allow":
         name = corpus.bags[UNNAMED].iloc[0]
@@ -123,10 +123,8 @@ def notice_unnamed_groups(
         ids = _cells_at(table, column, first)
         if _is_attribute(column, ids):
             continue
-        if (ids == _cells_at(table, column, last)).all() and any(
-            _fixes(ids, own) or (PERSON.search(column) and _goes_with(ids, own))
-            for own in labels.values()
-        ):
+        is_of_bags = (ids == _cells_at(table, column, last)).all()
+        if is_of_bags and any(_tells_label(column, ids, cells) for cells in labels.values()):
             corpus.bags[UNNAMED] = column
 
 
@@ -145,33 +143,29 @@ def _cells_at(table: Table, name: str, rows: np.ndarray) -> np.ndarray:
     return np.array([text if len(text) <= 100 else "" for text in plain], dtype=object)
 
 
-def _fixes(ids: np.ndarray, labels: np.ndarray) -> bool:
-    known = (ids != "") & (labels != "")
-    pairs = pd.DataFrame({"id": ids[known], "label": labels[known]})
-    repeats = pairs["id"].duplicated()
-    if pairs["id"][repeats].nunique() < FEWEST_REPEATED:
-        return False
-    chance = float((pairs["label"].value_counts(normalize=True) ** 2).sum())
-    agree = (pairs["label"] == pairs.groupby("id")["label"].transform("first"))[repeats]
-    if agree.mean() - chance <= LEAST_AGREEMENT * (1 - chance):
-        return False
-    if stats.binom.sf(agree.sum() - 1, len(agree), chance) > 1e-4:
-        return False
-    return not _is_measure(pairs.drop_duplicates("id"), len(pairs))
-
-
-def _goes_with(ids: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether the bags of one id have clearly more similar labels than other bags do."""
+def _tells_label(column: str, ids: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether an id all but fixes the label or, in a column that is named for people, whether the
+    bags of one id have clearly more similar labels than other bags do.
+    """
     pairs = pd.DataFrame({"id": ids, "label": labels})[(ids != "") & (labels != "")]
     repeats = pairs["id"].duplicated()
     if pairs["id"][repeats].nunique() < FEWEST_REPEATED or _is_measure(pairs[~repeats], len(pairs)):
         return False
-    if not (numbers := pairs["label"].map(as_number).astype(float)).isna().any():
-        each = [own.to_numpy() for _, own in numbers.groupby(pairs["id"])]
-        return bool(np.ptp(numbers) and stats.f_oneway(*each).pvalue < 1e-4)
     chance = float((pairs["label"].value_counts(normalize=True) ** 2).sum())
-    agree = (pairs["label"] == pairs.groupby("id")["label"].shift())[repeats]
-    return bool(stats.binom.sf(agree.sum() - 1, len(agree), chance) < 1e-4)
+
+    def is_beyond_chance(agree: pd.Series) -> bool:
+        return bool(stats.binom.sf(agree.sum() - 1, len(agree), chance) < 1e-4)
+
+    by_id = pairs.groupby("id")["label"]
+    as_first = (pairs["label"] == by_id.transform("first"))[repeats]
+    if as_first.mean() - chance > LEAST_AGREEMENT * (1 - chance) and is_beyond_chance(as_first):
+        return True
+    if not PERSON.search(column):
+        return False
+    if (numbers := pairs["label"].map(as_number).astype(float)).isna().any():
+        return is_beyond_chance((pairs["label"] == by_id.shift())[repeats])
+    scores = [of_id.to_numpy() for _, of_id in numbers.groupby(pairs["id"])]
+    return bool(np.ptp(numbers) and stats.f_oneway(*scores).pvalue < 1e-4)
 
 
 def _is_measure(pairs: pd.DataFrame, n_bags: int) -> bool:

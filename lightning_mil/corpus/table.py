@@ -1,6 +1,6 @@
 """The user's own table."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -30,15 +30,15 @@ from lightning_mil.corpus.timeline import in_time_order, split_by_time
 from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.options import check_options, refuse_ignored
 from lightning_mil.tables.cells import Table, fold_name
-from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
+from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnType, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.deciding import ONLY_TIME, CellCounts, decide
-from lightning_mil.tables.declared import Declared, DeclaredKind, Role, is_among
+from lightning_mil.tables.deciding import CellCounts, column_of, decide
+from lightning_mil.tables.declared import ONLY_TIME, Declared, DeclaredKind, Role, is_among
 from lightning_mil.tables.folders import files_of
 from lightning_mil.tables.ids import matching
 from lightning_mil.tables.pieces import in_pieces
 from lightning_mil.tables.readers import read_table
-from lightning_mil.tables.tidying import read_id, tidy, tidy_features
+from lightning_mil.tables.tidying import decide_and_tidy, read_id, tidy, tidy_features
 from lightning_mil.verdicts.tables import as_sources, with_verdict_tables
 
 SPLIT_ANEW = "To split the bags anew, give --data.types '{split: ignore}'."
@@ -131,13 +131,11 @@ class TableSource(BagSource):
         self.time, self.day_first, self.split_by_time = time, day_first, split_by_time
 
     def check(self) -> None:
-        reasons = (
-            {"day_first": "--data.time_format says where the day is"} if self.time_format else {}
-        )
+        reasons = {}
         if not self.time:
-            reasons = dict.fromkeys(
-                ("day_first", "time_format"), "--data.time names no column of dates"
-            )
+            reasons["day_first"] = reasons["time_format"] = "--data.time names no column of dates"
+        elif self.time_format:
+            reasons["day_first"] = "--data.time_format says where the day is"
         if self.features:
             reasons["sentences"] = "each row of features is one instance"
         if self.folds > 1:
@@ -151,25 +149,17 @@ class TableSource(BagSource):
         super().check()
 
     def read(self) -> Corpus:
-        wanted = self._wanted
         layout = {"bag": self.columns.bag, "text": next(iter(self.columns.texts), None)}
-        table = read_table(
-            self.path,
-            wanted,
-            self.header,
-            self.encoding,
-            **layout,
-            besides=self.labels_path,
-            sheet=self.sheet,
-        )
+        layout |= {"besides": self.labels_path, "sheet": self.sheet}
+        table = read_table(self.path, self._wanted, self.header, self.encoding, **layout)
         if not (table.columns or len(table.rows)):
             raise NoTexts(f"{table.source} holds no texts.")
         labels = None
         if self.labels_path is not None:
-            of_labels = [*wanted, *as_list(self.labels_key)]
+            of_labels = [*self._wanted, *as_list(self.labels_key)]
             labels = read_table(self.labels_path, of_labels, encoding=self.encoding)
         tables = [table, *filter(None, [labels])]
-        columns = self._present(self.choose_columns(table), tables)
+        columns = self._columns_in(*tables)
         ignored = [name for each in tables for name in each.columns if self.ignores(name)]
         taken = {*filter(None, map(table.find, columns.names)), *ignored}
         features = feature_columns(table, self.features, taken)
@@ -182,10 +172,15 @@ class TableSource(BagSource):
         types.update(tidy_features(table, features, self._declared))
         if table.named_split and columns.label and not (columns.split or self.ignores("split")):
             columns = self._with_named_split(table, columns)
+        joined = {
+            role: name
+            for role, name in columns.of_bags.items()
+            if labels and (role.startswith("label") or not table.find(name))
+        }
+        cache_dir = self.given_embedding.cache_dir
+        corpus = assemble(table, columns, features, self.sentences, joined, cache_dir)
         if labels:
-            corpus = self._read_with_labels(table, labels, columns, features, types)
-        else:
-            corpus = self._assemble(table, columns, features)
+            types.update(self._join(corpus, labels, columns, joined))
         corpus = with_blanks_filled(replace(corpus, column_types=types), self._declared)
         if columns.id:
             corpus = with_post_ids(corpus, table, columns.id, self.trained_types is not None)
@@ -234,50 +229,41 @@ class TableSource(BagSource):
         return split_by_time(super().grouped)
 
     def pieces(self) -> Iterator[Corpus]:
-        path, texts = self.path, self.columns.texts
-        is_plain = self.header and not (
-            self.encoding or self.features or self.labels_path is not None
-        )
-        tables, surveys = None, list[CellCounts]()
+        tables, survey = None, CellCounts({})
 
-        def survey(table: Table) -> None:
-            if not surveys:
-                surveys.append(
-                    CellCounts(self._roles(self._present(self.choose_columns(table), [table])))
-                )
-            surveys[0].add(table)
+        def add_to_survey(table: Table) -> str | None:
+            survey.roles = survey.roles or self._roles(self._columns_in(table))
+            survey.add(table)
+            return self.bag_column(table)
 
-        if is_plain and isinstance(path, str | Path) and type(self).read is TableSource.read:
-            tables = in_pieces(
-                Path(path).expanduser(),
-                self._wanted,
-                lambda table: self.choose_columns(table).bag,
-                texts[0],
-                survey,
-            )
-        if tables is None:
+        is_plain = self.header and not (self.encoding or self.features) and self.labels_path is None
+        if is_plain and isinstance(self.path, str | Path) and type(self).read is TableSource.read:
+            file = Path(self.path).expanduser()
+            tables = in_pieces(file, self._wanted, self.columns.texts[0], add_to_survey)
+        if tables is not None:
+            types = decide(survey, self._declared, self.outcomes, tables)
+        if tables is None or survey.may_need_filling(types):  # pieces may part a person's bags
             yield self.corpus
             return
-        types = decide(surveys[0], self._declared, self.outcomes, tables)
-        if surveys[0].may_need_filling(types):  # a person's bags may lie in different pieces
-            yield self.corpus
-            return
+        # A piece has only the columns that are read.
+        declared = {name: kind for name, kind in self.types.items() if kind != "ignore"}
         for table in tables:
-            piece = self.with_options(path=table, whole_types=types, types=self._used_types)
-            if _has_ids(table, self.choose_columns(table).bag, types):
+            piece = self.with_options(path=table, whole_types=types, types=declared)
+            bag = self.bag_column(table)
+            # The rows of deleted accounts may fill a piece by themselves.
+            if not bag or any(read_id(cell, types[bag]) for cell in set(table.names(bag))):
                 with suppress(NoTexts):  # other pieces may have some
                     yield piece.corpus
 
     @property
-    def _used_types(self) -> dict[str, DeclaredKind]:
-        """A piece has only the columns that are read."""
-        return {name: kind for name, kind in self.types.items() if kind != "ignore"}
+    def _all_columns(self) -> Columns:
+        """With those that a model may name."""
+        named = {role: getattr(self, role) for role in ("group", "covariates", "time", "id")}
+        return replace(self.columns, **named)
 
     @property
     def _wanted(self) -> list[str]:
-        named = [*as_list(self.group), *as_list(self.covariates), *as_list(self.time)]
-        named += as_list(self.id)
-        return [*self.columns.names, *named, *self.features, self.columns.bag or "bag"]
+        return [*self._all_columns.names, *self.features, self.columns.bag or "bag"]
 
     @property
     def _declared(self) -> Declared:
@@ -300,22 +286,19 @@ class TableSource(BagSource):
         return roles
 
     def _tidy(self, table: Table, roles: dict[str, Role]) -> ColumnTypes:
-        types = self.whole_types
-        if types is None:
-            (survey := CellCounts(roles)).add(table)
-            types = decide(survey, self._declared, self.outcomes, [table])
-        tidy(table, roles, types)
-        return ColumnTypes(types)
+        if self.whole_types is None:
+            return decide_and_tidy(table, roles, self._declared, self.outcomes)
+        tidy(table, roles, self.whole_types)
+        return ColumnTypes(self.whole_types)
 
-    def _present(self, columns: Columns, tables: list[Table]) -> Columns:
+    def _columns_in(self, *tables: Table) -> Columns:
         """New bags may lack the columns that only training needs, or that only the model names."""
 
         def has(name: str) -> bool:
-            return any((found := t.find(name)) and found not in t.lacking for t in tables)
+            return any(column_of(table, name) for table in tables)
 
         covariates = [name for name in as_list(self.covariates) if name != N_TEXTS or has(name)]
-        columns = replace(columns, group=self.group, covariates=covariates, time=self.time)
-        columns = replace(columns, id=self.id)
+        columns = replace(self._all_columns, bag=self.bag_column(tables[0]), covariates=covariates)
         if self.trained_types is not None or "covariates" in self.optional_columns:
             for name in (name for name in covariates if not has(name)):
                 raise InputError(
@@ -334,36 +317,27 @@ class TableSource(BagSource):
         ]
         return replace(columns, **dict.fromkeys(absent))
 
-    def choose_columns(self, table: Table) -> Columns:
-        return replace(self.columns, bag=self.columns.bag or table.find("bag"))
+    def bag_column(self, table: Table) -> str | None:
+        return self.columns.bag or table.find("bag")
 
     def table_settings(self) -> dict[str, Any]:
-        of_posts = {role: name for role in ("time", "id") if (name := getattr(self, role))}
-        return (
-            super().table_settings()
-            | of_posts
-            | {
-                "bag": self.columns.bag,
-                "text": self.columns.text,
-                "label": self.columns.label,
-                "group": self.group,
-                "features": list(self.corpus.feature_names) or None,
-                "sentences": self.sentences,
-                "header": self.header,
-                COLUMN_TYPES: self.corpus.column_types.stored(),
-            }
-        )
+        return {
+            **super().table_settings(),
+            **{role: name for role in ("time", "id") if (name := getattr(self, role))},
+            "bag": self.columns.bag,
+            "text": self.columns.text,
+            "label": self.columns.label,
+            "group": self.group,
+            "features": list(self.corpus.feature_names) or None,
+            "sentences": self.sentences,
+            "header": self.header,
+            COLUMN_TYPES: self.corpus.column_types.stored(),
+        }
 
-    def _assemble(
-        self, table: Table, columns: Columns, features: list[str], elsewhere: Collection[str] = ()
-    ) -> Corpus:
-        cache_dir = self.given_embedding.cache_dir
-        return assemble(table, columns, features, self.sentences, elsewhere, cache_dir)
-
-    def _read_with_labels(
-        self, table: Table, labels: Table, columns: Columns, features: list[str], types: ColumnTypes
-    ) -> Corpus:
-        """``types`` gains those of the columns that ``labels`` gives."""
+    def _join(
+        self, corpus: Corpus, labels: Table, columns: Columns, joined: dict[str, str]
+    ) -> dict[str, ColumnType]:
+        """Give the bags the ``joined`` columns of ``labels``, and return the types of those."""
         if not columns.bag:
             raise InputError("Name the column that joins the two tables with --data.bag.")
         key = self.labels_key or columns.bag
@@ -372,16 +346,9 @@ class TableSource(BagSource):
                 f"{labels.source} has no column {key!r}. Name its column of bag ids with "
                 f"--data.labels_key. {suggest(key, labels.columns)}"
             )
-        joined = {
-            role: name
-            for role, name in columns.of_bags.items()
-            if role.startswith("label") or not table.find(name)
-        }
         roles = self._roles(replace(columns, bag=key, text=None, time=None))
         typed = labels.names(key)
         given = self._tidy(labels, {n: r for n, r in roles.items() if n in (key, *joined.values())})
-        types.update({name: own for name, own in given.items() if name != key})
-        corpus = self._assemble(table, columns, features, joined)
         bag_ids = corpus.bags["bag"].to_numpy(object)
         ids = labels.names(key)
         if given[key].kind == "id":  # 1.0 may have been 1 or 01, which is for ``matching``
@@ -397,7 +364,7 @@ class TableSource(BagSource):
         corpus.emptied.update(emptied_answers(labels, joined, codes, bag_ids))
         corpus.notes.update(labels.notes)
         corpus.notes["rows of the labels table without texts"] = int((codes < 0).sum())
-        return corpus
+        return {name: column for name, column in given.items() if name != key}
 
     def _with_named_split(self, table: Table, columns: Columns) -> Columns:
         """Files that are named for training and test keep that split."""
@@ -415,8 +382,3 @@ class TableSource(BagSource):
             raise InputError(f"{table.source}: {cause} {SPLIT_ANEW}")
         table.notes["rows whose split is taken from their file's name"] = len(table.rows)
         return replace(columns, split="split")
-
-
-def _has_ids(piece: Table, bag: str | None, types: ColumnTypes) -> bool:
-    """The rows of deleted accounts may fill a piece by themselves."""
-    return not bag or any(read_id(cell, types[bag]) for cell in set(piece.names(bag)))

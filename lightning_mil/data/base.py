@@ -18,11 +18,9 @@ class BagDataModule(BagSource, LightningDataModule):
         if trainer is None or trainer.state.status != "running":
             return DataView(self)
         served = getattr(trainer.lightning_module, "data", None)
-        return (
-            served
-            if isinstance(served, DataView)
-            else DataView(self, Placement.from_trainer(trainer))
-        )
+        if isinstance(served, DataView):
+            return served
+        return DataView(self, Placement.from_trainer(trainer))
 
     def embed(self) -> BagSet:
         """All labelled bags with their features, which the cache then holds."""

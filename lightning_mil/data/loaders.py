@@ -1,6 +1,7 @@
 """Batches for a Trainer. They are gathered whole, so a DataLoader's workers would only add cost."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,11 +17,12 @@ def share_of(batches: Sequence[np.ndarray], rank: int, world_size: int) -> list[
     return [batches[(rank + step * world_size) % len(batches)] for step in range(n_steps)]
 
 
+@dataclass(eq=False)
 class EvaluationLoader:
     """Every bag, in groups of like size."""
 
-    def __init__(self, bags: BagSet, ranks: Callable[[], tuple[int, int]]) -> None:
-        self.bags, self.ranks = bags, ranks
+    bags: BagSet
+    ranks: Callable[[], tuple[int, int]]  # this process's, and how many there are
 
     def plan(self) -> list[np.ndarray]:
         rank, world_size = self.ranks()
@@ -35,17 +37,12 @@ class EvaluationLoader:
             yield Batch(self.bags, bags)
 
 
+@dataclass(eq=False)
 class EmbeddingLoader(EvaluationLoader):
     """Gives the bags of its own rank their features, once that rank is known."""
 
-    def __init__(
-        self,
-        bags: BagSet,
-        ranks: Callable[[], tuple[int, int]],
-        embed: Callable[[np.ndarray], BagSet],
-    ) -> None:
-        super().__init__(bags, ranks)
-        self.embed, self.embedded = embed, np.zeros(0, int)
+    embed: Callable[[np.ndarray], BagSet]
+    embedded: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def __iter__(self) -> Iterator[Batch]:
         self.embedded = np.unique(np.concatenate(self.plan()))
@@ -53,6 +50,7 @@ class EmbeddingLoader(EvaluationLoader):
         return super().__iter__()
 
 
+@dataclass(eq=False)
 class TrainingLoader(EvaluationLoader):
     """Shuffled batches that depend only on the seed and the epoch, so that a run can resume.
 
@@ -60,19 +58,11 @@ class TrainingLoader(EvaluationLoader):
     those is drawn equally often.
     """
 
-    def __init__(
-        self,
-        bags: BagSet,
-        ranks: Callable[[], tuple[int, int]],
-        epoch: Callable[[], int],
-        seed: int,
-        batch_size: int,
-        strata: np.ndarray | None = None,
-        min_batches: int = 1,
-    ) -> None:
-        super().__init__(bags, ranks)
-        self.epoch, self.seed, self.batch_size = epoch, seed, batch_size
-        self.strata, self.min_batches = strata, min_batches
+    epoch: Callable[[], int]
+    seed: int
+    batch_size: int
+    strata: np.ndarray | None = None
+    min_batches: int = 1
 
     def plan(self) -> list[np.ndarray]:
         random = np.random.default_rng([self.seed, self.epoch()])

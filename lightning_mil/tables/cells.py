@@ -15,6 +15,7 @@ from lightning_mil.errors import InputError, suggest
 LONGEST_TEXT = 5_000_000  # characters
 NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d{1,3})?", re.ASCII)
 NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none"}
+TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
 def fold_name(name: object) -> str:
@@ -57,12 +58,8 @@ def _inside(cell: Any, path: Sequence[str]) -> Any:
     if isinstance(cell, list | np.ndarray) and path:
         return [found for item in cell if (found := _inside(item, path)) is not None] or None
     if isinstance(cell, dict) and path:
-        key = (
-            path[0]
-            if path[0] in cell
-            else next((k for k in cell if fold_name(k) == fold_name(path[0])), None)
-        )
-        return _inside(cell.get(key), path[1:])
+        alike = (key for key in cell if fold_name(key) == fold_name(path[0]))
+        return _inside(cell.get(path[0] if path[0] in cell else next(alike, None)), path[1:])
     return None if path else cell
 
 
@@ -79,7 +76,6 @@ class Table:
     value_labels: dict[str, dict[Any, str]] = field(default_factory=dict)  # as Stata has them
     named_split: bool = False  # whether the column "split" comes from the files' names
     dropped: set[int] = field(default_factory=set)  # the places of rows that give no instance
-    parsed: set[str] = field(default_factory=set)  # columns whose printed lists have been read
     emptied: dict[str, list[str]] = field(default_factory=dict)  # cells taken as missing, or ""
 
     def find(self, name: str) -> str | None:
@@ -135,22 +131,19 @@ class Table:
         self.dropped |= new
         self.notes[why] += len(new)
 
-    def holds_numbers(self, name: str) -> bool:
-        """Whether the file itself stores the column as numbers."""
-        kind = getattr(self.columns[self.require(name)], "type", pa.null())
-        return bool(
-            pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-        )
+    def stored_numbers(self, name: str) -> np.ndarray | None:
+        """The column, if the file itself stores it as numbers."""
+        column = self.columns[self.require(name)]
+        kind = getattr(column, "type", pa.null())
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+            return np.asarray(column.cast(pa.float64(), safe=False))
+        return None
 
     def numbers(self, name: str) -> np.ndarray:
         """A column in which every cell must be a finite number."""
-        if self.holds_numbers(name):
-            column = self.columns[self.require(name)]
-            values = np.asarray(column.cast(pa.float64(), safe=False))
-        else:
-            truth = {"true": "1", "false": "0"}
-            texts = [as_text(cell) for cell in self.cells(name)]
-            values = np.array([as_number(truth.get(t.lower(), t)) for t in texts], dtype=float)
+        if (values := self.stored_numbers(name)) is None:
+            texts = (TRUTH_VALUES.get(t.lower(), t) for t in map(as_text, self.cells(name)))
+            values = np.array([*map(as_number, texts)], dtype=float)
         if not np.isfinite(values).all():
             index = int(np.argmin(np.isfinite(values)))
             cell = as_text(self.cells(name)[index])[:40]

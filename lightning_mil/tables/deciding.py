@@ -14,7 +14,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.tables import ids
 from lightning_mil.tables.cells import Table, as_number, as_text
 from lightning_mil.tables.column_types import BadCell, ColumnType, ColumnTypes
-from lightning_mil.tables.declared import Declared, Role
+from lightning_mil.tables.declared import ONLY_TIME, Declared, Role
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.outcomes import Outcome
 from lightning_mil.tables.times import (
@@ -29,7 +29,6 @@ from lightning_mil.tables.value_types import Values, refuse_shared_codes, value_
 PRINTED_NULLS = {"nan", "NaN", "NULL", "\\N", "<NA>", "#N/A", "#NAME?"}
 MOST_WITHOUT_ID = 0.05  # of the rows
 TIMES_TO_TRY = 20
-ONLY_TIME = " as a time"  # ends the name of a time's type, where its column has another role too
 
 
 @dataclass
@@ -109,9 +108,8 @@ def naming_the_row(
         yield
     except BadCell as bad:
         cell = bad.cell[:40]
-        cause = bad.cause.replace("COLUMN", name).replace(
-            "CELL", json.dumps(cell, ensure_ascii=False)
-        )
+        quoted = json.dumps(cell, ensure_ascii=False)
+        cause = bad.cause.replace("COLUMN", name).replace("CELL", quoted)
         is_date = cells_of is time_cells and bool(bad.cell)  # it may be a part of its cell
         for table in tables:
             cells = cells_of(table, name)
@@ -144,26 +142,17 @@ def decide(
     return types
 
 
-def _missing(name: str, declared: Declared, may_be_shared: Callable[[str], bool]) -> set[str]:
-    """A code for all columns holds here only if it could not be an ordinary cell."""
-    trained, own = declared.trained_type(name), declared.own_missing(name.removesuffix(ONLY_TIME))
-    shared = filter(may_be_shared, declared.shared_missing)
-    return {*(trained.missing if trained and own is None else ()), *(own or ()), *shared}
-
-
 def _id_type(name: str, role: Role, counts: Counter[str], declared: Declared) -> ColumnType:
     trained, kind = declared.trained_type(name), declared.kind_of(name)
-    missing = _missing(name, declared, lambda key: not key or ids.may_be_nobody(key))
+    # A code for all columns holds only where it could not be an ordinary cell.
+    missing = declared.missing_codes(name, lambda key: not key or ids.may_be_nobody(key))
     if declared.is_as_typed(name) or (trained and trained.as_typed):
         return ColumnType("id", missing=tuple(sorted(missing)), as_typed=True)
     keys = {cell: label_key(cell) for cell in counts if len(cell) <= ids.LONGEST_PLACEHOLDER}
-    if declared.own_missing(name) != set():
+    if declared.is_checked(name):
         missing |= set(filter(ids.is_surely_nobody, keys.values()))
-    if (
-        role == "bag"
-        and "" not in missing
-        and counts[""] > max(2, MOST_WITHOUT_ID * counts.total())
-    ):
+    has_many_empty = counts[""] > max(2, MOST_WITHOUT_ID * counts.total())
+    if role == "bag" and "" not in missing and has_many_empty:
         raise BadCell(
             "",
             f"is empty, as in {counts['']:,} of {counts.total():,} rows. Fill in their ids, or "
@@ -171,7 +160,7 @@ def _id_type(name: str, role: Role, counts: Counter[str], declared: Declared) ->
         )
     kept = Counter({c: n for c, n in counts.items() if c and keys.get(c) not in missing})
     ids.refuse_rounded(kept)
-    if declared.own_missing(name) != set():
+    if declared.is_checked(name):
         ids.refuse_placeholders(kept)
     form = trained.format if trained else None
     if kind == "id" or ids.has_decimals(kept):
@@ -184,11 +173,11 @@ def _id_type(name: str, role: Role, counts: Counter[str], declared: Declared) ->
 
 
 def _text_type(name: str, nulls: Counter[str], n_rows: int, declared: Declared) -> ColumnType:
-    missing = _missing(name, declared, lambda key: bool(key) and as_number(key) is None)
+    missing = declared.missing_codes(name, lambda key: bool(key) and as_number(key) is None)
     trained = None if declared.trained is None else declared.trained.of_kind("text")
     # A model that was trained on texts as they were typed reads later ones so too.
     is_as_trained = trained is not None and all(own.as_typed for own in trained)
-    if declared.is_as_typed(name) or is_as_trained or declared.own_missing(name) == set():
+    if is_as_trained or not declared.is_checked(name):
         return ColumnType("text", missing=tuple(sorted(missing)), as_typed=True)
     missing |= {label_key(text) for text, count in nulls.items() if count > max(1, n_rows / 1000)}
     return ColumnType("text", missing=tuple(sorted(missing)))
@@ -196,9 +185,8 @@ def _text_type(name: str, nulls: Counter[str], n_rows: int, declared: Declared) 
 
 def _time_type(name: str, dates: Counter[str], first: list[str], declared: Declared) -> ColumnType:
     trained = next(iter(declared.trained.of_kind("time") if declared.trained else ()), None)
-    missing = _missing(name, declared, lambda key: not re.fullmatch(r"\d+", key))
-    as_typed = declared.is_as_typed(name.removesuffix(ONLY_TIME))
-    as_typed |= bool(trained and trained.as_typed)
+    missing = declared.missing_codes(name, lambda key: not re.fullmatch(r"\d+", key))
+    as_typed = declared.is_as_typed(name) or bool(trained and trained.as_typed)
     column = partial(ColumnType, "time", missing=tuple(sorted(missing)), as_typed=as_typed)
     if declared.time_format:
         return column(format=declared.time_format)

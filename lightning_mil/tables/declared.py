@@ -1,7 +1,7 @@
 """What the user, or a trained model, says of a table's columns."""
 
 import fnmatch
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,11 +9,13 @@ from lightning_mil.errors import InputError, suggest
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.column_types import ColumnType, ColumnTypes
 from lightning_mil.tables.labels import label_key
+from lightning_mil.tables.numbers import COMMA, POINT
 
 DeclaredKind = Literal["number", "decimal_comma", "category", "id", "name", "ignore"]
 # A score is a label that is read as a number.
 Role = Literal["bag", "group", "text", "label", "score", "covariate", "time", "feature"]
-NUMBERS = ("number", "decimal_comma")
+NUMBER_FORMATS = {"number": POINT, "decimal_comma": COMMA}
+NUMBERS = tuple(NUMBER_FORMATS)
 KINDS_OF_ROLE: dict[Role, tuple[str, ...]] = {
     "bag": ("id", "name"),
     "group": ("id", "name"),
@@ -24,6 +26,7 @@ KINDS_OF_ROLE: dict[Role, tuple[str, ...]] = {
 }
 # YAML turns a bare yes or no into a truth value.
 SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
+ONLY_TIME = " as a time"  # ends the name of a time's type, where its column has another role too
 
 
 def is_among(name: str, patterns: Collection[str]) -> bool:
@@ -33,19 +36,16 @@ def is_among(name: str, patterns: Collection[str]) -> bool:
     )
 
 
+def keys_of(value: Any) -> tuple[str, ...]:
+    """The ``label_key`` of each cell that a value in an option may mean."""
+    return SPELLINGS[value] if isinstance(value, bool) else (label_key(str(value)),)
+
+
 def _keys(codes: Any) -> set[str]:
     each = codes if isinstance(codes, list | tuple) else [] if codes is None else [codes]
     if any(isinstance(code, list | dict) for code in each):
         raise InputError(f"--data.missing holds {codes}. Put quotes round a value in brackets.")
-    return {
-        key
-        for code in each
-        for key in (
-            SPELLINGS[code]
-            if isinstance(code, bool)
-            else [label_key("null" if code is None else str(code))]
-        )
-    }
+    return {key for code in each for key in keys_of("null" if code is None else code)}
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,26 @@ class Declared:
         return self.trained.find(name) if self.trained else None
 
     def is_as_typed(self, name: str) -> bool:
-        return is_among(name, self.as_typed)
+        return is_among(name.removesuffix(ONLY_TIME), self.as_typed)
 
-    def own_missing(self, name: str) -> set[str] | None:
-        """The codes that are given for this very column, if any are."""
+    def number_format(self, name: str) -> str | None:
+        trained = self.trained_type(name)
+        return NUMBER_FORMATS.get(self.kind_of(name) or "", trained.format if trained else None)
+
+    def missing_codes(self, name: str, may_be_shared: Callable[[str], bool]) -> set[str]:
+        """The column's codes or else the model's, and those for all columns that suit it."""
+        codes, trained = self._codes_for(name.removesuffix(ONLY_TIME)), self.trained_type(name)
+        if codes is None:
+            codes = {*trained.missing} if trained else set()
+        return codes.union(filter(may_be_shared, self.shared_missing))
+
+    def is_checked(self, name: str) -> bool:
+        """Whether codes for no value are looked for. An empty list of them says there are none."""
+        return not self.is_as_typed(name) and self._codes_for(name) != set()
+
+    def _codes_for(self, name: str) -> set[str] | None:
         by_name = self.missing if isinstance(self.missing, dict) else {}
-        found = [_keys(codes) for own, codes in by_name.items() if is_among(name, [own])]
+        found = [_keys(codes) for pattern, codes in by_name.items() if is_among(name, [pattern])]
         return set().union(*found) if found else None
 
     @property

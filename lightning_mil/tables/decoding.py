@@ -1,4 +1,4 @@
-"""From a file, perhaps compressed, to its text."""
+"""From a file, perhaps compressed, to its text, and mending text that was decoded wrongly."""
 
 import bz2
 import gzip
@@ -13,10 +13,20 @@ import pyarrow as pa
 from bs4 import UnicodeDammit
 
 from lightning_mil.errors import InputError
-from lightning_mil.tables.mojibake import TELLING
 
 LONGEST_LINE = 128 << 20  # bytes
 LOST = "\N{REPLACEMENT CHARACTER}"
+# UTF-8 that was read as Latin-1 or cp1252, as in Facebook's and Instagram's exports.
+AS_BYTES = {ord(bytes([n]).decode("cp1252", "ignore") or chr(n)): n for n in range(0x80, 0xA0)}
+_FOLLOWER = f"[\x80-\xbf{''.join(map(chr, AS_BYTES))}]"
+SEQUENCE = re.compile(
+    f"[\xc2-\xdf]{_FOLLOWER}|[\xe0-\xef]{_FOLLOWER}{{2}}|[\xf0-\xf4]{_FOLLOWER}{{3}}"
+)
+# Sequences that sound text has no use for, unlike an accented capital before a closing quote.
+TELLING = re.compile(
+    f"[\xc2\xc3][\x80-\xbf]|[a-z][\xc3-\xc5]{_FOLLOWER}|\xc3{_FOLLOWER}[a-z]|\xe2[\x80\u20ac]"
+    f"|\xf0[\x9f\u0178]|[\xc4-\xef][\x80-\x9f]|(?:{SEQUENCE.pattern}){{2}}"
+)
 # What other encodings look like as cp1252: runs of accented letters, or signs inside words.
 NOT_WESTERN = re.compile(
     "[^\0-\x7f\xa0\u2013\u2014\u2018\u2019\u201c\u201d\u2022\u2026]{5}"
@@ -94,3 +104,12 @@ def decode(path: Path, encoding: str | None) -> Decoded:
             "With utf-8, any stray bytes are replaced."
         )
     return Decoded(text, found, 0)
+
+
+def mended(text: str) -> str:
+    """Each ``SEQUENCE`` as the character that it was."""
+
+    def character(match: re.Match[str]) -> str:
+        return match[0].translate(AS_BYTES).encode("latin-1").decode(errors="ignore") or match[0]
+
+    return text if text.isascii() or not TELLING.search(text) else SEQUENCE.sub(character, text)

@@ -5,8 +5,9 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ HIDDEN = re.compile(
     r"\..*|~\$.*|_(SUCCESS|temporary|delta_log|_MACOSX|\w*metadata|(started|committed)_.*)"
 )
 SPLIT_WORD = re.compile(
-    r"(?<![a-z])(?:(train)(?:ing)?|(test)(?:ing)?|(val|dev)(?:id|idation)?)(?![a-z])"
+    r"(?<![a-z])(?:(?P<train>train)(?:ing)?|(?P<test>test)(?:ing)?|(?P<val>val|dev)(?:id|idation)?)"
+    r"(?![a-z])"
 )
 
 
@@ -75,51 +77,41 @@ def _root(source: Path) -> Path:
 
 def joined(source: Path, tables: dict[Path, Table]) -> Table:
     """Columns are matched by name. Those in the folders' own names, as in label=cat, count too."""
-    names = {file: file.relative_to(_root(source)) for file in tables}
+    names = {file: file.relative_to(_root(source)).as_posix() for file in tables}
     spellings: dict[str, str] = {}
     for file, table in tables.items():
-        for column, value in _partition(names[file]).items():
+        for column, value in _partition(Path(names[file])).items():
             table.columns.setdefault(column, [value] * len(table.rows))
         for column in table.columns:
             spellings.setdefault(fold_name(column), column)
-
-    def gather(name: str) -> Any:
-        parts: list[Any] = [
-            t.columns[own] if (own := t.find(name)) else [None] * len(t.rows)
-            for t in tables.values()
-        ]
-        if all(isinstance(part, pa.ChunkedArray) and part.type == parts[0].type for part in parts):
-            return pa.chunked_array(
-                [chunk for part in parts for chunk in part.chunks], parts[0].type
-            )
-        return [
-            cell
-            for part in parts
-            for cell in (part if isinstance(part, list) else part.to_pylist())
-        ]
-
-    whole = Table(
-        str(source),
-        LazyColumns(spellings.values(), gather),
-        [row for table in tables.values() for row in table.rows],
-        sum((table.notes for table in tables.values()), Counter()),
-        [
-            name
-            for file, table in tables.items()
-            for name in [names[file].as_posix()] * len(table.rows)
-        ],
-    )
-    whole.notes[f"files read: {listed((name.as_posix() for name in names.values()), 20)}"] = len(
-        names
-    )
+    whole = concatenated(str(source), [*tables.values()], spellings.values())
+    whole.files = [names[file] for file, table in tables.items() for _ in table.rows]
+    whole.notes[f"files read: {listed(names.values(), 20)}"] = len(names)
     for file, table in tables.items():
         whole.lacking |= {name: str(file) for name in whole.columns if not table.find(name)}
         for name, labels in table.value_labels.items():
             whole.value_labels.setdefault(spellings[fold_name(name)], {}).update(labels)
     differing = [f"{names[Path(file)]} has no {name}" for name, file in whole.lacking.items()]
     notice(whole.notes, f"The files' columns differ: {listed(differing)}.", len(differing))
-    _add_split(whole, [(name, len(tables[file].rows)) for file, name in names.items()])
+    _add_split(whole, {name: name for name in names.values()})
     return whole
+
+
+def concatenated(source: str, tables: Sequence[Table], names: Iterable[str]) -> Table:
+    """Their rows in turn. Those of a table that lacks a column are empty in it."""
+
+    def gather(name: str) -> Any:
+        parts: list[Any] = [
+            table.columns[found] if (found := table.find(name)) else [None] * len(table.rows)
+            for table in tables
+        ]
+        if all(isinstance(part, pa.ChunkedArray) and part.type == parts[0].type for part in parts):
+            return pa.chunked_array([*chain(*(part.chunks for part in parts))], parts[0].type)
+        return [*chain(*(part if isinstance(part, list) else part.to_pylist() for part in parts))]
+
+    rows = [row for table in tables for row in table.rows]
+    notes = sum((table.notes for table in tables), Counter[str]())
+    return Table(source, LazyColumns(names, gather), rows, notes)
 
 
 def _partition(name: Path) -> dict[str, Any]:
@@ -132,14 +124,15 @@ def _partition(name: Path) -> dict[str, Any]:
     return dict.fromkeys(keys) | dict(ds.get_partition_keys(hive.parse("/".join(folders) + "/")))
 
 
-def _add_split(table: Table, sizes: Sequence[tuple[Path, int]]) -> None:
-    """Only if there are both training and test files. Any other file's split is empty."""
-    found = [SPLIT_WORD.search(name.as_posix().lower()) for name, _ in sizes]
-    splits = [("train", "test", "val")[(m.lastindex or 1) - 1] if m else "" for m in found]
-    if {"train", "test"} <= set(splits) and not table.find("split"):
-        table.columns["split"] = [
-            s for s, (_, size) in zip(splits, sizes, strict=True) for _ in range(size)
-        ]
+def _add_split(table: Table, paths: dict[str, str]) -> None:
+    """By a word in each file's path, if there are both training and test files.
+
+    Any other file's split is empty.
+    """
+    found = {file: SPLIT_WORD.search(path.lower()) for file, path in paths.items()}
+    splits = {file: word.lastgroup for file, word in found.items() if word}
+    if {"train", "test"} <= set(splits.values()) and not table.find("split"):
+        table.columns["split"] = [splits.get(file, "") for file in table.files]
         table.named_split = True
 
 
@@ -157,9 +150,8 @@ def documents(
         for name, stem in zip(names, own, strict=True)
     ]
     columns = {bag or "bag": bags, "file": own, "folder": folder, text or "text": texts}
-    table = Table(
-        str(source), columns, range(1, len(files) + 1), files=[name.as_posix() for name in names]
-    )
+    parents = {name.as_posix(): name.parent.as_posix() for name in names}
+    table = Table(str(source), columns, range(1, len(files) + 1), files=[*parents])
     table.notes["text files read"] = len(files)
-    _add_split(table, [(name.parent, 1) for name in names])
+    _add_split(table, parents)
     return table

@@ -97,12 +97,11 @@ def respelling(other: str) -> str:
 
 def matching(ids: Sequence[str], others: Sequence[str]) -> dict[str, str]:
     """For each of ``others`` that is none of ``ids``: the one id that it spells in another way."""
-    sides = []
-    for own, opposite in ((ids, set(others)), (others, set(ids))):
-        by_key: dict[str, list[str]] = {}
-        for cell in set(own):
-            by_key.setdefault(id_key(cell), []).append(cell)
-        sides.append(
-            {k: same[0] for k, same in by_key.items() if len(same) == 1 and same[0] not in opposite}
-        )
-    return {sides[1][key]: sides[0][key] for key in sides[0].keys() & sides[1].keys()}
+    unmatched, spelt = _sole_spellings(ids, set(others)), _sole_spellings(others, set(ids))
+    return {spelt[key]: unmatched[key] for key in unmatched.keys() & spelt.keys()}
+
+
+def _sole_spellings(cells: Sequence[str], left_out: set[str]) -> dict[str, str]:
+    keys = {cell: id_key(cell) for cell in cells}
+    n_spellings = Counter(keys.values())
+    return {key: c for c, key in keys.items() if n_spellings[key] == 1 and c not in left_out}

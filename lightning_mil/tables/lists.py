@@ -20,34 +20,29 @@ ITEM = re.compile(
 
 def cells_or_lists(table: Table, name: str) -> list[Any]:
     """A column's cells, as lists if most of them are printed lists."""
-    if table.require(name) in table.parsed:
-        return table.cells(name)
     cells = [*map(_joined, table.cells(name))]
     n_filled = sum(cell is not None and not (isinstance(cell, str) and not cell) for cell in cells)
-    bracketed = [isinstance(cell, str) and cell.strip()[:1] == "[" for cell in cells]
-    if 2 * sum(bracketed) <= n_filled:
+    printed = {
+        index: cell.strip()
+        for index, cell in enumerate(cells)
+        if isinstance(cell, str) and cell.strip()[:1] == "["
+    }
+    if 2 * len(printed) <= n_filled:
         return cells
-    lists = [
-        _parse(cell.strip()) if is_so else None
-        for cell, is_so in zip(cells, bracketed, strict=True)
-    ]
-    if 2 * sum(items is not None for items in lists) <= n_filled:
+    lists = {index: items for index, cell in printed.items() if (items := _parse(cell)) is not None}
+    if 2 * len(lists) <= n_filled:
         return cells
-    parsed = [
-        [cell] * bool(cell) if items is None else items
-        for cell, items in zip(cells, lists, strict=True)
-    ]
-    odd = [index for index, items in enumerate(lists) if items is None and cells[index]]
+    odd = [index for index, cell in enumerate(cells) if index not in lists and cell]
     for index in odd:
         if re.match(r"""\s*\[\s*['"\d]""", str(cells[index])):
             raise table.error(index, f"the list in {name!r} is broken, or was cut short.")
     table.notes[f"cells of {name!r} that are no list, each read as one item"] += len(odd)
-    for index, items in enumerate(parsed):
+    for index, items in lists.items():
         if ... in items:
             cause = f"the list in {name!r} was shortened with ... when it was saved."
             raise table.error(index, f"{cause} Save the table as Parquet or JSON Lines.")
     table.notes["cells read as lists"] += len(cells)
-    return parsed
+    return [lists.get(index, [cell] * bool(cell)) for index, cell in enumerate(cells)]
 
 
 def _joined(cell: Any) -> Any:

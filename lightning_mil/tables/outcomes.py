@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.tables.cells import NO_NUMBER, fold_name
-from lightning_mil.tables.declared import SPELLINGS
+from lightning_mil.tables.declared import keys_of
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.notices import listed
 
@@ -31,8 +31,7 @@ class Outcome:
     @property
     def order(self) -> list[str]:
         """The classes, if the user has listed them."""
-        names = self.classes if isinstance(self.classes, list) else []
-        return [key for name in names for key in _keys(name)]
+        return self.named if isinstance(self.classes, list) else []
 
     @property
     def named(self) -> list[str]:
@@ -97,7 +96,7 @@ def _keys(name: Any) -> tuple[str, ...]:
             f"--data.classes holds {name}. Give a list, such as [low, high], or a mapping, such "
             "as {other: null, Dem: D}."
         )
-    return SPELLINGS[name] if isinstance(name, bool) else (label_key(str(name)),)
+    return keys_of(name)
 
 
 def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> list[Outcome]:

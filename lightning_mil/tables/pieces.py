@@ -16,6 +16,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.decoding import format_of, open_bytes
 from lightning_mil.tables.delimited import STATED_SEPARATOR, read_delimited
+from lightning_mil.tables.folders import concatenated
 from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.partials import scratch_folder
 from lightning_mil.tables.readers import DAMAGE, from_arrow, from_json, range_index
@@ -27,16 +28,12 @@ ROWS_AT_ONCE = 8192
 
 
 def in_pieces(
-    path: Path,
-    wanted: Sequence[str],
-    bag: Callable[[Table], str | None],
-    text: str,
-    survey: Callable[[Table], None],
+    path: Path, wanted: Sequence[str], text: str, survey: Callable[[Table], str | None]
 ) -> Iterator[Table] | None:
     """In the order in which the bags first appear. None for a file that must be read whole.
 
     That is a small one, or one that is not Parquet, or CSV or JSON Lines in plain UTF-8.
-    ``survey`` is shown all rows before the first piece is made.
+    ``survey`` is shown all rows before the first piece is made, and names their column of bags.
     """
     if not path.is_file() or path.stat().st_size < LARGE_FILE:
         return None
@@ -45,8 +42,7 @@ def in_pieces(
     try:
         for table in _blocks(path, wanted, text):
             found = {column for name in wanted if (column := table.find(name))}
-            survey(table)
-            ids = table.names(name) if (name := bag(table)) else None
+            ids = table.names(bag) if (bag := survey(table)) else None
             columns = {column: table.cells(column) for column in found}
             cells = table.cells(text)
             if ids is None:  # each row is a bag, and so is any run of rows
@@ -97,19 +93,15 @@ def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
             if not block.endswith(b"\n") and file.read(1):
                 raise InputError("A row is too long to find its end.")
             lines = header + block.decode("utf-8-sig")
-            table = (
-                from_json(source, lines, wanted)
-                if is_json
-                else read_delimited(source, lines, wanted, True, text)
-            )
+            if is_json:
+                table, n_rows = from_json(source, lines, wanted), lines.count("\n")
+            else:
+                table = read_delimited(source, lines, wanted, True, text)
+                n_rows = len(table.rows) + table.notes.total() - table.notes["row names skipped"]
             if table.notes["rows above the header skipped"]:
                 raise InputError("The first line is no header.")
             yield replace(table, rows=[n_before + row for row in table.rows])
-            n_before += (
-                lines.count("\n")
-                if is_json
-                else len(table.rows) + table.notes.total() - table.notes["row names skipped"]
-            )
+            n_before += n_rows
 
 
 def _regrouped(spool: Any, piece_of_bag: np.ndarray) -> Iterator[Table]:
@@ -121,24 +113,13 @@ def _regrouped(spool: Any, piece_of_bag: np.ndarray) -> Iterator[Table]:
             pieces = piece_of_bag[codes]
             for piece in np.unique(pieces):
                 rows = np.flatnonzero(pieces == piece).tolist()
-                columns = {
-                    name: [cells[row] for row in rows] for name, cells in table.columns.items()
-                }
+                columns = {name: [cells[r] for r in rows] for name, cells in table.columns.items()}
                 with Path(folder, str(piece)).open("ab") as file:
-                    pickle.dump((columns, [table.rows[row] for row in rows]), file)
+                    pickle.dump(Table(table.source, columns, [table.rows[r] for r in rows]), file)
         for piece in range(piece_of_bag.max() + 1):
             with Path(folder, str(piece)).open("rb") as file:
-                parts = list(_unpickled(file))
-            joined = {
-                name: [
-                    cell
-                    for columns, rows in parts
-                    for cell in columns.get(name) or [None] * len(rows)
-                ]
-                for name in names
-            }
-            numbers = [row for _, rows in parts for row in rows]
-            yield Table(table.source, joined, numbers, Counter() if piece else notes)
+                whole = concatenated(table.source, [*_unpickled(file)], names)
+            yield whole if piece else replace(whole, notes=notes)
 
 
 def _unpickled(file: Any) -> Iterator[Any]:

@@ -9,9 +9,8 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ import pyarrow.parquet as pq
 from lightning_mil.errors import InputError, NoTexts, first_line, suggest
 from lightning_mil.tables import folders
 from lightning_mil.tables.cells import LazyColumns, Table, fold_name
-from lightning_mil.tables.decoding import LOST, Decoded, decode, format_of, read_bytes
+from lightning_mil.tables.decoding import LOST, decode, format_of, read_bytes
 from lightning_mil.tables.delimited import read_delimited
 from lightning_mil.tables.notices import listed, notice
 from lightning_mil.tables.workbooks import read_workbook
@@ -84,7 +83,7 @@ def read_table(
         return _from_folder(path, expected)
     if not path.exists() and HUB_NAME.fullmatch(str(source)):
         return _from_hub(str(source))
-    return _from_file(existing(path), expected)
+    return _guarded(_from_file, existing(path), expected)
 
 
 def existing(path: Path) -> Path:
@@ -112,16 +111,13 @@ def _from_folder(path: Path, expected: Layout) -> Table:
         read, table = texts, _from_texts(path, texts, expected)
     elif read := tables:
         try:
-            table = folders.joined(path, {file: _from_file(file, expected) for file in tables})
+            table = folders.joined(path, {f: _guarded(_from_file, f, expected) for f in tables})
         except NoTexts as error:  # the other files may have some
             raise InputError(str(error)) from None
     else:
         raise InputError(f"{path} holds no table and no .txt file.")
-    skipped = [
-        file
-        for file in sorted(set(files) - set(read))
-        if not file.name.lower().startswith(("readme", "licen"))
-    ]
+    about_data = {file for file in files if file.name.lower().startswith(("readme", "licen"))}
+    skipped = sorted(set(files) - set(read) - about_data)
     of_data = {*TABLE_FORMATS, *UNREAD_FORMATS, ".zip"} - {*DOCUMENT_FORMATS}
     of_data |= {*DOCUMENT_FORMATS} if read is texts else set()
     if lost := [file.name for file in skipped if formats.get(file, ".zip") in of_data]:
@@ -135,42 +131,31 @@ def _from_folder(path: Path, expected: Layout) -> Table:
 
 
 def _from_texts(source: Path, files: list[Path], expected: Layout) -> Table:
-    decoded = {file: _decoded(file, expected) for file in files}
+    decoded = {file: _guarded(decode, file, expected.encoding) for file in files}
     texts = [each.text for each in decoded.values()]
     table = folders.documents(source, files, texts, expected.bag, expected.text)
-    usual = expected.encoding or "utf"
-    odd = [str(file) for file, each in decoded.items() if each.n_lost or usual not in each.encoding]
-    notice(
-        table.notes,
-        f"These files have bytes of another encoding: {listed(odd)}. See --data.encoding.",
-        len(odd),
-    )
+    stated = expected.encoding or "utf"
+    odd = [str(f) for f, each in decoded.items() if each.n_lost or stated not in each.encoding]
+    message = f"These files have bytes of another encoding: {listed(odd)}. See --data.encoding."
+    notice(table.notes, message, len(odd))
     return table
-
-
-def _decoded(file: Path, expected: Layout) -> Decoded:
-    return _guarded(partial(decode, encoding=expected.encoding), file)
 
 
 def _has_header(file: Path, expected: Layout) -> bool:
     """Whether a .txt file is a table, as Excel's "Unicode text" is."""
-    first = _decoded(file, expected).text.partition("\n")[0]
+    first = _guarded(decode, file, expected.encoding).text.partition("\n")[0]
     names = {fold_name(name.strip('"')) for name in re.split(r"[,\t;|]", first.strip())}
     return len(names & set(map(fold_name, expected.wanted))) > 1
 
 
-def _guarded(read: Callable[[Path], T], path: Path) -> T:
+def _guarded(read: Callable[..., T], path: Path, *options: Any) -> T:
     try:
-        return read(path)
+        return read(path, *options)
     except DAMAGE as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
 
 
 def _from_file(path: Path, expected: Layout) -> Table:
-    return _guarded(partial(_by_format, expected=expected), path)
-
-
-def _by_format(path: Path, expected: Layout) -> Table:
     suffix, wanted = format_of(path), expected.wanted
     if suffix in ARROW_FORMATS:
         data = read_bytes(path, math.inf)
@@ -203,11 +188,8 @@ def _by_format(path: Path, expected: Layout) -> Table:
         cells = zip(*(table.columns[name] for name in table.columns), strict=True)
         rows = [row for row, own in zip(table.rows, cells, strict=True) if LOST in str(own)]
         where = f"row {listed(rows)}" if rows else "the header"
-        notice(
-            table.notes,
-            f"{path}, {where}: bytes that are not {encoding} were replaced. See --data.encoding.",
-            n_lost,
-        )
+        message = f"{path}, {where}: bytes that are not {encoding} were replaced."
+        notice(table.notes, f"{message} See --data.encoding.", n_lost)
     return table
 
 
@@ -264,8 +246,8 @@ def _from_statistics(path: Path, suffix: str) -> Table:
     return replace(_from_frame(frame), source=str(path), value_labels=about.variable_value_labels)
 
 
-def from_arrow(source: str, table: pa.Table, index: dict[str, range] | None = None) -> Table:
-    columns = {name: pa.chunked_array([pa.array(ids)]) for name, ids in (index or {}).items()}
+def from_arrow(source: str, table: pa.Table, index: Mapping[str, range] = {}) -> Table:
+    columns = {name: pa.chunked_array([pa.array(ids)]) for name, ids in index.items()}
     columns |= zip(table.column_names, table.columns, strict=True)
     return Table(source, columns, range(1, len(table) + 1))
 

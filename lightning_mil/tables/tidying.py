@@ -10,18 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_mil.tables import ids, numbers
-from lightning_mil.tables.cells import NO_NUMBER, Table, as_number
+from lightning_mil.tables.cells import NO_NUMBER, TRUTH_VALUES, Table, as_number
 from lightning_mil.tables.column_types import BadCell, ColumnType, ColumnTypes
 from lightning_mil.tables.deciding import (
-    ONLY_TIME,
+    CellCounts,
     column_of,
+    decide,
     naming_the_row,
     value_labels_of,
 )
-from lightning_mil.tables.declared import Declared, Role
+from lightning_mil.tables.declared import ONLY_TIME, Declared, Role
+from lightning_mil.tables.decoding import mended
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.lists import LISTS, cells_or_lists
-from lightning_mil.tables.mojibake import mended
+from lightning_mil.tables.outcomes import Outcome
 from lightning_mil.tables.times import time_cells
 from lightning_mil.tables.value_types import (
     MISSING_OR_REAL,
@@ -37,7 +39,14 @@ NO_TEXT = {
     *("[removed by reddit]", "<media omitted>", "this message was deleted"),
 }
 LONGEST_PLACEHOLDER = 100  # characters
-TRUTH_VALUES = {"true": "1", "false": "0"}
+
+
+def decide_and_tidy(
+    table: Table, roles: Mapping[str, Role], declared: Declared, outcomes: Sequence[Outcome] = ()
+) -> ColumnTypes:
+    (survey := CellCounts(roles)).add(table)
+    tidy(table, roles, types := decide(survey, declared, outcomes, [table]))
+    return types
 
 
 def tidy(table: Table, roles: Mapping[str, Role], types: ColumnTypes) -> None:
@@ -109,16 +118,14 @@ def _tidy_texts(table: Table, name: str, column: ColumnType) -> None:
         return text
 
     table.columns[name] = [*map(read, cells_or_lists(table, name))]
-    table.parsed.add(name)
 
 
 def tidy_features(table: Table, names: Sequence[str], declared: Declared) -> ColumnTypes:
     """Decide and read each column of single numbers. A row that lacks one of them is dropped."""
     types = ColumnTypes()
     for name in names:
-        if not table.holds_numbers(name):
+        if table.stored_numbers(name) is None:
             table.columns[name] = cells = cells_or_lists(table, name)
-            table.parsed.add(name)
             if not cells or isinstance(cells[0], LISTS):
                 continue
         with naming_the_row(name, [table]):
@@ -129,26 +136,21 @@ def tidy_features(table: Table, names: Sequence[str], declared: Declared) -> Col
 
 
 def _feature(table: Table, name: str, declared: Declared) -> tuple[np.ndarray, ColumnType]:
-    trained, own = declared.trained_type(name), declared.own_missing(name)
-    missing = {*(own or ()), *(trained.missing if trained and own is None else ())}
-    missing |= {key for key in declared.shared_missing if as_number(key) is None}
-    form = None
-    if table.holds_numbers(name):
-        values = np.array(table.columns[name].cast(pa.float64(), safe=False))
-    else:
-        values, form = _read_cells(table.names(name), missing, declared.kind_of(name), trained)
-    if np.isinf(values).any() or (
-        np.isnan(values).any() and table.holds_numbers(name) and "" not in missing
-    ):
+    trained, form = declared.trained_type(name), None
+    missing = declared.missing_codes(name, lambda key: as_number(key) is None)
+    if (values := table.stored_numbers(name)) is None:
+        values, form = _read_cells(table.names(name), missing, declared.number_format(name))
+    elif np.isnan(values).any() and "" not in missing:
         table.numbers(name)  # names the row
+    if np.isinf(values).any():
+        table.numbers(name)
     is_lost = np.isin(values, [code for key in missing if (code := as_number(key)) is not None])
     distinct, counts = np.unique(values[~is_lost & ~np.isnan(values)], return_counts=True)
 
     def refuse(value: float, cause: str) -> None:
         raise BadCell(table.names(name)[int(np.argmax(values == value))], cause)
 
-    as_typed = declared.is_as_typed(name)
-    for code in [] if as_typed or own == set() else unexplained_codes(distinct, counts, trained):
+    for code in unexplained_codes(distinct, counts, trained) if declared.is_checked(name) else []:
         if label_key(str(code)) in declared.shared_missing:
             missing.add(label_key(str(code)))
             is_lost |= values == code
@@ -156,22 +158,20 @@ def _feature(table: Table, name: str, declared: Declared) -> tuple[np.ndarray, C
             refuse(code, f"looks like a code for no answer. {MISSING_OR_REAL}")
     kept = ~np.isin(distinct, values[is_lost])
     distinct, counts = distinct[kept], counts[kept]
-    if not as_typed and (far := far_value(distinct, counts, trained, "feature")) is not None:
+    far = far_value(distinct, counts, trained, "feature")
+    if far is not None and not declared.is_as_typed(name):
         refuse(far, outside(trained))
     column = replace(number_type(distinct, counts), format=form, missing=tuple(sorted(missing)))
     return np.where(is_lost, np.nan, values), column
 
 
 def _read_cells(
-    cells: list[str], missing: set[str], kind: str | None, trained: ColumnType | None
+    cells: list[str], missing: set[str], form: str | None
 ) -> tuple[np.ndarray, str | None]:
     kept = [cell for cell in Counter(cells) if not missing or label_key(cell) not in missing]
-    given = {"number": numbers.POINT, "decimal_comma": numbers.COMMA}.get(kind or "")
-    form, read = given or (trained.format if trained else None), {}
     if form or any("," in cell for cell in kept):
         form = numbers.number_format(kept, form)
-    for cell in [] if form else kept:  # the usual case, and far quicker
-        read[cell] = as_number(cell)
+    read = {} if form else {cell: as_number(cell) for cell in kept}  # far quicker
     read |= {cell: float(truth) for cell in kept if (truth := TRUTH_VALUES.get(cell.lower()))}
     if rest := [cell for cell in kept if read.get(cell) is None]:
         read |= read_numbers(rest, form, "feature")

@@ -48,10 +48,8 @@ class Values:
 
 def value_type(values: Values, declared: Declared) -> ColumnType:
     name = values.name
-    trained, own = declared.trained_type(name), declared.own_missing(name)
-    missing = {*(own or ()), *declared.shared_missing}
-    missing |= {*trained.missing} if trained and own is None else set()
-    as_typed, kind = declared.is_as_typed(name), declared.kind_of(name)
+    trained, kind = declared.trained_type(name), declared.kind_of(name)
+    missing = declared.missing_codes(name, lambda key: True)
     values = values.without(missing)
     if values.role != "covariate":
         is_number = values.role == "score"
@@ -61,15 +59,11 @@ def value_type(values: Values, declared: Declared) -> ColumnType:
             raise InputError(f"--data.types has no effect: the model read {name!r} as {trained}.")
     else:
         is_number = _holds_numbers(values)
-    asks = not as_typed and own != set()
-    if is_number:
-        given = {"number": numbers.POINT, "decimal_comma": numbers.COMMA}.get(kind or "")
-        column = _number_type(values, given, trained, asks, as_typed)
-    else:
-        column = _category_type(values, trained, asks, as_typed, is_declared=bool(kind))
-    if asks and not kind and declared.trained is None:
+    column = _number_type(values, declared) if is_number else _category_type(values, declared)
+    if declared.is_checked(name) and not kind and declared.trained is None:
         _refuse_negative_code(values.without(column.missing), column)
-    return replace(column, missing=tuple(sorted({*missing, *column.missing})), as_typed=as_typed)
+    missing.update(column.missing)
+    return replace(column, missing=tuple(sorted(missing)), as_typed=declared.is_as_typed(name))
 
 
 def _refuse_negative_code(values: Values, column: ColumnType) -> None:
@@ -97,31 +91,25 @@ def _holds_numbers(values: Values) -> bool:
     cells = [cell for cell in values.counts if not numbers.is_mark(label_key(cell))]
     if values.value_labels.keys() & cells:  # only a scale's ends or a top code may have a name
         return len(set(cells) - values.value_labels.keys()) > FEW_VALUES
-    if all(as_number(cell) is not None or _is_grouped(cell) for cell in cells):
+    grouped = numbers.GROUPED.values()
+    if all(as_number(c) is not None or any(form.fullmatch(c) for form in grouped) for c in cells):
         return bool(cells)
     units = Counter(map(numbers.unit_of, cells))
-    read = [numbers.read_number(c, numbers.POINT) is not None or _has_comma(c) for c in cells]
+    read = [
+        any(numbers.read_number(c, form) is not None for form in numbers.GROUPED) for c in cells
+    ]
     is_code = len(units) > 2 and not units[""]  # such as 1a, 1b and 2c
     return sum(read) > max(FEW_VALUES, len(cells) / 2) and not is_code
 
 
-def _is_grouped(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in numbers.GROUPED.values())
-
-
-def _has_comma(cell: str) -> bool:
-    return numbers.read_number(cell, numbers.COMMA) is not None
-
-
-def _number_type(
-    values: Values, form: str | None, trained: ColumnType | None, asks: bool, as_typed: bool
-) -> ColumnType:
+def _number_type(values: Values, declared: Declared) -> ColumnType:
+    name, trained = values.name, declared.trained_type(values.name)
     marks = {key for cell in values.counts if numbers.is_mark(key := label_key(cell))}
-    if asks:
+    if declared.is_checked(name):
         names = (label for code, label in values.value_labels.items() if code in values.counts)
         marks |= {label_key(label) for label in names if numbers.NO_ANSWER.search(label)}
     counts = values.without(marks).counts
-    form = numbers.number_format(counts, form or (trained.format if trained else None))
+    form = numbers.number_format(counts, declared.number_format(name))
     if values.role == "score":  # one that is no number is refused where labels are used
         counts = Counter(
             {c: n for c, n in counts.items() if numbers.read_number(c, form) is not None}
@@ -130,10 +118,11 @@ def _number_type(
     distinct, places = np.unique([*read.values()], return_inverse=True)
     times = np.bincount(places, [*counts.values()]) if counts else np.zeros(0)
     cell_of = {number: cell for cell, number in reversed(read.items())}
-    if asks:
+    if declared.is_checked(name):
         for code in unexplained_codes(distinct, times, trained):
             raise BadCell(cell_of[code], f"looks like a code for no answer. {MISSING_OR_REAL}")
-    if not as_typed and (far := far_value(distinct, times, trained, values.role)) is not None:
+    far = far_value(distinct, times, trained, values.role)
+    if far is not None and not declared.is_as_typed(name):
         raise BadCell(cell_of[far], outside(trained))
     column = number_type(distinct, times)
     if values.role == "covariate" and len(distinct) <= FEW_VALUES:
@@ -165,12 +154,10 @@ def number_type(distinct: np.ndarray, counts: np.ndarray) -> ColumnType:
     width = high - low if len(distinct) > 2 else 0.0  # two values are codes, such as 1 and 2
     median = distinct[np.searchsorted(counts.cumsum(), counts.sum() / 2)]
     has_long_tail = median - low < width / 10
-    lowest = (
-        max(low - width, low / 100) if low > 0 and low >= width / 10 and low > 5 else low - width
-    )
-    return ColumnType(
-        "number", range=(low, high), limits=(lowest, high + width * (100 if has_long_tail else 1))
-    )
+    is_far_from_zero = low >= width / 10 and low > 5
+    lowest = max(low - width, low / 100) if is_far_from_zero else low - width
+    highest = high + width * (100 if has_long_tail else 1)
+    return ColumnType("number", range=(low, high), limits=(lowest, highest))
 
 
 def unexplained_codes(
@@ -205,15 +192,15 @@ def outside(trained: ColumnType | None) -> str:
     return "lies outside the training range, {:g} to {:g}. ".format(*trained.range) + RECODE
 
 
-def _category_type(
-    values: Values, trained: ColumnType | None, asks: bool, as_typed: bool, is_declared: bool
-) -> ColumnType:
+def _category_type(values: Values, declared: Declared) -> ColumnType:
+    trained, as_typed = declared.trained_type(values.name), declared.is_as_typed(values.name)
     outcome, marks = values.outcome, set[str]()
     keys = {cell: label_key(values.named(cell)) for cell in values.counts}
     known = {*(trained.categories if trained else ()), *(outcome.named if outcome else ())}
     if outcome and outcome.is_numeric:
         numbers.number_format([cell for cell in keys if as_number(cell) is not None], None)
-    if asks and not (outcome and outcome.order):  # a list of classes says what is kept
+    # A list of classes says what is kept.
+    if declared.is_checked(values.name) and not (outcome and outcome.order):
         marks = _marks(values, {cell: key for cell, key in keys.items() if key not in known})
     keys = {cell: key for cell, key in keys.items() if key not in marks}
     categories = tuple(sorted(set(keys.values())))
@@ -223,7 +210,8 @@ def _category_type(
         for cell in (cell for cell, key in keys.items() if key not in known):
             raise BadCell(cell, f"was not in training, which had {listed(sorted(known))}. {RECODE}")
     n_single = sum(values.counts[cell] == 1 for cell in keys)
-    if not (trained or as_typed or is_declared) and n_single > max(20, values.counts.total() / 2):
+    is_declared = trained or as_typed or declared.kind_of(values.name)
+    if not is_declared and n_single > max(20, values.counts.total() / 2):
         raise BadCell(
             next(cell for cell in keys if values.counts[cell] == 1),
             "is no number, and most such values are in one bag alone, so they control for nothing. "
@@ -248,15 +236,12 @@ def _marks(values: Values, keys: dict[str, str]) -> set[str]:
     n_initials = sum(bool(re.fullmatch("[A-Z]{2}", cell)) for cell in values.counts)
     marks = set()
     for cell, key in keys.items():
+        is_ordinary = key in ("none", "nat") or (key[:1] == "-" and "+" in all_keys)
         if numbers.SURE_MARK.fullmatch(key) or (among_numbers and numbers.is_mark(key)):
             marks.add(key)
         elif as_number(key) in codes:
             raise BadCell(cell, f"looks like a code for no answer. {MISSING_OR_REAL}")
-        elif (
-            numbers.is_mark(key)
-            and key not in ("none", "nat")
-            and not (key[0] == "-" and "+" in all_keys)
-        ):
+        elif numbers.is_mark(key) and not is_ordinary:
             # NA may be North America, and a label that is left out must not be a class.
             if values.role != "covariate" or (cell == "NA" and n_initials > 1):
                 raise BadCell(cell, f"may be a category, or mean no value. {MISSING_OR_REAL}")

@@ -14,8 +14,8 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.tables import pieces
 from lightning_mil.tables.column_types import ColumnTypes
+from lightning_mil.tables.decoding import mended
 from lightning_mil.tables.files import write_table
-from lightning_mil.tables.mojibake import mended
 from lightning_mil.tables.numbers import suspect_codes
 from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 

@@ -16,11 +16,13 @@ from lightning_mil.tables.readers import read_table
 
 AGE_GROUPS = ((40, "27-40"), (55, "41-55"), (70, "56-70"), (200, "71+"))
 PLAUSIBLE_AGES = range(23, 101)  # on a Congress's first day; one may turn 25 and join later
+_nicknames = cache(NickNamer)
 
 
 class Member(NamedTuple):
     """A row of a birthday file. ``congress`` and ``chamber`` are None if it lists people once."""
 
+    state: str
     birthday: date
     surnames: frozenset[str]
     given_names: frozenset[str]
@@ -41,11 +43,11 @@ def age_group(birthday: Any, congress: int) -> str:
 
 def match_birthdays(speakers: pd.DataFrame, files: Sequence[str]) -> dict[str, date]:
     """The birthday of each person who can be told apart from everybody else."""
+    members = [member for file in files for member in _read_members(file)]
     by_state: dict[str, list[Member]] = defaultdict(list)
-    for file in files:
-        for state, member in _read_members(file):
-            by_state[state].append(member)
-    covered = {member.congress for members in by_state.values() for member in members}
+    for member in members:
+        by_state[member.state].append(member)
+    covered = {member.congress for member in members}
     last = max(filter(None, covered), default=None)
     sure: dict[str, set[date]] = defaultdict(set)
     likely: dict[str, set[date]] = defaultdict(set)
@@ -89,11 +91,6 @@ def _with_given_name(members: list[Member], given: str) -> set[date]:
     return set()
 
 
-@cache
-def _nicknames() -> NickNamer:
-    return NickNamer()
-
-
 def _other_forms(name: str) -> set[str]:
     return _nicknames().canonicals_of(name) | _nicknames().nicknames_of(name)
 
@@ -109,7 +106,7 @@ def _surnames(name: str) -> frozenset[str]:
     return frozenset(["".join(words), *(word for word in words if len(word) > 3 or len(words) < 3)])
 
 
-def _read_members(file: str) -> Iterator[tuple[str, Member]]:
+def _read_members(file: str) -> Iterator[Member]:
     table = read_table(file, ("birthday", "state", "state_abbrev", "lastname", "last_name"))
     blanks = [""] * len(table.rows)
 
@@ -131,13 +128,11 @@ def _read_members(file: str) -> Iterator[tuple[str, Member]]:
     ):  # fmt: skip
         if pd.notna(born):
             surname, _, rest = full.partition(",")
-            yield (
+            yield Member(
                 state,
-                Member(
-                    born.date(),
-                    _surnames(surname),
-                    frozenset(_words(" ".join([rest, *names]))),
-                    int(as_number(congress) or 0) or None,
-                    "".join(_words(chamber))[:1].upper() or None,
-                ),
+                born.date(),
+                _surnames(surname),
+                frozenset(_words(" ".join([rest, *names]))),
+                int(as_number(congress) or 0) or None,
+                "".join(_words(chamber))[:1].upper() or None,
             )

@@ -1,9 +1,7 @@
 """Facebook posts with scores on the Moral Foundations Questionnaire (Kennedy et al., 2021)."""
 
-from dataclasses import replace
 from typing import Any
 
-from lightning_mil.corpus.assembly import Columns
 from lightning_mil.data.table import TableDataModule
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.outcomes import TargetKind
@@ -28,6 +26,5 @@ class MFQDataModule(TableDataModule):
         limits: dict[str, Any] = {"min_texts": min_texts, "max_texts": max_texts}
         super().__init__(path, label=label, target=target, **limits, **kwargs)
 
-    def choose_columns(self, table: Table) -> Columns:
-        columns = super().choose_columns(table)
-        return replace(columns, bag=columns.bag or table.find("id"))
+    def bag_column(self, table: Table) -> str | None:
+        return super().bag_column(table) or table.find("id")

@@ -9,12 +9,15 @@ the records past its end count for nothing.
 import hashlib
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from filelock import FileLock
 from tqdm.auto import tqdm
 
@@ -119,6 +122,47 @@ class FeatureCache:
             os.truncate(self._index_file, n_rows * RECORD.itemsize)  # or stale records would return
             _write_at(self._feature_file, n_rows * features[0].nbytes, features[new].tobytes())
             _write_at(self._index_file, n_rows * RECORD.itemsize, records.tobytes())
+
+
+@dataclass(eq=False)
+class LazyFeatures:
+    """The features of just those texts that a model asks for.
+
+    Each is embedded once: into the cache or, without one, into memory.
+    """
+
+    encoder: Encoder
+    texts: pa.Array
+    keys: np.ndarray
+    cache_dir: Path | None
+    device: torch.device
+    layer_widths: Sequence[int]
+    _held: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @cached_property
+    def _cache(self) -> FeatureCache | None:
+        return FeatureCache(self.cache_dir, self.encoder) if self.cache_dir else None
+
+    def fill(self, rows: np.ndarray) -> None:
+        self.encoder.to(self.device)
+        if self._cache:
+            is_long = len(rows) > 2 * TEXTS_PER_WRITE
+            self._cache.fill(self.texts.take(rows), self.keys[rows], progress=is_long)
+        elif new := sorted(set(rows.tolist()) - self._held.keys()):
+            features = self.encoder.embed(self.texts.take(new).to_pylist())[0]
+            self._held.update(zip(new, features, strict=True))
+
+    def features(self, rows: np.ndarray) -> torch.Tensor:
+        self.fill(rows)
+        if self._cache:
+            places = self._cache.find(self.keys[rows])
+            return torch.from_numpy(self._cache.features()[places]).float()
+        return torch.from_numpy(np.stack([self._held[row] for row in rows.tolist()])).float()
+
+    def n_tokens(self, rows: np.ndarray) -> np.ndarray:
+        chunks = np.split(rows, range(TEXTS_PER_WRITE, len(rows), TEXTS_PER_WRITE))
+        texts = (self.texts.take(chunk).to_pylist() for chunk in chunks if len(chunk))
+        return np.array([len(ids) for chunk in texts for ids in self.encoder.tokenize(chunk)[0]])
 
 
 def release_pages(features: np.ndarray) -> None:

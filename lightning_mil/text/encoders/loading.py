@@ -30,10 +30,8 @@ def load_encoder(
     if (Path(name) / SETTINGS_FILE).exists():
         if choice.static:
             raise InputError(f"Static features need a transformer, and {name} is a ConvNet.")
-        if choice.token_pooling not in (None, "mean") or choice.max_length not in (
-            None,
-            ConvNetEncoder.max_length,
-        ):
+        has_other_length = choice.max_length not in (None, ConvNetEncoder.max_length)
+        if choice.token_pooling not in (None, "mean") or has_other_length:
             raise InputError(f"{name} is a ConvNet, which takes no token_pooling or max_length.")
         if choice.layers not in (None, "last") or choice.passages:
             raise InputError(f"{name} is a ConvNet, which takes no layers or passages.")

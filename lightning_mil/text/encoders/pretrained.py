@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ COMMON_ENCODERS = (
 SENTENCE_CONFIG = "sentence_bert_config.json"
 # On CUDA, transformers would fetch code from the hub at each switch between train and eval.
 NO_HUB_KERNELS = {"use_kernels": False}
+NO_TOKENIZER = "its tokenizer files are missing; save them with tokenizer.save_pretrained"
 
 
 @contextmanager
@@ -70,34 +71,35 @@ def load_pretrained(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(name, **options)
         has_own_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         loader = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
+        model = loader.from_pretrained(name, dtype=dtype, **NO_HUB_KERNELS, **options)
+        return transformers.AutoTokenizer.from_pretrained(name, **options), model
+
+    return load_with(read, name)
+
+
+def load_with(read: Callable[[bool], tuple[Any, Any]], name: str) -> tuple[Any, Any]:
+    """``read`` gives a tokenizer and a model. It is asked to stay offline at first."""
+
+    def attempt(offline: bool) -> tuple[Any, Any]:
         with without_bars() if offline else nullcontext(), without_harmless_reports():
-            model = loader.from_pretrained(name, dtype=dtype, **NO_HUB_KERNELS, **options)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-        require_vocabulary(tokenizer)
+            tokenizer, model = read(offline)
+        # Without its files, transformers gives a tokenizer that knows no word.
+        if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 3:
+            raise OSError(NO_TOKENIZER)
         return tokenizer, model
 
     try:
         try:
-            tokenizer, model = read(offline=True)
+            tokenizer, model = attempt(offline=True)
         except (OSError, ValueError, TypeError):  # not downloaded, or not all of it
-            tokenizer, model = read(offline=False)
-    except (OSError, ValueError, TypeError, ImportError) as error:
+            tokenizer, model = attempt(offline=False)
+    except (OSError, ValueError, TypeError, ImportError, AttributeError) as error:
         raise cannot_load(name, error) from error
-    drop_pooler(model)
-    return tokenizer, model.eval()
-
-
-def require_vocabulary(tokenizer: Any) -> None:
-    """Without its files, transformers gives a tokenizer that knows no word."""
-    if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 3:
-        raise OSError("its tokenizer files are missing; save them with tokenizer.save_pretrained")
-
-
-def drop_pooler(model: Any) -> None:
-    """It is never used, and is random wherever the checkpoint has none."""
+    # A pooler is never used, and is random wherever the checkpoint has none.
     if getattr(model, "pooler", None) is not None:
         # SqueezeBERT calls it without asking whether there is one.
         model.pooler = torch.nn.Identity() if model.config.model_type == "squeezebert" else None
+    return tokenizer, model.eval()
 
 
 def full_name(name: str) -> str:

@@ -13,12 +13,9 @@ from lightning_mil.text.encoders.layers import called_with
 from lightning_mil.text.encoders.pretrained import (
     NO_HUB_KERNELS,
     SENTENCE_CONFIG,
-    cannot_load,
-    drop_pooler,
-    require_vocabulary,
+    load_with,
     stored_json,
     without_bars,
-    without_harmless_reports,
 )
 from lightning_mil.text.encoders.transformer import TransformerEncoder
 
@@ -55,30 +52,20 @@ class SentenceEncoder(TransformerEncoder):
         for file in (SENTENCE_CONFIG, PROMPTS_CONFIG):  # it would do without one that is not cached
             stored_json(name, file)
 
-        def read(offline: bool) -> Any:
+        def read(offline: bool) -> tuple[Any, Any]:
             options = {"dtype": self.dtype} | NO_HUB_KERNELS
-            with without_bars(), without_harmless_reports():
-                whole = SentenceTransformer(
-                    name, device="cpu", local_files_only=offline, model_kwargs=options
-                )
-            require_vocabulary(whole.tokenizer)
-            return whole
+            self.whole: Any = SentenceTransformer(
+                name, device="cpu", local_files_only=offline, model_kwargs=options
+            )
+            return self.whole.tokenizer, self.whole[0].auto_model
 
-        try:
-            try:
-                self.whole = read(offline=True)
-            except (OSError, ValueError, TypeError):
-                self.whole = read(offline=False)
-            model = self.whole[0].auto_model
-        except (OSError, ValueError, TypeError, ImportError, AttributeError) as error:
-            raise cannot_load(name, error) from error
-        drop_pooler(model)
+        tokenizer, model = load_with(read, name)
         self.whole.to(self.dtype).eval()
         self.prompt = self.whole.prompts.get(self.whole.default_prompt_name) or ""
         # Such as the prompt's length, for a pooling that leaves it out.
         probe = self.whole.preprocess(["a"], prompt=self.prompt or None)
         self._extras = {key: value for key, value in probe.items() if not isinstance(value, Tensor)}
-        return self.whole.tokenizer, model
+        return tokenizer, model
 
     def _length_limit(self) -> int:
         return min(super()._length_limit(), self.whole.max_seq_length or 10**9)

@@ -1,11 +1,12 @@
 """Static features: a text is the sum of what the transformer makes of each token alone."""
 
 import hashlib
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +20,64 @@ from lightning_mil.tables.files import replacing
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.encoders.transformer import CHARACTERS_PER_TOKEN, TransformerEncoder
 from lightning_mil.text.terms.tfidf import by_text
-from lightning_mil.text.terms.word_tokens import WordTokens, special_tokens_of
 
 TABLE_FILE = "static.safetensors"
 CACHED_TABLE_FILE = "static-v1.safetensors"  # the whole table, beside the cached features
 TOKENS_TO_CENTRE = 1024
 LARGEST_WHOLE_TABLE = 65536  # of a larger vocabulary, only the tokens that were met are saved
+MOST_REMEMBERED = 300_000  # words
+
+
+def special_tokens_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that it puts before a text, and after it."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    ids, is_mark = probe["input_ids"], probe["special_tokens_mask"]
+    first, last = (side.index(0) if 0 in side else 0 for side in (is_mark, is_mark[::-1]))
+    return ids[:first], ids[len(ids) - last :]
+
+
+class WordTokens:
+    """Tokenizes each distinct word once, since without a transformer that is most of the work.
+
+    It gives the tokenizer's own tokens, for one that ``suits``.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.known = tokenizer, dict[str, tuple[int, ...]]()
+        self.before, self.after = special_tokens_of(tokenizer)
+
+    @staticmethod
+    def suits(tokenizer: Any) -> bool:
+        """Whether nothing reaches across a space, as in BERT's family."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        return (
+            backend is not None
+            and type(backend.pre_tokenizer).__name__ == "BertPreTokenizer"
+            and type(backend.normalizer).__name__ == "BertNormalizer"
+            and tokenizer.truncation_side == "right"
+            and not any(" " in token for token in tokenizer.get_added_vocab())
+        )
+
+    def tokenize(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], list[bool]]:
+        room = max_length - len(self.before) - len(self.after)
+        words = [text.split(" ") for text in texts]
+        tokens = self._tokens_of([own[: room + 1] for own in words])
+        for place, own in enumerate(words):
+            if len(tokens[place]) <= room < len(own) - 1:  # some of its words have no token
+                (tokens[place],) = self._tokens_of([own])
+        cut = [len(own) > room for own in tokens]
+        return [self.before + own[:room] + self.after for own in tokens], cut
+
+    def _tokens_of(self, texts: list[list[str]]) -> list[list[int]]:
+        if len(self.known) > MOST_REMEMBERED:
+            self.known.clear()
+        if new := list(set(chain.from_iterable(texts)).difference(self.known)):
+            backend = self.tokenizer.backend_tokenizer
+            backend.no_truncation()
+            backend.no_padding()
+            encoded = backend.encode_batch_fast(new, add_special_tokens=False)
+            self.known.update(zip(new, (tuple(each.ids) for each in encoded), strict=True))
+        return [list(chain.from_iterable(map(self.known.__getitem__, own))) for own in texts]
 
 
 class StaticEncoder(Encoder):
@@ -35,22 +88,17 @@ class StaticEncoder(Encoder):
 
     def __init__(self, transformer: TransformerEncoder, folder: Path) -> None:
         super().__init__()
-        self.transformer, self.dtype, self.trained_on = (
-            transformer,
-            transformer.dtype,
-            transformer.trained_on,
-        )
+        self.transformer, tokenizer = transformer, transformer.tokenizer
+        self.dtype, self.trained_on = transformer.dtype, transformer.trained_on
         self.max_length, self.pad_id = transformer.max_length, transformer.pad_id
         self.layers, self.passage_rule = transformer.layers, transformer.passage_rule
         self.n_features = transformer.top_layer().n_features
-        self.table = np.zeros((len(transformer.tokenizer), self.n_features), np.float32)
+        self.table = np.zeros((len(tokenizer), self.n_features), np.float32)
         self.is_made = np.zeros(len(self.table), dtype=bool)
-        self.special_tokens = before, after = special_tokens_of(transformer.tokenizer)
-        self.is_made[[*transformer.tokenizer.all_special_ids, *before, *after]] = True  # as zeros
-        is_plain = WordTokens.suits(transformer.tokenizer) and not getattr(
-            transformer, "prompt", ""
-        )
-        self.word_tokens = WordTokens(transformer.tokenizer) if is_plain else None
+        self.special_tokens = before, after = special_tokens_of(tokenizer)
+        self.is_made[[*tokenizer.all_special_ids, *before, *after]] = True  # as zeros
+        is_plain = WordTokens.suits(tokenizer) and not getattr(transformer, "prompt", "")
+        self.word_tokens = WordTokens(tokenizer) if is_plain else None
         if (folder / TABLE_FILE).is_file():
             self._read_table(folder / TABLE_FILE)
 
@@ -63,7 +111,7 @@ class StaticEncoder(Encoder):
 
     def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         tokens, cut = self.tokenize(texts)
-        ids = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
+        ids = np.fromiter(chain.from_iterable(tokens), np.int64)
         counts = by_text(ids, offsets_of(np.array([*map(len, tokens)])), len(self.table))
         self.make(counts.indices)
         return (counts.sqrt() @ self.table).astype(np.float16), np.array(cut, dtype=bool)
@@ -105,26 +153,22 @@ class StaticEncoder(Encoder):
         of that rank. Single characters and reserved tokens lie outside that order.
         """
         numbers = [[number] for number in range(len(self.table))]
-        tokens = [
-            token.strip().removeprefix("##")
-            for token in self.transformer.tokenizer.batch_decode(numbers)
-        ]
+        decoded = self.transformer.tokenizer.batch_decode(numbers)
+        tokens = [token.strip().removeprefix("##") for token in decoded]
         is_word = np.array([len(token) > 1 and token[0] not in "[<" for token in tokens])
         is_plain = np.array([token.isascii() for token in tokens])
         return np.log(np.where(is_word, is_word.cumsum() + 2, np.where(is_plain, 3, 1000))) / 10
 
     @cached_property
     def _centre(self) -> Tensor:
-        return self._alone(
-            np.arange(0, len(self.table), len(self.table) // TOKENS_TO_CENTRE + 1)
-        ).mean(0)
+        step = len(self.table) // TOKENS_TO_CENTRE + 1
+        return self._alone(np.arange(0, len(self.table), step)).mean(0)
 
     @torch.inference_mode()
     def _alone(self, tokens: np.ndarray) -> Tensor:
         """Each token as a whole text, between the marks that the tokenizer puts round one."""
-        texts = [
-            [*self.special_tokens[0], token, *self.special_tokens[1]] for token in tokens.tolist()
-        ]
+        before, after = self.special_tokens
+        texts = [[*before, token, *after] for token in tokens.tolist()]
         return self.transformer.top_layer().encode_tokens(texts, pad_to=1).cpu()
 
     def settings(self) -> dict[str, object]:

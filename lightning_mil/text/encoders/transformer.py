@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mil.bags import TrainingHashes
 from lightning_mil.errors import InputError, first_line
@@ -46,6 +46,7 @@ PROBE = "@Ann: We're HERE, see https://example.org"  # shows what a tokenizer no
 
 WORTH_AN_ENGINE = 1_000_000  # characters. Building one takes as long as embedding a sixth of that
 TOKENS_FOR_A_THREAD = 512
+DROPOUT_RATES = ("dropout", "dropout_prob", "layerdrop")
 
 
 class TransformerEncoder(Encoder):
@@ -232,9 +233,8 @@ class TransformerEncoder(Encoder):
     @cached_property
     def _foreign_share(self) -> float:
         """Of the vocabulary. English models have a few single letters of other scripts."""
-        sample = [
-            [number] for number in range(0, len(self.tokenizer), len(self.tokenizer) // 3000 + 1)
-        ]
+        step = len(self.tokenizer) // 3000 + 1
+        sample = [[number] for number in range(0, len(self.tokenizer), step)]
         scripts = [script_of(token) for token in self.tokenizer.batch_decode(sample)]
         return sum(script not in (None, "Latin") for script in scripts) / len(sample)
 
@@ -270,29 +270,24 @@ class TransformerEncoder(Encoder):
         if frozen_layers >= depth:
             raise InputError(f"frozen_layers is {frozen_layers}; the encoder has {depth} layers.")
         self.max_length = min(max_length, self._length_limit())
-        lists = (
-            part for part in self.text_model.modules() if isinstance(part, torch.nn.ModuleList)
-        )
+        lists = (part for part in self.text_model.modules() if isinstance(part, nn.ModuleList))
         layers = [*stacks_of(self.text_model), *lists][0]
         self.model.requires_grad_(False)
         trained = layers[frozen_layers * len(layers) // depth :]  # ALBERT's layers share weights
         trained.requires_grad_(True)
         for part in self.model.modules():
-            if isinstance(part, torch.nn.Dropout):
+            if isinstance(part, nn.Dropout):
                 part.p = 0.0
             for name, rate in vars(part).items():  # T5 and BART keep their rates as plain numbers
-                if isinstance(rate, float) and name.endswith(
-                    ("dropout", "dropout_prob", "layerdrop")
-                ):
+                if isinstance(rate, float) and name.endswith(DROPOUT_RATES):
                     setattr(part, name, 0.0)
         if checkpointing:
             checkpoint_gradients(self.model, trained)
         self.train()
 
     def _length_limit(self) -> int:
-        positions = (
-            max(getattr(self.text_model.config, "max_position_embeddings", 0) or 0, 0) or 512
-        )
+        stated = getattr(self.text_model.config, "max_position_embeddings", None)
+        positions = stated if stated and stated > 0 else 512
         # RoBERTa's family numbers positions from after the padding token.
         embeddings = getattr(self.text_model, "embeddings", None)
         padding = getattr(embeddings, "padding_idx", None)

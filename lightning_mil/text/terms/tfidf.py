@@ -168,10 +168,8 @@ class Vocabulary(ABC):
         """What builds it again."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_last": None,
-            "_recent": {},
-        }  # a pickled model must not hold its corpus
+        """A pickled model must not hold its corpus."""
+        return vars(self) | {"_last": None, "_recent": {}}
 
     def _counts(self, bags: BagSet) -> list[sparse.csr_array]:
         if self._last is None or self._last[0] is not bags.texts:
