@@ -31,8 +31,8 @@ def for_model(data: Source, schema: Schema, split: dict[str, Any]) -> Source:
     data = with_encoder_of(with_table_options(data, schema, TABLE_OPTIONS), schema)
     free = [*["seed"] * (not data.has_own_seed), *["folds", "fold"] * (data.folds == 1)]
     alike = data.with_options(**{name: split[name] for name in free if name in split})
-    is_own = alike is data or split.get("corpus") in (None, alike.corpus.fingerprint)
-    return alike if is_own else data
+    is_training_data = alike is data or split.get("corpus") in (None, alike.corpus.fingerprint)
+    return alike if is_training_data else data
 
 
 def with_table_options(data: Source, schema: Schema, names: Iterable[str]) -> Source:
@@ -56,15 +56,15 @@ def table_arguments(schema: Schema) -> dict[str, Any]:
 
 
 def with_encoder_of(data: Source, schema: Schema) -> Source:
-    own, loaded = data.embedding.encoder, data.embedding.loaded
+    given, loaded = data.embedding.encoder, data.embedding.loaded
     if schema.encoder is None or (loaded and loaded.identity == schema.encoder.identity):
         return data
     taken: dict[str, Any] = {
         name: getattr(schema.encoder, name)
         for name, default in ENCODER_DEFAULTS.items()
-        if getattr(own, name) == default
+        if getattr(given, name) == default
     } | {"by_sentence": schema.encoder.by_sentence, "identity": schema.encoder.identity}
-    return data.with_options(embedding=replace(data.embedding, encoder=replace(own, **taken)))
+    return data.with_options(embedding=replace(data.embedding, encoder=replace(given, **taken)))
 
 
 def with_labels_as(data: Source, targets: Targets) -> Source:
@@ -77,5 +77,5 @@ def with_labels_as(data: Source, targets: Targets) -> Source:
     }
     if len(targets) > 1 and isinstance(classes, dict):  # a new table may lack some
         names = set(map(fold_name, as_list(data.label)))
-        classes = {name: own for name, own in classes.items() if fold_name(name) in names} or None
+        classes = {name: rule for name, rule in classes.items() if fold_name(name) in names} or None
     return data.with_options(bins=None, target=kinds, classes=classes)

@@ -78,9 +78,9 @@ def assemble(
 
     ``elsewhere`` names those of ``columns.of_bags`` that another table will give.
     """
-    own = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
+    of_bags = {role: name for role, name in columns.of_bags.items() if role not in elsewhere}
     of_texts = filter(None, (columns.witness, columns.time, columns.verdict, columns.id))
-    used = [*columns.texts, *as_list(columns.bag), *own.values(), *of_texts]
+    used = [*columns.texts, *as_list(columns.bag), *of_bags.values(), *of_texts]
     for name in used:
         table.require(name)
     notes = table.notes
@@ -92,7 +92,7 @@ def assemble(
         notes[f"rows without a bag id dropped (first: row {first})"] = len(ids) - len(named)
     codes = np.full(len(ids), -1)
     codes[named], bag_ids = pd.factorize(ids[named])
-    bags = _describe_bags(table, own, codes, bag_ids)
+    bags = _describe_bags(table, of_bags, codes, bag_ids)
     named = named[~np.isin(named, [*table.dropped])]
 
     if features:
@@ -100,7 +100,7 @@ def assemble(
         if columns.text:
             cells = [table.cells(name) for name in columns.texts]
             instances["text"] = [
-                table.mend(" ".join(as_text(own[at]) for own in cells)) for at in named
+                table.mend(" ".join(as_text(text[row]) for text in cells)) for row in named
             ]
     else:
         names = [*dict.fromkeys(columns.texts)]
@@ -111,15 +111,15 @@ def assemble(
     if instances.empty:
         raise NoTexts(f"{table.source} holds no texts.")
     instances = instances.iloc[np.lexsort((instances["position"], codes[instances["position"]]))]
-    at = instances["position"].to_numpy()
-    instances["row"] = np.asarray(table.rows)[at]
+    positions = instances["position"].to_numpy()
+    instances["row"] = np.asarray(table.rows)[positions]
     if table.files:
-        instances["file"] = np.asarray(table.files, dtype=object)[at]
+        instances["file"] = np.asarray(table.files, dtype=object)[positions]
     if columns.witness:
-        instances["witness"] = table.numbers(columns.witness)[at] > 0
+        instances["witness"] = table.numbers(columns.witness)[positions] > 0
     if columns.verdict:
-        instances["verdict"] = np.array(table.names(columns.verdict), dtype=object)[at]
-    sizes = np.bincount(codes[at], minlength=len(bags))
+        instances["verdict"] = np.array(table.names(columns.verdict), dtype=object)[positions]
+    sizes = np.bincount(codes[positions], minlength=len(bags))
     if sizes.max() > LARGEST_BAG:
         name = bag_ids[sizes.argmax()]
         raise InputError(f"{table.source}: bag {name!r} has over {LARGEST_BAG:,} texts, the limit.")
@@ -132,10 +132,10 @@ def assemble(
         instances.reset_index(drop=True),
         offsets_of(sizes[sizes > 0]),
         None if texts is None else pa.array(texts, pa.large_string()),
-        np.column_stack(vectors).astype(np.float32)[at] if vectors else None,
+        np.column_stack(vectors).astype(np.float32)[positions] if vectors else None,
         tuple(features),
         notes,
-        emptied=emptied_answers(table, own, codes, bag_ids),
+        emptied=emptied_answers(table, of_bags, codes, bag_ids),
     )
 
 
@@ -201,22 +201,22 @@ def _gives_way(key: str, other: str) -> bool:
 
 
 def _read_texts(
-    table: Table, name: str, wanted: np.ndarray, sentences: bool, cache_dir: Path | None
+    table: Table, name: str, positions: np.ndarray, sentences: bool, cache_dir: Path | None
 ) -> pd.DataFrame:
     cells = table.cells(name)
     found: list[tuple[Any, ...]] = []
-    for at in wanted.tolist():
-        for cell in cells[at] if isinstance(cells[at], LISTS) else [cells[at]]:
+    for index in positions.tolist():
+        for cell in cells[index] if isinstance(cells[index], LISTS) else [cells[index]]:
             if isinstance(cell, (*LISTS, dict)):
-                raise table.error(at, f"{name!r} must be a text or a list of texts.")
+                raise table.error(index, f"{name!r} must be a text or a list of texts.")
             text = as_text(cell)
             if len(text) > LONGEST_TEXT:
-                raise table.error(at, f"a text has over {LONGEST_TEXT:,} characters, the limit.")
+                raise table.error(index, f"a text has over {LONGEST_TEXT:,} characters, the limit.")
             text = table.mend(text)
             if not text.strip():
                 table.notes["empty texts dropped"] += 1
             else:
-                found.append((at, text))
+                found.append((index, text))
     if not sentences:
         return pd.DataFrame(found, columns=["position", "text"])
     spans = all_sentence_spans([text for _, text in found], cache_dir).tolist()

@@ -59,11 +59,11 @@ class Corpus:
     def covariates(self) -> dict[str, Any]:
         """Those of categories are ``pd.Categorical``, also where the categories are numbered."""
         cells: dict[str, Any] = self.columns("covariate")
-        for name, own in cells.items():
+        for name, values in cells.items():
             column = self.column_types.find(name)
-            has_words = (as_number(cell) is None for cell in set(own) - {""})
+            has_words = (as_number(cell) is None for cell in set(values) - {""})
             if column.kind == "category" if column else any(has_words):
-                cells[name] = pd.Categorical(own)
+                cells[name] = pd.Categorical(values)
         return cells
 
     @property

@@ -31,28 +31,28 @@ def with_blanks_filled(corpus: Corpus, declared: Declared) -> Corpus:
     """A covariate that no person has two values of holds for all of a person's bags."""
     bags, types = corpus.bags, ColumnTypes(corpus.column_types)
     for name, cells in corpus.columns("covariate").items():
-        own, as_typed = pd.Series(cells).replace("", None), declared.is_as_typed(name)
+        values, as_typed = pd.Series(cells).replace("", None), declared.is_as_typed(name)
         trained, is_later = declared.trained_type(name), declared.trained is not None
         # A model that was trained on bags with blanks is tested on such bags too.
         keeps_blanks = as_typed or (is_later and (trained is None or trained.as_typed))
-        if "person" in bags and own.isna().any() and not keeps_blanks:
-            keys = own.map(label_key, na_action="ignore")
+        if "person" in bags and values.isna().any() and not keeps_blanks:
+            keys = values.map(label_key, na_action="ignore")
             if keys.groupby(bags["person"]).nunique().max() == 1:
-                filled = own.fillna(own.groupby(bags["person"]).transform("first"))
+                filled = values.fillna(values.groupby(bags["person"]).transform("first"))
                 what = f"bags without {name}, given the value of their person"
-                corpus.notes[what] = int(own.isna().sum() - filled.isna().sum())
-                bags = bags.assign(**{f"covariate:{name}": (own := filled).fillna("")})
+                corpus.notes[what] = int(values.isna().sum() - filled.isna().sum())
+                bags = bags.assign(**{f"covariate:{name}": (values := filled).fillna("")})
         if is_later and not as_typed:
-            refuse_blanks(name, int(own.isna().sum()), len(own), trained)
+            refuse_blanks(name, int(values.isna().sum()), len(values), trained)
         types[name] = replace(
-            types[name], blank_share=float(own.isna().mean()), as_typed=keeps_blanks
+            types[name], blank_share=float(values.isna().mean()), as_typed=keeps_blanks
         )
     return replace(corpus, bags=bags, column_types=types)
 
 
 def refuse_blanks(name: str, n_blank: int, n_bags: int, trained: ColumnType | None) -> None:
-    usual = 1.0 if trained is None or trained.blank_share is None else trained.blank_share
-    if n_blank == n_bags or n_blank > max(1, (usual + MORE_BLANKS) * n_bags):
+    share = 1.0 if trained is None or trained.blank_share is None else trained.blank_share
+    if n_blank == n_bags or n_blank > max(1, (share + MORE_BLANKS) * n_bags):
         raise InputError(
             f"The model reads the covariate {name!r}, and {n_blank:,} of {n_bags:,} bags have no "
             "value of it. Fill it in, predict from the texts alone with --data.covariates '[]', "
@@ -68,7 +68,7 @@ def refuse_numbered_categories(split: SplitCorpus, names: Iterable[str]) -> None
             continue
         is_named_so = bool(CODES_NAME.fullmatch(fold_name(name)))
         sides = zip(split.targets, split.targets.labelled(split.all_bags), strict=True)
-        if is_named_so or any(_jumps(own.bags, name, bool(t.labels)) for t, own in sides):
+        if is_named_so or any(_jumps(side.bags, name, bool(t.labels)) for t, side in sides):
             sign = (
                 "its name suggests codes" if is_named_so else "the label jumps between neighbours"
             )

@@ -164,13 +164,13 @@ def check_script(corpus: Corpus, encoder: Encoder) -> None:
 
 def in_models_order(schema: Schema | None, corpus: Corpus, bags: BagSet) -> BagSet:
     """Features are matched by name: a pattern such as f* takes them in the file's own order."""
-    wanted = list(map(fold_name, (schema.table.get("features") or []) if schema else []))
+    trained = list(map(fold_name, (schema.table.get("features") or []) if schema else []))
     found = list(map(fold_name, corpus.feature_names))
-    if found == wanted or sorted(found) != sorted(wanted):
+    if found == trained or sorted(found) != sorted(trained):
         return bags
     if len(found) != bags.features.shape[1]:
-        raise InputError(f"Give --data.features in the model's order: {wanted}.")
-    return replace(bags, features=bags.features[:, [found.index(name) for name in wanted]])
+        raise InputError(f"Give --data.features in the model's order: {trained}.")
+    return replace(bags, features=bags.features[:, [found.index(name) for name in trained]])
 
 
 def keep_on(device: torch.device, bags: BagSet) -> BagSet:
@@ -218,13 +218,13 @@ def with_features_of(
     corpus: Corpus,
     bags: BagSet,
     cache_dir: Path | None,
-    own: np.ndarray,
+    chosen: np.ndarray,
 ) -> BagSet:
-    """``bags``, of which only the ``own`` have features: a rank embeds only what it reads."""
-    if encoder is None or len(own) == len(corpus):
+    """``bags``, of which only the ``chosen`` have features: a rank embeds only what it reads."""
+    if encoder is None or len(chosen) == len(corpus):
         return replace(bags_for(schema, encoder, corpus, cache_dir, None), targets=bags.targets)
-    part = bags_for(schema, encoder, corpus.subset(own), cache_dir, None)
+    part = bags_for(schema, encoder, corpus.subset(chosen), cache_dir, None)
     bags = _for_encoder(corpus, bags, encoder, cache_dir)
     rows = np.zeros_like(bags.in_passages.rows)
-    rows[bags.subset(own).in_passages.rows] = part.feature_rows
+    rows[bags.subset(chosen).in_passages.rows] = part.feature_rows
     return replace(bags, features=part.features, feature_rows=rows)

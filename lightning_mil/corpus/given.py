@@ -80,8 +80,8 @@ def with_given_covariates(
     declared = _declared(settings)
     types = decide_and_tidy(table, dict.fromkeys(names, "covariate"), declared)
     cells = {name: np.array(table.names(name), dtype=object) for name in types}
-    for name, own in cells.items():
-        refuse_blanks(name, int((own == "").sum()), len(own), declared.trained_type(name))
+    for name, values in cells.items():
+        refuse_blanks(name, int((values == "").sum()), len(values), declared.trained_type(name))
     columns = {f"covariate:{name}": values for name, values in cells.items()}
     types = ColumnTypes(corpus.column_types | types)
     corpus = replace(corpus, bags=corpus.bags.assign(**columns), column_types=types)

@@ -22,12 +22,12 @@ def with_post_ids(corpus: Corpus, table: Table, name: str, takes_edits: bool) ->
         corpus.instances["position"], return_index=True, return_inverse=True
     )
     cells = table.names(name)
-    ids = [without_decimals(cells[at]) for at in used]
-    for at, own in zip(used.tolist(), ids, strict=True):
-        if not own:
-            raise table.error(at, f"the text has no id in {name!r}.")
-        if len(own) > LONGEST_ID:
-            raise table.error(at, f"{name!r} has over {LONGEST_ID} characters, the limit.")
+    ids = [without_decimals(cells[position]) for position in used]
+    for position, post_id in zip(used.tolist(), ids, strict=True):
+        if not post_id:
+            raise table.error(position, f"the text has no id in {name!r}.")
+        if len(post_id) > LONGEST_ID:
+            raise table.error(position, f"{name!r} has over {LONGEST_ID} characters, the limit.")
     try:
         refuse_rounded(ids)
     except BadCell as bad:

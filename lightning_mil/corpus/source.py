@@ -161,7 +161,7 @@ class BagSource(KeepsArguments):
         changes = {
             name: value
             for name, value in changes.items()
-            if type(value) is not type(own := getattr(self, name)) or value != own
+            if type(value) is not type(current := getattr(self, name)) or value != current
         }
         if not changes:
             return self
@@ -254,8 +254,8 @@ class BagSource(KeepsArguments):
     @cached_property
     def labelled(self) -> Corpus:
         """The bags that can be trained or tested on."""
-        corpus = self.corpus
-        as_typed = [*self.as_typed, *(n for n, own in corpus.column_types.items() if own.as_typed)]
+        corpus, types = self.corpus, self.corpus.column_types
+        as_typed = [*self.as_typed, *(name for name in types if types[name].as_typed)]
         needed = [name for name in corpus.columns("covariate") if not is_among(name, as_typed)]
         return labelled_part(corpus, self.outcomes, self.min_texts, self.min_words, needed)
 

@@ -151,12 +151,12 @@ class TableSource(BagSource):
     def read(self) -> Corpus:
         layout = {"bag": self.columns.bag, "text": next(iter(self.columns.texts), None)}
         layout |= {"besides": self.labels_path, "sheet": self.sheet}
-        table = read_table(self.path, self._wanted, self.header, self.encoding, **layout)
+        table = read_table(self.path, self._expected, self.header, self.encoding, **layout)
         if not (table.columns or len(table.rows)):
             raise NoTexts(f"{table.source} holds no texts.")
         labels = None
         if self.labels_path is not None:
-            of_labels = [*self._wanted, *as_list(self.labels_key)]
+            of_labels = [*self._expected, *as_list(self.labels_key)]
             labels = read_table(self.labels_path, of_labels, encoding=self.encoding)
         tables = [table, *filter(None, [labels])]
         columns = self._columns_in(*tables)
@@ -239,7 +239,7 @@ class TableSource(BagSource):
         is_plain = self.header and not (self.encoding or self.features) and self.labels_path is None
         if is_plain and isinstance(self.path, str | Path) and type(self).read is TableSource.read:
             file = Path(self.path).expanduser()
-            tables = in_pieces(file, self._wanted, self.columns.texts[0], add_to_survey)
+            tables = in_pieces(file, self._expected, self.columns.texts[0], add_to_survey)
         if tables is not None:
             types = decide(survey, self._declared, self.outcomes, tables)
         if tables is None or survey.may_need_filling(types):  # pieces may part a person's bags
@@ -262,7 +262,7 @@ class TableSource(BagSource):
         return replace(self.columns, **named)
 
     @property
-    def _wanted(self) -> list[str]:
+    def _expected(self) -> list[str]:
         return [*self._all_columns.names, *self.features, self.columns.bag or "bag"]
 
     @property
@@ -352,7 +352,7 @@ class TableSource(BagSource):
         bag_ids = corpus.bags["bag"].to_numpy(object)
         ids = labels.names(key)
         if given[key].kind == "id":  # 1.0 may have been 1 or 01, which is for ``matching``
-            ids = [cell and own for cell, own in zip(ids, typed, strict=True)]
+            ids = [cell and as_typed for cell, as_typed in zip(ids, typed, strict=True)]
         respelt = matching(list(bag_ids), ids)
         corpus.notes["ids of the labels table joined under another spelling"] = len(respelt)
         codes = pd.Index(bag_ids).get_indexer([respelt.get(cell, cell) for cell in ids])

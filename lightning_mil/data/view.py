@@ -122,8 +122,8 @@ class DataView:
     def predict_loader(self) -> EvaluationLoader:
         """Every bag. Of the very table that the model was trained on, the test bags."""
         corpus = self.source.corpus
-        is_own = self.trained_corpus in (None, corpus.fingerprint)
-        if is_own and any(map(any, corpus.labels.values())):
+        is_training_data = self.trained_corpus in (None, corpus.fingerprint)
+        if is_training_data and any(map(any, corpus.labels.values())):
             corpus = self.split.corpus_of("test")
         return EvaluationLoader(self.with_features(corpus, corpus.as_bags()), self.placement.ranks)
 

@@ -59,21 +59,21 @@ class ColumnTypes(dict[str, ColumnType]):
     def from_stored(cls, stored: dict[str, dict[str, Any]]) -> "ColumnTypes":
         """The inverse of ``stored``."""
         types = cls()
-        for name, own in stored.items():
-            fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in own.items()}
+        for name, column in stored.items():
+            fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in column.items()}
             types[name] = ColumnType(**fields)
         return types
 
     def stored(self) -> dict[str, dict[str, Any]]:
         """For JSON, without what is at its default."""
-        usual = asdict(ColumnType("text")) | {"kind": None}
+        defaults = asdict(ColumnType("text")) | {"kind": None}
         return {
             name: {
                 key: list(value) if isinstance(value, tuple) else value
-                for key, value in asdict(own).items()
-                if value != usual[key]
+                for key, value in asdict(column).items()
+                if value != defaults[key]
             }
-            for name, own in self.items()
+            for name, column in self.items()
         }
 
     def find(self, name: str) -> ColumnType | None:
@@ -82,4 +82,4 @@ class ColumnTypes(dict[str, ColumnType]):
         return self.get(name) or next((t for n, t in self.items() if fold_name(n) == folded), None)
 
     def of_kind(self, *kinds: Kind) -> list[ColumnType]:
-        return [own for own in self.values() if own.kind in kinds]
+        return [column for column in self.values() if column.kind in kinds]

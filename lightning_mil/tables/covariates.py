@@ -65,9 +65,10 @@ class Covariate:
 def categorical(cells: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Those covariates that part people into subgroups."""
     return {
-        name: np.asarray(own, dtype=object)
-        for name, own in cells.items()
-        if name != N_TEXTS and (isinstance(own, pd.Categorical) or len(set(own)) <= FEW_VALUES)
+        name: np.asarray(column, dtype=object)
+        for name, column in cells.items()
+        if name != N_TEXTS
+        and (isinstance(column, pd.Categorical) or len(set(column)) <= FEW_VALUES)
     }
 
 

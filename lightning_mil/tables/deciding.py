@@ -45,8 +45,8 @@ class CellCounts:
         """A label or a covariate counts once a bag, and an empty id only beside a text."""
         self.n_rows += len(table.rows)
         present = {name: found for name in self.roles if (found := column_of(table, name))}
-        texts = [table.cells(own) for name, own in present.items() if self.roles[name] == "text"]
-        bag = next((own for name, own in present.items() if self.roles[name] == "bag"), None)
+        texts = [table.cells(present[name]) for name in present if self.roles[name] == "text"]
+        bag = next((present[name] for name in present if self.roles[name] == "bag"), None)
         bags = table.names(bag) if bag else None
         for name, column in present.items():
             role, counts = self.roles[name], self.counts.setdefault(name, Counter())
@@ -60,7 +60,7 @@ class CellCounts:
                 counts.update(
                     cell
                     for row, cell in enumerate(bags or ())
-                    if cell or not texts or any(as_text(own[row]).strip() for own in texts)
+                    if cell or not texts or any(as_text(text[row]).strip() for text in texts)
                 )
             elif role == "group" or not bags:
                 counts.update(table.names(column))
@@ -135,9 +135,9 @@ def decide(
             elif role == "time":
                 types[name] = _time_type(name, counts, survey.first_times, declared)
             else:
-                own = Values(name, role, counts, survey.value_labels[name], by_name.get(name))
-                types[name] = value_type(own, declared)
-                values.append(own)
+                column = Values(name, role, counts, survey.value_labels[name], by_name.get(name))
+                types[name] = value_type(column, declared)
+                values.append(column)
     refuse_shared_codes(values, types, declared)
     return types
 
@@ -176,7 +176,7 @@ def _text_type(name: str, nulls: Counter[str], n_rows: int, declared: Declared) 
     missing = declared.missing_codes(name, lambda key: bool(key) and as_number(key) is None)
     trained = None if declared.trained is None else declared.trained.of_kind("text")
     # A model that was trained on texts as they were typed reads later ones so too.
-    is_as_trained = trained is not None and all(own.as_typed for own in trained)
+    is_as_trained = trained is not None and all(column.as_typed for column in trained)
     if is_as_trained or not declared.is_checked(name):
         return ColumnType("text", missing=tuple(sorted(missing)), as_typed=True)
     missing |= {label_key(text) for text, count in nulls.items() if count > max(1, n_rows / 1000)}

@@ -22,9 +22,9 @@ Row = Sequence[Any]
 
 
 def read_delimited(
-    source: str, text: str, wanted: Sequence[str], header: bool, text_column: str | None = None
+    source: str, text: str, expected: Sequence[str], header: bool, text_column: str | None = None
 ) -> Table:
-    """Read with the separator under which some early line names the most wanted columns."""
+    """Read with the separator under which some early line names the most expected columns."""
     csv.field_size_limit(max(csv.field_size_limit(), 20 * LONGEST_TEXT))
     first_ending = re.search(r"\r\n?|\n", text)
     if first_ending and first_ending[0] != "\r":
@@ -32,31 +32,33 @@ def read_delimited(
     if stated := STATED_SEPARATOR.match(text):
         text = text[stated.end() :]  # a spreadsheet does not show that line as a row
     head = list(islice(io.StringIO(text[: 1 << 20], newline=""), LINES_TO_SEARCH))
-    separator = max(SEPARATORS, key=lambda mark: _header_fit(head, mark, wanted, header))
+    separator = max(SEPARATORS, key=lambda mark: _header_fit(head, mark, expected, header))
     separator = " " if head and QUOTED_NAMES.fullmatch(head[0]) else separator
     separator = stated[1] if stated else separator
     # Spaces after separators are layout only if the header has them too. Else they are text.
-    top = max(head, key=lambda line: _n_named(line.split(separator), wanted), default="")
+    top = max(head, key=lambda line: _n_named(line.split(separator), expected), default="")
     rows = _parse(source, text, separator, 0 < top.count(separator) == top.count(f"{separator} "))
     if LONE_RETURN in text:
         rows = [[cell.replace(LONE_RETURN, "\r") for cell in row] for row in rows]
-    return table_from_rows(source, rows, wanted, header, text_column)
+    return table_from_rows(source, rows, expected, header, text_column)
 
 
-def _header_fit(head: list[str], mark: str, wanted: Sequence[str], header: bool) -> tuple[int, ...]:
+def _header_fit(
+    head: list[str], mark: str, expected: Sequence[str], header: bool
+) -> tuple[int, ...]:
     rows = [next(csv.reader([line], delimiter=mark), []) for line in head if line.strip()]
-    named = most_named(rows, wanted) if header else 0
+    named = most_named(rows, expected) if header else 0
     width, count = (Counter(map(len, rows)).most_common(1) or [(0, 0)])[0]
     return named, count * (width > 1), len(rows[0]) if rows else 0
 
 
-def most_named(rows: Iterable[Row], wanted: Sequence[str]) -> int:
-    """The most wanted columns that one of the first rows names."""
-    return max((_n_named(row, wanted) for row in islice(rows, LINES_TO_SEARCH)), default=0)
+def most_named(rows: Iterable[Row], expected: Sequence[str]) -> int:
+    """The most expected columns that one of the first rows names."""
+    return max((_n_named(row, expected) for row in islice(rows, LINES_TO_SEARCH)), default=0)
 
 
-def _n_named(row: Row, wanted: Sequence[str]) -> int:
-    return len({fold_name(as_text(cell)) for cell in row} & set(map(fold_name, wanted)))
+def _n_named(row: Row, expected: Sequence[str]) -> int:
+    return len({fold_name(as_text(cell)) for cell in row} & set(map(fold_name, expected)))
 
 
 def _parse(source: str, text: str, separator: str, spaced: bool) -> list[list[str]]:
@@ -88,7 +90,7 @@ def _parse(source: str, text: str, separator: str, spaced: bool) -> list[list[st
 def table_from_rows(
     source: str,
     rows: Iterable[Row],
-    wanted: Sequence[str],
+    expected: Sequence[str],
     header: bool,
     text_column: str | None = None,
 ) -> Table:
@@ -100,7 +102,7 @@ def table_from_rows(
     notes = Counter({"empty rows skipped": len(numbered) - len(filled)})
     names = [f"c{number}" for number in range(1, len(filled[0][1]) + 1)]
     if header:
-        fits = [_n_named(row, wanted) for _, row in filled[:LINES_TO_SEARCH]]
+        fits = [_n_named(row, expected) for _, row in filled[:LINES_TO_SEARCH]]
         if not any(fits):  # the widest row makes the best suggestions
             fits = [sum(as_text(cell) != "" for cell in row) for _, row in filled[:3]]
         top = fits.index(max(fits))
@@ -113,7 +115,7 @@ def table_from_rows(
         if _has_row_names(source, names, [row for _, row in filled], text_column):
             names, notes["row names skipped"] = ["", *names], len(filled)
     repeated = [name for name, count in Counter(names).items() if count > 1]
-    if _n_named(repeated, wanted):
+    if _n_named(repeated, expected):
         raise InputError(f"{source}: the header names a column twice: {repeated}.")
     width = max((place for place, name in enumerate(names, 1) if name), default=0)
     for number, row in filled:
@@ -122,7 +124,7 @@ def table_from_rows(
                 f"{source}, row {number}: {len(row)} cells where the first row has {len(names)}. "
                 "A text that holds the separator or a line break needs quotes round it."
             )
-    columns = {name: [row[at] for _, row in filled] for at, name in enumerate(names) if name}
+    columns = {name: [row[place] for _, row in filled] for place, name in enumerate(names) if name}
     return Table(source, columns, [number for number, _ in filled], notes)
 
 
@@ -152,11 +154,11 @@ def _has_row_names(source: str, names: list[str], rows: list[Row], text_column: 
         return False
     # If not, each row ends in a separator or has one too many. Where the texts lie tells which.
     folded = list(map(fold_name, names))
-    at = folded.index(fold_name(text_column)) if fold_name(text_column) in folded else None
-    here, there = (at is not None and _holds_texts(rows, at + shift) for shift in (0, 1))
+    place = folded.index(fold_name(text_column)) if fold_name(text_column) in folded else None
+    here, there = (place is not None and _holds_texts(rows, place + shift) for shift in (0, 1))
     is_counted = len(rows) > 1 and all(map(str.isdigit, firsts))
     if any(as_text(row[-1]).strip() for row in rows):
-        return len(rows) > 2 and (there or at is None) and (is_counted or not here)
+        return len(rows) > 2 and (there or place is None) and (is_counted or not here)
     if here == there and is_counted:
         raise InputError(
             f"{source}: each row has one cell more than the header, and it may be a row name or "
@@ -165,7 +167,7 @@ def _has_row_names(source: str, names: list[str], rows: list[Row], text_column: 
     return there and not here
 
 
-def _holds_texts(rows: list[Row], at: int) -> bool:
-    cells = [as_text(row[at]).strip() for row in rows[:1000]]
+def _holds_texts(rows: list[Row], place: int) -> bool:
+    cells = [as_text(row[place]).strip() for row in rows[:1000]]
     wordy = {cell for cell in cells if " " in cell or not cell.isascii()}
     return 2 * len(wordy) > len(cells)

@@ -141,15 +141,15 @@ def documents(
 ) -> Table:
     """One row a file. Its bag is the folder that it lies in or, at the top, the file itself."""
     names = [file.relative_to(_root(source)) for file in files]
-    own = [(name.parent / name.name.partition(".txt")[0]).as_posix() for name in names]
+    stems = [(name.parent / name.name.partition(".txt")[0]).as_posix() for name in names]
     folder = [name.parent.name for name in names]
     # Folders of one name in two places may hold two people.
     is_clear = len(set(folder)) == len({name.parent for name in names})
     bags = [
         (name.parent.name if is_clear else name.parent.as_posix()) if name.parent.name else stem
-        for name, stem in zip(names, own, strict=True)
+        for name, stem in zip(names, stems, strict=True)
     ]
-    columns = {bag or "bag": bags, "file": own, "folder": folder, text or "text": texts}
+    columns = {bag or "bag": bags, "file": stems, "folder": folder, text or "text": texts}
     parents = {name.as_posix(): name.parent.as_posix() for name in names}
     table = Table(str(source), columns, range(1, len(files) + 1), files=[*parents])
     table.notes["text files read"] = len(files)

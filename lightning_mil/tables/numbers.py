@@ -61,7 +61,7 @@ def number_format(cells: Collection[str], otherwise: str | None) -> str | None:
     digits = {
         cell: parts[1] for cell in cells if "," in cell or "." in cell if (parts := _parts(cell))
     }
-    doubtful = [cell for cell, own in digits.items() if THOUSANDS_OR_DECIMALS.fullmatch(own)]
+    doubtful = [cell for cell, number in digits.items() if THOUSANDS_OR_DECIMALS.fullmatch(number)]
     shown: dict[str, str] = {}
     has_plain_point = False
     for cell in digits.keys() - set(doubtful):
@@ -133,7 +133,7 @@ def suspect_codes(values: np.ndarray, counts: np.ndarray) -> list[float]:
     is_code = np.isin(np.abs(values), CODES) | np.isin(values, (-1, -7, -8))
     if len(rest := values[~is_code]) < 2:
         return []
-    low, high, usual = rest.min(), rest.max(), np.median(counts[~is_code])
+    low, high, median_count = rest.min(), rest.max(), np.median(counts[~is_code])
     found = []
     for code, count in zip(values[is_code].tolist(), counts[is_code], strict=True):
         gap, is_nines = max(low - code, code - high), abs(code) in NINES
@@ -144,7 +144,7 @@ def suspect_codes(values: np.ndarray, counts: np.ndarray) -> list[float]:
             or (code < 0 <= low and (low - code >= 2 or high >= 7) and (is_alone or code == -1))
             or (code == 9 and low >= 0 and high <= 7 and count > 1 and not (rest % 1).any())
             or (is_nines and count > 2 and gap > (high - low) / 10)
-            or (is_nines and code != 99 and count > 4 * usual + 2 and is_alone)
+            or (is_nines and code != 99 and count > 4 * median_count + 2 and is_alone)
         ):
             found.append(float(code))
     return found

@@ -115,7 +115,7 @@ def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> l
             if fold_name(name) not in folded:
                 hint = suggest(str(name), names)
                 raise InputError(f"--data.{option} names {name!r}, which is no label. {hint}")
-        return [*map({fold_name(name): own for name, own in value.items()}.get, folded)]
+        return [*map({fold_name(name): setting for name, setting in value.items()}.get, folded)]
 
     are_named = isinstance(classes, dict) and (
         len(names) > 1
@@ -126,7 +126,7 @@ def outcomes_of(names: Sequence[str], target: Any, bins: Any, classes: Any) -> l
         each("bins", bins, isinstance(bins, dict)),
         each("classes", classes, are_named),
     )
-    outcomes = [Outcome(*own) for own in zip(names, *settings, strict=True)]
+    outcomes = [Outcome(*fields) for fields in zip(names, *settings, strict=True)]
     for outcome in outcomes:
         if outcome.bins and outcome.kind != "classes":
             raise InputError(f"bins make classes, so they cannot go with target {outcome.kind!r}.")

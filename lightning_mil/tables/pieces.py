@@ -28,7 +28,7 @@ ROWS_AT_ONCE = 8192
 
 
 def in_pieces(
-    path: Path, wanted: Sequence[str], text: str, survey: Callable[[Table], str | None]
+    path: Path, expected: Sequence[str], text: str, survey: Callable[[Table], str | None]
 ) -> Iterator[Table] | None:
     """In the order in which the bags first appear. None for a file that must be read whole.
 
@@ -40,8 +40,8 @@ def in_pieces(
     spool = tempfile.TemporaryFile()  # noqa: SIM115 (the iterator closes it)
     numbers, sizes = dict[str, int](), Counter[int]()
     try:
-        for table in _blocks(path, wanted, text):
-            found = {column for name in wanted if (column := table.find(name))}
+        for table in _blocks(path, expected, text):
+            found = {column for name in expected if (column := table.find(name))}
             ids = table.names(bag) if (bag := survey(table)) else None
             columns = {column: table.cells(column) for column in found}
             cells = table.cells(text)
@@ -62,7 +62,7 @@ def in_pieces(
     return _regrouped(spool, piece_of_bag)
 
 
-def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
+def _blocks(path: Path, expected: Sequence[str], text: str) -> Iterator[Table]:
     """Runs of rows, with their numbers in the whole file."""
     source, kind, n_before = str(path), format_of(path), 0
     if path.suffix.lower() in (".parquet", ".pq"):
@@ -94,9 +94,9 @@ def _blocks(path: Path, wanted: Sequence[str], text: str) -> Iterator[Table]:
                 raise InputError("A row is too long to find its end.")
             lines = header + block.decode("utf-8-sig")
             if is_json:
-                table, n_rows = from_json(source, lines, wanted), lines.count("\n")
+                table, n_rows = from_json(source, lines, expected), lines.count("\n")
             else:
-                table = read_delimited(source, lines, wanted, True, text)
+                table = read_delimited(source, lines, expected, True, text)
                 n_rows = len(table.rows) + table.notes.total() - table.notes["row names skipped"]
             if table.notes["rows above the header skipped"]:
                 raise InputError("The first line is no header.")

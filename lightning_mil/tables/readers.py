@@ -50,7 +50,7 @@ TABLE_FORMATS = (".csv", ".tsv", *JSON_FORMATS, *ARROW_FORMATS, *EXCEL_FORMATS, 
 class Layout:
     """What the caller expects. It helps to find the header, and names a text folder's columns."""
 
-    wanted: Sequence[str] = ()
+    expected: Sequence[str] = ()  # names of columns
     header: bool = True
     encoding: str | None = None
     bag: str | None = None
@@ -61,13 +61,13 @@ class Layout:
 
 def read_table(
     source: Any,
-    wanted: Sequence[str] = (),
+    expected: Sequence[str] = (),
     header: bool = True,
     encoding: str | None = None,
-    **layout: Any,
+    **options: Any,
 ) -> Table:
     """Read a file, a folder, a glob, a DataFrame or a Hugging Face data set. See ``Layout``."""
-    expected = Layout(wanted, header, encoding, **layout)
+    layout = Layout(expected, header, encoding, **options)
     if source is None:
         raise InputError("Give the data's file with --data.path.")
     if isinstance(source, Table):
@@ -80,10 +80,10 @@ def read_table(
     if path.is_dir() and folders.is_data_set(path):
         return _from_hub(str(path))
     if path.is_dir() or (not path.exists() and glob.has_magic(str(path))):
-        return _from_folder(path, expected)
+        return _from_folder(path, layout)
     if not path.exists() and HUB_NAME.fullmatch(str(source)):
         return _from_hub(str(source))
-    return _guarded(_from_file, existing(path), expected)
+    return _guarded(_from_file, existing(path), layout)
 
 
 def existing(path: Path) -> Path:
@@ -95,23 +95,23 @@ def existing(path: Path) -> Path:
     raise InputError(f"{path} does not exist. {hint if hint.endswith('?') else ''}".strip())
 
 
-def _from_folder(path: Path, expected: Layout) -> Table:
-    besides = {file.resolve() for file in folders.files_of(expected.besides)}
+def _from_folder(path: Path, layout: Layout) -> Table:
+    besides = {file.resolve() for file in folders.files_of(layout.besides)}
     files = [file for file in folders.files_of(path) if file.resolve() not in besides]
     formats = {file: format_of(file) for file in files if file.suffix.lower() != ".zip"}
     tables = [file for file in files if formats.get(file) in TABLE_FORMATS]
     texts = [
         file for file in files if formats.get(file) == ".txt" and file.stem.lower() != "readme"
     ]
-    if texts and _has_header(texts[0], expected):
+    if texts and _has_header(texts[0], layout):
         tables, texts = sorted(tables + texts, key=files.index), []
     if not path.is_dir() and not texts:  # a glob names its files, whatever their suffix
         tables = files
     if len(texts) > len(tables):
-        read, table = texts, _from_texts(path, texts, expected)
+        read, table = texts, _from_texts(path, texts, layout)
     elif read := tables:
         try:
-            table = folders.joined(path, {f: _guarded(_from_file, f, expected) for f in tables})
+            table = folders.joined(path, {f: _guarded(_from_file, f, layout) for f in tables})
         except NoTexts as error:  # the other files may have some
             raise InputError(str(error)) from None
     else:
@@ -130,22 +130,22 @@ def _from_folder(path: Path, expected: Layout) -> Table:
     return table
 
 
-def _from_texts(source: Path, files: list[Path], expected: Layout) -> Table:
-    decoded = {file: _guarded(decode, file, expected.encoding) for file in files}
+def _from_texts(source: Path, files: list[Path], layout: Layout) -> Table:
+    decoded = {file: _guarded(decode, file, layout.encoding) for file in files}
     texts = [each.text for each in decoded.values()]
-    table = folders.documents(source, files, texts, expected.bag, expected.text)
-    stated = expected.encoding or "utf"
+    table = folders.documents(source, files, texts, layout.bag, layout.text)
+    stated = layout.encoding or "utf"
     odd = [str(f) for f, each in decoded.items() if each.n_lost or stated not in each.encoding]
     message = f"These files have bytes of another encoding: {listed(odd)}. See --data.encoding."
     notice(table.notes, message, len(odd))
     return table
 
 
-def _has_header(file: Path, expected: Layout) -> bool:
+def _has_header(file: Path, layout: Layout) -> bool:
     """Whether a .txt file is a table, as Excel's "Unicode text" is."""
-    first = _guarded(decode, file, expected.encoding).text.partition("\n")[0]
+    first = _guarded(decode, file, layout.encoding).text.partition("\n")[0]
     names = {fold_name(name.strip('"')) for name in re.split(r"[,\t;|]", first.strip())}
-    return len(names & set(map(fold_name, expected.wanted))) > 1
+    return len(names & set(map(fold_name, layout.expected))) > 1
 
 
 def _guarded(read: Callable[..., T], path: Path, *options: Any) -> T:
@@ -155,8 +155,8 @@ def _guarded(read: Callable[..., T], path: Path, *options: Any) -> T:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
 
 
-def _from_file(path: Path, expected: Layout) -> Table:
-    suffix, wanted = format_of(path), expected.wanted
+def _from_file(path: Path, layout: Layout) -> Table:
+    suffix, expected = format_of(path), layout.expected
     if suffix in ARROW_FORMATS:
         data = read_bytes(path, math.inf)
         if suffix in (".parquet", ".pq"):
@@ -167,33 +167,33 @@ def _from_file(path: Path, expected: Layout) -> Table:
         return from_arrow(str(path), arrow, range_index(arrow.schema, len(arrow)))
     if suffix in EXCEL_FORMATS:
         return read_workbook(
-            str(path), read_bytes(path, math.inf), wanted, expected.header, expected.sheet
+            str(path), read_bytes(path, math.inf), expected, layout.header, layout.sheet
         )
-    if expected.sheet:
+    if layout.sheet:
         raise InputError(f"--data.sheet has no effect: {path} is no workbook. Leave it out.")
     if suffix in STATISTICS_FORMATS:
         return _from_statistics(path, suffix)
     if suffix in UNREAD_FORMATS:
         raise InputError(f"{path}: {suffix} is not read. Use CSV, .xlsx, JSON Lines or Parquet.")
-    text, encoding, n_lost = decode(path, expected.encoding)
+    text, encoding, n_lost = decode(path, layout.encoding)
     if not text.strip():
         raise NoTexts(f"{path} is empty.")
     if suffix in JSON_FORMATS or (not suffix and text.startswith('{"')):
-        table = from_json(str(path), text, wanted)
+        table = from_json(str(path), text, expected)
     else:
-        table = read_delimited(str(path), text, wanted, expected.header, expected.text)
-    if encoding == "cp1252" and not expected.encoding:
+        table = read_delimited(str(path), text, expected, layout.header, layout.text)
+    if encoding == "cp1252" and not layout.encoding:
         notice(table.notes, f"{path} is not UTF-8, and was read as cp1252. See --data.encoding.")
     if n_lost:
         cells = zip(*(table.columns[name] for name in table.columns), strict=True)
-        rows = [row for row, own in zip(table.rows, cells, strict=True) if LOST in str(own)]
+        rows = [row for row, of_row in zip(table.rows, cells, strict=True) if LOST in str(of_row)]
         where = f"row {listed(rows)}" if rows else "the header"
         message = f"{path}, {where}: bytes that are not {encoding} were replaced."
         notice(table.notes, f"{message} See --data.encoding.", n_lost)
     return table
 
 
-def from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
+def from_json(source: str, text: str, expected: Sequence[str]) -> Table:
     def parse(part: str, line: int) -> Any:
         try:  # whole numbers stay as typed, so that long ids keep their digits
             return json.loads(part, parse_int=str, strict=False)
@@ -206,12 +206,12 @@ def from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
     if re.match(r"\s*\[", text):
         records = dict(enumerate(parse(text, 1), 1))
     elif re.match(r"\s*\{\s*[\r\n]", text):  # one indented object, as apps export their data
-        records = dict(enumerate(_rows_within(parse(text, 1), wanted), 1))
+        records = dict(enumerate(_rows_within(parse(text, 1), expected), 1))
     else:
         lines = enumerate(text.split("\n" if "\n" in text else "\r"), 1)
         records = {number: parse(line, number) for number, line in lines if line.strip()}
         if len(records) == 1 and isinstance(whole := next(iter(records.values())), dict):
-            rows = _rows_within(whole, wanted)
+            rows = _rows_within(whole, expected)
             records = records if rows == [whole] else dict(enumerate(rows, 1))
     for number, record in records.items():
         if not isinstance(record, dict):
@@ -223,9 +223,9 @@ def from_json(source: str, text: str, wanted: Sequence[str]) -> Table:
     return Table(source, columns, list(records))
 
 
-def _rows_within(whole: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
-    """The list of objects that names the most wanted columns."""
-    heads = {fold_name(name.partition(".")[0]) for name in wanted}
+def _rows_within(whole: dict[str, Any], expected: Sequence[str]) -> list[Any]:
+    """The list of objects that names the most expected columns."""
+    heads = {fold_name(name.partition(".")[0]) for name in expected}
     lists = [
         value
         for value in whole.values()

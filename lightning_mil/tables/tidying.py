@@ -52,21 +52,21 @@ def decide_and_tidy(
 def tidy(table: Table, roles: Mapping[str, Role], types: ColumnTypes) -> None:
     """Empty what is missing, and write the rest plainly. A clean cell stays as it is."""
     for name, role in roles.items():
-        if not (column := column_of(table, name)) or name not in types:
+        if not (found := column_of(table, name)) or name not in types:
             continue
-        own = types[name]
+        column = types[name]
         if role == "text":
-            _tidy_texts(table, column, own)
+            _tidy_texts(table, found, column)
         elif role == "time":
-            cells = time_cells(table, column) if own.missing else []
-            lost = {cell for cell in set(cells) if label_key(cell) in own.missing}
+            cells = time_cells(table, found) if column.missing else []
+            lost = {cell for cell in set(cells) if label_key(cell) in column.missing}
             why = f"rows without a time in {name.removesuffix(ONLY_TIME)!r} dropped"
             table.drop([row for row, cell in enumerate(cells) if cell in lost], why)
         elif role in ("bag", "group"):
-            _replace_cells(table, column, partial(read_id, column=own))
+            _replace_cells(table, found, partial(read_id, column=column))
         else:
-            labels = value_labels_of(table, column)
-            _replace_cells(table, column, partial(_value, column=own, role=role, labels=labels))
+            labels = value_labels_of(table, found)
+            _replace_cells(table, found, partial(_value, column=column, role=role, labels=labels))
 
 
 def _replace_cells(table: Table, name: str, read: Callable[[str], str]) -> None:

@@ -132,10 +132,10 @@ def _number_type(values: Values, declared: Declared) -> ColumnType:
 
 def read_numbers(cells: Collection[str], form: str | None, role: Role) -> dict[str, float]:
     read, units = {}, Counter(map(numbers.unit_of, cells))
-    usual = max(units, key=lambda unit: units[unit], default="")
+    commonest = max(units, key=lambda unit: units[unit], default="")
     for cell in cells:
         number, unit = numbers.read_number(cell, form), numbers.unit_of(cell)
-        if number is None or not np.isfinite(number) or (unit and unit != usual):
+        if number is None or not np.isfinite(number) or (unit and unit != commonest):
             other = " For categories, give --data.types '{COLUMN: category}'."
             raise BadCell(
                 cell,
@@ -252,7 +252,7 @@ def _marks(values: Values, keys: dict[str, str]) -> set[str]:
 def refuse_shared_codes(columns: Sequence[Values], types: ColumnTypes, declared: Declared) -> None:
     """A code that is given for all columns may be an ordinary value in one of them."""
     for key in declared.shared_missing if declared.trained is None else ():
-        holders = [own.name for own in columns if key in map(label_key, own.counts)]
+        holders = [column.name for column in columns if key in map(label_key, column.counts)]
         if (code := as_number(key)) is None or len(holders) < 2:
             continue
         for name in holders:

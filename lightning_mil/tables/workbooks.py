@@ -20,14 +20,14 @@ NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}
 
 
 def read_workbook(
-    source: str, data: bytes, wanted: Sequence[str], header: bool, name: str | None
+    source: str, data: bytes, expected: Sequence[str], header: bool, name: str | None
 ) -> Table:
-    """The named sheet, or that with the most wanted columns. A merged cell fills its rows."""
+    """The named sheet, or that with the most expected columns. A merged cell fills its rows."""
     with io.BytesIO(data) as file:
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         for sheet in sheets:
             sheet.reset_dimensions()  # some writers state them wrongly
-        sheet = _chosen(source, sheets, wanted, name)
+        sheet = _chosen(source, sheets, expected, name)
         rows = [list(row) for row in sheet.values]
         with sheet._get_source() as xml:  # read-only sheets do not give their merged ranges
             merged = MERGED.findall(xml.read())
@@ -40,18 +40,18 @@ def read_workbook(
         for row in below:
             if column <= len(first) and any(cell is not None for cell in row):
                 row[column - 1] = first[column - 1]
-    table = table_from_rows(source, rows, wanted, header)
+    table = table_from_rows(source, rows, expected, header)
     table.notes[f"sheets besides {sheet.title!r}, not read"] = len(sheets) - 1
     return table
 
 
-def _chosen(source: str, sheets: list[Any], wanted: Sequence[str], name: str | None) -> Any:
+def _chosen(source: str, sheets: list[Any], expected: Sequence[str], name: str | None) -> Any:
     by_title = {sheet.title: sheet for sheet in sheets}
     if name:
         if name not in by_title:
             raise InputError(f"{source} has no sheet {name!r}. {suggest(name, by_title)}")
         return by_title[name]
-    fits = {title: most_named(sheet.values, wanted) for title, sheet in by_title.items()}
+    fits = {title: most_named(sheet.values, expected) for title, sheet in by_title.items()}
     best = [title for title, fit in fits.items() if fit == max(fits.values())]
     if len(best) > 1 and fits[best[0]] > 1:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 # In bytes of UTF-8, which say more about the number of tokens than characters do.
 LONGEST_PASSAGE = 360
-USUAL_SHARE = 0.7  # of the longest, which leaves room to reach a sentence's end
+TYPICAL_SHARE = 0.7  # of the longest, which leaves room to reach a sentence's end
 SHORTEST_SENTENCE = 60  # a shorter one says little alone, and joins the next
 # Where a passage may end, best first: after a sentence, after a clause, after a word.
 BREAKS = (
@@ -56,7 +56,7 @@ def _equal_parts(text: str, longest: int) -> list[int]:
         most = max(len(text[start : start + longest].encode()[:longest].decode(errors="ignore")), 1)
         if (remaining := len(text) - start) <= most:
             return starts
-        ideal = remaining // math.ceil(remaining / (USUAL_SHARE * most)) or 1
+        ideal = remaining // math.ceil(remaining / (TYPICAL_SHARE * most)) or 1
         first, last = start + ideal // 3, start + min(most, remaining - ideal // 3)
         each = ([found.end() for found in kind.finditer(text, first, last)] for kind in BREAKS)
         ends = next(filter(None, each), [start + ideal])

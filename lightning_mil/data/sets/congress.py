@@ -108,7 +108,7 @@ class CongressDataModule(BagDataModule):
         notice(notes, f"people not matched to a birthday: {'; '.join(names)}", len(unmatched))
         describe = age_at_start if in_years else age_group
         ages = zip(birthdays, speakers["congress"], strict=True)
-        known = (str(describe(born, when)) if pd.notna(born) else "" for born, when in ages)
+        known = (str(describe(born, congress)) if pd.notna(born) else "" for born, congress in ages)
         return pd.Series(known, speakers.index)
 
     def _read_speeches(
@@ -152,8 +152,10 @@ def read_speaker_map(file: Path) -> pd.DataFrame:
         raise InputError(f"{file} has only a header.")
     speeches = pd.DataFrame({name: table.names(name) for name in names})
     if not (sound := speeches["speakerid"].str.fullmatch("[0-9]{7,9}")).all():
-        at = int(sound.argmin())
-        raise table.error(at, f"the speakerid {speeches['speakerid'][at]!r} is not 7 to 9 digits.")
+        row = int(sound.argmin())
+        raise table.error(
+            row, f"the speakerid {speeches['speakerid'][row]!r} is not 7 to 9 digits."
+        )
     return speeches
 
 

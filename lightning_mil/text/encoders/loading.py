@@ -9,7 +9,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.schema import EncoderChoice
 from lightning_mil.text.encoders.convnet import SETTINGS_FILE, ConvNetEncoder
 from lightning_mil.text.encoders.encoder import Encoder, has_fast_bf16
-from lightning_mil.text.encoders.sentence_encoder import SentenceEncoder, has_own_layers
+from lightning_mil.text.encoders.sentence_encoder import SentenceEncoder, has_extra_layers
 from lightning_mil.text.encoders.static import StaticEncoder
 from lightning_mil.text.encoders.transformer import TransformerEncoder
 from lightning_mil.text.passages import LONGEST_PASSAGE, PassageRule
@@ -37,7 +37,7 @@ def load_encoder(
             raise InputError(f"{name} is a ConvNet, which takes no layers or passages.")
         return ConvNetEncoder.load(Path(name))
     options = (choice.max_length, dtype, choice.layers or "several")
-    if choice.token_pooling is None and has_own_layers(name):
+    if choice.token_pooling is None and has_extra_layers(name):
         encoder: TransformerEncoder = SentenceEncoder(name, *options)
     else:
         encoder = TransformerEncoder(name, choice.token_pooling or "mean", *options)

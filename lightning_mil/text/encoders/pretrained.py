@@ -69,8 +69,8 @@ def load_pretrained(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     def read(offline: bool) -> tuple[Any, Any]:
         options: dict[str, Any] = {"local_files_only": offline, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(name, **options)
-        has_own_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        loader = transformers.AutoModelForTextEncoding if has_own_class else transformers.AutoModel
+        has_text_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        loader = transformers.AutoModelForTextEncoding if has_text_class else transformers.AutoModel
         model = loader.from_pretrained(name, dtype=dtype, **NO_HUB_KERNELS, **options)
         return transformers.AutoTokenizer.from_pretrained(name, **options), model
 

@@ -22,7 +22,7 @@ from lightning_mil.text.encoders.transformer import TransformerEncoder
 PROMPTS_CONFIG = "config_sentence_transformers.json"
 
 
-def has_own_layers(name: str) -> bool:
+def has_extra_layers(name: str) -> bool:
     """Whether it does more than take the mean. That library takes seconds to import."""
     if not (modules := stored_json(name, "modules.json")):
         return False

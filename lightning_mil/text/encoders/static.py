@@ -60,13 +60,13 @@ class WordTokens:
 
     def tokenize(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], list[bool]]:
         room = max_length - len(self.before) - len(self.after)
-        words = [text.split(" ") for text in texts]
-        tokens = self._tokens_of([own[: room + 1] for own in words])
-        for place, own in enumerate(words):
-            if len(tokens[place]) <= room < len(own) - 1:  # some of its words have no token
-                (tokens[place],) = self._tokens_of([own])
-        cut = [len(own) > room for own in tokens]
-        return [self.before + own[:room] + self.after for own in tokens], cut
+        split = [text.split(" ") for text in texts]
+        tokens = self._tokens_of([words[: room + 1] for words in split])
+        for place, words in enumerate(split):
+            if len(tokens[place]) <= room < len(words) - 1:  # some of its words have no token
+                (tokens[place],) = self._tokens_of([words])
+        cut = [len(ids) > room for ids in tokens]
+        return [self.before + ids[:room] + self.after for ids in tokens], cut
 
     def _tokens_of(self, texts: list[list[str]]) -> list[list[int]]:
         if len(self.known) > MOST_REMEMBERED:
@@ -77,7 +77,7 @@ class WordTokens:
             backend.no_padding()
             encoded = backend.encode_batch_fast(new, add_special_tokens=False)
             self.known.update(zip(new, (tuple(each.ids) for each in encoded), strict=True))
-        return [list(chain.from_iterable(map(self.known.__getitem__, own))) for own in texts]
+        return [list(chain.from_iterable(map(self.known.__getitem__, words))) for words in texts]
 
 
 class StaticEncoder(Encoder):

@@ -205,8 +205,10 @@ class TransformerEncoder(Encoder):
             engine = OnnxEngine(self)
             for batch, features in zip(batches, engine(batches), strict=True):
                 with torch.no_grad():
-                    wanted = self.encode_tokens(batch.tolist(), pad_to=1)
-                np.testing.assert_allclose(features, wanted, atol=1e-4 * float(wanted.abs().max()))
+                    by_torch = self.encode_tokens(batch.tolist(), pad_to=1)
+                np.testing.assert_allclose(
+                    features, by_torch, atol=1e-4 * float(by_torch.abs().max())
+                )
         except Exception as error:  # the exporter's and the runtime's errors share no base
             log.info("Embedding with torch, since ONNX Runtime failed: %s", first_line(error))
             return None

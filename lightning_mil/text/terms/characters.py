@@ -53,7 +53,7 @@ class Characters(Vocabulary):
     def terms_at(cls, texts: pa.Array | None, columns: np.ndarray) -> np.ndarray:
         return np.asarray(counted(GramCounts, texts).hashes.to_numpy()[columns])
 
-    def own_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
+    def term_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
         counts = counted(GramCounts, texts)
         term_of = np.asarray(pc.index_in(counts.hashes, pa.array(self.terms)).fill_null(-1))
         known = np.flatnonzero(term_of >= 0).astype(np.int32)

@@ -109,7 +109,7 @@ class Vocabulary(ABC):
         """Names for columns of ``all_counts`` that hold in any corpus."""
 
     @abstractmethod
-    def own_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
+    def term_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
         """Of ``self.terms``."""
 
     @classmethod
@@ -173,7 +173,7 @@ class Vocabulary(ABC):
 
     def _counts(self, bags: BagSet) -> list[sparse.csr_array]:
         if self._last is None or self._last[0] is not bags.texts:
-            self._last, self._recent = (bags.texts, self.own_counts(bags.texts)), {}
+            self._last, self._recent = (bags.texts, self.term_counts(bags.texts)), {}
         return self._last[1]
 
     def _weigh(self, totals: sparse.csr_array) -> sparse.csr_array:

@@ -113,7 +113,7 @@ class Words(Vocabulary):
     def terms_at(cls, texts: pa.Array | None, columns: np.ndarray) -> list[str]:
         return counted(TermCounts, texts).terms(columns)
 
-    def own_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
+    def term_counts(self, texts: pa.Array | None) -> list[sparse.csr_array]:
         counter = TermCounts if self.as_written else LetterRunCounts
         return [counted(counter, texts).restricted_to(self.terms)]
 
