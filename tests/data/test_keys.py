@@ -6,7 +6,7 @@ import pytest
 
 import lightning_mil
 from lightning_mil import InputError
-from lightning_mil.corpus.given import covariates_of
+from lightning_mil.corpus.given import corpus_of, with_given_covariates
 from lightning_mil.data import TableDataModule
 from lightning_mil.tables import pieces
 from tests.corpora import posts
@@ -62,7 +62,8 @@ def test_the_index_of_a_streamed_file(monkeypatch):
 def test_the_index_of_covariates_and_of_a_bag(run):
     settings, people = {"covariates": ["age"]}, PEOPLE.set_index("age")[:2]
     for bags, given in (([["a"], ["b"]], people), ([people[:1], people[1:]], None)):
-        assert covariates_of(bags, given, settings)["age"].tolist() == ["20", "21"]
+        corpus = with_given_covariates(corpus_of([["a"], ["b"]]), bags, given, settings)
+        assert corpus.covariates["age"].tolist() == ["20", "21"]
     model, bag = lightning_mil.load(run), posts(1)
     np.testing.assert_array_equal(
         model.predict_proba([bag.set_index("text")]), model.predict_proba([bag["text"].tolist()])

@@ -74,7 +74,6 @@ def test_the_encoder_reads_the_end_of_a_long_text_unless_given_a_budget(encoder)
     assert "texts cut at 32 tokens" in notes[32]
 
 
-@pytest.mark.usefixtures("without_reports")
 @pytest.mark.parametrize("method", ["fast", "skim", "rl-finetune"])
 def test_results_speak_of_rows_and_mark_the_passage(method, encoder, cli, visit, tmp_path):
     long_posts(60).to_csv("old.csv", index=False)
