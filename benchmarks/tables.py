@@ -264,7 +264,7 @@ def verdicts_200():
 
 
 def verdicts_and_labels():
-    yield "Data", "FittedScorers from", "AUROC", "Macro-F1", "Average precision of the evidence"
+    yield "Data", "Learned from", "AUROC", "Macro-F1", "Average precision of the evidence"
     names = {"labelled people": "200 labelled people", "verdicts": "200 verdicts", "both": "Both"}
     names["every text"] = "A verdict on every text"
     table = pd.concat([csv("verdicts-labelled").query("people == 200"), csv("verdicts-mixed")])
