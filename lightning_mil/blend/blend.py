@@ -14,6 +14,7 @@ from lightning_mil.blend.controls import Controls
 from lightning_mil.blend.linear import VIEWS, LinearPart
 from lightning_mil.blend.mix import Mix, lengths_of
 from lightning_mil.blend.part import Part, input_of
+from lightning_mil.blend.witnesses import WitnessPart
 from lightning_mil.text.terms.words import Words
 from lightning_mil.verdicts.part import VERDICTS, VerdictPart
 from lightning_mil.verdicts.scorer import Scorer
@@ -22,6 +23,7 @@ FROZEN = "frozen"  # the name of a fine-tuned model's first network, as a part
 # How each kind of part is restored from its arrays. A mix has the parts in this order.
 STORED_PARTS: dict[str, Callable[[dict[str, np.ndarray]], Part]] = {
     **{name: partial(LinearPart.from_arrays, name) for name in VIEWS},
+    "witnesses": WitnessPart.from_arrays,
     VERDICTS: VerdictPart.from_arrays,
 }
 
@@ -38,6 +40,8 @@ class Blend:
     controls: Controls | None = None
     conformal: Conformal | None = None
     alarm: Alarm | None = None
+    # For the network and each part: its share of the mix, and its score alone on held-out bags.
+    merits: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __call__(self, bags: BagSet, network: np.ndarray, selected: np.ndarray) -> np.ndarray:
         """``network`` is ``(draws, bags, outputs)``. Without a network, it has no outputs."""
@@ -92,7 +96,7 @@ class Blend:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All of it, under the keys ``GROUP.NAME``."""
-        groups: dict[str, Mapping[str, Any]] = {"held_out": self.held_out}
+        groups: dict[str, Mapping[str, Any]] = {"held_out": self.held_out, "merits": self.merits}
         if self.mix:
             groups["mix"] = asdict(self.mix) | {"reads_texts": self.reads_texts}
         extras = {"controls": self.controls, "errors": self.conformal, "alarm": self.alarm}
@@ -121,6 +125,7 @@ class Blend:
             Controls.from_arrays(groups["controls"]) if "controls" in groups else None,
             Conformal(**groups["errors"]) if "errors" in groups else None,
             Alarm.from_arrays(groups["alarm"]) if "alarm" in groups else None,
+            groups.get("merits", {}),
         )
 
 

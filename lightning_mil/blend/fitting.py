@@ -13,7 +13,6 @@ from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal
 from lightning_mil.blend.controls import fit_controls
-from lightning_mil.blend.linear import CrossFitted
 from lightning_mil.blend.mix import (
     HeldOut,
     Mix,
@@ -22,8 +21,9 @@ from lightning_mil.blend.mix import (
     calibrate,
     fit_mix,
     lengths_of,
+    merits_of,
 )
-from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags, OutOfFold, Part
+from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted, OfTrainingBags, OutOfFold, Part
 from lightning_mil.blend.stacking import Stacking
 from lightning_mil.targets import Target
 
@@ -106,7 +106,7 @@ class _Mixing:
         network_count = [PRIOR_COUNT] if of_network.size else []
         mix = fit_mix(self._stacking, whole, [*network_count, *self._prior_counts])
         mix = calibrate(self._stacking, mix, [whole], short, self._usual_length)
-        blend = Blend(mix, self._parts, self.reads_texts)
+        blend = Blend(mix, self._parts, self.reads_texts, merits=merits_of(self.target, mix, whole))
         return Mixed(blend, train, mix(whole.outputs, whole.lengths))
 
     def on_validation_bags(self, network: Callable[[BagSet], np.ndarray]) -> Mixed:
@@ -198,7 +198,8 @@ class _Mixing:
             "shifts": shifts[order],
         }
         mix = fit_on(np.ones(len(val), dtype=bool))
-        return Mixed(Blend(mix, parts, self.reads_texts, held_out), val, outputs[0])
+        merits = merits_of(self.target, mix, self._held_out(val, draws[0]))
+        return Mixed(Blend(mix, parts, self.reads_texts, held_out, merits=merits), val, outputs[0])
 
     @cached_property
     def _stacking(self) -> Stacking:

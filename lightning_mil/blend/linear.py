@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from scipy import linalg, sparse
 
 from lightning_mil.bags import BagSet
-from lightning_mil.blend.part import PRIOR_COUNT, OfTrainingBags
+from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted, OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.terms.characters import Characters
 from lightning_mil.text.terms.tfidf import GramFactor
 from lightning_mil.text.terms.words import Words
-from lightning_mil.verdicts.part import VerdictPart
 
 FOLDS = 5
 FEW_GROUPS, FOLDS_OF_FEW = 200, 20  # a small corpus cannot spare a fifth
@@ -132,6 +131,7 @@ def view_of(name: str, arrays: dict[str, np.ndarray]) -> Any:
 class LinearPart:
     """A ridge on one view of a bag."""
 
+    prior_count: ClassVar[float] = PRIOR_COUNT
     view: View
     weights: np.ndarray  # (inputs, outputs)
     intercept: np.ndarray
@@ -146,10 +146,6 @@ class LinearPart:
     def reads_selection(self) -> bool:
         return self.view.reads_selection
 
-    @property
-    def prior_count(self) -> float:
-        return PRIOR_COUNT
-
     def arrays(self) -> dict[str, np.ndarray]:
         return {"weights": self.weights, "intercept": self.intercept} | self.view.arrays()
 
@@ -157,22 +153,6 @@ class LinearPart:
     def from_arrays(cls, name: str, arrays: dict[str, np.ndarray]) -> "LinearPart":
         weights, intercept = arrays.pop("weights"), arrays.pop("intercept")
         return cls(view_of(name, arrays), weights, intercept)
-
-
-class CrossFitted(NamedTuple):
-    """A part, and what lets it read a training bag as if it had not learned from it."""
-
-    part: LinearPart | VerdictPart
-    held_out: np.ndarray  # (training bags, outputs)
-    by_fold: LinearPart | VerdictPart  # the outputs of each fold's model, side by side
-    folds: np.ndarray
-    select: OfTrainingBags | None = None  # if it reads a selection
-
-    def out_of_fold(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
-        """The outputs of bags that were cut from the training bags ``origins``."""
-        bags = bags.keep(self.select(bags, origins)) if self.select else bags
-        outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
-        return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
 
 class RidgeInputs(NamedTuple):

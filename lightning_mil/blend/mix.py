@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.stacking import GaussianPrior, Stacking, shift_for_macro_f1
 from lightning_mil.errors import InputError
+from lightning_mil.targets import Target
 
+TRUST_IN_A_LEAD, LEAST_COUNT = 0.2, 0.01  # a lead in log-likelihood of 5 is worth a factor of e
 # A hundred validation bags are a weak judge, so a lead in their log-likelihood counts a third.
 TRUST_IN_VALIDATION = 1 / 3
 POWER_OF_CARRIED = 3  # a selection that carries half of the signal starts at odds of 1 to 8
@@ -83,7 +85,10 @@ def fit_mix(stacking: Stacking, held_out: HeldOut, prior_counts: Sequence[float]
         return Mix(matrix, np.zeros(n_outputs), stacking.prior_output)
     centre = (used := outputs[:, -n_parts * n_outputs :]).mean(0)
     evidence = [target.centred(part) for part in np.hsplit(used - centre, n_parts)]
-    weights, bias = stacking.dirichlet_weights(evidence, np.array(prior_counts), held_out.truth)
+    # The prior's counts go to the parts that do best alone. With few labels, all do much alike.
+    losses = np.array([stacking.loss_alone(each, held_out.truth) for each in evidence])
+    counts = sum(prior_counts) * softmax(np.log(prior_counts) - TRUST_IN_A_LEAD * losses)
+    weights, bias = stacking.dirichlet_weights(evidence, counts + LEAST_COUNT, held_out.truth)
     blocks = np.kron(weights[:, None], np.eye(n_outputs))
     if n_outputs > 2:
         mixing, shift = stacking.class_mixing(
@@ -93,6 +98,21 @@ def fit_mix(stacking: Stacking, held_out: HeldOut, prior_counts: Sequence[float]
     centring = np.kron(np.eye(n_parts), target.centred(np.eye(n_outputs)))
     matrix[-len(blocks) :] = blocks = centring @ blocks
     return Mix(matrix, bias - centre @ blocks, stacking.prior_output)
+
+
+def merits_of(target: Target, mix: Mix, held_out: HeldOut) -> dict[str, np.ndarray]:
+    """Each part's share of the spread that all bring to the mix, and how well it ranks alone."""
+    each = np.hsplit(held_out.outputs, len(mix.blocks)) if len(mix.blocks) else []
+    spreads = [
+        target.centred(part @ block).std(0).sum()
+        for part, block in zip(each, mix.blocks, strict=True)
+    ]
+    can_rank = len(set(held_out.truth)) > 1
+    scores = [
+        target.measure(target.ranking_metric, part[None], held_out.truth) if can_rank else np.nan
+        for part in each
+    ]
+    return {"weights": np.array(spreads) / (sum(spreads) or 1), "scores": np.array(scores)}
 
 
 def add_network(

@@ -1,19 +1,21 @@
 """What a blend mixes."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from lightning_mil.bags import BagSet
 
-PRIOR_COUNT = 2.0  # of the network and of each ridge, in the Dirichlet prior of the mix
+PRIOR_COUNT = 2.0
 # Takes bags that were cut from training bags, and the place of each one's training bag.
 OfTrainingBags = Callable[[BagSet, np.ndarray], np.ndarray]
 
 
 class Part(Protocol):
     """A model of bags whose outputs split over their instances. It is given ``in_passages``."""
+
+    prior_count: ClassVar[float]  # its count in the Dirichlet prior of the mix
 
     @property
     def reads_selection(self) -> bool:
@@ -27,6 +29,22 @@ class Part(Protocol):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """What a blend must store of it."""
+
+
+class CrossFitted(NamedTuple):
+    """A part, and what lets it read a training bag as if it had not learned from it."""
+
+    part: Part
+    held_out: np.ndarray  # (training bags, outputs)
+    by_fold: Part  # the outputs of each fold's model, side by side
+    folds: np.ndarray
+    select: OfTrainingBags | None = None  # if it reads a selection
+
+    def out_of_fold(self, bags: BagSet, origins: np.ndarray) -> np.ndarray:
+        """The outputs of bags that were cut from the training bags ``origins``."""
+        bags = bags.keep(self.select(bags, origins)) if self.select else bags
+        outputs = self.by_fold.outputs(bags).reshape(len(bags), -1, self.held_out.shape[1])
+        return np.asarray(outputs[np.arange(len(bags)), self.folds[origins]])
 
 
 class OutOfFold(NamedTuple):

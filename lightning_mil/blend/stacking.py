@@ -52,6 +52,11 @@ class Stacking:
         values = posterior_mode(partial(self._loss, evidence, truth), means, deviations, lowest)
         return values[:n], values[n:]
 
+    def loss_alone(self, evidence: np.ndarray, truth: np.ndarray) -> float:
+        """Minus the log-likelihood of one piece of evidence, at its own best weight and bias."""
+        weight, bias = self.weights([evidence], [self.flat_prior(evidence)], truth, 2.0)
+        return self._loss([evidence], truth, np.append(weight, bias))[0]
+
     def dirichlet_weights(
         self, evidence: Sequence[np.ndarray], counts: np.ndarray, truth: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,9 @@ def compared(
     model, metric = tests["model"], target.headline
     scores = scored(target, metric, model).named(metric)
     if len(set(model.truth)) > 1:
-        scores |= scored(target, target.reported[1], ranking or model).named(target.reported[1])
+        scores |= scored(target, target.ranking_metric, ranking or model).named(
+            target.ranking_metric
+        )
     for name in [name for name in tests if name != "model"]:
         scores |= scored(target, metric, tests[name]).named(f"{name}_{metric}")
     scores[f"chance_{metric}"] = target.chance(model.truth)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, Literal, cast
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -142,6 +143,23 @@ class BagModel(nn.Module):
                     labelled.bags,
                     output.of_target(self.targets, place).subset(labelled.places),
                 )
+
+    def parts(self) -> pd.DataFrame:
+        """Each part's weight in its target's mix, and its own score on held-out bags."""
+        tables = []
+        for model in self:
+            names, merits = (
+                ["network"] * self.has_network + [*model.blend.parts],
+                model.blend.merits,
+            )
+            weights = merits.get("weights", 1.0 if len(names) == 1 else np.nan)
+            columns = {"target": model.target.name, "part": names, "weight": weights}
+            columns |= {
+                "metric": model.target.ranking_metric,
+                "score": merits.get("scores", np.nan),
+            }
+            tables.append(pd.DataFrame(columns))
+        return pd.concat(tables, ignore_index=True)
 
     def predictions(
         self, outputs: Sequence[ModelOutput], neutral_band: float = 0.0, by_group: bool = False

@@ -7,7 +7,9 @@ from typing import Literal
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import Networks, fit_blend
-from lightning_mil.blend.linear import CrossFitted, fit_on_selection, fit_part, inputs_for
+from lightning_mil.blend.linear import fit_on_selection, fit_part, inputs_for
+from lightning_mil.blend.part import CrossFitted
+from lightning_mil.blend.witnesses import fit_witnesses
 from lightning_mil.errors import InputError
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.network import Network
@@ -15,7 +17,8 @@ from lightning_mil.nn.classifier import evaluating
 from lightning_mil.text.terms.tfidf import Vocabulary
 
 log = logging.getLogger(__name__)
-BlendPart = Literal["words", "characters", "features", "reader", "calibration"]
+BlendPart = Literal["words", "characters", "features", "witnesses", "reader", "calibration"]
+OF_FEATURES = {"features", "witnesses"}
 NO_READER = (
     "The blend's reader needs texts, --data.static true, and 2 or more members that have not been "
     "trained before. --config methods/skim has these."
@@ -42,9 +45,9 @@ def fit_blends(
         return
     has_encoder = model.schema.encoder is not None
     names = {*part_names}
-    if features_saw_labels and has_encoder and "features" in names:
+    if features_saw_labels and has_encoder and names & OF_FEATURES:
         log.info("The encoder was trained on these labels, so its features stay out of the blend")
-        names.remove("features")
+        names -= OF_FEATURES
     inputs = inputs_for(names, train, has_encoder)
     reads_texts = has_encoder or any(isinstance(each.view, Vocabulary) for each in inputs.values())
     has_leaked = features_saw_labels or model.provenance.inherited.among(train) > 0
@@ -57,11 +60,14 @@ def fit_blends(
             elif network:
                 networks = Networks(network.draws)
             parts = {name: fit_part(each, trained, target) for name, each in inputs.items()}
+            passages = trained.bags.in_passages
             if "reader" in part_names:
                 if not (networks and networks.out_of_fold and train.transformer_features):
                     raise InputError(NO_READER)
                 selected = networks.out_of_fold.selected
-                parts["reader"] = fit_on_selection(trained.bags.in_passages, target, selected)
+                parts["reader"] = fit_on_selection(passages, target, selected)
+            if "witnesses" in names and (witnesses := fit_witnesses(passages, target, has_encoder)):
+                parts["witnesses"] = witnesses
             if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
             sides_and_options = (

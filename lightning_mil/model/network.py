@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet, Batch, TrainingHashes
-from lightning_mil.blend.part import OutOfFold
+from lightning_mil.blend.part import PRIOR_COUNT, OutOfFold
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.nn.scaling import Scaler
@@ -20,6 +20,7 @@ Options = dict[str, Any]  # a task's, with its components as objects
 class Network(nn.Module):
     """Base class. It is a ``Part`` too, so that a blend can mix one network with another."""
 
+    prior_count: ClassVar[float] = PRIOR_COUNT
     reads_selection: ClassVar[bool] = True
     encodes_selection: ClassVar[bool] = False  # whether it has a transformer of its own
     seed = 0  # of the random selections at test time

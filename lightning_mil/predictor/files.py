@@ -28,6 +28,7 @@ def write_explanation(
     model, output = inputs.reader.model, ModelOutput.beside([each.output for each in evidence])
     examined = check_evidence(model, inputs.corpus, evidence, inputs.is_labelled)
     write_table(out / "predictions.csv", model.predictions([output]))
+    write_table(out / "parts.csv", model.parts())
     tests: dict[str, Any] = {each.model.target.name: each.tests for each in examined}
     write_json(out / "faithfulness.json", tests if len(model.targets) > 1 else examined[0].tests)
     subgroups = [each.subgroups for each in examined if each.subgroups is not None]

@@ -78,6 +78,11 @@ class Predictor:
             raise InputError(f"Choose one of the targets {self.targets} with `.of(name)`.")
         return list(self.model.only.target.labels)
 
+    @property
+    def parts(self) -> pd.DataFrame:
+        """``parts.csv``: each part's weight, and its own score on held-out bags."""
+        return self.model.parts()
+
     def of(self, target: str) -> "Predictor":
         """The model of one of its targets."""
         return replace(self, model=self.model.for_target(target), record={}, run=None)

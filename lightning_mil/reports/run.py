@@ -129,6 +129,7 @@ def _section(
         "has_covariates": evidence.output.language is not None,
         "rule": decision_rule(target, evidence.shift) if target.labels else None,
         "tests": tests,
+        "parts": bag_model.for_target(target.name).parts().dropna().to_dict("records"),
         "alerts": streams_data(model, corpus, bags, labelled, hide_text),
         "is_skimmed": evidence.is_skimmed,
         "deletion": _deletion(tests, bool(target.labels), bags.sizes),

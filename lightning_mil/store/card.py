@@ -1,6 +1,7 @@
 """The model card."""
 
 import html
+import math
 from typing import Any
 
 from lightning_mil.model.bag_model import BagModel
@@ -25,7 +26,6 @@ def model_card(model: BagModel, record: dict[str, Any]) -> str:
     about = {
         "Model": model.config.task.rpartition(".")[2],
         "Encoder": model.schema.encoder.name if model.schema.encoder else "none",
-        "Parts": ", ".join(["network"] * model.has_network + [*model.first.blend.parts]),
         **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
         **{
             f"Added to the logits to choose a {m.target.name}": _shift(m)
@@ -37,6 +37,7 @@ def model_card(model: BagModel, record: dict[str, Any]) -> str:
     }
     sections = {
         "Model": about,
+        "Parts": {f"{row.target}: {row.part}": _merits(row) for row in model.parts().itertuples()},
         "Without labels": {} if model.provenance.has_labels else _of_verdicts(model, record),
         "Data": record.get("notes", {}),
         "Bags in each split": record.get("splits", {}),
@@ -55,6 +56,11 @@ def model_card(model: BagModel, record: dict[str, Any]) -> str:
 def _of_verdicts(model: BagModel, record: dict[str, Any]) -> dict[str, Any]:
     remarks = record.get("verdicts", {}).get("remarks", [UNCHECKED] * model.provenance.is_unchecked)
     return {"Sought": model.config.options["description"] or "", "Remarks": " ".join(remarks)}
+
+
+def _merits(part: Any) -> str:
+    known = {"weight": part.weight, f"held-out {part.metric} alone": part.score}
+    return ", ".join(f"{name} {value:.3f}" for name, value in known.items() if math.isfinite(value))
 
 
 def _shift(model: TargetModel) -> str:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_mil.blend.linear import LinearPart
+from lightning_mil.blend.witnesses import LEAST_MASS, WitnessPart
 from lightning_mil.errors import InputError, first_line
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
@@ -277,4 +278,17 @@ class _Ridge:
         )
 
 
-GRAPHS: dict[type, Any] = {LinearPart: _Ridge, VerdictPart: VerdictGraph}
+class _Witnesses:
+    def __init__(self, part: WitnessPart) -> None:
+        self.arrays = {name: _constant(array) for name, array in part.arrays().items()}
+        self.log_sizes = part.log_sizes.tolist()
+
+    def __call__(self, features: Tensor, *unused: object) -> Tensor:
+        arrays, (least, mean, largest) = self.arrays, self.log_sizes
+        masses = F.softplus(F.normalize(features) @ arrays["weights"] + arrays["bias"]) + LEAST_MASS
+        log_size = torch.ones_like(masses[:, :1]).sum(0).log().clamp(least, largest)
+        evidence = masses.mean(0).log() - arrays["centres"]
+        return evidence @ arrays["matrix"] + (log_size - mean) * arrays["size_slopes"]
+
+
+GRAPHS: dict[type, Any] = {LinearPart: _Ridge, WitnessPart: _Witnesses, VerdictPart: VerdictGraph}

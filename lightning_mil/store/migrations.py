@@ -26,9 +26,9 @@ VERSIONS = {
     "convnet": 2,
     "baselines": 2,
     "export": 2,  # store/example.py ships inside one, and knows the newest that it reads
-    "run": 3,
-    "cell": 4,
-    "search": 3,
+    "run": 4,
+    "cell": 5,
+    "search": 4,
     "ledger": 1,
     "review": 1,
     "monitor state": 2,
@@ -76,7 +76,7 @@ _TRACES = {
     "compare": ["cells/*-seed*-fold*"],
     "tune": ["study.journal", "study.lock", "trials.csv best.yaml importance.png"],
 }
-_WRITTEN_ONLY_LATER = ("groups.csv", "subgroups.csv", "baselines.safetensors")
+_WRITTEN_ONLY_LATER = ("parts.csv", "groups.csv", "subgroups.csv", "baselines.safetensors")
 
 
 def check_version(kind: str, version: int, where: object) -> bool:
@@ -344,6 +344,9 @@ def upgrade_identity(
     have none, and no score of theirs depends on those columns.
     """
     stored, version = dict(record["identity"]), record.get("defaults", record["format_version"])
+    if version > 2:  # its identity is today's. ``with_defaults_of`` may have named its blend
+        is_named = stored.get("blend") is None and today.get("blend") == _FULL_BLEND
+        return stored | {"blend": _FULL_BLEND} if is_named else stored
     roles: tuple[str, ...] = ("subgroup", "context", "witness", "time", "precision")
     if config is not None:
         options = config.get("data", {}).get("init_args", {"witness": None})
@@ -412,7 +415,7 @@ def _with_negative_values_kept(config: dict[str, Any], summary: Any) -> dict[str
 
 
 def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """A whole config that trains the model of this run or search."""
+    """A whole config that trains a model with the parts and features of this run or search."""
     identity, model = record["identity"], config.get("model", {})
     options = model.get("init_args", {})
     if record["format_version"] < 3 and "init_args" in config.get("data", {}):
@@ -421,9 +424,13 @@ def with_defaults_of(record: Mapping[str, Any], config: dict[str, Any]) -> dict[
         if record["identity"].get("data.encoder") and not as_read.get("features"):
             as_read |= {} if config.get("convnet") else {"layers": "last", "passages": False}
         config = config | {"data": config["data"] | {"init_args": as_read}}
-    if record["format_version"] > 1 or "n_samples" not in options:
+    if record["format_version"] > 3 or "n_samples" not in options:
         return config
     data = config["data"]["init_args"]
+    if record["format_version"] > 1:  # a model of verdicts alone takes no blend
+        others = (options.get("description"), data.get("verdicts"), data.get("instance_label"))
+        is_default = config.get("blend") is None and options.get("blend") is None
+        return config | {"blend": _FULL_BLEND} if is_default and not any(others) else config
     has_texts = data.get("text") or not data.get("features")
     return config | {
         "blend": [part for part in identity["blend"] if has_texts or part != "words"],

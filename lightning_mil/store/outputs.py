@@ -23,7 +23,14 @@ log = logging.getLogger(__name__)
 SECONDS_TO_WAIT = 3  # a requeued job may start before the last one is quite gone
 STUDY_CONFIG = "study.yaml"
 VERDICTS_FILE = "verdicts.csv"
-_REPORT = ("predictions.csv", "groups.csv", "subgroups.csv", "data.json", "report.html")
+_REPORT = (
+    "predictions.csv",
+    "parts.csv",
+    "groups.csv",
+    "subgroups.csv",
+    "data.json",
+    "report.html",
+)
 _MODEL = ("metrics.json", "model", BASELINES_FILE)
 _RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
 STUDY_TABLES = (

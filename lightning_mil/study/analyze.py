@@ -43,7 +43,7 @@ from lightning_mil.study.questions import File, Questions
 from lightning_mil.study.report import Study
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.files import write_json, write_text
+from lightning_mil.tables.files import write_json, write_table, write_text
 from lightning_mil.tasks import BagTask, ReinforcedMIL
 
 log = logging.getLogger(__name__)
@@ -254,6 +254,7 @@ def _final_model(
         "splits": {"all, after cross-validation": len(split.corpus)},
     }
     save_model(task.model, view.encoder, record, out / "model")
+    write_table(out / "parts.csv", task.model.parts())
     shutil.rmtree(cell.started.parent)
 
 

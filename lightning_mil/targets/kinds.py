@@ -48,6 +48,11 @@ class Target(ABC):
         return len(self.labels) or 1
 
     @property
+    def ranking_metric(self) -> str:
+        """It needs no threshold and no calibration."""
+        return self.reported[1]
+
+    @property
     def reads_numbers(self) -> bool:
         return bool(self.edges) or not self.labels
 

@@ -24,7 +24,7 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
             "model."
         )
     check_verdicts(task, data)
-    is_chosen = task.blend_parts != list(task.default_blend)
+    is_chosen = not {"words", "characters", "features"} <= {*task.blend_parts}
     if is_chosen and split.corpus.texts is None and {"words", "characters"} & {*task.blend_parts}:
         raise InputError("The blend's words and characters need texts. Name them with --data.text.")
     if "reader" in task.blend_parts and not (data.embedding.encoder.static and task.members > 1):

@@ -56,6 +56,7 @@ class ReinforcedMIL(BagTask):
         "words",
         "characters",
         "features",
+        "witnesses",
         "calibration",
     )
     takes_several_targets = takes_verdicts = True
@@ -96,8 +97,10 @@ class ReinforcedMIL(BagTask):
         self.automatic_optimization, self.alert = False, alert
         self.warmup_epochs = warmup_epochs
         self.members = DEFAULT_MEMBERS if members is None else members
+        if not self.members and self.options["blend"] is None:
+            self.blend_parts.remove("witnesses")  # the ridges alone
         if not (self.members or {*self.blend_parts} - {"calibration"}):
-            raise InputError("With 0 members there is no network, so the blend needs a ridge.")
+            raise InputError("With 0 members there is no network, so the blend needs a part.")
 
     @property
     def network_options(self) -> list[str]:

@@ -10,8 +10,8 @@ from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import Blend
-from lightning_mil.blend.linear import CrossFitted
 from lightning_mil.blend.mix import Mix
+from lightning_mil.blend.part import CrossFitted
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.view import DataView
 from lightning_mil.model.bag_model import BagModel

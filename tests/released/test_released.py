@@ -40,7 +40,6 @@ from tests.released.write import (
 
 FIRST, SECOND, THIRD = RELEASES = ["6992402", "691b280", "c03ceec"]
 LATER = [SECOND, THIRD]
-NOT_CONTINUED = [FIRST, SECOND]  # their unfinished work is refused
 EXPORTING = ["a7aead5", THIRD]  # a7aead5 is the second, with the parts that its archive lacks
 # An option that only this class has, of those that follow it.
 KINDS = {
@@ -91,11 +90,6 @@ def release(request, tmp_path_factory, monkeypatch):
 
 
 pytestmark = pytest.mark.usefixtures("release", "without_reports")
-
-
-def leeway(release):
-    """Of probabilities after training. The first release fitted its blend in another way."""
-    return 0.05 if release == FIRST else 1e-3
 
 
 def features_of(release):
@@ -194,18 +188,7 @@ def test_a_review_explains_and_goes_on_from_its_verdicts(cli):
     pd.testing.assert_frame_equal(pd.read_csv("review/verdicts.csv")[:-2], before)
 
 
-@written_by([THIRD])
-@pytest.mark.parametrize("stop", INTERRUPTIONS)
-def test_an_interrupted_run_goes_on_to_the_same_model(stop, cli):
-    name = stop.partition(".")[0]
-    cli("fit", *RUNS[name], f"--out=interrupted/{stop}")
-    found, expected = (
-        f"{run}/predictions.csv" for run in (f"interrupted/{stop}", f"finished/{name}")
-    )
-    assert_same_table(found, expected, leeway(THIRD))
-
-
-@written_by(NOT_CONTINUED)
+@written_by(RELEASES)
 @pytest.mark.parametrize("stop", INTERRUPTIONS)
 def test_an_interrupted_run_opens_and_is_not_continued(stop, refusal):
     before = contents(run := f"interrupted/{stop}")
@@ -220,7 +203,7 @@ def test_an_interrupted_run_opens_and_is_not_continued(stop, refusal):
             assert kind.load_from_checkpoint(file).model.targets
 
 
-@written_by(NOT_CONTINUED)
+@written_by([FIRST, SECOND])
 def test_a_checkpoint_is_not_resumed_but_its_weights_train_on():
     file, data = (
         "finished/numbers/checkpoints/main-best.ckpt",
@@ -240,7 +223,10 @@ def test_a_checkpoint_is_not_resumed_but_its_weights_train_on():
 @written_by(RELEASES)
 def test_the_config_of_a_run_repeats_it(release, cli):
     cli("fit", "--config=finished/default/config.yaml", "--out=again")
-    assert_same_table("again/predictions.csv", "finished/default/predictions.csv", leeway(release))
+    # The same parts, which each release has weighed in its own way.
+    assert_same_table("again/predictions.csv", "finished/default/predictions.csv", 0.05)
+    parts = (lightning_mil.load(run).parts["part"] for run in ("again", "finished/default"))
+    pd.testing.assert_series_equal(*parts)
 
 
 @written_by(RELEASES)
@@ -317,11 +303,7 @@ def test_a_comparison_opens(release, cli, refusal):
     Path("comparison/results.csv").unlink()
     assert ", seed " not in cli(*COMPARISON, "--seeds=2").err
     pd.testing.assert_frame_equal(pd.read_csv("comparison/results.csv"), before)
-    if release in NOT_CONTINUED:
-        assert "begun by an earlier release" in refusal(*COMPARISON, "--seeds=3")
-    else:
-        cli(*COMPARISON, "--seeds=3")
-        assert pd.read_csv("comparison/results.csv")["seed"].nunique() == 3
+    assert "begun by an earlier release" in refusal(*COMPARISON, "--seeds=3")
 
 
 @written_by(RELEASES)
@@ -329,13 +311,10 @@ def test_a_search_opens(release, cli, refusal):
     assert "Trial" not in cli(*STUDY, "--trials=2").err
     assert pd.read_csv("study/trials.csv")["state"].tolist() == ["COMPLETE"] * 2
     best = yaml.safe_load(Path("study/best.yaml").read_text())
-    expected = (1, ["words", "features", "calibration"]) if release == FIRST else (None, None)
+    blend = ["words", *["characters"] * (release != FIRST), "features", "calibration"]
+    expected = (1 if release == FIRST else None, blend)
     assert (best["model"]["init_args"]["members"], best["blend"]) == expected
-    if release in NOT_CONTINUED:
-        assert "begun by an earlier release" in refusal(*STUDY, "--trials=3")
-    else:
-        cli(*STUDY, "--trials=3")
-        assert len(pd.read_csv("study/trials.csv")) == 3
+    assert "begun by an earlier release" in refusal(*STUDY, "--trials=3")
 
 
 @written_by(LATER)
@@ -360,10 +339,6 @@ def test_an_analysis_opens(release, cli, refusal):
     assert ", seed " not in cli(*write.ANALYSIS).err
     pd.testing.assert_frame_equal(predictions(), before, atol=1e-6)
     Path("analysis/cells/default-seed0-fold1.json").unlink()
-    if release not in NOT_CONTINUED:
-        cli(*write.ANALYSIS)
-        pd.testing.assert_frame_equal(predictions(), before, atol=leeway(release))
-        return
     assert "begun by an earlier release" in refusal(*write.ANALYSIS)
     shutil.rmtree("analysis/cells")
     with pytest.raises(InputError, match="begun by an earlier release"):

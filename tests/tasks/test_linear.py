@@ -86,7 +86,7 @@ def test_an_option_of_the_network_is_refused(option):
 
 
 def test_a_model_needs_a_part():
-    with pytest.raises(InputError, match="needs a ridge"):
+    with pytest.raises(InputError, match="needs a part"):
         ReinforcedMIL(members=0, blend=["calibration"])
     with pytest.raises(InputError, match="needs a network"):
         FineTunedMIL(members=0)
