@@ -6,35 +6,19 @@ from typing import TYPE_CHECKING, Any
 from lightning_mil.errors import InputError, ModelWarning, OutOfTime
 
 if TYPE_CHECKING:
-    from lightning_mil.estimator import MILClassifier
-    from lightning_mil.loading import load
-    from lightning_mil.predictor.predictor import Predictor
-    from lightning_mil.runs.compare import compare
-    from lightning_mil.runs.embed import embed
-    from lightning_mil.runs.fit import fit
-    from lightning_mil.runs.paper import paper
-    from lightning_mil.runs.tune import tune
-    from lightning_mil.study.analyze import analyze
-    from lightning_mil.verdicts.review.command import review
-    from lightning_mil.verdicts.review.suggest import suggest
+    from lightning_mil.estimator import MILClassifier as MILClassifier
+    from lightning_mil.loading import load as load
+    from lightning_mil.predictor.predictor import Predictor as Predictor
+    from lightning_mil.runs.compare import compare as compare
+    from lightning_mil.runs.embed import embed as embed
+    from lightning_mil.runs.fit import fit as fit
+    from lightning_mil.runs.paper import paper as paper
+    from lightning_mil.runs.tune import tune as tune
+    from lightning_mil.study.analyze import analyze as analyze
+    from lightning_mil.verdicts.review.command import review as review
+    from lightning_mil.verdicts.review.suggest import suggest as suggest
 
 __version__ = "0.1.0"
-__all__ = [
-    "InputError",
-    "MILClassifier",
-    "ModelWarning",
-    "OutOfTime",
-    "Predictor",
-    "analyze",
-    "compare",
-    "embed",
-    "fit",
-    "load",
-    "paper",
-    "review",
-    "suggest",
-    "tune",
-]
 _MODULES = {
     "MILClassifier": "estimator",
     "Predictor": "predictor.predictor",
@@ -48,10 +32,11 @@ _MODULES = {
     "suggest": "verdicts.review.suggest",
     "tune": "runs.tune",
 }
+__all__ = ["InputError", "ModelWarning", "OutOfTime", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `lightning-mil --help` should not wait for.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

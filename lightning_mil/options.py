@@ -73,11 +73,18 @@ def refuse_ignored(
             raise InputError(f"--{section}.{name} has no effect: {reason}. Leave it out.")
 
 
+def as_list(given: Any) -> list[Any]:
+    """Of several items, of one, or of None."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
+
+
 def as_names(given: Any) -> list[Any]:
-    """Of a list, of one item, or of a string with commas, as on the command line."""
+    """The same, but a string may hold several, with commas, as on the command line."""
     if isinstance(given, str):
         return [name.strip() for name in given.split(",") if name.strip()]
-    return [*given] if isinstance(given, Iterable) else [given]
+    return as_list(given)
 
 
 @cache
@@ -86,9 +93,9 @@ def parameters_of(owner: type) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
     for base in owner.__mro__:
         if "__init__" in vars(base):
-            own = inspect.signature(vars(base)["__init__"]).parameters
-            found = {k: p for k, p in own.items() if k not in ("self", "kwargs")} | found
-            if "kwargs" not in own:
+            added = inspect.signature(vars(base)["__init__"]).parameters
+            found = {k: p for k, p in added.items() if k not in ("self", "kwargs")} | found
+            if "kwargs" not in added:
                 break
     return found
 
@@ -129,5 +136,5 @@ def _complaint(name: str, value: Any, hint: Any) -> str:
         for item in given:
             if isinstance(item, str) and item not in choices:
                 return f"{name} has no choice {item!r}. {suggest(item, choices)}"
-    wanted = inspect.formatannotation(hint).replace(" | None", "")
-    return f"{name} takes {wanted}, not {repr(value)[:80]}."
+    expected = inspect.formatannotation(hint).replace(" | None", "")
+    return f"{name} takes {expected}, not {repr(value)[:80]}."

@@ -1,158 +1,150 @@
-"""Help, which does not wait for torch to be imported."""
+"""The commands and their options, in words. It does not wait for torch to be imported."""
 
 from typing import NamedTuple
 
-from lightning_mil.cli.options import OPTIONS
-
 TABLE = "--data.path posts.csv --data.bag user --data.text post"
-TRAINING: tuple[str, ...] = (
-    "data.path",
-    "data.bag",
-    "data.text",
-    "data.label",
-    "data.group",
-    "data.target",
+NEW_TABLE = "data.path data.bag data.text"
+TRAINING = (
+    f"{NEW_TABLE} data.label data.group data.target data.covariates data.types data.missing "
+    "data.encoder config"
 )
-TRAINING += ("data.covariates", "data.types", "data.missing", "data.encoder", "config")
-NEW_TABLE = ("data.path", "data.bag", "data.text")
-OF_STREAMS = ("data.time", "data.id", "alert.precision", "alert.base_rate", "alert.false_alarms")
-RUN = ("run", "allow")
+OF_STREAMS = "data.time data.id alert.precision alert.base_rate alert.false_alarms"
 
 
 class Command(NamedTuple):
-    module: str
     summary: str
     example: str
-    options: tuple[str, ...]  # its own
-    common: tuple[str, ...] = ()  # of the recipe's
+    listed: str  # the options that its help lists
+
+    @property
+    def options(self) -> list[str]:
+        """Those beside the recipe's, which every command takes."""
+        return [name for name in self.listed.split() if name in COMMAND_OPTIONS]
 
 
 COMMANDS = {
     "demo": Command(
-        "training",
-        "Train on bundled public texts, and show what was selected",
-        "--out runs/demo",
-        ("out",),
+        "Train on bundled public texts, and show what was selected", "--out runs/demo", "out"
     ),
     "fit": Command(
-        "training",
         "Train a model, test it once, and write a run folder",
         f"{TABLE} --data.label party --out RUN",
-        ("out", "hide_text"),
-        (*TRAINING, "model.description", "data.verdicts", "alert.label", *OF_STREAMS),
+        f"{TRAINING} model.description data.verdicts alert.label {OF_STREAMS} out hide_text",
     ),
     "analyze": Command(
-        "training",
         "Run a whole study: cross-validation, controls, findings, a report",
         f"{TABLE} --data.label '[party, gender]' --out DIR",
-        ("out", "dictionary", "concepts", "estimate", "folds", "jobs", "hide_text"),
-        (*TRAINING, "data.weight"),
+        f"{TRAINING} data.weight out dictionary concepts estimate folds jobs hide_text",
     ),
     "review": Command(
-        "reviewing",
         "Judge texts on a local page, and get a model without labelled people",
         f"{TABLE} --model.description 'Hateful attacks on people' --out DIR",
-        ("out", "port"),
-        (*NEW_TABLE, "data.id", "model.description"),
+        f"{NEW_TABLE} data.id model.description out port",
     ),
     "suggest": Command(
-        "reviewing",
         "Choose the texts most worth a verdict, as a table to fill in",
         f"{TABLE} --model.description 'Hateful attacks on people' --output next.csv",
-        ("n", "output"),
-        (*NEW_TABLE, "data.id", "model.description", "data.verdicts", "data.instance_label"),
+        f"{NEW_TABLE} data.id model.description data.verdicts data.instance_label n output",
     ),
-    "validate": Command(
-        "using", "Score a run on its validation bags", "--run RUN", (*RUN, "output")
-    ),
+    "validate": Command("Score a run on its validation bags", "--run RUN", "run allow output"),
     "test": Command(
-        "using",
         "Score a run on its test bags, or on a new labelled table",
         "--run RUN --data.path second.csv",
-        (*RUN, "output"),
-        (*NEW_TABLE, "data.label"),
+        f"{NEW_TABLE} data.label run allow output",
     ),
     "predict": Command(
-        "using",
         "Predict for a new table, or for the test bags",
         "--run RUN --data.path new.csv --output predictions.csv",
-        (*RUN, "output", "neutral_band", "coverage"),
-        NEW_TABLE,
+        f"{NEW_TABLE} run allow output neutral_band coverage",
     ),
     "monitor": Command(
-        "using",
         "Follow streams of texts, and write the review queue",
         "--run RUN --data.path new.csv --state DIR --output alerts.csv",
-        (*RUN, "state", "output", "verdicts", "labelled", "forget", "changed"),
-        (*NEW_TABLE, *OF_STREAMS),
+        f"{NEW_TABLE} {OF_STREAMS} run allow state output verdicts labelled forget changed",
     ),
     "serve": Command(
-        "using",
         "Take posts over HTTP, and let reviewers work the queue",
         "--run RUN --state DIR --port 8000",
-        (*RUN, "state", "host", "port"),
-        OF_STREAMS,
+        f"{OF_STREAMS} run allow state host port",
     ),
     "explain": Command(
-        "using",
         "Score each text, test those scores, and write a report",
         "--run RUN --data.path new.csv --out DIR",
-        (*RUN, "out", "hide_text"),
-        (*NEW_TABLE, "data.label"),
+        f"{NEW_TABLE} data.label run allow out hide_text",
     ),
     "export": Command(
-        "using",
         "Write a model that runs on onnxruntime, without torch",
         "--run RUN --out DIR",
-        (*RUN, "out", "without_alerts"),
+        "run allow out without_alerts",
     ),
     "sentences": Command(
-        "using",
         "Score against labelled sentences: precision by coverage",
         "--run RUN --data.path labelled.csv --out DIR",
-        (*RUN, "out", "neutral_band", "coverage"),
-        ("data.path", "data.text", "data.label"),
+        "data.path data.text data.label run allow out neutral_band coverage",
     ),
     "contexts": Command(
-        "using",
         "Rank films, products or other contexts by a phrase's sentiment",
         "--run RUN --phrase acting --out DIR",
-        (*RUN, "out", "phrase"),
-        ("data.path", "data.context"),
+        "data.path data.context run allow out phrase",
     ),
     "embed": Command(
-        "training",
-        "Fill the feature cache",
-        TABLE,
-        ("shard", "jobs"),
-        (*NEW_TABLE, "data.encoder", "config"),
+        "Fill the feature cache", TABLE, f"{NEW_TABLE} data.encoder config shard jobs"
     ),
     "compare": Command(
-        "training",
         "Run methods by seeds by folds, on the same splits",
         f"{TABLE} --data.label party --methods tfidf,default --folds 5 --out DIR",
-        ("out", "methods", "folds", "seeds", "jobs"),
-        TRAINING,
+        f"{TRAINING} out methods folds seeds jobs",
     ),
     "tune": Command(
-        "training",
         "Search for settings with Optuna",
         f"{TABLE} --data.label party --trials 50 --out DIR",
-        ("out", "trials", "space", "seeds", "storage", "study", "grace", "jobs"),
-        TRAINING,
+        f"{TRAINING} out trials space seeds storage study grace jobs",
     ),
     "paper": Command(
-        "paper",
         "Repeat the RL-MIL paper's study, and write its tables",
         "--toxic train.csv --congress hein-daily --ages congress-terms.csv --out DIR",
-        (
-            *("out", "toxic", "congress", "ages", "mfq", "tasks", "poolings"),
-            *("trials", "seeds", "grace"),
-        ),
-        ("data.encoder",),
+        "data.encoder out toxic congress ages mfq tasks poolings trials seeds grace",
     ),
 }
-COMMON = {
+COMMAND_OPTIONS = {
+    "out": "The folder to write.",
+    "output": "The file to write, in its ending's format.",
+    "run": "A run folder, a model folder or a checkpoint.",
+    "state": "A folder or a PostgreSQL URL that keeps the queue.",
+    "verdicts": "A table of bags, each confirmed or dismissed.",
+    "labelled": "Write the judged posts here, as a table for fit.",
+    "forget": "The bags to erase from the state.",
+    "changed": "Write only the bags that have changed.",
+    "host": "Any other address needs a token.",
+    "allow": "Your classes that the model may use, with commas.",
+    "hide_text": "Leave all texts and words out of the folder's reports, from now on.",
+    "neutral_band": "Say neutral within this of 0.5.",
+    "coverage": "Choose the band that leaves this share decided.",
+    "phrase": "The phrases to score.",
+    "n": "How many texts.",
+    "port": "The port to listen on; 0 for any free one.",
+    "shard": "Embed only share I/N. By default, that of a rank under srun.",
+    "jobs": "Processes, spread over the GPUs or the cores.",
+    "methods": "Names or YAMLs, with commas.",
+    "folds": "Grouped folds. In compare, 1 is the 80/10/10 split.",
+    "dictionary": "LIWC dictionaries, or lexicons such as VADER, as planned tests.",
+    "concepts": "A YAML of constructs, with a few sentences each.",
+    "estimate": "Formulas such as 'party ~ 1', estimated from unlabelled people too.",
+    "seeds": "How many seeds, from --seed_everything on.",
+    "trials": "A search's total, over all workers.",
+    "space": "The search space: a name or a YAML.",
+    "storage": "A journal file or a database URL. Default: in --out.",
+    "study": "The study's name in a shared storage.",
+    "grace": "Seconds of silence that end a trial.",
+    "without_alerts": "Leave out the model's alerts.",
+    "toxic": "Jigsaw's comments, for Toxic-5 and Toxic-10.",
+    "congress": "The hein-daily folder of speeches.",
+    "ages": "The birthdays of the members of Congress.",
+    "mfq": "Posts with scores on the five moral foundations.",
+    "tasks": "Such as toxic5,mfq-care. Default: all that have data.",
+    "poolings": "Default: Attention,Max,Mean,RepSet.",
+}
+RECIPE_OPTIONS = {
     "data.path": "A table with one row a text: CSV, Excel, JSON Lines, Parquet and more.",
     "data.bag": "The column of who or what each text belongs to.",
     "data.text": "The column of texts.",
@@ -185,20 +177,11 @@ def usage() -> str:
 
 
 def help_for(name: str) -> str:
-    command = COMMANDS[name]
-    options = {key: COMMON[key] for key in command.common}
-    options |= {key: OPTIONS[key]["help"] for key in command.options}
-    return "\n".join(
-        [
-            *(
-                f"{command.summary}. For example:",
-                "",
-                f"  lightning-mil {name} {command.example}",
-                "",
-            ),
-            *(f"  --{key:<21}{text}" for key, text in options.items()),
-            "",
-            "--data.help TableDataModule and --model.help ReinforcedMIL list the options of the",
-            "data and of the model. --help-all lists those of Lightning's Trainer.",
-        ]
+    command, texts = COMMANDS[name], RECIPE_OPTIONS | COMMAND_OPTIONS
+    options = "\n".join(f"  --{key:<21}{texts[key]}" for key in command.listed.split())
+    return (
+        f"{command.summary}. For example:\n\n  lightning-mil {name} {command.example}\n\n"
+        f"{options}\n\n"
+        "--data.help TableDataModule and --model.help ReinforcedMIL list the options of the\n"
+        "data and of the model. --help-all lists those of Lightning's Trainer."
     )

@@ -52,7 +52,8 @@ def _run(command: str, arguments: list[str]) -> None:
         from lightning_mil.console import quieten
 
         quieten()
-        module = import_module(f"lightning_mil.cli.{COMMANDS[command].module}")
+        subject = "using" if "run" in COMMANDS[command].options else "training"
+        module = import_module(f"lightning_mil.cli.{subject}")
     getattr(module, command)(arguments)
 
 

@@ -1,58 +1,32 @@
-"""The commands' options. One without a default here has that of the command's function."""
+"""How the commands' options are parsed. Each takes its default from the function that it is for."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-OPTIONS: dict[str, dict[str, Any]] = {
-    "out": {"type": str | None, "help": "The folder to write."},
-    "output": {"type": str | None, "help": "The file to write, in its ending's format."},
-    "run": {"type": str | None, "help": "A run folder, a model folder or a checkpoint."},
-    "state": {"type": str | None, "help": "A folder or a PostgreSQL URL that keeps the queue."},
-    "verdicts": {"type": str | None, "help": "A table of bags, each confirmed or dismissed."},
-    "labelled": {"type": str | None, "help": "Write the judged posts here, as a table for fit."},
-    "forget": {"nargs": "+", "action": "extend", "help": "The bags to erase from the state."},
-    "changed": {"type": bool, "default": False, "help": "Write only the bags that have changed."},
-    "host": {"type": str, "default": "127.0.0.1", "help": "Any other address needs a token."},
-    "allow": {"type": str | None, "help": "Your classes that the model may use, with commas."},
-    "hide_text": {
-        "type": bool | None,
-        "help": "Leave all texts and words out of the folder's reports, from now on.",
-    },
-    "neutral_band": {"type": float, "default": 0.0, "help": "Say neutral within this of 0.5."},
-    "coverage": {"type": float | None, "help": "Choose the band that leaves this share decided."},
-    "phrase": {"type": str, "nargs": "+", "default": [], "help": "The phrases to score."},
-    "n": {"type": int, "default": 20, "help": "How many texts."},
-    "port": {"type": int, "default": 8000, "help": "The port to listen on; 0 for any free one."},
-    "shard": {
-        "type": str | None,
-        "help": "Embed only share I/N. By default, that of a rank under srun.",
-    },
-    "jobs": {"type": int, "help": "Processes, spread over the GPUs or the cores."},
-    "methods": {"type": str, "help": "Names or YAMLs, with commas."},
-    "folds": {"type": int, "help": "Grouped folds. In compare, 1 is the 80/10/10 split."},
-    "dictionary": {
-        "type": str,
-        "nargs": "+",
-        "action": "extend",
-        "help": "LIWC dictionaries, or lexicons such as VADER, as planned tests.",
-    },
-    "concepts": {"type": str | None, "help": "A YAML of constructs, with a few sentences each."},
-    "estimate": {
-        "type": str,
-        "nargs": "+",
-        "action": "extend",
-        "help": "Formulas such as 'party ~ 1', estimated from unlabelled people too.",
-    },
-    "seeds": {"type": int, "help": "How many seeds, from --seed_everything on."},
-    "trials": {"type": int, "help": "A search's total, over all workers."},
-    "space": {"type": str, "help": "The search space: a name or a YAML."},
-    "storage": {"type": str | None, "help": "A journal file or a database URL. Default: in --out."},
-    "study": {"type": str | None, "help": "The study's name in a shared storage."},
-    "grace": {"type": float, "help": "Seconds of silence that end a trial."},
-    "without_alerts": {"type": bool, "default": False, "help": "Leave out the model's alerts."},
-    "toxic": {"type": str | None, "help": "Jigsaw's comments, for Toxic-5 and Toxic-10."},
-    "congress": {"type": str | None, "help": "The hein-daily folder of speeches."},
-    "ages": {"type": str | None, "help": "The birthdays of the members of Congress."},
-    "mfq": {"type": str | None, "help": "Posts with scores on the five moral foundations."},
-    "tasks": {"type": str | None, "help": "Such as toxic5,mfq-care. Default: all that have data."},
-    "poolings": {"type": str | None, "help": "Default: Attention,Max,Mean,RepSet."},
+from lightning_mil.cli.help import COMMAND_OPTIONS
+from lightning_mil.predictor.predictor import Predictor
+
+SEVERAL = {"nargs": "+", "action": "extend", "default": None}
+# Any other option has the type of its default or, without one, is a string.
+KINDS: dict[str, dict[str, Any]] = {
+    "hide_text": {"type": bool | None},
+    "coverage": {"type": float | None},
+    "forget": SEVERAL | {"type": None},  # ids are taken as typed
+    **{name: SEVERAL | {"type": str} for name in ("phrase", "dictionary", "estimate")},
 }
+
+
+def options_of(*functions: Callable[..., Any]) -> dict[str, dict[str, Any]]:
+    """For each option, the arguments of ``add_argument``."""
+    parameters = (p for each in functions for p in inspect.signature(each).parameters.values())
+    defaults = {p.name: p.default for p in parameters if p.default not in (None, p.empty)}
+    typed = {name: {"type": type(value), "default": value} for name, value in defaults.items()}
+    return {
+        name: {"help": text, "type": str | None} | typed.get(name, {}) | KINDS.get(name, {})
+        for name, text in COMMAND_OPTIONS.items()
+    }
+
+
+# Of the commands that start from a trained model.
+OPTIONS = options_of(*filter(inspect.isfunction, vars(Predictor).values()))

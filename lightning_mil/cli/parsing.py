@@ -1,12 +1,11 @@
 """Parsing a command's recipe and its own options."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_mil.cli.help import COMMANDS
-from lightning_mil.cli.options import OPTIONS
+from lightning_mil.cli.options import OPTIONS, options_of
 from lightning_mil.errors import InputError
 from lightning_mil.recipes.parser import RecipeParser
 
@@ -15,12 +14,11 @@ def parse(
     command: str, arguments: Sequence[str], function: Callable[..., Any] | None = None
 ) -> RecipeParser:
     """An option's default is that of the ``function`` which the command calls."""
-    parameters = inspect.signature(function).parameters.values() if function else ()
-    defaults = {p.name: {"default": p.default} for p in parameters if p.default is not p.empty}
+    options = options_of(function) if function else OPTIONS
 
     def add_options(parser: Any) -> None:
         for name in COMMANDS[command].options:
-            parser.add_argument(f"--{name}", **OPTIONS[name] | defaults.get(name, {}))
+            parser.add_argument(f"--{name}", **options[name])
 
     return RecipeParser(arguments, command, add_options)
 

@@ -17,8 +17,8 @@ def print_scores(metrics: Mapping[str, float]) -> None:
     for key in metrics:
         start, found, metric = key.rpartition("/majority_")
         if found and start.startswith("test") and metric in ("macro_f1", "r2"):
-            own = {name.removeprefix(f"{start}/"): value for name, value in metrics.items()}
-            _print_target(start.removeprefix("test").removeprefix("/"), metric, own)
+            scores = {name.removeprefix(f"{start}/"): value for name, value in metrics.items()}
+            _print_target(start.removeprefix("test").removeprefix("/"), metric, scores)
     if "test/latency_f1" in metrics:
         print("Test alerts")
         for name in ("alert_precision", "alert_recall", "median_delay", "latency_f1"):

@@ -1,29 +1,56 @@
-"""The commands that start from data."""
+"""The commands that start from data. Each calls a public function."""
+
+from collections.abc import Callable
+from typing import Any
 
 import lightning_mil
 from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
-from lightning_mil.runs.fit import fit_run
+from lightning_mil.errors import InputError
+from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.runs.demo import show_selection
+from lightning_mil.store.outputs import spare_inputs
+
+
+def _call(function: Callable[..., Any], cli: RecipeParser, **options: Any) -> Any:
+    """The Trainer's settings go as a config, since a YAML cannot name callbacks that are built."""
+    recipe, trainer = cli.recipe(), cli.as_dict()["trainer"]
+    options |= {"model": recipe.model, "convnet": recipe.convnet, "trainer": trainer}
+    return function(recipe.data, **options)
 
 
 def fit(arguments: list[str]) -> None:
-    cli = parse("fit", arguments)
-    out = required_path(cli, "out")
-    if metrics := fit_run(cli.recipe(), out, cli.as_dict(), cli.config.hide_text):
+    cli, options = parse_for(lightning_mil.fit, arguments)
+    if metrics := _call(lightning_mil.fit, cli, **options):
         print_scores(metrics)
-        print(f"Report: {out / 'report.html'}")
+        print(f"Report: {options['out'] / 'report.html'}")
 
 
 def demo(arguments: list[str]) -> None:
-    from lightning_mil.runs.demo import show_selection
-
     cli = parse("demo", ["--config=demo", "--out=runs/demo", *arguments])
-    out, recipe = required_path(cli, "out"), cli.recipe()
-    if metrics := fit_run(recipe, out, cli.as_dict()):
-        random_score, examples = show_selection(recipe, out)
+    if metrics := _call(lightning_mil.fit, cli, out=(out := required_path(cli, "out"))):
+        random_score, examples = show_selection(cli.recipe().data, out)
         print_scores(metrics)
         print(f"  {'random selection':<17}{random_score:.3f}\n\n{examples}")
         print(f"Report: {out / 'report.html'}")
+
+
+def suggest(arguments: list[str]) -> None:
+    cli = parse("suggest", arguments, lightning_mil.suggest)
+    output, recipe, n = required_path(cli, "output"), cli.recipe(), cli.config.n
+    for flag in sorted(cli.flags() - {"model.description"}):
+        if flag.partition(".")[0] in ("model", "blend", "alert", "convnet", "trainer"):
+            raise InputError(f"--{flag} has no effect: suggest trains no network. Leave it out.")
+    spare_inputs([output], cli.config_files())
+    table = lightning_mil.suggest(recipe.data, recipe.model.description, n, output)
+    print(*table.attrs["summary"], sep="\n")
+    print(f"Wrote {len(table):,} texts to {output}" + ". No other is left" * (len(table) < n))
+
+
+def review(arguments: list[str]) -> None:
+    cli, options = parse_for(lightning_mil.review, arguments)
+    print_scores(_call(lightning_mil.review, cli, **options))
+    print(f"Report: {options['out'] / 'report.html'}")
 
 
 def embed(arguments: list[str]) -> None:
@@ -54,24 +81,32 @@ def compare(arguments: list[str]) -> None:
 
 
 def analyze(arguments: list[str]) -> None:
-    from lightning_mil.study.analyze import run_study
-    from lightning_mil.study.questions import Questions
-
     cli, options = parse_for(lightning_mil.analyze, arguments)
-    asked = Questions.read(*(options.pop(key) for key in ("dictionary", "concepts", "estimate")))
-    study = run_study(cli.recipe(), asked, config=cli.as_dict(), **options)
-    if study is None:
+    if tables := _call(lightning_mil.analyze, cli, **options):
+        print(tables["table"].attrs["summary"])
+        print(f"Report: {options['out'] / 'report.html'}")
+    else:
         print("Other workers are still busy. The last of them finishes the study.")
-        return
-    print(study.in_brief())
-    print(f"Report: {options['out'] / 'report.html'}")
 
 
 def tune(arguments: list[str]) -> None:
     cli, options = parse_for(lightning_mil.tune, arguments)
-    recipe = cli.recipe()
-    # As a config, since best.yaml could not name the callbacks once they are built.
-    options |= {"trainer": cli.as_dict()["trainer"], "convnet": recipe.convnet}
-    study = lightning_mil.tune(recipe.data, model=recipe.model, **options)
+    study = _call(lightning_mil.tune, cli, **options)
     print(f"Best validation score {study.best_value:.4f}, with {study.best_params}")
     print(f"Train it with: lightning-mil fit --config {options['out'] / 'best.yaml'} --out RUN")
+
+
+def paper(arguments: list[str]) -> None:
+    from lightning_mil.runs.paper import refuse_options_of_tasks
+
+    cli, options = parse_for(lightning_mil.paper, arguments)
+    refuse_options_of_tasks(cli.flags())
+    given = cli.given()
+    shared = {key: given[key] for key in ("seed_everything", "trainer") if key in given}
+    tables = lightning_mil.paper(data_options=given["data"].get("init_args"), **shared, **options)
+    if tables is None:
+        print("Other workers are still busy. The last of them writes the tables.")
+        return
+    for name in [name for name in tables if name.startswith("table")]:
+        text = tables[name].to_string(index=False, float_format="%.3f")
+        print(f"{options['out'] / name}\n{text}\n")

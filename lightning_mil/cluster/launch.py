@@ -75,17 +75,16 @@ def launch_settings(settings: dict[str, Any]) -> dict[str, Any]:
     devices, n_nodes = _listed(settings.get("devices", "auto")), settings.get("num_nodes", 1)
     works_alone = devices is not None and len(devices) == n_nodes == 1
     if TorchElasticEnvironment.detect():  # it may run under srun
-        if not works_alone:
-            return {}
-        return _alone(settings, TorchElasticEnvironment().local_rank())
+        return _alone(settings, TorchElasticEnvironment().local_rank()) if works_alone else {}
     if SrunStep.detect():
-        place = int(os.environ["SLURM_LOCALID"])
+        local_rank = int(os.environ["SLURM_LOCALID"])
         if works_alone:
-            return _alone(settings, place)
+            return _alone(settings, local_rank)
         n_tasks = (step := SrunStep()).world_size()
         if devices is not None:
             _require_a_task_each(len(devices), n_nodes, n_tasks)
-        return {"devices": _own_device(settings, place), "num_nodes": n_tasks, "plugins": [step]}
+        device = _device_for(settings, local_rank)
+        return {"devices": device, "num_nodes": n_tasks, "plugins": [step]}
     if "SLURM_JOB_ID" not in os.environ and "SLURM_NTASKS" not in os.environ:
         return {}
     if n_nodes > 1 and "NODE_RANK" not in os.environ:
@@ -96,11 +95,11 @@ def launch_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {"plugins": [LightningEnvironment()]}  # which starts this node's other ranks itself
 
 
-def _alone(settings: dict[str, Any], place: int) -> dict[str, Any]:
+def _alone(settings: dict[str, Any], local_rank: int) -> dict[str, Any]:
     """One of several processes that do not train together, such as the workers of a search."""
     environment = LightningEnvironment()
     environment.set_global_rank(0)  # or its loggers would write nothing
-    return {"devices": _own_device(settings, place), "plugins": [environment]}
+    return {"devices": _device_for(settings, local_rank), "plugins": [environment]}
 
 
 def _require_a_task_each(n_devices: int, n_nodes: int, n_tasks: int) -> None:
@@ -112,15 +111,15 @@ def _require_a_task_each(n_devices: int, n_nodes: int, n_tasks: int) -> None:
         )
 
 
-def _own_device(settings: dict[str, Any], place: int) -> int | list[int]:
-    """The GPU of a node's process number ``place``. With --gpus-per-task, it sees only that one."""
+def _device_for(settings: dict[str, Any], local_rank: int) -> int | list[int]:
+    """The GPU of one of a node's processes. With --gpus-per-task, it sees only that one."""
     n_gpus = torch.cuda.device_count()
     if settings.get("accelerator", "auto") not in ("auto", "gpu", "cuda") or not n_gpus:
         return 1
     given = settings.get("devices", "auto")
     is_list = isinstance(given, list | tuple) or "," in str(given)
     gpus = (is_list and _listed(given)) or range(n_gpus)
-    return [gpus[place % len(gpus)]]
+    return [gpus[local_rank % len(gpus)]]
 
 
 def _listed(devices: Any) -> list[int] | None:

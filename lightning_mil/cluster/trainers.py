@@ -18,6 +18,7 @@ from lightning_mil.cluster import ranks, termination
 from lightning_mil.cluster.launch import launch_settings
 from lightning_mil.console import muted
 from lightning_mil.errors import InputError
+from lightning_mil.options import as_list
 
 LIGHTNINGS_TIPS = "pytorch_lightning.utilities.rank_zero"  # repeated for each Trainer
 
@@ -44,7 +45,7 @@ def make_trainer(
         given |= launch_settings(given)
         plugins += given.pop("plugins", [])
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-    ours: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "enable_model_summary": False,
         "enable_progress_bar": has_bar or sys.stderr.isatty(),
         "num_sanity_val_steps": 0,
@@ -53,23 +54,15 @@ def make_trainer(
     }
     saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
     given |= {"enable_checkpointing": saves, "plugins": plugins, "callbacks": callbacks}
-    trainer = Trainer(**ours | given)
-    if "SLURM_NTASKS" in os.environ:
-        _refuse_requeue_checkpoints(Path(trainer.default_root_dir))
+    trainer = Trainer(**defaults | given)
+    requeued = Path(trainer.default_root_dir).glob("*hpc_ckpt_*")
+    if "SLURM_NTASKS" in os.environ and (file := next(requeued, None)):
+        raise InputError(
+            f"Under SLURM, Lightning would load {file} in place of this model. "
+            "Move it, or choose another default_root_dir."
+        )
     trainer._signal_connector = _NoSignalHandlers(trainer)
     if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
         termination.launchers.add(launcher)
     ranks.connect(trainer)
     return trainer
-
-
-def _refuse_requeue_checkpoints(root: Path) -> None:
-    for file in root.glob("*hpc_ckpt_*"):
-        raise InputError(
-            f"Under SLURM, Lightning would load {file} in place of this model. "
-            "Move it, or choose another default_root_dir."
-        )
-
-
-def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []

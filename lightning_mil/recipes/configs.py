@@ -19,9 +19,8 @@ from lightning_mil.store.yamls import config_argument
 from lightning_mil.tasks import BagTask
 
 Config = dict[str, Any]
-INNER_MODULE = re.compile(
-    r"^(lightning_mil\.\w+)\..*\."
-)  # a config names a class by its public path
+# A config names a class by its public path.
+INNER_MODULE = re.compile(r"^(lightning_mil\.\w+)\..*\.")
 
 
 def as_config(value: Any) -> Any:
@@ -48,16 +47,17 @@ def config_of(recipe: Recipe) -> Config:
     model = as_config(recipe.model)
     kind: type = type(recipe.data)
     config = {"model": model, "blend": model["init_args"].pop("blend")}
+    config["alert"] = model["init_args"].pop("alert", None) or {}
     config |= {"convnet": as_config(recipe.convnet), "trainer": _writable(recipe.trainer)}
     arguments = _writable(recipe.data.arguments)
     if "batch_size" in parameters_of(kind):  # Lightning's Tuner may have set it
         arguments["batch_size"] = recipe.data.batch_size
-    if is_nameable(recipe.data) or kind.__module__.startswith("lightning_mil."):
+    if _is_nameable(recipe.data) or kind.__module__.startswith("lightning_mil."):
         config["data"] = as_config({"class_path": class_path(kind), "init_args": arguments})
     return config
 
 
-def is_nameable(data: BagDataModule) -> bool:
+def _is_nameable(data: BagDataModule) -> bool:
     """Whether a config can hold its class and all its arguments."""
     is_local = "<locals>" in type(data).__qualname__
     return not is_local and len(_writable(data.arguments)) == len(data.arguments)
@@ -90,6 +90,21 @@ def whole_config(recipe: Recipe, config: Config, *arguments: str) -> Config:
     if "data" not in config:
         whole["data"] = {"init_args": cli.given()["data"].get("init_args", {})}
     return whole | {"seed_everything": int(recipe.data.seed)}
+
+
+def config_to_repeat(recipe: Recipe) -> Config | None:
+    """A run's ``config.yaml``, unless its data or its model cannot be named in one."""
+    if _is_nameable(recipe.data) and not recipe.model.has_loaded_weights:
+        with suppress(InputError):
+            return whole_config(recipe, config_of(recipe))
+    return None
+
+
+def with_built_trainer(recipe: Recipe) -> Recipe:
+    """With objects in place of the classes that the Trainer's settings name as a config does."""
+    named = {k: v for k, v in _writable(recipe.trainer).items() if "class_path" in str(v)}
+    built = parsed({"trainer": named}).recipe().trainer if named else {}
+    return replace(recipe, trainer=recipe.trainer | {name: built[name] for name in named})
 
 
 def _writable(arguments: Mapping[str, Any]) -> Config:

@@ -48,9 +48,8 @@ def _settings(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
         key, has_value, value = argument.removeprefix("--").partition("=")
         if key == "config":
-            yield from _flattened(
-                yaml.safe_load(value if "\n" in value else Path(value).read_bytes())
-            )
+            text = value if "\n" in value else Path(value).read_bytes()
+            yield from _flattened(yaml.safe_load(text))
         elif argument.startswith("--"):
             yield _plain(key), value if has_value else following
 

@@ -2,7 +2,7 @@
 
 import warnings
 from argparse import SUPPRESS
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
@@ -20,7 +20,7 @@ from lightning_mil.options import parameters_of
 from lightning_mil.recipes.hints import misspelling
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.storable import class_path
-from lightning_mil.store.yamls import config_argument, expand_configs
+from lightning_mil.store.yamls import as_arguments, config_argument, find_yaml
 from lightning_mil.tables.folders import files_of
 
 RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", "trainer")
@@ -47,8 +47,11 @@ class RecipeParser(LightningCLI):
         command: str = "fit",
         add_options: Callable[[LightningArgumentParser], None] = lambda parser: None,
     ) -> None:
-        self._add_options, self._given = add_options, list(args)
-        self._args = [config_argument(DEFAULT_CLASSES), *expand_configs(_with_truth_values(args))]
+        self._add_options, self._given = add_options, [*_with_values(args)]
+        self._args = [config_argument(DEFAULT_CLASSES)]
+        for argument in self._given:
+            file = _config_file(argument)
+            self._args += as_arguments(file) if file else [argument]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(
@@ -71,11 +74,7 @@ class RecipeParser(LightningCLI):
             )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--blend",
-            type=list[BlendPart] | None,
-            help="The same as --model.blend.",
-        )
+        parser.add_argument("--blend", type=list[BlendPart] | None, help="As --model.blend.")
         parser.add_argument(
             "--convnet",
             type=tasks.DocumentConvNet | None,
@@ -84,16 +83,14 @@ class RecipeParser(LightningCLI):
         for name, kind, text in ALERT_OPTIONS:
             parser.add_argument(f"--alert.{name}", type=kind | None, help=text)
         self._add_options(parser)
-        if not any(
-            action.dest == "hide_text" for action in parser._actions
-        ):  # a run's config has it
+        if "--hide_text" not in parser._option_string_actions:  # a run's config has it
             parser.add_argument("--hide_text", type=bool | None, help=SUPPRESS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
             self.config = parser.parse_args(args)
         except ArgumentError as error:
-            options = {option for action in parser._actions for option in action.option_strings}
+            options = set(parser._option_string_actions)
             innermost = [each for each in causes(error) if isinstance(each, ArgumentError)][-1]
             cause = misspelling(args, options) or " ".join(str(innermost).split())[:600]
             raise InputError(cause) from error
@@ -120,13 +117,7 @@ class RecipeParser(LightningCLI):
         return {key: dumped[key] for key in RECIPE_KEYS}
 
     def config_files(self) -> list[Path]:
-        named = [
-            argument.partition("=")[2]
-            for argument in self._given
-            if argument.startswith(("--config=", "-c="))
-        ]
-        named += [value for option, value in pairwise(self._given) if option in ("--config", "-c")]
-        return [Path(name).expanduser() for name in named if "\n" not in name]
+        return [*filter(None, map(_config_file, self._given))]
 
     def flags(self) -> set[str]:
         """The keys that were typed as options, and did not come from a config."""
@@ -140,27 +131,26 @@ class RecipeParser(LightningCLI):
         return {key: value for key, value in config.as_dict().items() if key in RECIPE_KEYS}
 
 
-def recipe_of(config: dict[str, Any]) -> Recipe:
-    return RecipeParser([config_argument(config)]).recipe()
+def _with_values(args: Sequence[str]) -> Iterator[str]:
+    """A config is joined to its option, and a yes-or-no option without a value means true."""
+    classes = [getattr(module, name) for module in (data, tasks) for name in module.__all__]
+    parameters = (p for kind in (*classes, Trainer) for p in parameters_of(kind).values())
+    switches = {p.name for p in parameters if bool in (p.annotation, *get_args(p.annotation))}
+    switches |= {"hide_text", "changed"}
+    for argument, following in (pairs := pairwise([*args, "--"])):
+        is_bare = argument.startswith("--") and "=" not in argument and following.startswith("-")
+        if argument in ("--config", "-c"):
+            yield f"--config={next(pairs, [''])[0]}"
+        elif is_bare and argument[2:].rpartition(".")[2] in switches:
+            yield f"{argument}=true"
+        else:
+            yield argument
 
 
-def _with_truth_values(args: Sequence[str]) -> list[str]:
-    """A yes-or-no option without a value means true."""
-    owners = [
-        *(getattr(module, name) for module in (data, tasks) for name in module.__all__),
-        Trainer,
-    ]
-    each = (parameter for owner in owners for parameter in parameters_of(owner).values())
-    switches = {p.name for p in each if bool in (p.annotation, *get_args(p.annotation))}
-    return [
-        f"{argument}=true"
-        if argument.startswith("--")
-        and following.startswith("-")
-        and argument[2:].rpartition(".")[2] in {*switches, "hide_text", "changed"}
-        and "=" not in argument
-        else argument
-        for argument, following in pairwise([*args, "--"])
-    ]
+def _config_file(argument: str) -> Path | None:
+    """The file that it names, unless it is another option, or holds a config itself."""
+    option, _, value = argument.partition("=")
+    return find_yaml(value) if option in ("--config", "-c") and "\n" not in value else None
 
 
 def _absolute(value: Any) -> Any:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.model.fitting import NO_ALERTS, BlendPart
@@ -54,12 +52,6 @@ class Recipe:
     def check_targets(self) -> None:
         for model in filter(None, (self.model, self.convnet)):
             check_targets(model, self.data)
-
-    def check_encoder(self) -> None:
-        """Fail early on one that cannot be loaded. It touches no GPU, which would bar a fork."""
-        embedding = self.data.embedding
-        if not (self.convnet or embedding.loaded) and self.data.corpus.features is None:
-            embedding.load(torch.device("cpu"))
 
     def untrained(self) -> "Recipe":
         """For one of several fits. A callback, like a model, keeps what a fit has left in it."""

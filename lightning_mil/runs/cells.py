@@ -36,15 +36,8 @@ from lightning_mil.targets import Target
 
 log = logging.getLogger(__name__)
 FURTHER_METRICS = ("accuracy", "auroc", "calibration_error", "mae", "pearson_r")
-ALERT_METRICS = (
-    "alert_precision",
-    "alert_recall",
-    "median_delay",
-    "erde_5",
-    "erde_50",
-    "latency_f1",
-)
-MODEL_METRICS = ("witness_recall", "tokens_read", *ALERT_METRICS)
+DELAY_METRICS = ("median_delay", "erde_5", "erde_50", "latency_f1")
+MODEL_METRICS = ("witness_recall", "tokens_read", "alert_precision", "alert_recall", *DELAY_METRICS)
 SplitResult = dict[str, Any]  # one method's outputs for one target on one split, as stored
 Addition = Callable[[BagModel, DataView], dict[str, Any]]  # stored with a model's first test
 
@@ -74,7 +67,7 @@ class Cell:
         claim({self: (identity := self.identity(recipe))})
         with suppress(Timeout), FileLock(self.file.with_suffix(".lock"), blocking=False):
             if not self.file.exists():
-                result = {"tests": self._run_timed(recipe, self.started.parent, addition)}
+                result = {"tests": self._run_timed(recipe, addition)}
                 write_text(self.file, json.dumps(migrations.record_of("cell", identity) | result))
             shutil.rmtree(self.started.parent, ignore_errors=True)
 
@@ -82,24 +75,26 @@ class Cell:
         """None yet, if it is not done."""
         return migrations.tests_in(stored) if (stored := read_json(self.file)) else []
 
-    def _run_timed(
-        self, recipe: Recipe, work: Path, addition: Addition | None
-    ) -> list[SplitResult]:
-        alone = ONE_DEVICE | {"logger": recipe.trainer.get("logger") or False}
-        training = None
-        if self.method not in BASELINES:
-            training = Training(replace(recipe, trainer=recipe.trainer | alone).untrained(), work)
-        if training and not recipe.convnet:  # shared by all methods, so it counts towards none
-            DataView(recipe.data, Placement(training.trainer.strategy.root_device)).bags("train")
-        started = time.perf_counter()
+    def _run_timed(self, recipe: Recipe, addition: Addition | None) -> list[SplitResult]:
         split = recipe.data.split
-        tests = list(
-            self._test_model(training, addition) if training else self._test_baseline(split)
-        )
+        if self.method in BASELINES:
+            testing = self._test_baseline(split)
+        else:
+            trainer = recipe.trainer | ONE_DEVICE
+            trainer["logger"] = trainer.get("logger") or False
+            training = Training(replace(recipe, trainer=trainer).untrained(), self.started.parent)
+            if not recipe.convnet:  # features are shared by all methods, and count towards none
+                placement = Placement(training.trainer.strategy.root_device)
+                DataView(recipe.data, placement).bags("train")
+            testing = self._test_model(training, addition)
+        started = time.perf_counter()
+        tests = list(testing)
         seconds, shown = round(time.perf_counter() - started, 2), []
         for test in tests:
             row, metric = test["row"], target_of(test).headline
             row["seconds"] = seconds
+            if len(split.targets) == 1:
+                del row["target"]
             if row["method"] == self.method:
                 shown.append(f"{row.get('target', '')} {metric} {row[metric]:.3f}".strip())
         where = f"{self.progress} {self.method}, seed {self.seed}, fold {self.fold}"
@@ -112,7 +107,7 @@ class Cell:
         for target, baseline, (_, val), (_, bags) in zip(targets, baselines, *sides, strict=True):
             val_score = target.measure(target.headline, baseline.outputs(val), val.targets)
             answers = Answers.of_baseline(baseline, bags)
-            yield self._result(self.method, target, bags, answers, val_score, len(targets))
+            yield self._result(self.method, target, bags, answers, val_score)
 
     def _test_model(self, training: Training, addition: Addition | None) -> Iterator[SplitResult]:
         """With covariates, the method's own name stands for the language alone."""
@@ -122,19 +117,16 @@ class Cell:
         output = model.read(tested := data.bags("test"))
         metrics = prefixed("val", evaluate(model, "val", corpus, data.bags("val")))
         metrics |= prefixed("test", evaluate(model, "test", corpus, tested, output))
+        names = {"language": self.method, "controls": "controls"}
+        names["model"] = f"{self.method}+controls"
         added = addition(model, data) if addition else {}
         for target_model, bags, target_output in model.by_target(tested, output):
             target, parts = target_model.target, answers_by_part(target_model, bags, target_output)
             epochs = [targets.unkeyed(target, each, "val") for each in history.get("main", [])]
-            names = {
-                "language": self.method,
-                "controls": "controls",
-                "model": f"{self.method}+controls",
-            }
             val_score = targets.unkeyed(target, metrics, "val")[target.headline]
             for part in [part for part in names if part in parts]:
                 name = names[part] if len(parts) > 1 else self.method
-                test = self._result(name, target, bags, parts[part], val_score, len(targets))
+                test = self._result(name, target, bags, parts[part], val_score)
                 if part != "controls":
                     is_controlled = name != self.method
                     if margin := target_model.margin(model.interval, is_controlled=is_controlled):
@@ -148,18 +140,11 @@ class Cell:
                 added = {}
 
     def _result(
-        self,
-        method: str,
-        target: Target,
-        bags: BagSet,
-        answers: Answers,
-        val: float,
-        n_targets: int,
+        self, method: str, target: Target, bags: BagSet, answers: Answers, val: float
     ) -> SplitResult:
         outputs, shift = answers
         scores, metric = target.score(outputs, bags.targets, shift), target.headline
-        row = {"method": method, "seed": self.seed, "fold": self.fold}
-        row = ({"target": target.name} if n_targets > 1 else {}) | row
+        row = {"target": target.name, "method": method, "seed": self.seed, "fold": self.fold}
         row |= {metric: scores[metric], "seconds": 0.0, f"val_{metric}": val}
         return {
             "row": row | {name: scores[name] for name in FURTHER_METRICS if name in scores},

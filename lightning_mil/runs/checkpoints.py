@@ -50,9 +50,8 @@ class StageFiles(Checkpoint):
     """``STAGE-last.ckpt`` while a stage trains, and then ``STAGE-best.ckpt``, the whole model."""
 
     def __init__(self, folder: Path, stage: str) -> None:
-        self.last, self.best = (
-            folder / "checkpoints" / f"{stage}-{end}.ckpt" for end in ("last", "best")
-        )
+        self.last = folder / "checkpoints" / f"{stage}-last.ckpt"
+        self.best = folder / "checkpoints" / f"{stage}-best.ckpt"
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.is_last_batch:
@@ -66,8 +65,11 @@ class StageFiles(Checkpoint):
 
     def _save(self, trainer: Trainer, path: Path, weights_only: bool) -> None:
         # The user's own plugin may write later, or elsewhere. It serves the user's checkpoints.
-        theirs, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _WholeFileIO()
+        users_plugin, trainer.strategy.checkpoint_io = (
+            trainer.strategy.checkpoint_io,
+            _WholeFileIO(),
+        )
         try:
             trainer.save_checkpoint(path, weights_only)
         finally:
-            trainer.strategy.checkpoint_io = theirs
+            trainer.strategy.checkpoint_io = users_plugin

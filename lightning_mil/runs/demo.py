@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_mil.console import without_epochs
+from lightning_mil.data import BagDataModule
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.model.scoring import evaluate
 from lightning_mil.recipes.recipe import Recipe
@@ -16,12 +17,12 @@ from lightning_mil.tasks import SupervisedMIL
 BAGS_TO_SHOW = 3
 
 
-def show_selection(recipe: Recipe, run: Path) -> tuple[float, str]:
+def show_selection(source: BagDataModule, run: Path) -> tuple[float, str]:
     """The test score of a classifier that reads as many random texts, and some picks as text."""
     model = open_model(run).model.eval()
     at_random = SupervisedMIL(selection="random", bag_size=model.config.options["bag_size"])
     alike = {name: getattr(model.schema.encoder, name) for name in ("layers", "passages")}
-    with_same_features = recipe.data.with_options(given_reading=recipe.data.given_reading | alike)
+    with_same_features = source.with_options(given_reading=source.given_reading | alike)
     with without_epochs():
         training = Training(Recipe(with_same_features, at_random), run / "random-selection")
         baseline, data, _ = training.run_alone()

@@ -32,12 +32,10 @@ from lightning_mil.predictor.files import write_explanation
 from lightning_mil.predictor.inputs import Inputs, Reader
 from lightning_mil.predictor.predictor import Predictor
 from lightning_mil.predictor.stored_run import StoredRun, read_run
+from lightning_mil.recipes.configs import config_to_repeat, with_built_trainer
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.checkpoints import is_there
-from lightning_mil.runs.identity import (
-    identity_of,
-    require_same,
-)
+from lightning_mil.runs.identity import identity_of, require_same
 from lightning_mil.runs.training import Trained, Training
 from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
@@ -66,25 +64,24 @@ def fit(
 ) -> dict[str, float]:
     """Do what the ``fit`` command does, leave ``model`` trained, and return the metrics.
 
-    ``trainer`` holds arguments of Lightning's ``Trainer``. Under DDP, only the first process gets
-    the metrics.
+    ``trainer`` holds arguments of Lightning's ``Trainer``, as objects or as a YAML names them.
+    Under DDP, only the first process gets the metrics.
     """
     task, folder = with_blend_and_alert(model or ReinforcedMIL(), blend), Path(out).expanduser()
-    metrics = fit_run(Recipe(data, task, convnet, trainer or {}), folder, hide_text=hide_text)
+    metrics = fit_run(Recipe(data, task, convnet, trainer or {}), folder, hide_text)
     if model and metrics:  # the folder may have been finished before
         stored = _stored_predictor(folder, model)
         model.take_trained(stored.model.whole_state())
         model.embedding = stored.embedding
-    elif model and task.is_built:
+    elif model and model is not task and task.is_built:
         model.take_trained(task.state_dict())
     return metrics or {}
 
 
 @ending_together()
-def fit_run(
-    recipe: Recipe, out: Path, config: dict[str, Any] | None = None, hide_text: bool | None = None
-) -> dict[str, float] | None:
+def fit_run(recipe: Recipe, out: Path, hide_text: bool | None = None) -> dict[str, float] | None:
     """Train, test once and write the run, or go on with it. Only the first process gets metrics."""
+    config, recipe = config_to_repeat(recipe), with_built_trainer(recipe)
     recipe = replace(recipe, data=recipe.model.with_optional_labels(recipe.data))
     folder = OutFolder(out, "fit", recipe.data.sources(), without=[] if config else ["config.yaml"])
     training = Training(recipe, out)
@@ -103,24 +100,24 @@ def fit_run(
     if not is_first:
         training.run()
         return None
-    recipe.check_encoder()
+    run = migrations.record_of("run", identity_of(recipe))  # which refuses a bad encoder
     with folder.claimed():
         # Another fit may have written here before this one had the lock.
         folder.keep_hiding(hide_text := folder.hides_text(hide_text))
-        return _finished(recipe, out) or _fit(training, config, hide_text)
-
-
-def _begun(out: Path) -> dict[str, Any] | None:
-    """``run.json``, if the folder holds work that it describes."""
-    has_work = any(is_there(out / name) for name in ("checkpoints", "model", "metrics.json"))
-    is_ours = is_there(out / "run.json") or "run.json" in written_in(out)
-    return read_run(out) if has_work and is_ours else None
+        if metrics := _finished(recipe, out):
+            return metrics
+        write_json(out / "run.json", run)
+        if config:
+            _write_config(out, config, hide_text)
+        return _finish(_train(training), run, out, hide_text)
 
 
 def _finished(recipe: Recipe, out: Path) -> dict[str, float] | None:
     """The metrics, if the run is whole. Work with other settings is never overwritten."""
-    if not (stored := _begun(out)):
+    has_work = any(is_there(out / name) for name in ("checkpoints", "model", "metrics.json"))
+    if not (has_work and (is_there(out / "run.json") or "run.json" in written_in(out))):
         return None
+    stored = read_run(out)
     metrics, manifest = _whole_run(out)
     if not metrics:
         migrations.require_continuable("run", [stored], out)
@@ -144,22 +141,21 @@ def _whole_run(out: Path) -> tuple[dict[str, float] | None, dict[str, Any]]:
     return None, {}
 
 
-def _fit(training: Training, config: dict[str, Any] | None, hide_text: bool) -> dict[str, float]:
-    recipe, out, split = training.recipe, training.folder, training.recipe.data.split
-    write_json(out / "run.json", run := migrations.record_of("run", identity_of(recipe)))
-    if config:
-        write_text(
-            out / "config.yaml",
-            yaml.safe_dump(config | {"hide_text": hide_text or None}, sort_keys=False),
-        )
-    write_table(out / "splits.csv", split.table())
+def _write_config(out: Path, config: dict[str, Any], hide_text: bool) -> None:
+    config = config | {"hide_text": hide_text or None}
+    write_text(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+
+
+def _train(training: Training) -> Trained:
+    split = training.recipe.data.split
+    write_table(training.folder / "splits.csv", split.table())
     log_columns(split.corpus)
     log_notes(split.corpus.notes)
     known_notes = Counter(split.corpus.notes)
     trained = training.run_alone()
     trained.data.bags("test")  # a resumed run may not have embedded yet
     log_notes(split.corpus.notes - known_notes)
-    return _finish(trained, run, out, hide_text)
+    return trained
 
 
 def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -> dict[str, float]:
@@ -190,10 +186,8 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
 def _estimated(task: BagTask, data: DataView) -> dict[str, Any]:
     """The verdicts' estimates take the place of a test."""
     judged = JudgedTexts.from_data(data, task.description)
-    summary, n_verdicts = (
-        Summary.from_scorers(FittedScorers.fit(judged.pool, judged.space)),
-        len(judged.pool.judged),
-    )
+    summary = Summary.from_scorers(FittedScorers.fit(judged.pool, judged.space))
+    n_verdicts = len(judged.pool.judged)
     about = {"estimates": summary.estimates, "remarks": summary.remarks}
     return {
         "metrics": summary.metrics,
@@ -233,8 +227,7 @@ def _write_report_again(recipe: Recipe, out: Path, hide_text: bool) -> None:
     evidence = [explain(each, inputs.bags) for each in stored.model]
     write_explanation(out, inputs, evidence, stored.record, stored.record["metrics"], hide_text)
     if "config.yaml" in written_in(out) and is_there(file := out / "config.yaml"):
-        config = yaml.safe_load(file.read_bytes()) | {"hide_text": hide_text or None}
-        write_text(file, yaml.safe_dump(config, sort_keys=False))
+        _write_config(out, yaml.safe_load(file.read_bytes()), hide_text)
 
 
 def _duplicates(split: SplitCorpus) -> dict[str, int]:

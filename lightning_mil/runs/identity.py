@@ -12,10 +12,9 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelSummary, ProgressBar, Timer
 from pytorch_lightning.plugins import Precision
 
-from lightning_mil.cluster.trainers import as_list
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.options import parameters_of
+from lightning_mil.options import as_list, parameters_of
 from lightning_mil.predictor.stored_run import StoredRun
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.storable import class_path, plain
@@ -98,13 +97,9 @@ def _encoder_identity(recipe: Recipe) -> Identity:
     if recipe.convnet or recipe.data.corpus.features is not None:
         return {"data.encoder": NO_EFFECT}
     choice, encoder = embedding.encoder, embedding.loaded or embedding.load(torch.device("cpu"))
+    reading = [choice.name, choice.token_pooling, choice.max_length, *["static"] * choice.static]
     return {
-        "data.encoder": [
-            choice.name,
-            choice.token_pooling,
-            choice.max_length,
-            *["static"] * choice.static,
-        ],
+        "data.encoder": reading,
         **{f"data.{name}": recipe.data.given_reading[name] for name in ("layers", "passages")},
         "data.encoder weights": encoder.identity,
         "data.precision": None if embedding.precision == "fastest" else embedding.precision,
@@ -125,10 +120,8 @@ def _trainer_identity(settings: Mapping[str, Any]) -> Identity:
         and isinstance(value, str | int | float)
         and value != getattr(defaults.get(name), "default", None)
     }
-    callbacks = as_list(settings.get("callbacks"))
-    acting = [
-        each for each in callbacks if not isinstance(each, ProgressBar | ModelSummary | Timer)
-    ]
+    watching = ProgressBar | ModelSummary | Timer
+    acting = [each for each in as_list(settings.get("callbacks")) if not isinstance(each, watching)]
     precisions = [each for each in as_list(settings.get("plugins")) if isinstance(each, Precision)]
     objects = {"trainer.callbacks": acting, "trainer.plugins": precisions}
     return simple | {name: [*map(_arguments_of, each)] or None for name, each in objects.items()}

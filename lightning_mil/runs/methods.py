@@ -48,11 +48,10 @@ def method_recipe(
 
     It takes those that have an effect on it, and that its YAML does not set.
     """
-    alert = shared.model.alert
     if isinstance(method, BagTask):
-        model = with_blend_and_alert(untrained_copy(method), None, alert)
+        model = with_blend_and_alert(untrained_copy(method), None, shared.model.alert)
         return replace(shared, model=model), set()
-    config = config_of(shared) | {"model": {"init_args": {}}, "alert": alert or {}}
+    config = config_of(shared) | {"model": {"init_args": {}}}
     if method in (*BASELINES, "default"):
         return rebuilt(shared, config | {"convnet": None}), set()
     if method not in NAMED and not method.endswith((".yaml", ".yml")):
@@ -64,11 +63,8 @@ def method_recipe(
 
     def with_options(names: set[str]) -> Recipe:
         taken = {name: as_config(options[name]) for name in names}
-        model = {
-            "blend": taken.pop("blend", None),
-            "model": {"class_path": kind, "init_args": taken},
-        }
-        return rebuilt(shared, config | model, overlay)
+        blend, model = taken.pop("blend", None), {"class_path": kind, "init_args": taken}
+        return rebuilt(shared, config | {"blend": blend, "model": model}, overlay)
 
     known = options.keys() & parameters_of(pkgutil.resolve_name(kind))
     recipe = with_options(known)

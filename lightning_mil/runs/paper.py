@@ -107,7 +107,7 @@ def refuse_options_of_tasks(flags: Iterable[str]) -> None:
 
 
 def _chosen(given: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
-    for name in (names := as_names(given or ())):
+    for name in (names := as_names(given)):
         if name not in known:
             raise InputError(f"The paper has no {name!r}. {suggest(name, known)}")
     return [name for name in known if name in names]
@@ -153,7 +153,7 @@ class _PaperStudy:
         return False
 
     def _search(self, entry: Entry) -> Path:
-        """The file of the best settings. A search that another worker is at, this one joins."""
+        """The file of the best settings. A search that another worker has begun, this one joins."""
         arguments, space = self._policy(entry) if entry.method == "rl-paper" else self._core(entry)
         recipe, out = (cli := RecipeParser(arguments)).recipe(), self._folder(entry) / "search"
         search = partial(tune, trials=self.trials, study="paper", grace=self.grace)

@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import optuna
 from filelock import FileLock
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.samplers import TPESampler
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError
 
@@ -69,10 +71,9 @@ class SharedStudy:
             if trial := self.retrying(self._ask):
                 # Workers with one seed would all draw the same parameters.
                 sampler_seed = (seed * 1_000_003 + trial.number) % 2**32
-                self.study.sampler = optuna.samplers.TPESampler(
-                    seed=sampler_seed, constant_liar=True
-                )
-                with self._beating(trial), at_sigterm(partial(self.give_up, trial, "terminated")):
+                self.study.sampler = TPESampler(seed=sampler_seed, constant_liar=True)
+                give_up = partial(self.fail, trial, "interruption", "terminated")
+                with self._beating(trial), at_sigterm(give_up):
                     yield trial
             elif self.is_finished():
                 return
@@ -94,13 +95,11 @@ class SharedStudy:
         wait_if_terminated()
         self.retrying(partial(self._end, trial, state, value))
 
-    def fail(self, trial: optuna.Trial, cause: str) -> None:
-        """For a fault of its settings. It counts towards the total."""
-        self._fail(trial, "error", cause)
-
-    def give_up(self, trial: optuna.Trial, cause: str) -> None:
-        """For a fault of its worker. Another trial makes up for it."""
-        self._fail(trial, "interruption", cause)
+    def fail(self, trial: optuna.Trial, kind: Literal["error", "interruption"], cause: str) -> None:
+        """An error of its settings counts towards the total. An interruption is made up for."""
+        with suppress(UpdateFinishedTrialError):
+            self.retrying(partial(trial.set_user_attr, kind, cause))
+            self.retrying(partial(self.study.tell, trial, None, TrialState.FAIL, True))
 
     def retrying(self, use_storage: Callable[[], Result]) -> Result:
         """Outlast a database's restart or a file server's. A repeated call must do no harm."""
@@ -143,11 +142,6 @@ class SharedStudy:
                 with suppress(UpdateFinishedTrialError):
                     self.study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
 
-    def _fail(self, trial: optuna.Trial, kind: str, cause: str) -> None:
-        with suppress(UpdateFinishedTrialError):
-            self.retrying(partial(trial.set_user_attr, kind, cause))
-            self.retrying(partial(self.study.tell, trial, None, TrialState.FAIL, True))
-
     def _end(self, trial: optuna.Trial, state: TrialState, value: float | None) -> None:
         with suppress(UpdateFinishedTrialError):
             self.study.tell(trial, value, state, skip_if_finished=True)
@@ -164,13 +158,9 @@ class SharedStudy:
                 return
             outcome = "The study has all its trials, so its score is left out"
             if self._has_room():
-                copy = optuna.trial.create_trial(
-                    value=value,
-                    params=given_up.params,
-                    distributions=given_up.distributions,
-                    intermediate_values=given_up.intermediate_values,
-                    user_attrs={"copy_of": number},
-                )
+                copy = deepcopy(given_up)
+                copy.state, copy.value = TrialState.COMPLETE, value
+                copy.user_attrs = {"copy_of": number}
                 self.study.add_trial(copy)
                 outcome = "Its score is kept as a new trial"
         log.warning("Trial %d was given up for dead by another worker. %s.", number, outcome)

@@ -107,21 +107,17 @@ def pooled_folds(
     tests: Sequence[SplitResult], outputs_of: Callable[[SplitResult], np.ndarray]
 ) -> ScoredBags:
     """One method's folds as one test, since the scores of small folds are biased one by one."""
-    return ScoredBags.pooled(
-        [
-            ScoredBags(
-                outputs_of(test), np.array(test["targets"]), np.array(test["groups"], object)
-            )
-            for test in tests
-        ]
-    )
+    folds = [
+        ScoredBags(outputs_of(test), np.array(test["targets"]), np.array(test["groups"], object))
+        for test in tests
+    ]
+    return ScoredBags.pooled(folds)
 
 
 def _by_seed(target: Target, tests: Sequence[SplitResult]) -> list[ScoredBags]:
-    by_seed = grouped_by("seed", tests).values()
     return [
-        pooled_folds(each, lambda t: target.as_outputs(np.array(t["predicted"])))
-        for each in by_seed
+        pooled_folds(folds, lambda test: target.as_outputs(np.array(test["predicted"])))
+        for folds in grouped_by("seed", tests).values()
     ]
 
 
@@ -131,9 +127,9 @@ def _paired_gain(
     """The mean gain on the same splits, with a 95% interval over groups."""
     split = itemgetter("seed", "fold")
     pairs = [
-        (ours, theirs)
-        for ours, theirs in product(tests, rivals)
-        if split(ours["row"]) == split(theirs["row"]) and ours["groups"] == theirs["groups"]
+        (test, rival)
+        for test, rival in product(tests, rivals)
+        if split(test["row"]) == split(rival["row"]) and test["groups"] == rival["groups"]
     ]
     if not pairs:
         return {}

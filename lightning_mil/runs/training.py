@@ -39,10 +39,8 @@ class Training:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.recipe, self.folder, self.resumable = recipe, folder, resumable
-        self.of_convnet = recipe.convnet and self._trainer(
-            "convnet", self._for_convnet(recipe.convnet)
-        )
-        self.trainer = self._trainer("main", recipe.trainer, callbacks)
+        self.convnet_trainer = recipe.convnet and self._convnet_trainer(recipe.convnet.epochs)
+        self.trainer = self._trainer("main", recipe.trainer, *callbacks)
 
     def run(self) -> Trained | None:
         """Of several processes, only the first goes on to return the model."""
@@ -55,9 +53,9 @@ class Training:
     @ending_together()
     def _fit_stages(self) -> Trained | None:
         data, task, convnet, history = self.recipe.data, self.recipe.model, self.recipe.convnet, {}
-        if convnet and self.of_convnet:
+        if convnet and self.convnet_trainer:
             without_verdicts = data.with_options(trains_on_verdicts=False)
-            if not self._fit("convnet", convnet, without_verdicts, self.of_convnet):
+            if not self._fit("convnet", convnet, without_verdicts, self.convnet_trainer):
                 return None
             history["convnet"] = convnet.history.get("main", [])
             embedding = FeatureOptions.of_trained(convnet.encoder.eval(), self.folder / "cache")
@@ -96,22 +94,14 @@ class Training:
             )
         return True
 
-    def _for_convnet(self, convnet: BagTask) -> dict[str, Any]:
+    def _convnet_trainer(self, epochs: int) -> Trainer:
         """A Trainer keeps these objects for itself, and ``max_epochs`` only caps this stage."""
-        settings = self.recipe.trainer
-        own = copy.deepcopy(
-            {name: settings.get(name) for name in ("strategy", "plugins", "callbacks")}
-        )
-        epochs = settings.get("max_epochs")
-        return (
-            settings
-            | own
-            | {"max_epochs": epochs if 0 <= (epochs or -1) < convnet.epochs else None}
-        )
+        settings, cap = self.recipe.trainer, self.recipe.trainer.get("max_epochs")
+        objects = {name: settings.get(name) for name in ("strategy", "plugins", "callbacks")}
+        limit = {"max_epochs": cap if 0 <= (cap or -1) < epochs else None}
+        return self._trainer("convnet", settings | copy.deepcopy(objects) | limit)
 
-    def _trainer(
-        self, name: str, settings: dict[str, Any], callbacks: Sequence[Callback] = ()
-    ) -> Trainer:
+    def _trainer(self, name: str, settings: dict[str, Any], *callbacks: Callback) -> Trainer:
         if settings.get("logger") in (None, True):
             settings = settings | {"logger": CSVLogger(self.folder / "logs", name)}
         files = [StageFiles(self.folder, name)] if self.resumable else []

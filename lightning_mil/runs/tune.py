@@ -6,10 +6,10 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import optuna
@@ -76,27 +76,15 @@ def tune(
     recipe = Recipe(data, model, convnet, trainer or {})
     storage = os.path.expanduser(storage or out / "study.journal")
     search = _Search(recipe, space, seeds, storage, study or "lightning_mil", out, trials, grace)
-    examples = {key: _example(each) for key, each in _distributions(space).items()}
+    examples = {key: _example(_distribution(key, spec)) for key, spec in space.items()}
     parsed(config_of(recipe), *_flags(examples))  # refuses an unknown key
     spare_inputs([Path(storage)], inputs := data.sources())
     with muted("optuna"):
         with OutFolder(out, "tune", inputs).claimed(shared=True):
-            shared = _Worker(search).shared
-        for_workers = search._replace(recipe=recipe.unread()) if jobs > 1 else search
-        in_parallel(partial(_work, for_workers), jobs)
-        _write_results(search, finished := shared.retrying(shared.in_memory), shared.record)
+            shared = search.shared
+        in_parallel((replace(search, recipe=recipe.unread()) if jobs > 1 else search).work, jobs)
+        search.write_results(finished := shared.retrying(shared.in_memory))
     return finished
-
-
-class _Search(NamedTuple):
-    recipe: Recipe  # which each trial changes
-    space: dict[str, Any]
-    seeds: int
-    storage: str
-    name: str
-    out: Path
-    trials: int
-    grace: float
 
 
 def _read_space(given: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -142,15 +130,11 @@ def _example(distribution: Any) -> Any:
     return distribution.choices[0] if hasattr(distribution, "choices") else distribution.low
 
 
-def _suggest(trial: optuna.Trial, key: str, distribution: Any) -> Any:
+def _suggest(trial: optuna.Trial, key: str, distribution: BaseDistribution) -> Any:
     if isinstance(distribution, CategoricalDistribution):
         return trial.suggest_categorical(key, distribution.choices)
-    suggest = (
-        trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
-    )
-    return suggest(
-        key, distribution.low, distribution.high, step=distribution.step, log=distribution.log
-    )
+    is_whole = isinstance(distribution, IntDistribution)
+    return (trial.suggest_int if is_whole else trial.suggest_float)(key, **vars(distribution))
 
 
 class _Pruning(Callback):
@@ -168,26 +152,31 @@ class _Pruning(Callback):
                 raise optuna.TrialPruned
 
 
-@muted("optuna")
-def _work(search: _Search, job: int) -> None:
-    _Worker(search).run()
+@dataclass(frozen=True)
+class _Search:
+    recipe: Recipe  # which each trial changes
+    space: dict[str, Any]
+    seeds: int
+    storage: str
+    name: str
+    out: Path
+    trials: int
+    grace: float
 
-
-class _Worker:
-    def __init__(self, search: _Search) -> None:
-        self.search, self.distributions = search, _distributions(search.space)
+    @cached_property
+    def shared(self) -> SharedStudy:
+        """Each process opens it for itself. That of another search is refused."""
         (recipe := self._recipe({})).check()
-        self.split = recipe.data.split.table()  # which each trial must keep
-        identity = identity_of(recipe) | {"space": search.space, "seeds": search.seeds}
-        self.shared = SharedStudy(
-            search.storage, search.name, search.out, search.trials, search.grace, identity
-        )
-        stored = self.shared.record["identity"].get("space", {})
-        if _distributions(stored) == self.distributions:  # a YAML and a dict spell it differently
+        identity = identity_of(recipe) | {"space": self.space, "seeds": self.seeds}
+        shared = SharedStudy(self.storage, self.name, self.out, self.trials, self.grace, identity)
+        stored = shared.record["identity"].get("space", {})
+        if _distributions(stored) == _distributions(self.space):  # a YAML spells it differently
             identity["space"] = stored
-        require_same("search", self.shared.record, identity, f"The study {search.name!r}")
+        require_same("search", shared.record, identity, f"The study {self.name!r}")
+        return shared
 
-    def run(self) -> None:
+    @muted("optuna")
+    def work(self, job: int) -> None:
         if self.shared.is_finished():
             return
         try:
@@ -196,7 +185,7 @@ class _Worker:
         except Exception as error:
             raise InputError(f"This worker cannot train: {first_line(error)}") from error
         failures = 0
-        for trial in self.shared.trials(self.search.recipe.data.seed):
+        for trial in self.shared.trials(self.recipe.data.seed):
             failures = failures + 1 if (cause := self._run_trial(trial)) else 0
             if failures == WORKER_FAILURES:
                 raise InputError(
@@ -204,7 +193,7 @@ class _Worker:
                 )
 
     def _recipe(self, parameters: dict[str, Any]) -> Recipe:
-        return rebuilt(self.search.recipe, config_of(self.search.recipe), *_flags(parameters))
+        return rebuilt(self.recipe, config_of(self.recipe), *_flags(parameters))
 
     def _run_trial(self, trial: optuna.Trial) -> str | None:
         """End the trial in one way or another. If the worker was at fault, return the cause."""
@@ -218,19 +207,19 @@ class _Worker:
         # Only here is the traceback gone, and with it the memory of a model that ran out of it.
         log.warning("Trial %d failed: %s", trial.number, cause)
         if was_refused or self._can_train():
-            self.shared.fail(trial, cause)
+            self.shared.fail(trial, "error", cause)
             return None
-        self.shared.give_up(trial, cause)
+        self.shared.fail(trial, "interruption", cause)
         return cause
 
     def _complete(self, trial: optuna.Trial) -> None:
         try:
             parameters = {
                 key: self.shared.retrying(partial(_suggest, trial, key, distribution))
-                for key, distribution in self.distributions.items()
+                for key, distribution in _distributions(self.space).items()
             }
             recipe, pruning = self._recipe(parameters), [_Pruning(self.shared, trial)]
-            repeats = range(self.search.seeds)
+            repeats = range(self.seeds)
             score = float(np.mean([self._score(recipe, n, [] if n else pruning) for n in repeats]))
             log.info("Trial %d: %.4f with %s", trial.number, score, parameters)
             self.shared.end(trial, TrialState.COMPLETE, score)
@@ -253,7 +242,7 @@ class _Worker:
 
     def _score(self, recipe: Recipe, repeat: int, callbacks: Sequence[Callback]) -> float:
         recipe.check()
-        if not recipe.data.split.table().equals(self.split):
+        if not recipe.data.split.table().equals(self.recipe.data.split.table()):
             raise InputError(
                 "These settings change the split, which moves test bags into validation."
             )
@@ -264,33 +253,26 @@ class _Worker:
             task, view, _ = Training(recipe.untrained(), Path(folder), False, callbacks).run_alone()
             scores = evaluate(task.model, "val", view.split.corpus, view.bags("val"))
         targets, metrics = task.model.targets, prefixed("val", scores)
-        return float(
-            np.mean([selection_score(targets.unkeyed(t, metrics, "val")) for t in targets])
-        )
+        by_target = [selection_score(targets.unkeyed(each, metrics, "val")) for each in targets]
+        return float(np.mean(by_target))
 
-
-def _write_results(search: _Search, study: optuna.Study, record: dict[str, Any]) -> None:
-    columns = ("number", "state", "value", "params", "duration", "user_attrs")
-    table = study.trials_dataframe(columns).drop(columns="user_attrs_heartbeat", errors="ignore")
-    write_table(
-        search.out / "trials.csv",
-        table.rename(columns=lambda name: name.removeprefix("user_attrs_")),
-    )
-    complete = study.get_trials(states=[TrialState.COMPLETE])
-    if not complete:
-        raise InputError(f"No trial finished. The causes are in {search.out / 'trials.csv'}.")
-    config = with_defaults_of(record, config_of(search.recipe))
-    best = whole_config(search.recipe, config, *_flags(study.best_params))
-    write_text(search.out / "best.yaml", yaml.safe_dump(best, sort_keys=False))
-    numbers, values = [t.number for t in complete], [t.value or 0.0 for t in complete]
-    history = {
-        "trial": (numbers, values),
-        "best so far": (numbers, [*np.maximum.accumulate(values)]),
-    }
-    figures.save(figures.lines(history, "Trial", "Validation score"), search.out / "history.png")
-    importance = dict.fromkeys(search.space, 0.0)
-    if len(set(values)) > 1:
-        importance = optuna.importance.get_param_importances(study)
-    shares = list(importance.values())
-    plot = figures.ranking(list(importance), shares, 0, shares, "Importance")
-    figures.save(plot, search.out / "importance.png")
+    def write_results(self, study: optuna.Study) -> None:
+        columns = ("number", "state", "value", "params", "duration", "user_attrs")
+        table = study.trials_dataframe(columns)
+        table = table.rename(columns=lambda name: name.removeprefix("user_attrs_"))
+        write_table(self.out / "trials.csv", table.drop(columns="heartbeat", errors="ignore"))
+        if not (complete := study.get_trials(states=[TrialState.COMPLETE])):
+            raise InputError(f"No trial finished. The causes are in {self.out / 'trials.csv'}.")
+        config = with_defaults_of(self.shared.record, config_of(self.recipe))
+        best = whole_config(self.recipe, config, *_flags(study.best_params))
+        write_text(self.out / "best.yaml", yaml.safe_dump(best, sort_keys=False))
+        numbers, values = [t.number for t in complete], [t.value or 0.0 for t in complete]
+        best_so_far = [*np.maximum.accumulate(values)]
+        history = {"trial": (numbers, values), "best so far": (numbers, best_so_far)}
+        figures.save(figures.lines(history, "Trial", "Validation score"), self.out / "history.png")
+        importance = dict.fromkeys(self.space, 0.0)
+        if len(set(values)) > 1:
+            importance = optuna.importance.get_param_importances(study)
+        shares = list(importance.values())
+        plot = figures.ranking(list(importance), shares, 0, shares, "Importance")
+        figures.save(plot, self.out / "importance.png")

@@ -22,16 +22,13 @@ LIMITS = """\
 
 def model_card(model: BagModel, record: dict[str, Any]) -> str:
     """Markdown that says what the model was trained on, how well it did, and its limits."""
+    classifiers = [each for each in model if each.target.labels]
     about = {
         "Model": model.config.task.rpartition(".")[2],
         "Encoder": model.schema.encoder.name if model.schema.encoder else "none",
         "Parts": ", ".join(["network"] * model.has_network + [*model.first.blend.parts]),
         **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
-        **{
-            f"Added to the logits to choose a {m.target.name}": _shift(m)
-            for m in model
-            if m.target.labels
-        },
+        **{f"Added to the logits to choose a {m.target.name}": _shift(m) for m in classifiers},
         "Covariates": ", ".join(model.schema.table.get("covariates") or []) or "none",
         "Seed": model.seed,
     }

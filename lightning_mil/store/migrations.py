@@ -127,11 +127,8 @@ def _task_with(options: Mapping[str, Any], state: Mapping[str, Tensor]) -> tuple
     name, network = next(((n, w) for option, n, w in _TASKS if option in options), _TASKS[-1][1:])
     # MeanMLP has the options of SupervisedMIL, and has never built their attention.
     names_attention = "Attention" in str(options.get("pooling") or "Attention")
-    if (
-        network == "SupervisedNetwork"
-        and names_attention
-        and not any(".pooling." in k for k in state)
-    ):
+    has_pooling = any(".pooling." in key for key in state)
+    if network == "SupervisedNetwork" and names_attention and not has_pooling:
         return "supervised.MeanMLP", "MeanNetwork"
     return name, network
 
@@ -212,10 +209,9 @@ def state_in_folder(
         network_weight, usual_amount, caution = blend.pop("numbers")
         # Each part's own weight was multiplied in.
         each = [float(network_weight), *(1.0 for name in blend if name.endswith(".weights"))]
+        matrix = np.kron(np.array(each)[:, None], np.eye(len(blend["base"])))
         mix = {
-            "matrix": torch.from_numpy(
-                np.kron(np.array(each)[:, None], np.eye(len(blend["base"])))
-            ),
+            "matrix": torch.from_numpy(matrix),
             "bias": blend.pop("bias"),
             "base": blend.pop("base"),
             "usual_amount": usual_amount,
@@ -286,11 +282,11 @@ def take_streams(
     """Drop the tables of version 1. Whether they were this alarm's, and each person with posts."""
     names = "centre spread weights horizon label policy threshold least_precision".split()  # noqa: SIM905
     digest = hashlib.sha256(b"".join(np.asarray(alarm[name]).tobytes() for name in names))
-    is_own = execute("SELECT model FROM about").scalar() == digest.hexdigest()
+    is_same_alarm = execute("SELECT model FROM about").scalar() == digest.hexdigest()
     streams = execute("SELECT bag, stream FROM streams").all()
     for table in ("about", "streams"):
         execute(f"DROP TABLE {table}")
-    return is_own, (_person_of(bag, json.loads(stream), totals) for bag, stream in streams)
+    return is_same_alarm, (_person_of(bag, json.loads(stream), totals) for bag, stream in streams)
 
 
 def _person_of(bag: str, stream: Row, totals: Callable[[Any], np.ndarray]) -> tuple[Row, list[Row]]:
@@ -347,9 +343,8 @@ def upgrade_identity(
     roles: tuple[str, ...] = ("subgroup", "context", "witness", "time", "precision")
     if config is not None:
         options = config.get("data", {}).get("init_args", {"witness": None})
-        roles = tuple(
-            r for r in roles if options.get(r, r == "witness") not in (None, False, "fastest")
-        )
+        absent = (None, False, "fastest")
+        roles = tuple(role for role in roles if options.get(role, role == "witness") not in absent)
     same = ["data.columns", "data.encoder weights", *(f"data.{role}" for role in roles)]
     same += [key for key, value in today.items() if value == NO_EFFECT]
     model = stored.get("model", "").rpartition(".")[2]
@@ -366,9 +361,7 @@ def upgrade_identity(
             today.get("data.encoder") == [encoder[0], None, *encoder[2:]] and encoder[1] == "mean"
         )
     if convnet := stored.get("convnet"):
-        stored["convnet"] = convnet | {
-            "init_args": _CONVNET_BEFORE_ITS_OPTIONS | convnet["init_args"]
-        }
+        stored["convnet"] = convnet | {"init_args": upgrade_options(convnet["init_args"])}
     return stored | {key: today.get(key) for key in same}
 
 
@@ -383,9 +376,8 @@ def upgrade_config(config: dict[str, Any], file: Path) -> dict[str, Any]:
     """Of a YAML file. A run's own gets the defaults of its day as options."""
     data = config.get("data")
     if isinstance(data, dict) and isinstance(name := data.get("class_path"), str):
-        config = config | {
-            "data": data | {"class_path": _MOVED_DATA_SET.sub("lightning_mil.data.", name)}
-        }
+        moved = _MOVED_DATA_SET.sub("lightning_mil.data.", name)
+        config = config | {"data": data | {"class_path": moved}}
     if file.name in ("config.yaml", "study.yaml"):
         config = _with_negative_values_kept(config, read_json(file.with_name("data.json")))
     run = file.name == "config.yaml" and read_json(file.with_name("run.json"))

@@ -31,17 +31,12 @@ STUDY_TABLES = (
     *("measures", "planned", "within", "themes-within", "planned-within", "quotes"),
     *("estimates", "population"),
 )
+_STUDY = (*(f"{name}.csv" for name in STUDY_TABLES), "cells", "figures", STUDY_CONFIG)
+_SUMMARY = ("results.csv", "summary.csv", "summary.png")
 # What each command writes, as patterns.
 WRITES = {
     "fit": (*_RUN, *_REPORT, "faithfulness.json"),
-    "analyze": (
-        *_MODEL,
-        *_REPORT,
-        *(f"{name}.csv" for name in STUDY_TABLES),
-        "cells",
-        "figures",
-        STUDY_CONFIG,
-    ),
+    "analyze": (*_MODEL, *_REPORT, *_STUDY),
     "review": (VERDICTS_FILE, "review.json"),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
     "export": (
@@ -50,14 +45,7 @@ WRITES = {
     ),
     "sentences": ("coverage.csv", "coverage.png", "sentences.json"),
     "contexts": ("contexts.csv", "contexts-[0-9]*.png"),
-    "compare": (
-        "cells",
-        "data.json",
-        "results.csv",
-        "summary.csv",
-        "summary.png",
-        "predictions.csv",
-    ),
+    "compare": ("cells", "data.json", "predictions.csv", *_SUMMARY),
     "tune": ("trials.csv", "best.yaml", "history.png", "importance.png", "study.journal"),
     "paper": ("entries", "results.csv", "table[234].csv"),
 }
@@ -117,9 +105,8 @@ def spare_unless_predictions(file: Path) -> None:
 
 def is_free(file: Path, is_ours: Callable[[Path], bool]) -> bool:
     """Whether a file that the user did not name may be written. If not, it says so."""
-    if os.access(file.parent, os.W_OK) and (
-        not file.exists() or (file.is_file() and is_ours(file))
-    ):
+    is_replaceable = not file.exists() or (file.is_file() and is_ours(file))
+    if is_replaceable and os.access(file.parent, os.W_OK):
         return True
     log.warning("%s is not written, since it is not ours to replace. See --output.", file)
     return False
@@ -131,11 +118,8 @@ def hides_text(folder: Path) -> bool:
 
 def parts_of_run(run: Path) -> list[Path]:
     """What a run, or a copy of its model folder, cannot do without."""
-    kept = (
-        [run]
-        if (run / "manifest.json").exists()
-        else [run / name for name in (*_RUN, STUDY_CONFIG, VERDICTS_FILE)]
-    )
+    names = (*_RUN, STUDY_CONFIG, VERDICTS_FILE)
+    kept = [run] if (run / "manifest.json").exists() else [run / name for name in names]
     return [file for part in kept for file in (part.rglob("*") if part.is_dir() else [part])]
 
 
@@ -158,10 +142,10 @@ class OutFolder:
         present = self._present(self.patterns)
         spare_inputs(present, self.inputs)
         ours = self._present(self._ours())
-        if theirs := sorted(file.name for file in set(present) - set(ours)):
+        if foreign := sorted(file.name for file in set(present) - set(ours)):
             raise InputError(
                 f"{self.path} holds files that lightning-mil did not write and would overwrite: "
-                f"{', '.join(theirs)}. Choose another --out, or move them."
+                f"{', '.join(foreign)}. Choose another --out, or move them."
             )
         for folder in filter(Path.is_dir, [self.path, *ours]):
             remove_abandoned(folder)
@@ -174,11 +158,9 @@ class OutFolder:
         """
         self.check()
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(
-            self.path / ".lightning_mil.lock", timeout=60 if shared else SECONDS_TO_WAIT
-        )
+        lock = FileLock(self.path / ".lightning_mil.lock")
         try:
-            lock.acquire()
+            lock.acquire(timeout=60 if shared else SECONDS_TO_WAIT)
         except Timeout:
             raise InputError(
                 f"Another command is writing to {self.path}. Wait, or choose another --out."
@@ -202,11 +184,8 @@ class OutFolder:
         """Within ``claimed``. An ``evidence.csv`` of ours loses its texts too."""
         if hide_text != hides_text(self.path):
             write_json(self.path / LEDGER, read_json(self.path / LEDGER) | {"hide_text": hide_text})
-        if (
-            hide_text
-            and "evidence.csv" in self._ours()
-            and (file := self.path / "evidence.csv").exists()
-        ):
+        file = self.path / "evidence.csv"
+        if hide_text and file.name in self._ours() and file.exists():
             # Scores are read as numbers: as text, -1e-05 would be escaped like a formula.
             as_text = dict.fromkeys(("bag", "text", "file", "column"), object)
             table = pd.read_csv(file, dtype=as_text, na_filter=False, float_precision="round_trip")

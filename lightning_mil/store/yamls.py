@@ -1,6 +1,6 @@
 """Finding the shipped YAML files, and composing them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,19 +54,8 @@ def config_argument(config: dict[str, Any]) -> str:
     return f"--config={yaml.safe_dump(config, sort_keys=False)}"
 
 
-def expand_configs(args: Sequence[str]) -> list[str]:
-    """Turn each ``--config NAME`` into configs that LightningCLI's parser can read."""
-    expanded: list[str] = []
-    remaining = iter(args)
-    for argument in remaining:
-        option, has_value, value = argument.partition("=")
-        if option not in ("--config", "-c") or "\n" in value:
-            expanded.append(argument)
-            continue
-        file = find_yaml(value if has_value else next(remaining, ""))
-        # The parser finds paths beside a file that it reads itself.
-        if (layers := [*layers_of(file)]) == [yaml.safe_load(file.read_bytes())]:
-            expanded.append(f"--config={file}")
-        else:
-            expanded += map(config_argument, layers)
-    return expanded
+def as_arguments(file: Path) -> list[str]:
+    """A config with what it includes, as LightningCLI's parser can read them."""
+    if (layers := [*layers_of(file)]) == [yaml.safe_load(file.read_bytes())]:
+        return [f"--config={file}"]  # the parser finds paths beside a file that it reads itself
+    return [*map(config_argument, layers)]

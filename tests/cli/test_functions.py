@@ -1,9 +1,15 @@
-"""``embed``, ``paper``, ``review`` and ``analyze``'s jobs, called from Python."""
+"""``fit``, ``embed``, ``paper``, ``review`` and ``analyze``'s jobs, called from Python."""
 
+import asyncio
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx2
 import pandas as pd
 import pytest
+import yaml
 from fastapi.testclient import TestClient
 
 import lightning_mil
@@ -12,6 +18,56 @@ from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import SupervisedMIL
 from tests.corpora import comments, points, posts
 from tests.verdicts.worlds import DESCRIPTION, forum
+
+
+def judge_eight(client):
+    for _ in range(8):
+        shown = client.get("/state").json()["shown"]
+        answer = "yes" if "awful" in shown["text"] else "no"
+        client.post("/verdict", json={"place": shown["place"], "answer": answer}).raise_for_status()
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_fit_of_a_file_is_a_run_like_the_commands(cli):
+    (table := points(40)).to_csv("t.csv", index=False)
+    stop = {"class_path": "EarlyStopping", "init_args": {"monitor": "val/score"}}
+    data, model = TableDataModule("t.csv", features="f*", seed=3), SupervisedMIL(epochs=1)
+    metrics = lightning_mil.fit(data, "run", model, trainer={"callbacks": [stop]})
+    assert lightning_mil.load("run").test()["test/macro_f1"] == metrics["test/macro_f1"]
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config["data"]["init_args"]["path"] == str(Path("t.csv").resolve())
+    assert "EarlyStopping" in Path("run/run.json").read_text()
+    assert "already finished" in cli("fit", "--config=run/config.yaml", "--out=run").err
+    lightning_mil.fit(TableDataModule(table, features="f*"), "frame", SupervisedMIL(epochs=1))
+    assert not Path("frame/config.yaml").exists()
+
+
+@pytest.mark.usefixtures("without_reports")
+def test_a_review_runs_within_an_event_loop(encoder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def judge_and_finish():
+        retrying = httpx2.HTTPTransport(retries=7)  # until the server listens
+        page = httpx2.Client(base_url=f"http://127.0.0.1:{port}", transport=retrying, timeout=60)
+        try:
+            judge_eight(page)
+            page.post("/finish", json={}).raise_for_status()
+        except Exception:
+            signal.raise_signal(signal.SIGINT)  # or the review would never end
+            raise
+        finally:
+            page.close()
+
+    async def as_in_jupyter():
+        data = TableDataModule(forum(12)[["post", "bag", "text"]], id="post", encoder=encoder)
+        return lightning_mil.review(data, "out", DESCRIPTION, port=port)
+
+    with ThreadPoolExecutor(1) as pool:
+        reviewer = pool.submit(judge_and_finish)
+        metrics = asyncio.run(as_in_jupyter())
+        reviewer.result()
+    assert metrics["verdicts/yes"] + metrics["verdicts/no"] == 8
 
 
 def test_embed_fills_the_cache_that_the_command_reads(encoder, cli):
@@ -56,13 +112,7 @@ def test_jobs_analyze_a_dataframe_as_one_process_does():
 @pytest.mark.usefixtures("without_reports")
 def test_a_review_of_a_dataframe_goes_on_from_the_command_line(encoder, cli, monkeypatch):
     def judge(app, address):
-        client = TestClient(app, base_url=f"http://127.0.0.1:{address.port}")
-        for _ in range(8):
-            shown = client.get("/state").json()["shown"]
-            answer = "yes" if "awful" in shown["text"] else "no"
-            client.post(
-                "/verdict", json={"place": shown["place"], "answer": answer}
-            ).raise_for_status()
+        judge_eight(TestClient(app, base_url=f"http://127.0.0.1:{address.port}"))
 
     monkeypatch.setattr("lightning_mil.serve.server.run", judge)
     (table := forum(12)[["post", "bag", "text"]]).to_csv("t.csv", index=False)

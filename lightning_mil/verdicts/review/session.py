@@ -16,7 +16,6 @@ from scipy.special import expit
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.errors import InputError
-from lightning_mil.recipes.configs import config_of, is_nameable, rebuilt, whole_config
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.fit import fit_run
 from lightning_mil.store.migrations import VERSIONS, check_version
@@ -30,7 +29,7 @@ from lightning_mil.verdicts.choosing import choose
 from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import UNJUDGED
-from lightning_mil.verdicts.review.suggest import knowledge_of, rows_of
+from lightning_mil.verdicts.review.suggest import judged_texts, rows_of
 from lightning_mil.verdicts.summary import Summary
 from lightning_mil.verdicts.tables import (
     as_sources,
@@ -67,9 +66,9 @@ class Review:
     No verdict changes while another thread holds ``lock``.
     """
 
-    def __init__(self, knowledge: JudgedTexts, file: Path, entries: list[Entry], seed: int) -> None:
-        self.knowledge, self.file, self.entries, self.seed = knowledge, file, entries, seed
-        self.pool = knowledge.pool
+    def __init__(self, judged: JudgedTexts, file: Path, entries: list[Entry], seed: int) -> None:
+        self.judged, self.file, self.entries, self.seed = judged, file, entries, seed
+        self.pool = judged.pool
         for entry in entries:
             self._apply(entry)
         self.lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
@@ -137,8 +136,8 @@ class Review:
 
     def _next(self) -> Entry | None:
         logits = self._latest[1]
-        choice = choose(self.pool, self.knowledge.space, logits, 1, self.seed)
-        rows = rows_of(self.knowledge, self.pool, choice, logits)
+        choice = choose(self.pool, self.judged.space, logits, 1, self.seed)
+        rows = rows_of(self.judged, self.pool, choice, logits)
         return Entry(int(choice.texts[0]), rows[0]) if rows else None
 
     def _keep_learning(self) -> None:
@@ -147,25 +146,22 @@ class Review:
             self._learn()
 
     def _learn(self) -> None:
-        learned = FittedScorers.fit(pool := self.pool, self.knowledge.space)
-        summary, logits = Summary.from_scorers(learned), learned.text_logits
+        scorers = FittedScorers.fit(pool := self.pool, self.judged.space)
+        summary, logits = Summary.from_scorers(scorers), scorers.text_logits
         ends, riskiest = np.append(pool.first_texts, len(pool)), []
-        for bag in np.argsort(-learned.bag_logits[:, 0], kind="stable")[:RISKIEST]:
+        for bag in np.argsort(-scorers.bag_logits[:, 0], kind="stable")[:RISKIEST]:
             texts = slice(ends[bag], ends[bag + 1])
-            strongest = ends[bag] + np.argmax(
-                np.where(pool.verdicts[texts] == 0, -99, logits[texts])
-            )
-            score = float(expit(learned.bag_logits[bag, 0]))
-            riskiest.append(
-                {"bag": pool.bags.ids[bag], "score": score, "text": self._short(strongest)}
-            )
+            candidates = np.where(pool.verdicts[texts] == 0, -99, logits[texts])
+            strongest = self._short(ends[bag] + np.argmax(candidates))
+            score = float(expit(scorers.bag_logits[bag, 0]))
+            riskiest.append({"bag": pool.bags.ids[bag], "score": score, "text": strongest})
         estimates = {name: estimate._asdict() for name, estimate in summary.estimates.items()}
         progress = {"estimates": estimates, "remarks": summary.remarks, "riskiest": riskiest}
         self._latest = pool, logits, progress
 
     def _with_context(self, entry: Entry) -> dict[str, Any]:
         """Without its score, which would sway the reviewer."""
-        pool, corpus, text = self.pool, self.knowledge.corpus, entry.text
+        pool, corpus, text = self.pool, self.judged.corpus, entry.text
         assert text is not None
         near = range(max(text - TEXTS_OF_CONTEXT, 0), min(text + TEXTS_OF_CONTEXT + 1, len(pool)))
         same_bag = [each for each in near if pool.owners[each] == pool.owners[text]]
@@ -183,7 +179,7 @@ class Review:
         }
 
     def _short(self, text: int) -> str:
-        whole = whole_text(self.knowledge.corpus, self.pool.instances_of(text))
+        whole = whole_text(self.judged.corpus, self.pool.instances_of(text))
         return shorten(whole, LONGEST_CONTEXT)
 
 
@@ -206,11 +202,11 @@ def opened_review(recipe: Recipe, out: Path) -> Iterator[Review]:
     with folder.claimed(shared=True), _only_review_of(out):
         write_json(out / BEGUN, {"format_version": VERSIONS["review"]})
         saved = _saved_rows(data, file) if file.exists() else []
-        knowledge = knowledge_of(data, recipe.model.description)
-        rows = knowledge.corpus.instances["position"].to_numpy()[knowledge.pool.texts.offsets[:-1]]
+        judged = judged_texts(data, recipe.model.description)
+        rows = judged.corpus.instances["position"].to_numpy()[judged.pool.texts.offsets[:-1]]
         places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
         entries = [Entry(places.get(position), row) for position, row in saved]
-        review = Review(knowledge, file, entries, data.seed)
+        review = Review(judged, file, entries, data.seed)
         try:
             yield review
         finally:
@@ -246,11 +242,11 @@ def write_run(recipe: Recipe, out: Path) -> dict[str, float]:
     data: Any = recipe.data
     if (file := out / VERDICTS_FILE).exists():
         data = data.with_arguments(verdicts=[*as_sources(data.verdicts), file])
-    config = config_of(recipe := replace(recipe, data=data.with_options(may_lack_labels=True)))
-    (recipe := rebuilt(recipe, config).untrained()).check()
+    recipe = replace(recipe, data=data.with_options(may_lack_labels=True)).untrained()
+    recipe.check()
     with OutFolder(out, "fit", data.sources()).claimed():
         for path in (out / name for name in EARLIER_RUN_FILES):
             if path.is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
-    return fit_run(recipe, out, whole_config(recipe, config) if is_nameable(data) else None) or {}
+    return fit_run(recipe, out) or {}
