@@ -3,7 +3,7 @@
 import logging
 import shutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,8 +23,10 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView, Placement
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
+from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.scoring import baseline_names, fit_baseline
-from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.recipes.configs import config_to_repeat, with_built_trainer
+from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, claim, require_continuable
 from lightning_mil.runs.compare import require_no_other_folds
 from lightning_mil.runs.identity import Identity, require_same
@@ -44,7 +46,7 @@ from lightning_mil.study.report import Study
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.files import write_json, write_text
-from lightning_mil.tasks import BagTask, ReinforcedMIL
+from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 
 log = logging.getLogger(__name__)
 COVERAGE = 0.9  # of a predicted number's interval, unless the model has its own
@@ -67,28 +69,24 @@ def analyze(
     dictionary: File | Sequence[File] | None = None,
     concepts: File | dict[str, Any] | None = None,
     estimate: str | Sequence[str] | None = None,
+    blend: Sequence[BlendPart] | None = None,
+    convnet: DocumentConvNet | None = None,
     hide_text: bool | None = None,
     trainer: dict[str, Any] | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """Do what the ``analyze`` command does, and return its tables by the names of their files."""
-    recipe = Recipe(data, model or ReinforcedMIL(), trainer=trainer or {})
-    asked = Questions.read(dictionary, concepts, estimate)
-    study = run_study(recipe, asked, folds, Path(out).expanduser(), jobs, hide_text=hide_text)
-    return dict(study.tables) if study else {}
+    """Do what the ``analyze`` command does, and return its tables by the names of their files.
 
-
-def run_study(
-    recipe: Recipe,
-    questions: Questions,
-    folds: int,
-    out: Path,
-    jobs: int = 1,
-    config: dict[str, Any] | None = None,
-    hide_text: bool | None = None,
-) -> Study | None:
-    """Run what is missing. None while other workers still hold folds."""
+    There are none while other workers still hold folds. ``tables["table"].attrs["summary"]`` has
+    what the command prints.
+    """
     if folds < 2:
         raise InputError(f"A study needs 2 or more folds, not {folds}.")
+    questions, out = Questions.read(dictionary, concepts, estimate), Path(out).expanduser()
+    model = with_blend_and_alert(model or ReinforcedMIL(), blend)
+    recipe = Recipe(data, model, convnet, trainer or {})
+    # A config names a file of concepts, and cannot hold them.
+    config = None if isinstance(concepts, Mapping) else config_to_repeat(recipe)
+    recipe = with_built_trainer(recipe)
     unread = recipe.unread() if jobs > 1 else recipe
     recipe, *_, population = prepared = _prepared(recipe, questions, folds)
     inputs = [*recipe.data.sources(), *questions.files]
@@ -98,9 +96,7 @@ def run_study(
     corpus, seed = recipe.data.split.corpus, recipe.data.seed
     methods = [*baseline_names(corpus), "default"]
     cells, final = cells_in(out, methods, [seed], folds), _final_record(out)
-    if not (final and all(cell.tests() for cell in cells)) or _without_population(
-        cells, population
-    ):
+    if not (final and _all_tests(cells, population)):
         require_continuable(out, final)
         recipe.check()
     by_fold = [replace(recipe, data=recipe.data.with_options(fold=fold)) for fold in range(folds)]
@@ -109,10 +105,8 @@ def run_study(
     log_columns(corpus)
     log_notes(corpus.notes)
     with folder.claimed(shared=True):
-        if any(
-            not file.stem.endswith(f"-seed{seed}-fold0")
-            for file in out.glob("cells/[!.]*-fold0.json")
-        ):
+        first_folds = out.glob("cells/[!.]*-fold0.json")
+        if not all(file.stem.endswith(f"-seed{seed}-fold0") for file in first_folds):
             raise InputError(f"{out} holds work with another seed. Choose another --out.")
         _has_final_model(out, identity)
         claim(identities)
@@ -122,18 +116,15 @@ def run_study(
         hide_text = folder.hides_text(hide_text)
         source = partial(_prepared, unread, questions, folds) if jobs > 1 else lambda: prepared
         in_parallel(partial(_work, source, cells), jobs)
-        if not all(finished := [cell.tests() for cell in cells]) or _without_population(
-            cells, population
-        ):
-            return None
+        if not (tests := _all_tests(cells, population)):
+            return {}
         with FileLock(out / "cells" / "final.lock"):
             folder.keep_hiding(hide_text)
             if config:
                 options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
                 write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
-            tests = [test for of_cell in finished for test in of_cell]
-            trains = not _has_final_model(out, identity)
-            return _finish(prepared, questions, tests, out, identity if trains else None, hide_text)
+            untrained = None if _has_final_model(out, identity) else identity
+            return _finish(prepared, questions, tests, out, untrained, hide_text)
 
 
 def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
@@ -157,10 +148,18 @@ def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
 
 def _without_population(cells: list[Cell], population: Population | None) -> list[Cell]:
     """The finished folds that lack the predictions which the estimates need."""
+    if population is None:
+        return []
     finished = (cell for cell in cells if cell.method == "default" and cell.file.exists())
-    return [
-        cell for cell in finished if population and not population.is_predicted_in(cell.tests())
-    ]
+    return [cell for cell in finished if not population.is_predicted_in(cell.tests())]
+
+
+def _all_tests(cells: list[Cell], population: Population | None) -> list[SplitResult]:
+    """Empty unless every fold is finished."""
+    finished = [cell.tests() for cell in cells]
+    if not all(finished) or _without_population(cells, population):
+        return []
+    return [test for tests in finished for test in tests]
 
 
 def _work(source: Callable[[], _Prepared], cells: list[Cell], job: int) -> None:
@@ -192,7 +191,7 @@ def _finish(
     out: Path,
     identity: Identity | None,
     hide_text: bool,
-) -> Study:
+) -> dict[str, pd.DataFrame]:
     """With an ``identity``, the final model is trained."""
     recipe, weight, sampling, population = prepared
     task = recipe.model
@@ -200,6 +199,7 @@ def _finish(
         task.members != 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
     )
     data = recipe.data.with_options(held_out=() if needs_no_validation else ("val",))
+    recipe = replace(recipe, data=data)
     view = DataView(data, Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device))
     split, bags = view.split, view.all_bags
     results, tables = pooled_results(split, bags, tests)
@@ -209,7 +209,7 @@ def _finish(
     epochs = round(float(np.median([test["epochs"] for test in tests if "epochs" in test])))
     if identity:
         log.info("Training the final model on every bag")
-        _final_model(replace(recipe, data=data), identity, epochs, metrics, out)
+        _final_model(recipe, identity, epochs, metrics, out)
     log.info("Testing words and themes")
     language = Language(view, questions, sampling, hide_text)
     tables |= language.tables()
@@ -223,13 +223,12 @@ def _finish(
         warnings.warn(message, ModelWarning, stacklevel=1)
     write_data_summary(out, split.corpus)
     write_json(out / "metrics.json", metrics)
-    facts = facts_of(
-        replace(recipe, data=data), view, questions, language.comparisons, weight, tests
-    )
+    facts = facts_of(recipe, view, questions, language.comparisons, weight, tests)
     facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
     study = Study(results, tables, facts, hide_text)
     study.write(out)
-    return study
+    tables["table"].attrs["summary"] = study.in_brief()
+    return tables
 
 
 def _final_model(

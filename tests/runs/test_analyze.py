@@ -226,3 +226,12 @@ def test_the_number_of_texts_is_a_control_by_default(encoder, cli, tmp_path, mon
 def test_too_few_folds_are_refused(tmp_path):
     with pytest.raises(lightning_mil.InputError, match="2 or more folds"):
         lightning_mil.analyze(TableDataModule(people(30), label="pet"), tmp_path, folds=1)
+
+
+def test_the_command_repeats_a_study_from_python(cli):
+    points(40).to_csv("t.csv", index=False)
+    data, model = TableDataModule("t.csv", features="f*"), ReinforcedMIL(epochs=1, members=2)
+    tables = lightning_mil.analyze(data, "d", model, folds=2)
+    again = cli("analyze", "--config=d/study.yaml", "--out=d")
+    assert ", seed " not in again.err
+    assert tables["table"].attrs["summary"] in again.out
