@@ -121,7 +121,8 @@ class Reader:
         for name in sorted({"day_first", "time_format"} & columns.keys()):
             if columns[name] is not None and not (settings["time"] or schema.table.get("time")):
                 raise InputError(f"--data.{name} has no effect: --data.time names no column.")
-        source = with_table_options(TableSource(table, **settings), schema, OPTIONAL_COLUMNS)
+        unnamed = [name for name in OPTIONAL_COLUMNS if name not in columns]
+        source = with_table_options(TableSource(table, **settings), schema, unnamed)
         return with_labels_as(source, targets)
 
     def _of_run(self, changes: dict[str, Any], split: str | None, needs_labels: bool) -> "Inputs":
