@@ -19,6 +19,7 @@ from lightning_mil.storable import class_path
 from lightning_mil.store.folder import open_model
 from lightning_mil.store.outputs import is_free, is_scores, spare_inputs, spare_unless_predictions
 from lightning_mil.store.yamls import config_argument
+from lightning_mil.tables.folders import files_of
 
 CONTEXTS_TO_PRINT = 10
 SCORES_FILE = Path("test-metrics.json")
@@ -39,6 +40,7 @@ class Invocation(NamedTuple):
 
     def with_output(self, default: str) -> "Invocation":
         if not self.options["output"]:
+            spare_inputs([Path(default)], files_of(self.table))
             spare_unless_predictions(Path(default))
         return self._replace(options=self.options | {"output": self.options["output"] or default})
 

@@ -1,7 +1,6 @@
 """The copy of a source of bags that a trained model needs."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from lightning_mil.corpus.assembly import as_list
@@ -10,18 +9,8 @@ from lightning_mil.schema import Schema
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.targets import Targets
-from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER
 
 Source = TypeVar("Source", bound=BagSource)
-# Where these are left at their defaults, a trained model's own are used.
-ENCODER_DEFAULTS = {
-    "name": DEFAULT_ENCODER,
-    "token_pooling": None,
-    "max_length": None,
-    "static": False,
-    "layers": None,
-    "passages": None,
-}
 OPTIONAL_COLUMNS = ("group", "covariates", "time", "id")  # a model names them, not the user
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)
 
@@ -56,15 +45,10 @@ def table_arguments(schema: Schema) -> dict[str, Any]:
 
 
 def with_encoder_of(data: Source, schema: Schema) -> Source:
-    given, loaded = data.embedding.encoder, data.embedding.loaded
+    loaded = data.embedding.loaded
     if schema.encoder is None or (loaded and loaded.identity == schema.encoder.identity):
         return data
-    taken: dict[str, Any] = {
-        name: getattr(schema.encoder, name)
-        for name, default in ENCODER_DEFAULTS.items()
-        if getattr(given, name) == default
-    } | {"by_sentence": schema.encoder.by_sentence, "identity": schema.encoder.identity}
-    return data.with_options(embedding=replace(data.embedding, encoder=replace(given, **taken)))
+    return data.with_options(embedding=data.given_embedding.with_defaults(vars(schema.encoder)))
 
 
 def with_labels_as(data: Source, targets: Targets) -> Source:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -27,7 +28,7 @@ from lightning_mil.text.encoders.cache import (
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.encoders.languages import are_foreign
 from lightning_mil.text.encoders.loading import Precision, dtype_for, load_encoder
-from lightning_mil.text.encoders.pretrained import MULTILINGUAL_ENCODER
+from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 from lightning_mil.text.encoders.static import StaticEncoder
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ LARGE_CORPUS = 400_000  # texts
 FEWEST_TO_JUDGE = 20  # texts, to say what language a table is in
 LONG_JOB, LONG_BAG = 30_000, 30  # texts
 SKIM_HINT = "A model that is fitted with --config methods/skim embeds only those that it selects."
+UNCHOSEN = EncoderChoice(DEFAULT_ENCODER, token_pooling=None, layers=None, passages=None)
 
 
 def cache_folder(given: str | Path | None) -> Path:
@@ -54,6 +56,12 @@ class FeatureOptions:
     @property
     def loaded(self) -> Encoder | None:
         return self._loaded.get(self.encoder)
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "FeatureOptions":
+        """With a model's fields of ``EncoderChoice``, wherever the user has chosen none."""
+        given, unchosen = vars(self.encoder), vars(UNCHOSEN)
+        taken = {name: value for name, value in defaults.items() if given[name] == unchosen[name]}
+        return replace(self, encoder=replace(self.encoder, **taken))
 
     def load(self, device: torch.device) -> Encoder:
         """In the precision that suits ``device``. It is still on the CPU."""

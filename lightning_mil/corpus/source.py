@@ -4,7 +4,6 @@ import copy
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -47,7 +46,7 @@ DEPENDENTS: dict[str, tuple[str, ...]] = {
     "held_out": ("split",),
     "may_lack_labels": ("split",),
     "given_embedding": ("embedding",),
-    "given_reading": (),
+    "default_features": ("embedding",),
 } | dict.fromkeys(
     ("embedding", "training_seed", "trains_on_verdicts", "needs_labels", "optional_columns"), ()
 )
@@ -138,8 +137,9 @@ class BagSource(KeepsArguments):
             raise InputError("--data.token_pooling is for the last layer, which lower leaves out.")
         reading: dict[str, Any] = {"static": static, "layers": layers, "passages": passages}
         choice = EncoderChoice(full_name(encoder), token_pooling, max_length, **reading)
-        self.given_reading = reading  # a model may fill in the choice's
         self.given_embedding = FeatureOptions(choice, precision, cache_folder(cache_dir))
+        # Those of the model that is to be trained. They start as the default model's.
+        self.default_features: dict[str, Any] = {"by_sentence": False}
         self.as_typed = as_list(as_typed)
         self.target, self.bins, self.classes, self.min_words = target, bins, classes, min_words
         self.covariates = covariates.split(",") if isinstance(covariates, str) else covariates
@@ -176,25 +176,14 @@ class BagSource(KeepsArguments):
         kept = {name: getattr(self, name) for name in {"seed", "batch_size"} - changes.keys()}
         return type(self)(**self.arguments | changes).with_options(**kept)
 
-    def with_default_features(self, defaults: dict[str, Any]) -> Self:
-        """With a model's values of ``EncoderChoice``, wherever the user has chosen none."""
-        chosen = {name: value for name, value in self.given_reading.items() if value is not None}
-        reading: dict[str, Any] = {"by_sentence": False} | self.given_reading | defaults | chosen
-        choice = replace(self.given_embedding.encoder, **reading)
-        return self.with_options(given_embedding=replace(self.given_embedding, encoder=choice))
-
     def check(self) -> None:
         """Refuse the options that would have no effect."""
         if self.corpus.features is not None:
             self.refuse_encoder_options("the table has its own features")
 
     def refuse_encoder_options(self, reason: str) -> None:
-        choice = self.given_embedding.encoder
-        values = vars(choice) | {
-            "encoder": choice.name,
-            "precision": self.given_embedding.precision,
-        }
-        values |= self.given_reading
+        choice, precision = self.given_embedding.encoder, self.given_embedding.precision
+        values = vars(choice) | {"encoder": choice.name, "precision": precision}
         refuse_ignored("data", BagSource, values, dict.fromkeys(ENCODER_OPTIONS, reason))
 
     def table_settings(self) -> dict[str, Any]:
@@ -241,8 +230,8 @@ class BagSource(KeepsArguments):
 
     @cached_property
     def embedding(self) -> FeatureOptions:
-        """As given, but texts that are not English get the multilingual encoder by default."""
-        given = self.given_embedding
+        """As given, or else as the model needs. Texts that are not English get another default."""
+        given = self.given_embedding.with_defaults(self.default_features)
         if given.encoder.name != DEFAULT_ENCODER or self.trained_types is not None:
             return given
         return for_language_of(self.corpus, given)

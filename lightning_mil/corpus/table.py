@@ -23,10 +23,9 @@ from lightning_mil.corpus.assembly import (
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.covariate_checks import refuse_numbered_categories, with_blanks_filled
 from lightning_mil.corpus.groups import notice_unnamed_groups
-from lightning_mil.corpus.post_ids import with_post_ids
 from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.corpus.timeline import in_time_order, split_by_time
+from lightning_mil.corpus.timeline import in_time_order, split_by_time, with_post_ids
 from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.options import check_options, refuse_ignored
 from lightning_mil.tables.cells import Table, fold_name

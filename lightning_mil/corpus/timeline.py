@@ -1,4 +1,4 @@
-"""Bags as streams: their texts in the order of time, and a split by time."""
+"""Bags as streams: their posts' ids, their order in time, and a split by time."""
 
 from dataclasses import replace
 
@@ -9,12 +9,59 @@ from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.splits import HELD_OUT_SHARE
 from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import Table
-from lightning_mil.tables.column_types import ColumnType
+from lightning_mil.tables.column_types import BadCell, ColumnType
 from lightning_mil.tables.deciding import naming_the_row
+from lightning_mil.tables.ids import refuse_rounded, without_decimals
 from lightning_mil.tables.times import EPOCH_SECONDS, SAME_MOMENT, read_times, time_cells
 
+LONGEST_ID = 500  # characters
 FLOAT_DIGITS = 15
 FLOAT_ERROR = 0.75e-6  # seconds, of an epoch count that has been through a float
+
+
+def with_post_ids(corpus: Corpus, table: Table, name: str, takes_edits: bool) -> Corpus:
+    """Give each instance its row's ``id``. Of a bag's rows with one id, the last one counts.
+
+    Unless ``takes_edits``, those rows must say the same: the column may be no id at all.
+    """
+    used, first, row_of = _rows_of(corpus)
+    cells = table.names(name)
+    ids = [without_decimals(cells[position]) for position in used]
+    for position, post_id in zip(used.tolist(), ids, strict=True):
+        if not post_id:
+            raise table.error(position, f"the text has no id in {name!r}.")
+        if len(post_id) > LONGEST_ID:
+            raise table.error(position, f"{name!r} has over {LONGEST_ID} characters, the limit.")
+    try:
+        refuse_rounded(ids)
+    except BadCell as bad:
+        raise table.error(
+            used[ids.index(bad.cell)],
+            f"{bad.cell!r} in {name!r} looks as if a spreadsheet has rounded the id. Export the "
+            "column again, as text.",
+        ) from None
+    corpus = replace(corpus, instances=corpus.instances.assign(id=np.array(ids, object)[row_of]))
+    rows = pd.DataFrame({"bag": corpus.owners[first], "id": ids})
+    is_replaced = rows.duplicated(keep="last").to_numpy()
+    if not is_replaced.any():
+        return corpus
+    contents = np.zeros(len(used), np.int64)
+    np.add.at(contents, row_of, corpus.short_keys)
+    is_edit = (rows.duplicated() & ~rows.assign(content=contents).duplicated()).to_numpy()
+    if is_edit.any() and not takes_edits:
+        place = int(is_edit.argmax())
+        raise table.error(
+            used[place],
+            f"an earlier row of this bag has the id {ids[place][:40]!r} in {name!r} too, with "
+            "another text. Keep one of them, or name another column in --data.id.",
+        )
+    corpus.notes["rows replaced by a later one with their id"] = int(is_replaced.sum())
+    return corpus.with_instances(np.flatnonzero(~is_replaced[row_of]))
+
+
+def _rows_of(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions of the table's rows, the first instance of each, and each instance's row."""
+    return np.unique(corpus.instances["position"], return_index=True, return_inverse=True)
 
 
 def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -> Corpus:
@@ -22,9 +69,7 @@ def in_time_order(corpus: Corpus, table: Table, name: str, column: ColumnType) -
 
     A row that repeats another's bag, time and texts counts once, unless their ids differ.
     """
-    used, first, row_of = np.unique(
-        corpus.instances["position"], return_index=True, return_inverse=True
-    )
+    used, first, row_of = _rows_of(corpus)
     typed = np.array(time_cells(table, name), dtype=object)[used]
     with naming_the_row(name, [table], time_cells, used):
         times = read_times(typed.tolist(), column)

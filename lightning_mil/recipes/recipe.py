@@ -24,7 +24,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if not self.model.is_built:  # a trained one brings its features with it
-            data = self.data.with_default_features(self.model.default_features)
+            data = self.data.with_options(default_features=self.model.default_features)
             object.__setattr__(self, "data", data)
 
     def check(self) -> None:

@@ -104,7 +104,7 @@ def _work(
         recipe = recipes[cell.method]
         data = recipe.data.with_options(seed=cell.seed, folds=folds, fold=cell.fold)
         if last and _has_same_corpus(data, last):  # which is then read only once
-            names = ("fold", "given_embedding", "given_reading")
+            names = ("fold", "given_embedding", "default_features")
             data = last.with_options(**{name: getattr(data, name) for name in names})
         (last := data).check()
         corpus = data.split.corpus

@@ -22,7 +22,8 @@ def show_selection(source: BagDataModule, run: Path) -> tuple[float, str]:
     model = open_model(run).model.eval()
     at_random = SupervisedMIL(selection="random", bag_size=model.config.options["bag_size"])
     alike = {name: getattr(model.schema.encoder, name) for name in ("layers", "passages")}
-    with_same_features = source.with_options(given_reading=source.given_reading | alike)
+    embedding = source.given_embedding.with_defaults(alike)
+    with_same_features = source.with_options(given_embedding=embedding)
     with without_epochs():
         training = Training(Recipe(with_same_features, at_random), run / "random-selection")
         baseline, data, _ = training.run_alone()

@@ -100,7 +100,8 @@ def _encoder_identity(recipe: Recipe) -> Identity:
     reading = [choice.name, choice.token_pooling, choice.max_length, *["static"] * choice.static]
     return {
         "data.encoder": reading,
-        **{f"data.{name}": recipe.data.given_reading[name] for name in ("layers", "passages")},
+        "data.layers": recipe.data.given_embedding.encoder.layers,
+        "data.passages": recipe.data.given_embedding.encoder.passages,
         "data.encoder weights": encoder.identity,
         "data.precision": None if embedding.precision == "fastest" else embedding.precision,
     }

@@ -252,7 +252,7 @@ class BagTask(LightningModule):
         return {"by_sentence": self.alert is not None}
 
     def _start_afresh(self) -> None:
-        given = self._datamodule.with_default_features(self.default_features)
+        given = self._datamodule.with_options(default_features=self.default_features)
         self._data = data = self._new_view(given, Placement.from_trainer(self.trainer))
         members = self.members if data.split.has_labels else 0  # a network learns from labels
         self.build(self.schema_for(data), data.training_seed, members)

@@ -29,11 +29,9 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
         raise InputError("The blend's words and characters need texts. Name them with --data.text.")
     if "reader" in task.blend_parts and not (data.embedding.encoder.static and task.members > 1):
         raise InputError(NO_READER)
-    reading, reads_selection = (
-        data.given_reading,
-        "reader" in task.blend_parts or task.has_pretraining,
-    )
-    if reading["static"] and reading["layers"] == "several" and not reads_selection:
+    given = data.given_embedding.encoder
+    reads_selection = "reader" in task.blend_parts or task.has_pretraining
+    if given.static and given.layers == "several" and not reads_selection:
         raise InputError("--data.layers several has no effect: static features are of one layer.")
     if task.alert is not None:
         if len(split.targets) > 1 or task.members == 1 or not task.blend_parts:

@@ -165,7 +165,7 @@ def test_counting_in_blocks_gives_the_same_tfidf(monkeypatch):
 
     whole = matrices()
     for module in ("tfidf", "words"):
-        monkeypatch.setattr(f"lightning_mil.text.{module}.INSTANCES_IN_A_BLOCK", 20)
+        monkeypatch.setattr(f"lightning_mil.text.terms.{module}.INSTANCES_IN_A_BLOCK", 20)
     for expected, found in zip(whole, matrices(), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 

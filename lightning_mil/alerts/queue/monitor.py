@@ -22,7 +22,7 @@ from lightning_mil.console import log_notes
 from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for, in_models_order
-from lightning_mil.corpus.post_ids import LONGEST_ID
+from lightning_mil.corpus.timeline import LONGEST_ID
 from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.schema import Schema
