@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_mil.memory import empty_on_cpu
+from lightning_mil.swaps import Swaps
 
 INSTANCES_PER_BATCH = 16384
 ROWS_BEFORE_RELEASE = 2048
@@ -118,6 +119,7 @@ class BagSet:
     release: Callable[[], None] | None = None  # gives a large map's pages back to the system
     passages: Passages | None = None  # if any text has several
     layer_widths: Sequence[int] = ()  # of an encoder's layers, which lie side by side in features
+    swaps: Swaps | None = None  # if what learns from these bags must ignore some terms
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -28,7 +28,7 @@ OF_MODELS = {
     **{"update_policy": True, "instance_weight": 0.1, "alpha": 1e-3, "similarity": False},
     **{"vocabulary_size": 20, "word_size": 3, "n_maps": 3, "word_window": 2, "k": 1},
     **{"sentence_window": 2, "decay": 0.1, "rescale_words": False, "selection": "random"},
-    "description": "purr",
+    **{"description": "purr", "neutral_terms": ["purr"]},
 }
 OF_TABLES = {
     **{"bag": "site_bag", "text": "other", "label": "size", "group": "site_bag", "features": "at"},

@@ -14,6 +14,7 @@ from scipy import linalg, sparse
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted, OfTrainingBags
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
+from lightning_mil.swaps import Swaps, damped
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.terms.characters import Characters
 from lightning_mil.text.terms.tfidf import GramFactor
@@ -53,6 +54,9 @@ class MeanFeatures:
     def features(self, bags: BagSet, instances: slice) -> torch.Tensor:
         return bags.instance_features(instances)
 
+    def of_swaps(self, swaps: Swaps) -> torch.Tensor:
+        return swaps.features
+
     def feature_map(self, features: torch.Tensor) -> torch.Tensor:
         return features
 
@@ -90,6 +94,9 @@ class MeanOfSelection(MeanFeatures):
         if instances.start == 0:
             bags.transformer_features.fill(bags.rows)
         return F.normalize(bags.transformer_features.features(bags.rows[instances]))
+
+    def of_swaps(self, swaps: Swaps) -> torch.Tensor:
+        return F.normalize(swaps.embed_selected(swaps.texts))
 
 
 @dataclass(eq=False)
@@ -253,11 +260,15 @@ def inputs_of(name: str, train: BagSet) -> RidgeInputs | None:
         )
         if not len(vocabulary.terms):
             return None
+        if train.swaps:
+            vocabulary.ignore(train.swaps.terms)
         factor = GramFactor(vocabulary.transform(train))
         return RidgeInputs(vocabulary, factor.inputs, factor.restore, factor.products)
     if name in ("features", "reader"):
         means = (view := VIEWS[name]()).transform(train)
         basis = _whitening(view, train, means)
+        if swaps := train.swaps:
+            basis = damped(swaps.damping(view.of_swaps(swaps).numpy() @ basis), basis.T).T
     else:
         points = train.sample_features(MOST_LANDMARKS)
         deviation = points.std(0, correction=0)

@@ -14,6 +14,7 @@ from scipy.special import expit, exprel
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted
 from lightning_mil.posterior import posterior_mode
+from lightning_mil.swaps import damped
 from lightning_mil.targets import Target
 from lightning_mil.verdicts.scorer import FeatureSpace, Scorer, features_of
 
@@ -148,7 +149,7 @@ def _fit_scorers(
         by_mass = errors / (np.exp(evidence) * bags.sizes[:, None]) * len(train) / len(bags)
         by_score = (expit(scores) * by_mass[bags.owners]).astype(np.float32)
         gradient = ((by_score.T @ features).T - np.outer(space.mean, by_score.sum(0))) / scale
-        gradient += 2 * PENALTY * slopes
+        gradient = damped(space.damping, gradient) + 2 * PENALTY * slopes
         direction = gradient / (np.linalg.norm(gradient, axis=0) + 1e-12)
         velocity += (1 - MOMENTUM) * (direction - velocity)
         slopes -= FIRST_STEP * (1 - step / len(batches)) * velocity

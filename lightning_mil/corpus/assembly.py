@@ -36,7 +36,7 @@ class Columns:
     label: Names = None
     group: Names = None
     split: str | None = None
-    subgroup: str | None = None
+    subgroup: Names = None
     context: str | None = None
     witness: str | None = None
     covariates: Names = None
@@ -57,11 +57,13 @@ class Columns:
     def of_bags(self) -> dict[str, str]:
         """The columns of a corpus's ``bags``, and the table's column for each."""
         labels, groups = as_list(self.label), as_list(self.group)
-        single = {role: getattr(self, role) for role in ("split", "subgroup", "context")}
+        subgroups = [*dict.fromkeys(as_list(self.subgroup))]
         return {
             **{"label" + f":{name}" * (len(labels) > 1): name for name in labels},
             **{"group" + f":{name}" * (place > 0): name for place, name in enumerate(groups)},
-            **{role: name for role, name in single.items() if name},
+            **({"split": self.split} if self.split else {}),
+            **{"subgroup" + f":{name}" * (len(subgroups) > 1): name for name in subgroups if name},
+            **({"context": self.context} if self.context else {}),
             **{f"covariate:{name}": name for name in as_list(self.covariates)},
         }
 

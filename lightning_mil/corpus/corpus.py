@@ -28,8 +28,9 @@ class Corpus:
 
     ``bags`` has the columns ``bag``, ``group`` and ``label`` (as typed; empty for none), and may
     have ``split``, ``subgroup``, ``context``, and ``person``, the group as the user gave it.
-    Several labels, further groups and covariates are ``label:NAME``, ``group:NAME`` and
-    ``covariate:NAME``. ``instances`` has ``row``, the place in the
+    Several labels or subgroups, further groups, and covariates are ``label:NAME``,
+    ``subgroup:NAME``, ``group:NAME`` and ``covariate:NAME``.
+    ``instances`` has ``row``, the place in the
     user's file, and may have ``witness``, ``verdict``, and ``start`` and ``end`` for a sentence
     in a document. With times it has ``time``, ``timestamp`` (as typed) and ``tie_breaker``,
     which orders those of one time. ``position`` is the place in the table that was read, and ``id``
@@ -96,7 +97,7 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the bags, their labels and their instances. Stored models hold it."""
-        names = ["bag", "group", "label", "split", *(name for name in self.bags if ":" in name)]
+        names = ["bag", "group", "label", "split", *self.bags.filter(regex="^(?!subgroup).*:")]
         described = self.bags.filter(names).to_json().encode()
         if "verdict" in self.instances:
             described += self.instances["verdict"].to_json().encode()
@@ -109,10 +110,16 @@ class Corpus:
             **dict(self.bags.filter(["subgroup", "context"]).items()),
             **dict(self.instances.filter(["witness", "time", "id", "chance", "round"]).items()),
         }
+        if several := self.columns("subgroup"):
+            columns["subgroup"] = pd.DataFrame(several)
         contents = {role: cells.to_json().encode() for role, cells in columns.items()}
         if self.features is not None and self.texts is not None:
             contents["text"] = text_keys(text.as_py() for text in self.texts).tobytes()
         return {role: hashlib.sha256(content).hexdigest() for role, content in contents.items()}
+
+    def sample_texts(self) -> list[str]:
+        assert self.texts is not None
+        return list(self.texts[:: len(self.texts) // 500 + 1].to_pylist())
 
     def passages(self, rule: PassageRule | None) -> Passages | None:
         """None if no text is long enough to be cut."""

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from lightning_mil.bags import BagSet
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.schema import EncoderChoice, Schema
+from lightning_mil.swaps import Swaps
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.notices import notice
 from lightning_mil.text.encoders.cache import (
@@ -24,6 +25,7 @@ from lightning_mil.text.encoders.cache import (
     FeatureCache,
     LazyFeatures,
     release_pages,
+    text_keys,
 )
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.encoders.languages import are_foreign
@@ -140,9 +142,20 @@ def _for_encoder(corpus: Corpus, bags: BagSet, encoder: Encoder, cache_dir: Path
     return replace(bags, transformer_features=lazy)
 
 
-def _sample(corpus: Corpus) -> list[str]:
-    assert corpus.texts is not None
-    return list(corpus.texts[:: len(corpus.texts) // 500 + 1].to_pylist())
+def swaps_of(
+    terms: Sequence[str], encoder: Encoder, cache_dir: Path, device: torch.device
+) -> Swaps:
+    """Their sentences are embedded when a part first asks for them."""
+
+    def embed_by(reader: Encoder, texts: list[str]) -> torch.Tensor:
+        keyed = pa.array(texts, pa.large_string()), text_keys(texts)
+        lazy = LazyFeatures(reader, *keyed, cache_dir, device, reader.layer_widths)
+        features = lazy.features(np.arange(len(texts)))
+        reader.cpu()
+        return features
+
+    transformer = encoder.transformer if isinstance(encoder, StaticEncoder) else encoder
+    return Swaps(terms, partial(embed_by, encoder), partial(embed_by, transformer))
 
 
 def _has_texts_as_typed(corpus: Corpus) -> bool:
@@ -151,7 +164,7 @@ def _has_texts_as_typed(corpus: Corpus) -> bool:
 
 def for_language_of(corpus: Corpus, english: FeatureOptions) -> FeatureOptions:
     has_choice = corpus.texts is not None and corpus.features is None
-    if not (has_choice and not _has_texts_as_typed(corpus) and are_foreign(_sample(corpus))):
+    if not (has_choice and not _has_texts_as_typed(corpus) and are_foreign(corpus.sample_texts())):
         return english
     what = f"texts, many of them not English, read with {MULTILINGUAL_ENCODER}"
     corpus.notes[what] = len(corpus.instances)
@@ -159,7 +172,7 @@ def for_language_of(corpus: Corpus, english: FeatureOptions) -> FeatureOptions:
 
 
 def check_script(corpus: Corpus, encoder: Encoder) -> None:
-    if not (script := encoder.unread_script(sample := _sample(corpus))):
+    if not (script := encoder.unread_script(sample := corpus.sample_texts())):
         return
     cause = f"Many texts are in a script that the encoder can hardly read ({script})."
     if len(sample) >= FEWEST_TO_JUDGE and not _has_texts_as_typed(corpus):

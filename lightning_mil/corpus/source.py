@@ -96,6 +96,7 @@ class BagSource(KeepsArguments):
     """
 
     label: Names = "label"
+    seeks_harm = False  # if so, naming a group is by default no evidence
     # Options that only ``with_options`` sets.
     held_out: tuple[str, ...] = ("val", "test")  # bags of any other split join the last of these
     needs_labels = trains_on_verdicts = True

@@ -59,7 +59,7 @@ class TableSource(BagSource):
         features: Numeric columns to use instead of an encoder: names, or patterns such as f*.
         sentences: Split each text into sentences.
         split_column: A column of train, val and test, to use instead of a random split.
-        subgroup: A column by which the report breaks the score down.
+        subgroup: A column, or a list of columns, by which the score and errors are broken down.
         context: A column, such as the product, for the ``contexts`` command.
         witness: A column that is 1 for texts known to carry the label. It is only used to score.
         header: Whether the table has one. If not, its columns are c1, c2 and so on.
@@ -95,7 +95,7 @@ class TableSource(BagSource):
         features: list[str] | str | None = None,
         sentences: bool = False,
         split_column: str | None = None,
-        subgroup: str | None = None,
+        subgroup: list[str] | str | None = None,
         context: str | None = None,
         witness: str | None = None,
         header: bool = True,

@@ -1,6 +1,6 @@
 """A DataModule's bags for one use: with a model's features, on a device, in batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,13 @@ import torch
 
 from lightning_mil.bags import BagSet, TrainingHashes
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.corpus.embedding import embed, in_models_order, keep_on
+from lightning_mil.corpus.embedding import embed, in_models_order, keep_on, swaps_of
 from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.errors import InputError
 from lightning_mil.schema import BatchSpec, Schema
+from lightning_mil.swaps import Swaps
 from lightning_mil.text.encoders.convnet import ConvNetEncoder
 from lightning_mil.text.encoders.encoder import Encoder, best_device
 
@@ -48,6 +49,7 @@ class DataView:
     has_features: bool = True
     batch_spec: Callable[[], BatchSpec] = BatchSpec  # it may change between phases
     epoch: Callable[[], int] = lambda: 0
+    neutral_terms: Sequence[str] = ()
 
     @property
     def split(self) -> SplitCorpus:
@@ -69,6 +71,13 @@ class DataView:
         if not self.has_features or self.source.corpus.features is not None:
             return None
         return self.source.embedding.load(self.placement.device)
+
+    @cached_property
+    def swaps(self) -> Swaps | None:
+        if not (self.neutral_terms and self.encoder):
+            return None
+        cache_dir = self.source.embedding.cache_dir
+        return swaps_of(self.neutral_terms, self.encoder, cache_dir, self.placement.device)
 
     @property
     def encoder_trained_on(self) -> TrainingHashes:
@@ -136,6 +145,7 @@ class DataView:
         if self.encoder:
             encoder, cache_dir = self.encoder.to(placement.device), self.source.embedding.cache_dir
             bags = embed(corpus, bags, encoder, cache_dir, placement.ranks(), placement.barrier)
+            bags = replace(bags, swaps=self.swaps)
             encoder.cpu()
         return keep_on(placement.device, in_models_order(self.trained, corpus, bags))
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_mil.bags import BagSet
+from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.evaluation.intervals import Score, ScoredBags, gained, scored
 from lightning_mil.evaluation.people import by_person
 from lightning_mil.tables.covariates import categorical
@@ -14,6 +15,7 @@ from lightning_mil.targets import Target
 
 FEW_PEOPLE = 20
 MOST_SUBGROUPS = 100
+UNKNOWN = Score(np.nan, np.nan, np.nan)
 
 
 def compared(
@@ -55,15 +57,23 @@ def is_above_chance(target: Target, scores: Mapping[str, float], prefix: str = "
 
 
 def subgroup_columns(table: pd.DataFrame, bags: BagSet) -> dict[str, np.ndarray]:
-    """The covariates that are categories, and any subgroup. ``table`` has a row for each bag."""
-    named = {"subgroup": table["subgroup"].to_numpy(object)} if "subgroup" in table else {}
+    """The covariates that are categories, and any subgroups. ``table`` has a row for each bag."""
+    columns = table.filter(regex="^subgroup").items()
+    named = {name.removeprefix("subgroup:"): cells.to_numpy(object) for name, cells in columns}
     return categorical(bags.covariates) | named
 
 
 def breakdown(
-    target: Target, tested: ScoredBags, bags: BagSet, columns: Mapping[str, np.ndarray]
+    target: Target,
+    tested: ScoredBags,
+    bags: BagSet,
+    columns: Mapping[str, np.ndarray],
+    positive: int | None = -1,
 ) -> pd.DataFrame:
-    """The score and the error in each subgroup of each column, the largest first."""
+    """The score and the errors in each subgroup of each column, the largest first.
+
+    The false positives and negatives are of the class ``positive``, or left out if that is None.
+    """
     rows, people = [], bags.ids if bags.people is None else bags.people
     for column, cells in columns.items():
         keys = pd.Series(cells).map(label_key)
@@ -71,7 +81,7 @@ def breakdown(
             members = np.flatnonzero(keys == key)
             subgroup, n_people = tested.subset(members), len(set(people[members]))
             can_score = target.labels or np.ptp(subgroup.truth)
-            score = scored(target, target.headline, subgroup) if can_score else Score(*[np.nan] * 3)
+            score = scored(target, target.headline, subgroup) if can_score else UNKNOWN
             gaps = np.abs(target.decide(subgroup.outputs) - subgroup.truth)
             rows.append(
                 {"target": target.name, "column": column, "subgroup": cells[members[0]] or "(none)"}
@@ -80,4 +90,37 @@ def breakdown(
                 | {"error": float((gaps > 0 if target.labels else gaps).mean())}
                 | {"small": n_people < FEW_PEOPLE}
             )
+            if target.labels and positive is not None:
+                rates = error_rates(tested, positive % len(target.labels), (keys == key).to_numpy())
+                rows[-1] |= {"positive": target.labels[positive], **rates}
     return pd.DataFrame(rows)
+
+
+def error_rates(tested: ScoredBags, positive: int, is_member: np.ndarray) -> dict[str, float]:
+    """A subgroup's false positive and false negative rates, and their gaps to all other bags."""
+    is_positive, rates = tested.truth == positive, dict[str, float]()
+    is_wrong = (tested.outputs[0].argmax(1) == positive) != is_positive
+    for name, among in (("fpr", ~is_positive), ("fnr", is_positive)):
+        wrong, inside, groups = is_wrong[among], is_member[among], tested.groups[among]
+        rates[f"{name}_n"] = int(inside.sum())
+        rates |= _share(wrong[inside], groups[inside]).named(name)
+        rates |= _gap(wrong, inside, groups).named(f"{name}_gap")
+    return rates
+
+
+def _share(is_wrong: np.ndarray, groups: np.ndarray) -> Score:
+    """One person's bags say nothing of other people, so their interval is as wide as can be."""
+    if len(set(groups)) < 2:
+        return Score(is_wrong.mean(), 0.0, 1.0) if len(groups) else UNKNOWN
+    return Score(*(float(each[0]) for each in estimate(is_wrong, clusters=[groups])[:3]))
+
+
+def _gap(is_wrong: np.ndarray, is_member: np.ndarray, groups: np.ndarray) -> Score:
+    if is_member.all() or not is_member.any():
+        return UNKNOWN
+    if min(len(set(groups[is_member])), len(set(groups[~is_member]))) < 2:
+        return Score(is_wrong[is_member].mean() - is_wrong[~is_member].mean(), -1.0, 1.0)
+    terms = np.column_stack([np.ones(len(groups)), is_member])
+    return Score(
+        *(float(each[1]) for each in estimate(is_wrong, None, terms, clusters=[groups])[:3])
+    )

@@ -113,6 +113,13 @@ class TunedNetwork(MILNetwork):
         padded[selection.mask] = encoded
         return self.classifier.project(self.in_own_dtype(self.scaler(padded)))
 
+    def read_alone(self, texts: Sequence[str]) -> Tensor:
+        """``(texts, outputs)``: each as a bag of its own, without dropout."""
+        with evaluating(self):
+            features = self.in_own_dtype(self.scaler(self._encode(texts)))[:, None]
+            mask = torch.ones(len(texts), 1, dtype=torch.bool, device=self.device)
+            return self.classifier(features, mask)  # type: ignore[no-any-return]
+
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self._cached.clear()
         super()._load_from_state_dict(*arguments)

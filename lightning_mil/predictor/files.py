@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_mil.evidence.group_effects import group_effects
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.predictor.inputs import Inputs
@@ -43,7 +44,8 @@ def write_explanation(
             (out / f"{name}.csv").unlink(missing_ok=True)
         else:
             write_table(out / f"{name}.csv", table)
-    about = (inputs.cautions, inputs.is_new, hide_text)
+    effects = None if inputs.reader.needs_features else group_effects(model, inputs.reader.encoder)
+    about = (effects, inputs.cautions, inputs.is_new, hide_text)
     write_report(out / "report.html", model, record, examined, metrics, *about)
 
 

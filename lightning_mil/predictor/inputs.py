@@ -57,6 +57,11 @@ class Reader:
     encoder: Encoder | None
     run: StoredRun | None
 
+    @property
+    def needs_features(self) -> bool:
+        """Whether bags must bring their own, so that texts will not do."""
+        return self.encoder is None and self.model.schema.n_features > 0
+
     def inputs(
         self,
         bags: Any,
@@ -151,8 +156,7 @@ class Reader:
             is_by_text = all(isinstance(cell, str) for cell in bags)
             bags = bags.groupby(level=0, sort=False).agg(list) if is_by_text else bags
         listed, settings = list(bags), schema.table | {**defaults}
-        has_features = self.encoder is None and schema.n_features > 0
-        corpus = corpus_of(listed, settings, has_features, **of_bags)
+        corpus = corpus_of(listed, settings, self.needs_features, **of_bags)
         corpus = with_given_covariates(corpus, listed, covariates, settings)
         ids = bags.index if isinstance(bags, pd.Series) else pd.RangeIndex(len(listed))
         return Inputs(self, None, "label" in of_bags, given_corpus=corpus, given_ids=ids)

@@ -24,6 +24,7 @@ from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.evidence.contexts import score_contexts
 from lightning_mil.evidence.coverage import at_band, band_for_coverage, precision_by_coverage
 from lightning_mil.evidence.decisions import decision_rule
+from lightning_mil.evidence.group_effects import GROUP_TERMS, group_effects
 from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
@@ -267,6 +268,15 @@ class Predictor:
             with folder.claimed():
                 write_contexts(folder.path, table, phrases)
         return table
+
+    def group_effects(self, terms: Sequence[str] | str = GROUP_TERMS) -> pd.DataFrame:
+        """The ``score`` of harmless sentences with each term, for each target and class.
+
+        Its ``change`` is from that of the same sentences with ordinary words.
+        """
+        if self.reader.needs_features:
+            raise InputError("This model reads a table's own features, so it scores no new text.")
+        return group_effects(self.model, self.reader.encoder, as_list(terms))
 
     def running_scores(self, bags: Any, **columns: Any) -> list[np.ndarray]:
         """For each bag, the probability of the alerts' class after each text, in their order."""

@@ -74,7 +74,8 @@ def check_evidence(
             part = corpus if len(known.bags) == len(corpus) else corpus.subset(known.places)
             kept, bags = whole.for_labelled(known), known.bags
             tested = ScoredBags(kept.shifted, bags.targets, bags.groups)
-            subgroups = breakdown(model.target, tested, bags, subgroup_columns(part.bags, bags))
+            columns, alarm = subgroup_columns(part.bags, bags), model.blend.alarm
+            subgroups = breakdown(model.target, tested, bags, columns, alarm.label if alarm else -1)
             tests = faithfulness(model, part, kept, True)
             examined.append(TestedEvidence(model, part, kept, tests, subgroups))
     return examined
@@ -86,6 +87,7 @@ def write_report(
     record: Mapping[str, Any],
     examined: Sequence[TestedEvidence],
     metrics: Mapping[str, float],
+    group_effects: pd.DataFrame | None,
     cautions: Sequence[str],
     is_new: bool,
     hide_text: bool,
@@ -100,7 +102,11 @@ def write_report(
         "nothing_selected": nothing_selected(first.model.selection_size, first.evidence.bags),
         "hide_text": hide_text,
         "curves": _curves(record.get("history", {})),
-        "sections": [_section(bag_model, record, metrics, each, hide_text) for each in examined],
+        "sections": [
+            _section(bag_model, record, metrics, each, hide_text)
+            | {"group_effects": _largest_effects(each.model, group_effects)}
+            for each in examined
+        ],
     }
     write_page(path, "report.html", page)
 
@@ -148,8 +154,12 @@ def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
     quarters = pd.Series(sizes).groupby(np.quantile(sizes, quartiles).searchsorted(sizes))
     ends = zip(quarters.transform("min"), quarters.transform("max"), strict=True)
     ranges = np.array([" to ".join(map(str, dict.fromkeys(pair))) for pair in ends], dtype=object)
-    by_size = breakdown(model.target, tested, bags, {"Texts in the bag": ranges}).to_dict("records")
-    checks = {"by_size": sorted(by_size, key=lambda row: int(row["subgroup"].split()[0]))}
+    by_size = breakdown(model.target, tested, bags, {"Texts in the bag": ranges}, positive=None)
+    checks = {
+        "by_size": sorted(
+            by_size.to_dict("records"), key=lambda row: int(row["subgroup"].split()[0])
+        )
+    }
     if not model.target.labels:
         drawn = figures.predicted_against_true(outputs[0, :, 0], bags.targets)
         return checks | {"fit": figures.inline(drawn)}
@@ -159,6 +169,18 @@ def _against_labels(model: TargetModel, evidence: Evidence) -> dict[str, Any]:
         "confusion": confusion_of(model.target, tested),
         "calibration": figures.inline(figures.calibration(confidence, right)),
     }
+
+
+def _largest_effects(model: TargetModel, effects: pd.DataFrame | None) -> list[Any]:
+    """Each term's on the class of the alerts, the second of two, or else the one that it raises."""
+    if effects is None:
+        return []
+    labels, alarm = model.target.labels, model.blend.alarm
+    effects = effects[effects["target"] == model.target.name]
+    if alarm or len(labels) == 2:
+        effects = effects[effects["label"] == labels[alarm.label if alarm else 1]]
+    largest_first = effects.sort_values("change", ascending=False, kind="stable")
+    return list(largest_first.drop_duplicates("term").to_dict("records"))
 
 
 def _curves(history: Mapping[str, list[dict[str, float]]]) -> list[dict[str, str]]:

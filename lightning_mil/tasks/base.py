@@ -39,6 +39,7 @@ from lightning_mil.tasks.callbacks.finishing import Finishing, fit_blends_of
 from lightning_mil.tasks.callbacks.progress import Limits, Phase, Progress
 from lightning_mil.tasks.callbacks.schedule import Preparation, TrainingSchedule
 from lightning_mil.tasks.steps.epoch_log import EpochLog
+from lightning_mil.text.group_terms import ENGLISH_TERMS
 from lightning_mil.verdicts.judged import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)
@@ -136,6 +137,13 @@ class BagTask(LightningModule):
         """An untrained copy."""
         return type(self)(**self.options | self.components | changes)
 
+    def neutral_terms_for(self, data: BagDataModule) -> Sequence[str]:
+        """The words that it must not take as evidence. A task without the option has none."""
+        terms = self.options.get("neutral_terms", [])
+        if terms is None:
+            return ENGLISH_TERMS if self.alert is not None or data.seeks_harm else ()
+        return ENGLISH_TERMS if terms == "english" else [term.strip() for term in terms]
+
     def check(self, data: BagDataModule) -> None:
         """Refuse what would fail later or be ignored. This embeds nothing."""
         checks.check_task(self, data)
@@ -183,7 +191,8 @@ class BagTask(LightningModule):
 
     def _new_view(self, data: BagDataModule, placement: Placement) -> DataView:
         batches = {"batch_spec": lambda: self.phase.batch_spec, "epoch": lambda: self.phase_epoch}
-        return DataView(data, placement, has_features=self.reads_features, **batches)  # type: ignore[arg-type]
+        view = DataView(data, placement, has_features=self.reads_features, **batches)  # type: ignore[arg-type]
+        return replace(view, neutral_terms=self.neutral_terms_for(data))
 
     @property
     def _is_running(self) -> bool:

@@ -1,15 +1,24 @@
 """Whether a task's options suit each other and its data."""
 
+import warnings
 from typing import Any
 
 from pytorch_lightning.callbacks import LearningRateFinder
 
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.data import BagDataModule
-from lightning_mil.errors import InputError
+from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
 from lightning_mil.options import refuse_ignored
+from lightning_mil.text.encoders.languages import are_foreign
+from lightning_mil.text.group_terms import ENGLISH_TERMS
 from lightning_mil.verdicts.checks import check_verdicts
+
+MOST_TERMS, LONGEST_TERM = 2000, 100
+NOT_ENGLISH = (
+    "Many texts are not English, and the neutral terms are, so naming a group may still count as "
+    "evidence. Give the words of your language in --model.neutral_terms."
+)
 
 
 def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
@@ -24,6 +33,7 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
             "model."
         )
     check_verdicts(task, data)
+    _check_neutral_terms(task, data)
     is_chosen = not {"words", "characters", "features"} <= {*task.blend_parts}
     if is_chosen and split.corpus.texts is None and {"words", "characters"} & {*task.blend_parts}:
         raise InputError("The blend's words and characters need texts. Name them with --data.text.")
@@ -39,6 +49,22 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
         goal, trained = AlertGoal.from_settings(task.alert), split.truth[split.splits == "train"]
         if split.has_labels:
             goal.require_enough(trained == goal.class_in(split.targets.only))
+
+
+def _check_neutral_terms(task: Any, data: BagDataModule) -> None:
+    terms, corpus = task.neutral_terms_for(data), data.corpus
+    if corpus.features is not None and task.options.get("neutral_terms"):
+        raise InputError(
+            "--model.neutral_terms has no effect: the table has its own features, and no encoder "
+            "shows how a word moves those. Leave it out."
+        )
+    if len(terms) > MOST_TERMS or not all(0 < len(term) <= LONGEST_TERM for term in terms):
+        raise InputError(
+            f"--model.neutral_terms takes up to {MOST_TERMS:,} terms of 1 to {LONGEST_TERM} "
+            "characters."
+        )
+    if terms is ENGLISH_TERMS and corpus.features is None and are_foreign(corpus.sample_texts()):
+        warnings.warn(NOT_ENGLISH, ModelWarning, stacklevel=2)
 
 
 def check_targets(task: Any, data: BagDataModule) -> None:

@@ -1,9 +1,10 @@
 """Fine-tuning a transformer through the selection."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mil.bags import Batch
@@ -23,6 +24,7 @@ TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1
 HEAD_RATE = 0.3  # of the first stage's, whose batches are larger
 DEFAULT_GRAD_NORM = 1.0
+SWAPS_IN_A_STEP = 8
 
 
 class FineTunedMIL(BagTask):
@@ -89,6 +91,7 @@ class FineTunedMIL(BagTask):
         policy: Policy | None = None,
         reward: Reward | None = None,
         average_probabilities: bool = False,
+        neutral_terms: list[str] | Literal["english"] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
@@ -173,6 +176,9 @@ class FineTunedMIL(BagTask):
             targets = batch.targets[:, None].expand_as(real)[real]
             of_texts = network.objective(projected[0][real] / network.bag_size, targets)
             loss = loss + weight * network.bag_size * of_texts
+        if swaps := batch.source.swaps:  # the transformer could learn the terms anew
+            named, ordinary = network.read_alone(swaps.sample(SWAPS_IN_A_STEP)).chunk(2)
+            loss = loss + F.smooth_l1_loss(named, ordinary)
         return loss
 
     @property

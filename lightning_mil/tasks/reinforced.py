@@ -1,6 +1,6 @@
 """The recommended model."""
 
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 from torch import Tensor
 
@@ -26,7 +26,9 @@ n_samples: Selections drawn from each bag for a policy step.
         members: How many members; by default 5. A single one trains on all the training bags, and
             the blend must then learn from the validation bags. With 0 there is no network.
         policy: Your own class that scores the instances, in place of an MLPPolicy.
-        reward: Your own class that rewards a selection, in place of LogLikelihood."""
+        reward: Your own class that rewards a selection, in place of LogLikelihood.
+        neutral_terms: Words that are no evidence: a list, ``english`` for our names of groups of
+            people, or [] for none. By default ``english`` with alerts and on the Toxic data."""
 
 
 class ReinforcedMIL(BagTask):
@@ -85,6 +87,7 @@ class ReinforcedMIL(BagTask):
         reward: Reward | None = None,
         average_probabilities: bool = False,
         description: str | None = None,
+        neutral_terms: list[str] | Literal["english"] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, epochs=epochs, patience=patience, **kwargs)
@@ -106,7 +109,15 @@ class ReinforcedMIL(BagTask):
     def network_options(self) -> list[str]:
         """Those that only a network can heed."""
         is_default = self.options["pooling"] == Additive().config()
-        others = ("description", "bag_size", "alert", "blend", "interval", "members")
+        others: tuple[str, ...] = (
+            "description",
+            "bag_size",
+            "alert",
+            "blend",
+            "interval",
+            "members",
+        )
+        others += ("neutral_terms",)
         return [name for name in self.options if name not in (*others, *["pooling"] * is_default)]
 
     def ignored_options(self) -> dict[str, str]:

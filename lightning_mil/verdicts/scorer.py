@@ -9,6 +9,7 @@ from scipy.special import expit
 
 from lightning_mil.bags import BagSet
 from lightning_mil.posterior import posterior_mode
+from lightning_mil.swaps import damped
 from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
@@ -65,6 +66,7 @@ class FeatureSpace(NamedTuple):
     scale: np.ndarray
     unit_length: bool
     description: np.ndarray  # weights that give the standardised likeness to it, or zeros
+    damping: np.ndarray  # of the directions in which neutral terms move a text
 
     @classmethod
     def from_bags(
@@ -74,12 +76,16 @@ class FeatureSpace(NamedTuple):
         sample = features_of(bags, spaced, unit_length)
         mean, deviation = sample.mean(0), sample.std(0)
         scale, weights = np.where(deviation > 1e-6, deviation, 1), np.zeros_like(mean)
+        damping = np.zeros((len(mean), 0), np.float32)
+        if bags.swaps:
+            damping = bags.swaps.damping(F.normalize(bags.swaps.features).numpy() / scale)
         if description is not None:
             # Only the last layer was trained to tell what a text is about.
             direction = description.astype(np.float32) / np.linalg.norm(description.astype(float))
             direction[: sum(bags.layer_widths[:-1])] = 0
-            weights = direction * scale / max((sample @ direction).std(), 1e-6)
-        return cls(mean, scale, unit_length, weights)
+            weights = damped(damping, direction * scale)
+            weights /= max((sample @ (weights / scale)).std(), 1e-6)
+        return cls(mean, scale, unit_length, weights, damping)
 
     def standardised(self, bags: BagSet) -> np.ndarray:
         features = features_of(bags, slice(None), self.unit_length)
@@ -116,14 +122,16 @@ def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Sco
     deviations = np.r_[of_features, DESCRIPTION_DEVIATION, BIAS_DEVIATION][:, None]
 
     def unpacked(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return values[:-2] + space.description[:, None] * values[-2], values[-1]
+        slopes = damped(space.damping, values[:-2])
+        return slopes + space.description[:, None] * values[-2], values[-1]
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         slopes, bias = unpacked(values)
         logits = inputs @ slopes.astype(np.float32) + bias
         total, by_logit = verdict_loss(texts, logits, is_yes, weights, WRONG_VERDICTS)
         by_slope = (by_logit.T.astype(np.float32) @ inputs).T
-        return total, np.vstack([by_slope, space.description @ by_slope, by_logit.sum(0)])
+        by_value = damped(space.damping, by_slope)
+        return total, np.vstack([by_value, space.description @ by_slope, by_logit.sum(0)])
 
     if len(used):
         inputs = space.standardised(texts)

@@ -172,7 +172,7 @@ def test_a_large_report_stays_small_and_says_what_it_left_out(tmp_path, visit):
     corpus, bags = corpus_of(texts), random_bags([100] * 1000)
     model = built(ReinforcedMIL(), bags).model
     examined = check_evidence(model, corpus, [explain(model.only, bags)], labelled=True)
-    write_report(tmp_path / "report.html", model, {}, examined, {}, [], False, False)
+    write_report(tmp_path / "report.html", model, {}, examined, {}, None, [], False, False)
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
     page = visit(tmp_path / "report.html")
     assert page.inner_text("#count") == "1000 of 1000 bags"

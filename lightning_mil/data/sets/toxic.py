@@ -26,6 +26,8 @@ class ToxicDataModule(BagDataModule):
             seed has other comments to embed.
     """
 
+    seeks_harm = True
+
     def __init__(
         self,
         path: Any = None,

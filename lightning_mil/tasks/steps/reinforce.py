@@ -11,6 +11,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.model.ensemble import EnsembleNetwork
 from lightning_mil.nn import LogLikelihood, sampling
 from lightning_mil.nn.losses import reinforce_loss
+from lightning_mil.swaps import Swaps
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.steps.stacked_members import StackedMembers, stack_members
 from lightning_mil.verdicts.ranking_loss import RankingLoss
@@ -41,6 +42,7 @@ class Reinforce:
         self.n_samples, self.feature_dropout = options["n_samples"], options["feature_dropout"]
         self.reward = (task.components["reward"] or LogLikelihood()).unbuilt_copy().to(first.device)
         self.size = _selection_size(first.bag_size, train.n_passages, policy_epochs)
+        self.damper = StepDamper(learning or networks, train.swaps) if train.swaps else None
 
     def step(self, batch: Batch, warming_up: bool) -> Tensor:
         """One policy update, then one classifier update on a selection that the policy drew."""
@@ -60,6 +62,8 @@ class Reinforce:
         self.task.update(
             CLASSIFIERS, loss := self._summed(losses) + self._verdict_loss(CLASSIFIERS)
         )
+        if self.damper:
+            self.damper.after_step()
         return loss.detach()
 
     def policy_loss(
@@ -111,6 +115,29 @@ class Reinforce:
         else:
             return 0.0
         return sample.loss(scores[:, 0], members.weights)
+
+
+class StepDamper:
+    """Undoes most of each step that would let a layer see a swap of neutral terms."""
+
+    def __init__(self, networks: list[EnsembleNetwork], swaps: Swaps) -> None:
+        device = networks[0].device
+        inputs = networks[0].scaler(swaps.features.to(device)).cpu().numpy()
+        self.damping = torch.from_numpy(swaps.damping(inputs)).to(device, torch.float32)
+        layers = (layer for network in networks for layer in network.modules())
+        linear = (layer for layer in layers if isinstance(layer, nn.Linear))
+        self.weights = [each.weight for each in linear if each.in_features == inputs.shape[1]]
+        self.before = torch.cat(self.weights).detach()
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        with torch.autocast(self.damping.device.type, enabled=False):
+            stepped = torch.cat(self.weights)
+            undone = (stepped - self.before).float() @ self.damping @ self.damping.T
+        self.before = stepped - undone.to(stepped.dtype)
+        each = zip(self.weights, self.before.split([*map(len, self.weights)]), strict=True)
+        for weight, values in each:
+            weight.copy_(values)
 
 
 def optimizers_for(task: BagTask, networks: list[EnsembleNetwork]) -> list[Any]:

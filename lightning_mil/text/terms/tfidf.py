@@ -5,7 +5,7 @@ import operator
 import unicodedata
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, ClassVar, Self, TypeVar
@@ -25,6 +25,7 @@ INSTANCES_AT_ONCE = 2048
 INSTANCES_IN_A_BLOCK = 100_000
 RECENT = 4
 FEWEST_PEOPLE = 3  # who use a term, for a model to store it
+WRITTEN_FORMS = ("{}", "{}s", "{}'s", "{}.", "{},", "{}!", "{}?", '"{}"', "#{}")
 _counted: dict[tuple[Any, int], Any] = {}
 
 
@@ -132,6 +133,12 @@ class Vocabulary(ABC):
         vocabulary = cls(terms, idf.astype(np.float32))
         vocabulary._last = (bags.texts, only(counts, columns))  # quicker than looking them up
         return vocabulary
+
+    def ignore(self, words: Sequence[str]) -> None:
+        """Give no weight to the terms that these words bring into a text."""
+        written = " ".join(form.format(word) for word in words for form in WRITTEN_FORMS)
+        counts = reduce(operator.matmul, self.term_counts(pa.array([written], pa.large_string())))
+        self.idf[counts.indices] = 0
 
     def transform(self, bags: BagSet) -> sparse.csr_array:
         """``(bags, terms)``."""

@@ -1,5 +1,6 @@
 """Counting words and pairs of words."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,12 @@ class Words(Vocabulary):
         is_pair = np.array([" " in term for term in self.terms], dtype=bool)
         self.idf = np.where(is_pair, weight * self.idf, self.idf)
         return self
+
+    def ignore(self, words: Sequence[str]) -> None:
+        """And none to their pairs with any other word."""
+        super().ignore(words)
+        ignored = {self.terms[place] for place in np.flatnonzero(self.idf == 0)}
+        self.idf[[not ignored.isdisjoint(term.split(" ")) for term in self.terms]] = 0
 
     def without_pairs(self) -> "Words":
         single = np.flatnonzero([" " not in term for term in self.terms])
