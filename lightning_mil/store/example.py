@@ -44,19 +44,19 @@ class Model:
         }
         self.spelling = settings.get("spelling") or runs_of_letters(settings["unspaced"])
         self.places = {
-            name: {t: n for n, t in enumerate(own)} for name, own in settings["terms"].items()
+            name: {t: n for n, t in enumerate(terms)} for name, terms in settings["terms"].items()
         }
 
     def predict(self, bag: list[str]) -> Any:
         labels = self.settings["targets"]
         answers = {
-            name: own.tolist() if labels[name] else own.item()
-            for name, own in self.outputs(bag).items()
+            name: output.tolist() if labels[name] else output.item()
+            for name, output in self.outputs(bag).items()
         }
         return answers if len(answers) > 1 else next(iter(answers.values()))
 
     def columns(self, bag: list[str]) -> Any:
-        answers = {name: self.columns_of(name, own) for name, own in self.outputs(bag).items()}
+        answers = {name: self.columns_of(name, each) for name, each in self.outputs(bag).items()}
         return answers if len(answers) > 1 else next(iter(answers.values()))
 
     def columns_of(self, target: str, outputs: np.ndarray) -> dict[str, Any]:
@@ -66,11 +66,11 @@ class Model:
             shift = self.settings.get("decision_shifts", {}).get(target, 0.0)
             return {"prediction": labels[(outputs * np.exp(shift)).argmax()]} | each
         columns = {"prediction": (value := outputs.item())}
-        if own := self.settings.get("margins", {}).get(target):
-            margin = own["margin"]  # None if there were too few bags to bound the interval
+        if interval := self.settings.get("margins", {}).get(target):
+            margin = interval["margin"]  # None if there were too few bags to bound the interval
             for name, sign in (("low", -1), ("high", 1)):
                 columns[name] = margin and float(
-                    np.clip(value + sign * margin, own["lowest"], own["highest"])
+                    np.clip(value + sign * margin, interval["lowest"], interval["highest"])
                 )
         return columns
 

@@ -296,13 +296,11 @@ def _person_of(bag: str, stream: Row, totals: Callable[[Any], np.ndarray]) -> tu
     if n_lost := stream["n_earlier"] - len(strongest):
         known = np.r_[np.zeros(n_lost), [post[2] for post in strongest]]
         each = (stream["total"] - totals(known)[-1]) / totals(np.arange(len(known)) < n_lost)[-1]
-        stand_ins = [(first, tie, float(each), "", "") for tie in range(n_lost)]
+        stand_ins = [(first, number, float(each), "", "") for number in range(n_lost)]
+    columns = ("time", "tie", "evidence", "when")
     posts = [
-        {"time": time, "tie": tie, "evidence": evidence, "when": when, "text": text or None}
-        | {"revision": revision}
-        for revision, (time, tie, evidence, when, text) in enumerate(
-            [*stand_ins, *strongest, *recent], 1
-        )
+        dict(zip(columns, values, strict=True), text=text or None, revision=revision)
+        for revision, (*values, text) in enumerate([*stand_ins, *strongest, *recent], 1)
     ]
     person = {"bag": bag, "n_texts": len(posts), "revision": len(posts)}
     if stream["n_earlier"]:
