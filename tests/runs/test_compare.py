@@ -91,10 +91,10 @@ def test_a_method_keeps_its_own_defaults_and_takes_the_users_settings(method):
         method, Recipe(TableDataModule("x.csv"), ReinforcedMIL()), {"epochs": 7}
     )
     assert recipe.data.path == "x.csv"
-    assert recipe.model.epochs == (20 if method == "default" else 7)
+    assert recipe.model.epochs == (20 if method in ("default", "linear") else 7)
     assert recipe.model.learning_rate == type(recipe.model)().learning_rate
     assert ("words" in recipe.model.blend_parts) == (
-        method in ("default", "fast", "rl-finetune", "skim", "static")
+        method in ("default", "fast", "linear", "rl-finetune", "skim", "static")
     )
 
 

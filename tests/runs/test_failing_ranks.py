@@ -76,7 +76,7 @@ def test_a_fit_ends_on_all_ranks(faults, points_arguments):
 
 
 def test_predict_ends_on_all_ranks(run):
-    faults = {0: {"lightning_mil.runs.using.write_in_parts": fail}}
+    faults = {0: {"lightning_mil.predictor.predictor.write_in_parts": fail}}
     arguments = ["predict", f"--run={run}", "--trainer.accelerator=cpu"]
     statuses, lines = ends_of(partial(command, arguments, faults))
     assert statuses == [1, 1]
