@@ -225,7 +225,9 @@ def speed(world, work):
     features[len(world.truth) :] *= torch.from_numpy(random.uniform(0.9, 1.1, features.shape[1]))
     bags = replace(corpus.as_bags(), features=features, layer_widths=world.bags.layer_widths)
     knowledge = JudgedTexts(
-        corpus, Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags.in_passages, True, world.vector)
+        corpus,
+        Pool.from_bags(bags, bags.rows),
+        FeatureSpace.from_bags(bags.in_passages, True, world.vector),
     )
     work.mkdir(parents=True, exist_ok=True)
     review, seconds = Review(knowledge, work / "verdicts.csv", [], 0), []

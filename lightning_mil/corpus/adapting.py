@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.source import BagSource
+from lightning_mil.options import as_list
 from lightning_mil.schema import Schema
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes

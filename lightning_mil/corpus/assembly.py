@@ -13,6 +13,7 @@ import pyarrow as pa
 from lightning_mil.bags import offsets_of
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError, NoTexts, suggest
+from lightning_mil.options import as_list
 from lightning_mil.tables.cells import LONGEST_TEXT, NO_NUMBER, Table, as_number, as_text, fold_name
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.lists import LISTS, cells_or_lists
@@ -21,10 +22,6 @@ from lightning_mil.text.sentences import all_sentence_spans
 LARGEST_BAG = 1_000_000
 BAG_ROLES = ("label", "group", "split", "subgroup", "context", "covariates")
 Names = str | Sequence[str] | None
-
-
-def as_list(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or [])
 
 
 @dataclass(frozen=True)

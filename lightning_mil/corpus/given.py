@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_mil.corpus.assembly import Columns, as_list, assemble
+from lightning_mil.corpus.assembly import Columns, assemble
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.covariate_checks import refuse_blanks
 from lightning_mil.errors import InputError
+from lightning_mil.options import as_list
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lightning_mil.corpus.assembly import Names, as_list
+from lightning_mil.corpus.assembly import Names
 from lightning_mil.corpus.copies import with_copies_grouped
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import FeatureOptions, cache_folder, for_language_of
@@ -18,7 +18,7 @@ from lightning_mil.corpus.groups import UNUSED, Overlap, with_groups_linked
 from lightning_mil.corpus.labelled import labelled_part
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.errors import InputError
-from lightning_mil.options import KeepsArguments, check_options, refuse_ignored
+from lightning_mil.options import KeepsArguments, as_list, check_options, refuse_ignored
 from lightning_mil.schema import EncoderChoice, Layers, TokenPooling
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.column_types import ColumnTypes

@@ -13,7 +13,6 @@ import pandas as pd
 from lightning_mil.corpus.assembly import (
     BAG_ROLES,
     Columns,
-    as_list,
     assemble,
     emptied_answers,
     feature_columns,
@@ -27,7 +26,7 @@ from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.corpus.timeline import in_time_order, split_by_time, with_post_ids
 from lightning_mil.errors import InputError, NoTexts, suggest
-from lightning_mil.options import check_options, refuse_ignored
+from lightning_mil.options import as_list, check_options, refuse_ignored
 from lightning_mil.tables.cells import Table, fold_name
 from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnType, ColumnTypes
 from lightning_mil.tables.covariates import N_TEXTS

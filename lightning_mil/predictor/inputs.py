@@ -22,7 +22,6 @@ from lightning_mil.corpus.adapting import (
     with_labels_as,
     with_table_options,
 )
-from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for, with_features_of, with_passages
 from lightning_mil.corpus.given import corpus_of, with_given_covariates
@@ -35,7 +34,7 @@ from lightning_mil.errors import InputError, suggest
 from lightning_mil.evidence.cautions import cautions_about, nothing_selected
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
-from lightning_mil.options import defaults_of
+from lightning_mil.options import as_list, defaults_of
 from lightning_mil.predictor.stored_run import StoredRun
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.readers import with_index_as_columns

@@ -16,7 +16,6 @@ import torch
 from scipy.special import expit
 
 from lightning_mil.bags import BagSet
-from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.embedding import FeatureOptions
 from lightning_mil.corpus.summary import write_data_summary
 from lightning_mil.errors import InputError
@@ -28,6 +27,7 @@ from lightning_mil.evidence.scores import evidence_table, explain
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.scoring import baseline_names, beside_baselines, evaluate, fit_baseline
+from lightning_mil.options import as_list
 from lightning_mil.predictor.inputs import Inputs, Reader, is_table
 from lightning_mil.predictor.stored_run import StoredRun
 from lightning_mil.store.baselines import load_baselines

@@ -69,7 +69,7 @@ def require_same(
     """Refuse stored work of another identity. A key that only one of them has is a difference."""
     stored, remark = record["identity"], ""
     if migrations.check_version(kind, record["format_version"], where):
-        stored = migrations.upgrade_identity(record, identity, run and run.config)
+        stored = migrations.upgrade_identity(record, identity, run.config if run else None)
         remark = ", as far as the earlier release that wrote it has recorded"
     # The encoder's hash comes last, since it also changes with a model's choice of features.
     for key in sorted(identity | stored, key=lambda key: key == "data.encoder weights"):

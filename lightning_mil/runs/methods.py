@@ -51,7 +51,7 @@ def method_recipe(
     if isinstance(method, BagTask):
         model = with_blend_and_alert(untrained_copy(method), None, shared.model.alert)
         return replace(shared, model=model), set()
-    config = config_of(shared) | {"model": {"init_args": {}}}
+    config: dict[str, Any] = config_of(shared) | {"model": {"init_args": {}}}
     if method in (*BASELINES, "default"):
         return rebuilt(shared, config | {"convnet": None}), set()
     if method not in NAMED and not method.endswith((".yaml", ".yml")):

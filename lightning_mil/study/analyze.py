@@ -15,7 +15,7 @@ import yaml
 from filelock import FileLock
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
-from lightning_mil.cluster.trainers import as_list, make_trainer
+from lightning_mil.cluster.trainers import make_trainer
 from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
 from lightning_mil.console import log_notes, without_epochs
 from lightning_mil.corpus.summary import log_columns, write_data_summary
@@ -25,6 +25,7 @@ from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.scoring import baseline_names, fit_baseline
+from lightning_mil.options import as_list
 from lightning_mil.recipes.configs import config_to_repeat, with_built_trainer
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, claim, require_continuable

@@ -11,7 +11,6 @@ import pandas as pd
 from scipy import stats
 from scipy.special import softmax
 
-from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.corpus.labelled import large_enough
@@ -21,6 +20,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.evaluation.clusters import adder, crossed, lies_within
 from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.options import as_list
 from lightning_mil.runs.cells import SplitResult
 from lightning_mil.study.comparisons import outcomes_of
 from lightning_mil.study.describing import as_variables

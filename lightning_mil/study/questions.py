@@ -10,6 +10,7 @@ import yaml
 
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
+from lightning_mil.options import as_list
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.matching import Dictionary
@@ -37,10 +38,10 @@ class Questions:
         estimate: str | Sequence[str] | None = None,
     ) -> "Questions":
         """From the options of the same names."""
-        paths = [*dict.fromkeys(map(_absolute, _as_list(dictionary)))]
+        paths = [*dict.fromkeys(map(_absolute, as_list(dictionary)))]
         if len({path.name for path in paths}) < len(paths):
             raise InputError("Two dictionaries have the same file name. Rename one.")
-        formulas = [*dict.fromkeys(_as_list(estimate))]
+        formulas = [*dict.fromkeys(as_list(estimate))]
         source = _absolute(concepts) if isinstance(concepts, str | os.PathLike) else concepts
         files = [*paths, source] if isinstance(source, Path) else paths
         options = {"dictionary": [*map(str, paths)], "concepts": source and str(source)}
@@ -61,10 +62,6 @@ class Questions:
             raise InputError("--dictionary counts words, and this table has only features.")
         if self.concepts and corpus.features is not None:
             raise InputError("--concepts needs an encoder, and this table has its own features.")
-
-
-def _as_list(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | os.PathLike) else [*(given or ())]
 
 
 def _absolute(file: File) -> Path:

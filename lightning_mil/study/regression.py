@@ -89,7 +89,8 @@ def robust_variance(
     """Of each column's sum: clustered, or HC3 where the rows are independent."""
     if not clusterings:
         return np.asarray(((scores / (1 - leverage).clip(1e-8)) ** 2).sum(0))
-    return clustered_variance(scores, clusterings) * ((len(scores) - 1) / (len(scores) - n_terms))
+    correction = (len(scores) - 1) / (len(scores) - n_terms)
+    return np.asarray(clustered_variance(scores, clusterings) * correction)
 
 
 def t_tests(effects: np.ndarray, variances: np.ndarray, degrees: int) -> pd.DataFrame:

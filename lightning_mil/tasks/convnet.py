@@ -76,8 +76,9 @@ class DocumentConvNet(BagTask):
     @property
     def encoder(self) -> ConvNetEncoder:
         """It knows which bags it was trained on, so that it serves no split that tests them."""
-        self.network.encoder.trained_on = self.model.provenance.trained_on
-        return self.network.encoder
+        encoder: ConvNetEncoder = self.network.encoder
+        encoder.trained_on = self.model.provenance.trained_on
+        return encoder
 
     def configure_optimizers(self) -> Any:
         optimizer = self.adamw(self, self.learning_rate, eps=self.options["epsilon"])
@@ -102,7 +103,7 @@ class DocumentConvNet(BagTask):
     def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
         """``(sentences, n_maps * k)``."""
         with evaluating(self):
-            return self.network.sentences(sentences)
+            return torch.as_tensor(self.network.sentences(sentences))
 
     @torch.no_grad()
     def embed_document(self, sentences: Sequence[str]) -> Tensor:

@@ -149,7 +149,7 @@ class PaperRLMIL(BagTask):
                 )
             else:
                 selection = network.select(batch, features)
-        loss = network.loss(features, selection, batch.targets, weighted=False)
+        loss: Tensor = network.loss(features, selection, batch.targets, weighted=False)
         self.epoch_log.update(loss=loss)
         self.update(CLASSIFIER, loss)
         self._remember(batch, selection, self._reward())  # lines 10 and 11

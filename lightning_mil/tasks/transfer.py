@@ -55,7 +55,9 @@ class InstanceTransfer(BagTask):
         features = self.network.scaler(batch.features)
         predictions = self.network.instance_logits(features).sigmoid()
         means = masked_mean(predictions, batch.mask)[:, 0]
-        cost = self.alpha * (means - self.network.group_scores(batch.targets)).square().mean()
+        cost: Tensor = (
+            self.alpha * (means - self.network.group_scores(batch.targets)).square().mean()
+        )
         if self.similarity:
             cost = cost + self._similarity(features[batch.mask], predictions[batch.mask], batch)
         return cost

@@ -61,7 +61,9 @@ def with_verdict_tables(corpus: Corpus, sources: Any) -> Corpus:
             earlier = known.get(row.position, SKIP)
             if meaning(earlier) == meaning(SKIP) or meaning(earlier) == meaning(row.verdict):
                 known[row.position] = row.verdict
-                filled[row.position] = max(row, filled.get(row.position, row), key=lambda each: each.chance)
+                filled[row.position] = max(
+                    row, filled.get(row.position, row), key=lambda each: each.chance
+                )
             elif meaning(row.verdict) != meaning(SKIP):
                 cause = f"the verdict is {row.verdict!r} here and {earlier!r} elsewhere"
                 raise table.error(row.place, f"{cause}. Keep one of them.")

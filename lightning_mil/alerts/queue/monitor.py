@@ -19,12 +19,12 @@ from lightning_mil.alerts.queue.posts import Post, content_of
 from lightning_mil.alerts.queue.queue import TOO_OLD, ReviewQueue
 from lightning_mil.alerts.queue.state import State
 from lightning_mil.console import log_notes
-from lightning_mil.corpus.assembly import as_list
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for, in_models_order
 from lightning_mil.corpus.timeline import LONGEST_ID
 from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.options import as_list
 from lightning_mil.schema import Schema
 from lightning_mil.store.outputs import checked_output
 from lightning_mil.tables.cells import as_number

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from lightning_mil.corpus.assembly import Columns, as_list, assemble
+from lightning_mil.corpus.assembly import Columns, assemble
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.base import BagDataModule
 from lightning_mil.data.sets.ages import age_at_start, age_group, match_birthdays
 from lightning_mil.errors import InputError, suggest
-from lightning_mil.options import check_options
+from lightning_mil.options import as_list, check_options
 from lightning_mil.tables.cells import Table
 from lightning_mil.tables.covariates import N_TEXTS
 from lightning_mil.tables.decoding import open_bytes
