@@ -149,7 +149,7 @@ class PaperRLMIL(BagTask):
                 )
             else:
                 selection = network.select(batch, features)
-        loss: Tensor = network.loss(features, selection, batch.targets, weighted=False)
+        loss = network.loss(features, selection, batch.targets, weighted=False)
         self.epoch_log.update(loss=loss)
         self.update(CLASSIFIER, loss)
         self._remember(batch, selection, self._reward())  # lines 10 and 11
@@ -159,7 +159,7 @@ class PaperRLMIL(BagTask):
                 self._update_policy()  # lines 12 to 14
             for scheduler in cast(list[Any], self.lr_schedulers())[:PRETRAINING]:
                 scheduler.step()
-        return loss.detach()
+        return torch.detach(loss)
 
     @torch.no_grad()
     def _select_validation(self) -> list[tuple[Tensor, Tensor, np.ndarray]]:
