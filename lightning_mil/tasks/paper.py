@@ -159,7 +159,7 @@ class PaperRLMIL(BagTask):
                 self._update_policy()  # lines 12 to 14
             for scheduler in cast(list[Any], self.lr_schedulers())[:PRETRAINING]:
                 scheduler.step()
-        return loss.detach()
+        return torch.detach(loss)
 
     @torch.no_grad()
     def _select_validation(self) -> list[tuple[Tensor, Tensor, np.ndarray]]:
