@@ -12,10 +12,10 @@ from common import RESULTS, forum, options, toxic
 from lightning_mil.console import without_epochs
 from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.corpus.given import corpus_of
+from lightning_mil.neutral.terms import ENGLISH_TERMS
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.training import Training
 from lightning_mil.tables.files import write_table
-from lightning_mil.text.group_terms import ENGLISH_TERMS
 
 SEEDS, MOST_PEOPLE = range(3), 60
 # None of these sentences and ordinary words is in the package.

@@ -284,6 +284,24 @@ def verdicts_coverage():
         yield data, figure.capitalize(), true, value, f"{low} to {high}", f"{covered:.0%}"
 
 
+def naming_groups():
+    yield (
+        *("Data", "Neutral terms", "AUROC", "Flagged with an ordinary word"),
+        *("Points more with a listed group", "With an unlisted one", "Most points more alerted"),
+    )
+    for (name, has_terms), rows in csv("groups").groupby(["set", "neutral_terms"], sort=False):
+        runs = rows.drop_duplicates("seed")
+        shares = 100 * rows.groupby(["kind", "word"])[["flagged", "alerted"]].mean()
+        more = (shares - (ordinary := shares.loc["ordinary"].mean())).round().astype(int)
+        flagged = (more.loc[kind, "flagged"] for kind in ("listed", "unlisted"))
+        yield (
+            *(TITLES[name], "Yes" if has_terms else "No", _mean_of(runs, "auroc")),
+            f"{ordinary['flagged']:.0f}%",
+            *(", ".join(f"{word} {n}" for word, n in points.items()) for points in flagged),
+            more["alerted"].drop("ordinary").max(),
+        )
+
+
 def filled(page):
     def written(mark):
         header, *rows = (f"| {' | '.join(map(str, row))} |\n" for row in globals()[mark[1]]())

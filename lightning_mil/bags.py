@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_mil.memory import empty_on_cpu
-from lightning_mil.swaps import Swaps
+from lightning_mil.neutral.swaps import Swaps
 
 INSTANCES_PER_BATCH = 16384
 ROWS_BEFORE_RELEASE = 2048

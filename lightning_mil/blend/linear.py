@@ -13,8 +13,8 @@ from scipy import linalg, sparse
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted, OfTrainingBags
+from lightning_mil.neutral.swaps import Swaps, damped
 from lightning_mil.ridge import dense_ridge, kernel_ridge, rows_of, sparse_ridge
-from lightning_mil.swaps import Swaps, damped
 from lightning_mil.targets import LabelledBags, Target
 from lightning_mil.text.terms.characters import Characters
 from lightning_mil.text.terms.tfidf import GramFactor

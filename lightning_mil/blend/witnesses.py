@@ -13,8 +13,8 @@ from scipy.special import expit, exprel
 
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.part import PRIOR_COUNT, CrossFitted
+from lightning_mil.neutral.swaps import damped
 from lightning_mil.posterior import posterior_mode
-from lightning_mil.swaps import damped
 from lightning_mil.targets import Target
 from lightning_mil.verdicts.scorer import FeatureSpace, Scorer, features_of
 

@@ -16,8 +16,8 @@ import torch
 from lightning_mil.bags import BagSet
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
+from lightning_mil.neutral.swaps import Swaps
 from lightning_mil.schema import EncoderChoice, Schema
-from lightning_mil.swaps import Swaps
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.notices import notice
 from lightning_mil.text.encoders.cache import (

@@ -14,8 +14,8 @@ from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_mil.errors import InputError
+from lightning_mil.neutral.swaps import Swaps
 from lightning_mil.schema import BatchSpec, Schema
-from lightning_mil.swaps import Swaps
 from lightning_mil.text.encoders.convnet import ConvNetEncoder
 from lightning_mil.text.encoders.encoder import Encoder, best_device
 

@@ -26,6 +26,7 @@ from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.target_model import TargetModel
+from lightning_mil.neutral.terms import ENGLISH_TERMS
 from lightning_mil.nn.component import Component
 from lightning_mil.options import check_options
 from lightning_mil.predictor.predictor import Predictor
@@ -39,7 +40,6 @@ from lightning_mil.tasks.callbacks.finishing import Finishing, fit_blends_of
 from lightning_mil.tasks.callbacks.progress import Limits, Phase, Progress
 from lightning_mil.tasks.callbacks.schedule import Preparation, TrainingSchedule
 from lightning_mil.tasks.steps.epoch_log import EpochLog
-from lightning_mil.text.group_terms import ENGLISH_TERMS
 from lightning_mil.verdicts.judged import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)

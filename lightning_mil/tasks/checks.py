@@ -9,9 +9,9 @@ from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
+from lightning_mil.neutral.terms import ENGLISH_TERMS
 from lightning_mil.options import refuse_ignored
 from lightning_mil.text.encoders.languages import are_foreign
-from lightning_mil.text.group_terms import ENGLISH_TERMS
 from lightning_mil.verdicts.checks import check_verdicts
 
 MOST_TERMS, LONGEST_TERM = 2000, 100

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from scipy.special import expit
 
 from lightning_mil.bags import BagSet
+from lightning_mil.neutral.swaps import damped
 from lightning_mil.posterior import posterior_mode
-from lightning_mil.swaps import damped
 from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192

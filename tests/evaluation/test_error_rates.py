@@ -53,7 +53,7 @@ def test_intervals_cover(n_members, n_bags, of_members, of_others):
 
 
 def test_subgroups_change_no_split_and_one_is_hashed_as_before():
-    table = corpora.posts().assign(shift=lambda rows: rows["bag"].str[-1])
+    table = corpora.posts().assign(shift=lambda rows: rows["site"].map({"a": "day", "b": "night"}))
     none, one, listed, both = (
         TableDataModule(table, subgroup=names).split
         for names in (None, "site", ["site"], ["site", "shift"])

@@ -8,8 +8,8 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule, ToxicDataModule
 from lightning_mil.errors import ModelWarning
+from lightning_mil.neutral.terms import ENGLISH_TERMS
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL
-from lightning_mil.text.group_terms import ENGLISH_TERMS
 from tests import corpora
 
 pytestmark = pytest.mark.usefixtures("short_epochs")
@@ -60,7 +60,6 @@ def test_no_part_takes_the_word_as_evidence(of_model, of_data, cache):
         pulls(corpora.trained(ReinforcedMIL(neutral_terms=terms, **of_model), data))
         for terms in ([], ["gay"])
     )
-    print(plain, neutral)
     assert plain.min() > 0.2
     assert neutral.max() < 0.15
 
@@ -116,3 +115,24 @@ def test_the_report_and_python_show_a_words_effect(run):
     page = (run / "report.html").read_text()
     for row in shown.itertuples():
         assert f"<th>{row.term}</th><td>dog</td><td>{row.score:.2f}</td>" in page
+
+
+def test_fine_tuning_does_not_learn_the_term_anew(encoder):
+    data, pull = TableDataModule(corpora.posts(), encoder=encoder), []
+    options = {"bag_size": 3, "epochs": 6, "pretrain_epochs": 2, "frozen_layers": 0, "blend": []}
+    for terms in ([], ["bark"]):
+        task = FineTunedMIL(neutral_terms=terms, encoder_learning_rate=3e-3, **options)
+        effects = corpora.trained(task, data).predictor().group_effects("bark")
+        pull.append(effects.query("label == 'dog'")["change"].item())
+    assert pull[0] > 0.2 and abs(pull[1]) < pull[0] / 4
+
+
+def test_a_skimming_model_ignores_it_too(encoder):
+    data, pull = TableDataModule(corpora.posts(), encoder=encoder, static=True), []
+    for terms in ([], ["bark"]):
+        task = ReinforcedMIL(neutral_terms=terms, bag_size=3, epochs=3, blend=["reader"])
+        model = corpora.trained(task, data).predictor()
+        bags = model.reader.inputs([["w1 is bark"], ["w1 is tall"]], {}).bags
+        named, ordinary = task.model.only.blend.parts["reader"].outputs(bags)[:, 1]
+        pull.append(named - ordinary)
+    assert abs(pull[1]) < pull[0] / 2

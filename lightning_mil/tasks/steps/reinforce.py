@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from lightning_mil.bags import BagSet, Batch, Selection
 from lightning_mil.errors import InputError
 from lightning_mil.model.ensemble import EnsembleNetwork
+from lightning_mil.neutral.swaps import Swaps
 from lightning_mil.nn import LogLikelihood, sampling
 from lightning_mil.nn.losses import reinforce_loss
-from lightning_mil.swaps import Swaps
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.steps.stacked_members import StackedMembers, stack_members
 from lightning_mil.verdicts.ranking_loss import RankingLoss
@@ -126,7 +126,10 @@ class StepDamper:
         self.damping = torch.from_numpy(swaps.damping(inputs)).to(device, torch.float32)
         layers = (layer for network in networks for layer in network.modules())
         linear = (layer for layer in layers if isinstance(layer, nn.Linear))
-        self.weights = [each.weight for each in linear if each.in_features == inputs.shape[1]]
+        self.weights: list[Tensor] = [
+            each.weight for each in linear if each.in_features == inputs.shape[1]
+        ]
+        self.weights.append(self.damping.T[:0])  # a user's own parts may have no such layer
         self.before = torch.cat(self.weights).detach()
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ import torch
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
-from lightning_mil.text.group_terms import FRAMES, ORDINARY_WORDS, frames_for, sentence
+from lightning_mil.neutral.terms import FRAMES, ORDINARY_WORDS, frames_for, sentence
 
 PAIRS, FEWEST_PAIRS_OF_A_TERM = 600, 2
 MOST_DIRECTIONS = 96

@@ -1,0 +1,1 @@
+"""Words that a model must not take as evidence."""
