@@ -47,6 +47,14 @@ def other_methods(data, work):
     }
 
 
+def papers_other_rows(data, work):
+    by_bag = [*congress(data, "[party, gender, age]"), "--data.split_by=bag"]
+    return {
+        "toxic10": ([*toxic(data, "toxic10"), ONE_DRAW], ["tfidf", "default"], 1, 3),
+        "congress-by-bag": (by_bag, ["tfidf", "static"], 1, 3),
+    }
+
+
 def like_the_paper(data, work):
     """Its two best methods with each pooling. Both sample without replacement."""
     methods = [
@@ -106,7 +114,7 @@ def keep(name, folder):
 if __name__ == "__main__":
     given = options(__doc__, parts=["missing"])
     table = {}
-    for group in (headline, other_methods, like_the_paper, two_kinds):
+    for group in (headline, other_methods, papers_other_rows, like_the_paper, two_kinds):
         table |= group(given.data, given.work)
     missing = [name for name in table if not (RESULTS / f"{name}.csv").exists()]
     for name in missing if given.parts == ["missing"] else given.parts:

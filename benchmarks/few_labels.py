@@ -23,7 +23,7 @@ from lightning_mil.tasks import ReinforcedMIL
 
 N_LABELLED, MOST_TESTED, N_SAMPLES = 100, 500, 5
 CORPORA = {
-    "congress": lambda data, _: congress(data, "[party, gender, age]"),
+    "congress": lambda data, _: [*congress(data, "[party, gender, age]"), "--data.static=true"],
     "mfq": lambda data, _: mfq(data),
     "casino": casino,
     "persona": persona,

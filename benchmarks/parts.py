@@ -21,6 +21,7 @@ from lightning_mil.tasks import ReinforcedMIL
 
 RUNS = range(3)  # seeds, or the first of 5 folds. The settings were chosen on seeds from 100 on
 EVERY_TEXT = 10_000
+MOST_READ_WHOLE = 200  # a fit without selection takes time in proportion to a bag's size
 IN_FOLDS = {
     "forum": lambda data, _: forum(data),
     "casino": casino,
@@ -59,7 +60,8 @@ def scores_on(recipe):
     """One row for each target and method. The ranking is AUROC, or Pearson's r."""
     test, task = recipe.data.view().bags("test"), recipe.model
     tasks = {"default": task, "linear": ReinforcedMIL(members=0)}
-    if np.median(test.n_passages) > task.options["bag_size"] and len(recipe.data.outcomes) == 1:
+    size = np.median(test.n_passages)
+    if task.options["bag_size"] < size <= MOST_READ_WHOLE and len(recipe.data.outcomes) == 1:
         tasks["no selection"] = task.with_options(bag_size=EVERY_TEXT)
     for method, task in tasks.items():
         whole, times = fitted(recipe.data, task)
