@@ -83,11 +83,12 @@ def test_pickled_weights_are_refused(copy):
         lightning_mil.load(copy)
 
 
-def test_training_bags_are_never_scored(run, copy, posts_csv, refusal):
+def test_training_bags_are_never_scored(run, copy, posts_csv, refusal, capsys):
     metrics = json.loads((run / "metrics.json").read_text())
     scores = lightning_mil.load(copy).test(posts_csv)
     assert scores["test/log_loss"] == pytest.approx(metrics["test/log_loss"])
     pd.read_csv(posts_csv).iloc[:-1].to_csv("other.csv", index=False)
+    capsys.readouterr()
     assert "trained on 118 of these 130" in refusal("test", "--run", copy, "--data.path=other.csv")
 
 
