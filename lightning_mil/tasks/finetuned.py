@@ -24,7 +24,7 @@ TRANSFORMER = 2  # the place of its optimizer
 WARMUP_SHARE = 0.1
 HEAD_RATE = 0.3  # of the first stage's, whose batches are larger
 DEFAULT_GRAD_NORM = 1.0
-SWAPS_IN_A_STEP = 8
+SWAPS_IN_A_STEP, SWAP_WEIGHT = 8, 10.0
 
 
 class FineTunedMIL(BagTask):
@@ -178,7 +178,7 @@ class FineTunedMIL(BagTask):
             loss = loss + weight * network.bag_size * of_texts
         if swaps := batch.source.swaps:  # the transformer could learn the terms anew
             named, ordinary = network.read_alone(swaps.sample(SWAPS_IN_A_STEP)).chunk(2)
-            loss = loss + F.smooth_l1_loss(named, ordinary)
+            loss = loss + SWAP_WEIGHT * F.smooth_l1_loss(named, ordinary)
         return loss
 
     @property
