@@ -23,6 +23,11 @@ PAPERS_SCORES = {
 TITLES = {"toxic5": "Toxic-5", "congress": "Congress"}
 TITLES |= {"mfq": "MFQ", "casino": "CaSiNo gender", "persona": "Japanese chat gender"}
 TITLES |= {"forum": "Hateful forum users"}
+TITLES |= {"2in100": "2 toxic among 100", "3in40": "3 toxic among 40"}
+TITLES |= {"5in1000": "5 toxic among 1,000", "strategy": "2 of a strategy among 40"}
+RARE = ("2in100", "3in40", "5in1000", "strategy")
+# The same paper's best seeds, from its Tables 2 and 3.
+PAPERS_BEST = {"toxic10": 0.994, "party": 0.907, "gender": 0.816, "age": 0.449}
 HEADLINE = ("toxic5", "congress", "mfq", "casino", "persona", "forum")
 
 
@@ -66,6 +71,28 @@ def headline():
         ):
             gained = gain(*table.loc["default", ["gain", "gain_low", "gain_high"]])
             yield title(name, target), *scores(table, "tfidf", "fast", "default"), gained
+
+
+def parts():
+    yield (
+        *("Task", "`default`", "With no selection", "`linear`"),
+        *("Its `witnesses` alone", "Its network alone", "That with no selection"),
+    )
+    methods = ["default", "no selection", "linear", "default: witnesses"]
+    methods += ["default: network", "no selection: network"]
+    for name in (*RARE, *HEADLINE):
+        for target, rows in csv(f"parts-{name}").groupby("target", sort=False):
+            table = rows.groupby("method")["ranking"].agg(mean="mean", deviation="std")
+            yield title(name, target).removesuffix(" (R²)"), *scores(table, *methods)
+
+
+def papers_other_rows():
+    yield "Task", "`tfidf`", "Ours", "The paper's best seed"
+    toxic10 = scores(summary("toxic10"), "tfidf", "default")
+    yield "Toxic-10, `default`", *toxic10, PAPERS_BEST["toxic10"]
+    for target, table in summary("congress-by-bag").groupby("target", sort=False):
+        name = f"Congress {target}, `static`; **leaks people**"
+        yield name, *scores(table, "tfidf", "static"), PAPERS_BEST[target]
 
 
 def studies():
