@@ -124,7 +124,8 @@ def test_fine_tuning_does_not_learn_the_term_anew(encoder):
         task = FineTunedMIL(neutral_terms=terms, encoder_learning_rate=3e-3, **options)
         effects = corpora.trained(task, data).predictor().group_effects("bark")
         pull.append(effects.query("label == 'dog'")["change"].item())
-    assert pull[0] > 0.2 and abs(pull[1]) < pull[0] / 4
+    assert pull[0] > 0.2
+    assert abs(pull[1]) < pull[0] / 4
 
 
 def test_a_skimming_model_ignores_it_too(encoder):
