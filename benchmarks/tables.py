@@ -70,7 +70,8 @@ def headline():
             whole.groupby("target", sort=False) if "target" in whole else [("", whole)]
         ):
             gained = gain(*table.loc["default", ["gain", "gain_low", "gain_high"]])
-            yield title(name, target), *scores(table, "tfidf", "fast", "default"), gained
+            task = title(name, target) + " †" * (name == "congress")
+            yield task, *scores(table, "tfidf", "fast", "default"), gained
 
 
 def parts():
@@ -83,7 +84,8 @@ def parts():
     for name in (*RARE, *HEADLINE):
         for target, rows in csv(f"parts-{name}").groupby("target", sort=False):
             table = rows.groupby("method")["ranking"].agg(mean="mean", deviation="std")
-            yield title(name, target).removesuffix(" (R²)"), *scores(table, *methods)
+            task = title(name, target).removesuffix(" (R²)") + ", `static`" * (name == "congress")
+            yield task, *scores(table, *methods)
 
 
 def papers_other_rows():
@@ -145,7 +147,7 @@ def few_labels():
     for task, rows in table.groupby(["corpus", "target"], sort=False):
         own = [rows[rows["method"] == method] for method in ("tfidf", "default")]
         yield (
-            title(*task),
+            title(*task) + ", `static`" * (task[0] == "congress"),
             *(spread(each["score"].mean(), each["score"].std()) for each in own),
             *(f"{each['ranking'].mean():.3f}" for each in own),
         )

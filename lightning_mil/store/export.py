@@ -288,7 +288,8 @@ class _Witnesses:
         masses = F.softplus(F.normalize(features) @ arrays["weights"] + arrays["bias"]) + LEAST_MASS
         log_size = torch.ones_like(masses[:, :1]).sum(0).log().clamp(least, largest)
         evidence = masses.mean(0).log() - arrays["centres"]
-        return evidence @ arrays["matrix"] + (log_size - mean) * arrays["size_slopes"]
+        of_size: Tensor = (log_size - mean) * arrays["size_slopes"]
+        return evidence @ arrays["matrix"] + of_size
 
 
 GRAPHS: dict[type, Any] = {LinearPart: _Ridge, WitnessPart: _Witnesses, VerdictPart: VerdictGraph}
