@@ -59,13 +59,17 @@ def test_a_review_runs_within_an_event_loop(encoder):
         finally:
             page.close()
 
-    async def as_in_jupyter():
+    def review():
         data = TableDataModule(forum(12)[["post", "bag", "text"]], id="post", encoder=encoder)
         return lightning_mil.review(data, "out", DESCRIPTION, port=port)
 
+    async def as_in_jupyter():
+        return review()
+
     with ThreadPoolExecutor(1) as pool:
         reviewer = pool.submit(judge_and_finish)
-        metrics = asyncio.run(as_in_jupyter())
+        # Playwright, if an earlier test has started it, keeps a loop running in this thread.
+        metrics = review() if asyncio._get_running_loop() else asyncio.run(as_in_jupyter())
         reviewer.result()
     assert metrics["verdicts/yes"] + metrics["verdicts/no"] == 8
 
