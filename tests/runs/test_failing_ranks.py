@@ -135,7 +135,7 @@ def fit_after_a_refusal(rank):
     with pytest.raises(InputError, match="no column 'lable'"):
         stock_trainer().fit(ReinforcedMIL(), point_data(points(60), label="lable"))
     stock_trainer().fit(model := ReinforcedMIL(), point_data(points(60)))
-    assert model.status == "finished"
+    assert model.model.status == "finished"
 
 
 def test_ranks_that_failed_alike_can_train_again():
