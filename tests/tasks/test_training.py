@@ -9,6 +9,7 @@ from lightning_mil import nn
 from lightning_mil.bags import Batch
 from lightning_mil.data import TableDataModule
 from lightning_mil.evidence.scores import explain
+from lightning_mil.model.ensemble import bottleneck_of
 from lightning_mil.nn.losses import paper_policy_loss
 from lightning_mil.tasks import FineTunedMIL, PaperRLMIL, ReinforcedMIL, SupervisedMIL
 from tests.corpora import (
@@ -63,11 +64,12 @@ def test_the_policy_finds_witnesses_that_random_selection_misses():
 
 
 def test_only_additive_pooling_goes_without_a_layer_before_it():
-    assert (
-        ReinforcedMIL().bottleneck == ReinforcedMIL(pooling=nn.Max(), bottleneck=0).bottleneck == 0
-    )
-    assert ReinforcedMIL(pooling=nn.Max()).bottleneck == 64
-    assert FineTunedMIL(pooling=nn.Max()).first_stage().bottleneck == 64
+    def width(task):
+        return bottleneck_of(task.options | task.components)
+
+    assert width(ReinforcedMIL()) == width(ReinforcedMIL(pooling=nn.Max(), bottleneck=0)) == 0
+    assert width(ReinforcedMIL(pooling=nn.Max())) == 64
+    assert width(FineTunedMIL(pooling=nn.Max()).first_stage()) == 64
 
 
 def test_shuffled_labels_score_at_chance():
@@ -106,7 +108,7 @@ def test_each_variant_of_the_paper_trains(pooling, sampler, core, policy_input):
     variant = {"sampler": sampler, "core": core, "policy_input": policy_input}
     task = PaperRLMIL(pooling=pooling(), bag_size=3, policy_batch_size=8, **variant)
     data, first = point_data(points(20)), task.first_stage()
-    assert first.selection == {"mil": "fixed", "ensemble": "random"}[core]
+    assert first.options["selection"] == {"mil": "fixed", "ensemble": "random"}[core]
     plain_trainer(max_epochs=1).fit(first, data)
     task.start_from(first)
     assert torch.equal(
