@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import lightning_mil
 from lightning_mil import data
 from tests.corpora import comments, people, points, posts, reviews, streams
 from tests.processes import COMMAND, on_two_ranks, run_command
@@ -175,11 +176,15 @@ def test_the_code_of_the_api(real_encoder):
     each = frame.groupby("user").agg({"post": list, "party": "first"})
     names = {"frame": frame, "new_frame": frame[:7].drop(columns="party")}
     names |= {"bags": each["post"].tolist(), "labels": each["party"], "people": [*each.index]}
+    table = data.TableDataModule(frame, bag="user", text="post", label="party")
+    lightning_mil.fit(table, "runs/party")
+    second = posts(12, size=3, seed=1).set_axis(frame.columns, axis=1)
+    second.assign(user="new " + second["user"]).to_csv("second-sample.csv", index=False)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     for block in blocks:
         exec(block.replace("KFold(5)", "KFold(2)"), names)
     assert isinstance(names["data"], data.TableDataModule)
-    assert names["model"].status == "finished"
+    assert names["model"].model.status == "finished"
 
 
 @pytest.mark.usefixtures("without_reports", "short_epochs")

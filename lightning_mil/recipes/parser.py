@@ -114,6 +114,8 @@ class RecipeParser(LightningCLI):
             arguments = dumped[section].get("init_args", {})
             for key in arguments.keys() & PATH_KEYS:
                 arguments[key] = _absolute(arguments[key])
+        if isinstance(limit := self.config.trainer.max_time, dict):  # it is dumped as a string
+            dumped["trainer"]["max_time"] = limit
         return {key: dumped[key] for key in RECIPE_KEYS}
 
     def config_files(self) -> list[Path]:

@@ -95,8 +95,8 @@ def test_the_export_predicts_the_same(run, cli):
 
 def test_a_stock_trainer_gives_the_same_model(run, encoder):
     data = TableDataModule(judged(forum()), instance_label="verdict", encoder=encoder)
-    trainer, task = plain_trainer(enable_checkpointing=True), ReinforcedMIL(description=DESCRIPTION)
-    trainer.fit(task, data)
+    task = ReinforcedMIL(description=DESCRIPTION, alert={"label": "1"})
+    (trainer := plain_trainer(enable_checkpointing=True)).fit(task, data)
     assert (trainer.current_epoch, trainer.global_step, [*task.parameters()]) == (0, 0, [])
     task = ReinforcedMIL.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     table = task.predictions(trainer.predict(task, data))
@@ -105,6 +105,7 @@ def test_a_stock_trainer_gives_the_same_model(run, encoder):
 
 def test_two_ranks_give_the_same_model(run, arguments):
     knowledge = ["--data.instance_label=verdict", f"--model.description={DESCRIPTION}"]
+    knowledge.append("--alert.label=1")
     devices = ["--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.strategy=ddp"]
     on_two_ranks(run_command, ["fit", *arguments, *knowledge, *devices, f"--out={Path.cwd()}/two"])
     tables = map(pd.read_csv, ("two/predictions.csv", run / "predictions.csv"))
@@ -194,8 +195,9 @@ def partly_labelled(flip=False):
 
 @pytest.mark.usefixtures("short_epochs")
 def test_held_out_labels_weigh_the_verdicts():
-    def fitted(table, **options):
-        model = trained(ReinforcedMIL(bag_size=3, epochs=3), point_data(table, **options)).model
+    def fitted(table, blend=("features", "calibration"), **options):
+        task = ReinforcedMIL(bag_size=3, epochs=3, blend=blend and [*blend])
+        model = trained(task, point_data(table, **options)).model
         new = points(200, size=10, seed=5)
         new["f0"] -= 2 * new["witness"]
         noise = pd.DataFrame(
@@ -207,6 +209,9 @@ def test_held_out_labels_weigh_the_verdicts():
     alone = fitted(partly_labelled())[1]
     model, helped = fitted(partly_labelled(), instance_label="verdict")
     assert helped > alone + 0.05
+    # With the default's witnesses, labels alone leave too little room for that margin.
+    by_default = fitted(partly_labelled(), None, instance_label="verdict")[1]
+    assert by_default > fitted(partly_labelled(), None)[1] + 0.02
     assert fitted(partly_labelled(flip=True), instance_label="verdict")[1] > alone - 0.07
     again = ReinforcedMIL(bag_size=3)
     again.build(model.schema)
