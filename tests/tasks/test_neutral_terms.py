@@ -114,7 +114,7 @@ def test_the_report_and_python_show_a_words_effect(run):
     shown = model.group_effects().query("label == 'dog'")
     page = (run / "report.html").read_text()
     for row in shown.itertuples():
-        assert f"<th>{row.term}</th><td>dog</td><td>{row.score:.2f}</td>" in page
+        assert f'<th>{row.term}</th><td class="label">dog</td><td>{row.score:.2f}</td>' in page
 
 
 def test_fine_tuning_does_not_learn_the_term_anew(encoder):
