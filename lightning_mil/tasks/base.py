@@ -190,9 +190,14 @@ class BagTask(LightningModule):
         return replace(view, trained=self.model.schema, trained_corpus=tested)
 
     def _new_view(self, data: BagDataModule, placement: Placement) -> DataView:
-        batches = {"batch_spec": lambda: self.phase.batch_spec, "epoch": lambda: self.phase_epoch}
-        view = DataView(data, placement, has_features=self.reads_features, **batches)  # type: ignore[arg-type]
-        return replace(view, neutral_terms=self.neutral_terms_for(data))
+        return DataView(
+            data,
+            placement,
+            has_features=self.reads_features,
+            batch_spec=lambda: self.phase.batch_spec,
+            epoch=lambda: self.phase_epoch,
+            neutral_terms=self.neutral_terms_for(data),
+        )
 
     @property
     def _is_running(self) -> bool:

@@ -109,15 +109,15 @@ class ReinforcedMIL(BagTask):
     def network_options(self) -> list[str]:
         """Those that only a network can heed."""
         is_default = self.options["pooling"] == Additive().config()
-        others: tuple[str, ...] = (
+        others = (
             "description",
             "bag_size",
             "alert",
             "blend",
             "interval",
             "members",
+            "neutral_terms",
         )
-        others += ("neutral_terms",)
         return [name for name in self.options if name not in (*others, *["pooling"] * is_default)]
 
     def ignored_options(self) -> dict[str, str]:
