@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,export,postgres,serve]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,export,judge,postgres,serve]'
 	touch $@
 
 demo: $(INSTALLED)

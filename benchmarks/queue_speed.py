@@ -16,10 +16,10 @@ import pandas as pd
 from common import RESULTS, forum, options, record
 
 import lightning_mil
-from lightning_mil.alerts.queue.database import people, posts
 from lightning_mil.alerts.queue.monitor import Monitor
 from lightning_mil.alerts.queue.people import Person
 from lightning_mil.cli.main import main
+from lightning_mil.state.database import people, posts
 from lightning_mil.tables.files import write_table
 
 SIZES, POSTS_EACH, ROUNDS = {"few": 100, "many": 100_000}, 5, 30

@@ -6,20 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.options import as_list
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.matching import Dictionary
-from lightning_mil.tables.decoding import decode
-from lightning_mil.tables.readers import existing
+from lightning_mil.verdicts.codebook import read_codebook
 
 File = str | os.PathLike[str]
 Concepts = Mapping[str, Sequence[str]]  # a few sentences for each construct
-EXAMPLE = 'Give each name a list of sentences, as in loneliness: ["I feel alone.", "Nobody calls."]'
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Questions:
         options = {"dictionary": [*map(str, paths)], "concepts": source and str(source)}
         return cls(
             [*map(read_dictionary, paths)],
-            {} if source is None else read_concepts(source),
+            {} if source is None else read_codebook(source),
             [*map(Formula, formulas)],
             files,
             {name: value for name, value in (options | {"estimate": formulas}).items() if value},
@@ -66,35 +62,3 @@ class Questions:
 
 def _absolute(file: File) -> Path:
     return Path(file).expanduser().absolute()
-
-
-class _AsTyped(yaml.BaseLoader):
-    """It takes "no" as a word, and refuses a name that would replace an earlier one."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for name in (name for name in names if names.count(name) > 1):
-            raise yaml.YAMLError(f"{name!r} is named twice")
-        return super().construct_mapping(node, deep)
-
-
-def read_concepts(source: Path | Mapping[str, Any]) -> Concepts:
-    given, where = source, "The concepts"
-    if isinstance(source, Path):
-        try:
-            given, where = yaml.load(decode(existing(source), None).text, _AsTyped), str(source)
-        except (yaml.YAMLError, RecursionError) as error:
-            cause = " ".join(str(error).split())[:200]
-            raise InputError(f"{source} cannot be read: {cause}. {EXAMPLE}") from error
-    if not (isinstance(given, Mapping) and given):
-        raise InputError(f"{where}: no concept is named. {EXAMPLE}")
-    concepts = {}
-    for name, typed in given.items():
-        concepts[str(name)] = texts = [typed] if isinstance(typed, str) else typed
-        is_list = isinstance(texts, list | tuple) and texts
-        if not (is_list and all(isinstance(each, str) and each.strip() for each in texts)):
-            raise InputError(
-                f"{where}: {name!r} has no plain list of sentences. {EXAMPLE} A sentence with a "
-                "colon needs the quotes."
-            )
-    return concepts

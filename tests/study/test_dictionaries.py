@@ -14,8 +14,8 @@ from lightning_mil.corpus.embedding import embed
 from lightning_mil.data import TableDataModule
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.measures import measure
-from lightning_mil.study.questions import read_concepts
 from lightning_mil.study.quotes import excerpt
+from lightning_mil.verdicts.codebook import read_codebook
 
 HEADER = "%\n1\ta\n2\tb\n3\tc\n%\n"
 
@@ -284,7 +284,7 @@ def test_each_word_counts_for_its_closest_entry(entries, words):
 
 def test_concepts_are_read_as_typed():
     Path("c.yaml").write_text('no: [Yes, "Note: this"]\nalone: Nobody calls.\n', "utf-16")
-    assert read_concepts(Path("c.yaml")) == {
+    assert read_codebook(Path("c.yaml")) == {
         "no": ["Yes", "Note: this"],
         "alone": ["Nobody calls."],
     }
@@ -296,7 +296,7 @@ def test_concepts_are_read_as_typed():
     }.items():
         Path("c.yaml").write_text(content)
         with pytest.raises(InputError, match=cause):
-            read_concepts(Path("c.yaml"))
+            read_codebook(Path("c.yaml"))
 
 
 def test_a_concept_is_the_mean_cosine_to_its_sentences(real_encoder):

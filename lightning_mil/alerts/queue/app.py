@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
 
-from lightning_mil.alerts.queue.database import StateError
 from lightning_mil.alerts.queue.intake import Intake
 from lightning_mil.alerts.queue.monitor import NEEDS_TIME, Monitor, checked_id
 from lightning_mil.alerts.queue.people import Person
@@ -19,6 +18,7 @@ from lightning_mil.console import log_notes
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
 from lightning_mil.serve.server import Address, AsciiJSON, guarded_app
+from lightning_mil.state.database import StateError
 from lightning_mil.tables.cells import as_text
 from lightning_mil.tables.notices import shorten
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_mil.alerts.queue.database import StateError
 from lightning_mil.alerts.queue.monitor import Monitor
 from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
@@ -14,6 +13,7 @@ from lightning_mil.alerts.queue.state import State
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError, NoTexts
+from lightning_mil.state.database import StateError
 from lightning_mil.tables.cells import LazyColumns, Table
 
 SOURCE = "the request"

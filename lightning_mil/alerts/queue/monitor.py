@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_mil.alerts.queue.database import STATE_FILE, database_at
 from lightning_mil.alerts.queue.people import COLUMNS, Person, Verdict
 from lightning_mil.alerts.queue.posts import Post, content_of
 from lightning_mil.alerts.queue.queue import TOO_OLD, ReviewQueue
@@ -26,6 +25,7 @@ from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.options import as_list
 from lightning_mil.schema import Schema
+from lightning_mil.state.database import STATE_FILE, database_at
 from lightning_mil.store.outputs import checked_output
 from lightning_mil.tables.cells import as_number
 from lightning_mil.tables.column_types import ColumnType, ColumnTypes

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from scipy.special import expit
 
 from lightning_mil.alerts.alarm import Alarm
-from lightning_mil.alerts.queue.database import posts
+from lightning_mil.state.database import posts
 from lightning_mil.tables.notices import shorten
 
 Verdict = Literal["dismissed", "confirmed"]

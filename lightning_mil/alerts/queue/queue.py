@@ -10,10 +10,10 @@ import numpy as np
 import sqlalchemy as sa
 
 from lightning_mil.alerts.alarm import Alarm
-from lightning_mil.alerts.queue.database import erased, people, posts
 from lightning_mil.alerts.queue.people import Person, Verdict
 from lightning_mil.alerts.queue.posts import MINUTE, Post, is_repeat, paired
 from lightning_mil.errors import InputError
+from lightning_mil.state.database import erased, people, posts
 from lightning_mil.tables.ids import id_key, without_decimals
 
 IN_ONE_QUERY = 500

@@ -12,11 +12,11 @@ import sqlalchemy as sa
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.goal import AlertGoal
-from lightning_mil.alerts.queue.database import Database, StateError, about, tables
 from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.queue import ReviewQueue, Scorer
 from lightning_mil.errors import InputError
+from lightning_mil.state.database import Database, StateError, about, tables
 from lightning_mil.store import migrations
 from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import label_key

@@ -1,0 +1,1 @@
+"""The database that holds a queue's posts and the log of verdicts."""
