@@ -1,7 +1,7 @@
 """The tables of a state, in SQLite or PostgreSQL."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,14 @@ import sqlalchemy as sa
 from filelock import FileLock
 
 from lightning_mil.errors import InputError, first_line
+from lightning_mil.state.text import AnyText
 from lightning_mil.tables.files import replacing
 
 STATE_FILE = "state.sqlite"
 SCHEMA = "lightning_mil"  # in PostgreSQL, where the user may have tables of the same names
 WRITERS_LOCK = int.from_bytes(b"lmil")
 APPLICATION_ID = WRITERS_LOCK  # marks an SQLite file that was made here, and has no tables yet
+IN_ONE_QUERY = 500
 
 tables = sa.MetaData()
 about = sa.Table(
@@ -60,6 +62,15 @@ posts = sa.Table(
     sa.Column("features", sa.LargeBinary),
     sa.Index("posts_by_time", "person", "time", "tie"),
     sa.Index("posts_by_id", "person", "id"),
+)
+verdicts = sa.Table(
+    "verdicts",
+    tables,
+    sa.Column("number", sa.Integer, primary_key=True),
+    *(sa.Column(name, AnyText) for name in ("bag", "text_id", "text", "code", "reviewer")),
+    sa.Column("details", sa.JSON),
+    sa.Index("verdicts_by_bag", "bag", postgresql_using="hash"),
+    sqlite_autoincrement=True,
 )
 erased = sa.Table("erased", tables, sa.Column("digest", sa.Text, primary_key=True))
 
@@ -195,3 +206,9 @@ def database_at(place: str | Path, seconds_to_wait: float, may_create: bool = Tr
     if scheme.partition("+")[0] not in ("postgresql", "postgres"):
         raise InputError(f"--state takes a folder or a postgresql:// URL, not {scheme[:20]}://.")
     return PostgreSQL(str(place), seconds_to_wait)
+
+
+def chunks(values: Iterable[Any]) -> Iterator[list[Any]]:
+    """As many as one query may name."""
+    listed = list(values)
+    return (listed[start : start + IN_ONE_QUERY] for start in range(0, len(listed), IN_ONE_QUERY))
