@@ -1,17 +1,19 @@
 """The part of a model that raises alerts on a stream."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
 from lightning_mil.alerts import stopping
 from lightning_mil.alerts.calibration import Calibration, Expected, burst_rates
 from lightning_mil.alerts.goal import OPERATING_OPTIONS, AlertGoal
 from lightning_mil.alerts.metrics import first_crossings
-from lightning_mil.alerts.running import RunningScore
+from lightning_mil.alerts.running import RunningScore, following
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
 from lightning_mil.targets import Target
@@ -78,6 +80,7 @@ class Alarm:
             np.array([running.bursts(stream).max() for stream in streams]),
             *burst_rates([streams[bag] for bag in np.flatnonzero(~truth)], running),
             int(train.sizes[~truth].sum()),
+            _hashes(train.ids),
         )
         return replace(alarm, calibration=calibration).with_goal(
             AlertGoal.from_settings(goal.operating_options)
@@ -127,7 +130,7 @@ class Alarm:
 
     @property
     def memory(self) -> int | None:
-        """How many of the latest texts a score depends on, if not on all."""
+        """How many of the latest texts the tests read, if not all."""
         return self.running.horizon if np.isfinite(self.n_early) else None
 
     @property
@@ -161,18 +164,27 @@ class Alarm:
     def evidence(self, outputs: np.ndarray, target: Target) -> np.ndarray:
         return self.running.evidence(_contrasts(outputs, target, self.label))
 
-    def read(self, evidence: np.ndarray, is_whole: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """After each text of one stream: the score's logit, and whether that calls for an alert.
+    def held_out_logits(self, people: Iterable[str]) -> np.ndarray:
+        """Each one's highest logit, out of fold, or NaN if the alarm was not fitted to them."""
+        keys, calibration = _hashes(people), self.calibration
+        if calibration is None or not len(calibration.people):
+            return np.full(len(keys), np.nan)
+        peaks = calibration.peaks(self.goal, self.threshold, self.burst_limit) + self.shift
+        return np.asarray(pd.Series(peaks).groupby(calibration.people).max().reindex(keys))
 
-        Unless the stream ``is_whole``, these hold only after its first ``memory`` texts.
-        """
-        logits = self.running.bursts(evidence) - self.burst_limit + self.threshold
-        alerts = logits >= self.threshold
-        if is_whole and self.goal.has_early_test:
-            early, values = self._early(evidence)
-            logits[: len(early)] = np.maximum(logits[: len(early)], early)
-            alerts[: len(early)] |= values >= self.threshold
-        return logits + self.shift, alerts
+    def read(self, evidence: np.ndarray, is_whole: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """After each text of a stream: the score's logit, and whether that calls for an alert."""
+        logits, alerts = self._tested(evidence, is_whole)
+        return following(self.running.prior + self.shift, logits, evidence, alerts), alerts
+
+    def read_on(
+        self, earlier: np.ndarray, logit: float, evidence: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The same for more texts, from the ``logit`` so far and the last ``memory`` texts."""
+        is_whole = self.memory is None or len(earlier) < self.memory
+        tested = self._tested(np.append(earlier, evidence), is_whole)
+        logits, alerts = (values[len(earlier) :] for values in tested)
+        return following(logit, logits, evidence, alerts), alerts
 
     def score_streams(self, evidence: np.ndarray, bags: BagSet) -> StreamScores:
         each = map(self.read, np.split(evidence, bags.offsets[1:-1]))
@@ -196,6 +208,16 @@ class Alarm:
         values["calibration"] = Calibration(**calibration) if calibration else None
         return cls(running=RunningScore(**running), goal=goal, **values)
 
+    def _tested(self, evidence: np.ndarray, is_whole: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The higher logit of the two tests after each text, and whether either alerts."""
+        logits = self.running.bursts(evidence) - self.burst_limit + self.threshold
+        alerts = logits >= self.threshold
+        if is_whole and self.goal.has_early_test:
+            early, values = self._early(evidence)
+            logits[: len(early)] = np.maximum(logits[: len(early)], early)
+            alerts[: len(early)] |= values >= self.threshold
+        return logits + self.shift, alerts
+
     def _observed(self, evidence: np.ndarray) -> np.ndarray:
         n_read = np.minimum(np.arange(len(evidence)) + 1, self.running.horizon)
         logits = self.running.logits(self.running.totals(evidence), n_read)
@@ -210,3 +232,9 @@ class Alarm:
 def _contrasts(outputs: np.ndarray, target: Target, label: int) -> np.ndarray:
     """``(texts, sources)``: how far each source prefers this class to the others."""
     return target.centred(outputs.reshape(len(outputs), -1, target.n_outputs))[..., label]
+
+
+def _hashes(ids: Iterable[str]) -> np.ndarray:
+    """A model holds no ids."""
+    digests = (hashlib.blake2b(str(each).encode(), digest_size=8).digest() for each in ids)
+    return np.frombuffer(b"".join(digests), np.int64)

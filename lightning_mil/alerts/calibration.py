@@ -1,6 +1,6 @@
 """The training bags' out-of-fold scores, from which any operating point can be chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Calibration:
     burst_levels: np.ndarray  # rising
     burst_rates: np.ndarray  # how often harmless streams reach each level, in one text
     n_harmless_texts: int
+    people: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # hashes of the ids
 
     def thresholds(self, goal: AlertGoal, running: RunningScore) -> tuple[float, float]:
         """That of the score, and the least burst that alerts by itself."""
@@ -65,6 +66,10 @@ class Calibration:
             float(alerted[~truth].mean()),
             1000 * float(np.exp(np.interp(limit, self.burst_levels, np.log(self.burst_rates)))),
         )
+
+    def peaks(self, goal: AlertGoal, threshold: float, limit: float) -> np.ndarray:
+        """Each bag's highest logit at this operating point."""
+        return np.maximum(self._early(goal), self.burst_peaks - limit + threshold)
 
     def _early(self, goal: AlertGoal) -> np.ndarray:
         return self.early_peaks if goal.has_early_test else np.full(len(self.truth), -np.inf)

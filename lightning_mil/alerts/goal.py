@@ -1,5 +1,6 @@
 """What the user asks of the alerts."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,8 +10,9 @@ from scipy.special import expit, logit
 
 from lightning_mil.errors import InputError, suggest
 from lightning_mil.options import check_options
+from lightning_mil.tables.cells import fold_name
 from lightning_mil.tables.labels import YES_OR_NO, label_key
-from lightning_mil.targets import Target
+from lightning_mil.targets import Target, Targets
 
 Stop = Literal["threshold", "learned"]
 OPERATING_OPTIONS = ("precision", "base_rate", "false_alarms")  # a trained model takes these
@@ -19,7 +21,7 @@ ERROR_RATE = 0.2  # the chance that the true precision is lower than the bound o
 
 @dataclass(frozen=True)
 class AlertGoal:
-    """The ``--alert`` options."""
+    """The ``--alert`` options of one harm."""
 
     label: str | int | None = None
     precision: float | None = None
@@ -98,3 +100,45 @@ class AlertGoal:
             f": its {truth.sum():,} positive and {(~truth).sum():,} other bags support at most "
             f"{np.floor(100 * most) / 100:g}."
         )
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Before the harms are known."""
+    named = [name for value in settings.values() if isinstance(value, Mapping) for name in value]
+    for of_harm in settings_by_harm(settings, [*map(str, named)] or [""]).values():
+        AlertGoal.from_settings(of_harm)
+
+
+def settings_by_harm(
+    settings: Mapping[str, Any], harms: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """An option has one value for all harms, or is a mapping from some of them to theirs."""
+    by_harm: dict[str, dict[str, Any]] = {harm: {} for harm in harms}
+    for option, given in settings.items():
+        values = given if isinstance(given, Mapping) else dict.fromkeys(harms, given)
+        if not values:
+            raise InputError(f"--alert.{option} names no harm. Give a value, or {{HARM: VALUE}}.")
+        for name, value in values.items():
+            harm = _harm_named(str(name), harms, option)
+            if option in by_harm[harm]:
+                raise InputError(f"--alert.{option} names {harm!r} twice.")
+            by_harm[harm][option] = value
+    return by_harm
+
+
+def goals_of(settings: Mapping[str, Any] | None, targets: Targets) -> dict[str, AlertGoal]:
+    """By target: each that has classes is a harm, unless ``label`` is a mapping that omits it."""
+    if settings is None:
+        return {}
+    harms = [target.name for target in targets if target.labels] or targets.names
+    if isinstance(labels := settings.get("label"), Mapping) and labels:
+        harms = [_harm_named(str(name), targets.names, "label") for name in labels]
+    by_harm = settings_by_harm(settings, harms)
+    return {harm: AlertGoal.from_settings(of_harm) for harm, of_harm in by_harm.items()}
+
+
+def _harm_named(name: str, harms: Sequence[str], option: str) -> str:
+    for harm in harms:
+        if fold_name(harm) == fold_name(name):
+            return harm
+    raise InputError(f"--alert.{option} names {name[:40]!r}, which is none of {[*harms]}.")

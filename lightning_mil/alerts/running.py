@@ -114,6 +114,21 @@ class RunningScore:
         return np.asarray(totals[1:] - lowest)
 
 
+def following(
+    logit: float, tested: np.ndarray, evidence: np.ndarray, alerts: np.ndarray
+) -> np.ndarray:
+    """The score's logits, from ``logit`` on. They follow the ``tested`` ones, each text's way.
+
+    A text that speaks for harm cannot lower the score. One that speaks against it cannot raise it,
+    short of an alert, and lowers it by no more than its evidence.
+    """
+    logits = []
+    for aim, weight, is_alert in zip(tested.tolist(), evidence.tolist(), alerts, strict=True):
+        highest = np.inf if weight > 0 or is_alert else logit
+        logits.append(logit := min(max(aim, logit + min(weight, 0)), highest))
+    return np.array(logits)
+
+
 def _allowance(harmless: list[np.ndarray]) -> float:
     """The mean evidence that few harmless people exceed, however long they write."""
     mean = np.concatenate(harmless).mean()

@@ -18,7 +18,7 @@ from lightning_mil.model.config import ModelConfig
 from lightning_mil.model.network import Network
 from lightning_mil.model.output import ModelOutput
 from lightning_mil.model.predictions import predictions_table
-from lightning_mil.model.target_model import TargetModel
+from lightning_mil.model.target_model import NO_ALARM, TargetModel
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.schema import Provenance, Schema
 from lightning_mil.storable import DESCRIPTION, as_tensor, description_in
@@ -64,6 +64,13 @@ class BagModel(nn.Module):
     def only(self) -> TargetModel:
         """For what takes one target."""
         return self.for_target(self.targets.only.name).first
+
+    @property
+    def harms(self) -> dict[str, TargetModel]:
+        """The models of those targets that have an alarm, by name."""
+        if harms := {model.target.name: model for model in self if model.blend.alarm}:
+            return harms
+        raise InputError(NO_ALARM)
 
     def for_target(self, target: str) -> "BagModel":
         """The model of one of its targets, which shares its weights."""

@@ -24,21 +24,23 @@ NO_READER = (
     "trained before. --config methods/skim has these."
 )
 NO_ALERTS = (
-    "Alerts need one target, and a ReinforcedMIL with a blend and 2 or more members that have not "
-    "been trained before, as in default, rl, static and skim."
+    "Alerts need a ReinforcedMIL with a blend and 2 or more members that have not been trained "
+    "before, as in default, rl, static and skim."
 )
 
 
 def fit_blends(
     model: BagModel,
     part_names: Sequence[BlendPart],
-    alert: AlertGoal | None,
+    goals: Mapping[str, AlertGoal],
     train: BagSet,
     val: BagSet,
     features_saw_labels: bool,
     given: Mapping[str, CrossFitted],
 ) -> None:
     """``given`` are parts that have learned from something other than these labels."""
+    if not isinstance(goals, Mapping):  # TODO: until finishing.py passes goals_of(...)
+        goals = {model.first.target.name: goals} if goals else {}
     if part_names:
         log.info("Fitting the blend: %s", ", ".join(part_names))
     elif not train.covariates and all(target.labels for target in model.targets):
@@ -68,6 +70,7 @@ def fit_blends(
                 parts["reader"] = fit_on_selection(passages, target, selected)
             if "witnesses" in names and (witnesses := fit_witnesses(passages, target, has_encoder)):
                 parts["witnesses"] = witnesses
+            alert = goals.get(target.name)
             if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
             sides_and_options = (

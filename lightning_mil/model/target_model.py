@@ -21,6 +21,7 @@ from lightning_mil.schema import Schema
 from lightning_mil.targets import Target
 
 INSTANCES_TO_MEASURE = 16384
+NO_ALARM = "This model has no alerts. Fit one with --alert.label and a class."
 
 
 class TargetModel(nn.Module):
@@ -142,7 +143,7 @@ class TargetModel(nn.Module):
     @property
     def alarm(self) -> Alarm:
         if self.blend.alarm is None:
-            raise InputError("This model has no alerts. Fit one with --alert.label and a class.")
+            raise InputError(NO_ALARM)
         return self.blend.alarm
 
     def single_text_outputs(self, bags: BagSet) -> np.ndarray:

@@ -81,7 +81,7 @@ class RecipeParser(LightningCLI):
             help="Train a DocumentConvNet first, and use it as the encoder.",
         )
         for name, kind, text in ALERT_OPTIONS:
-            parser.add_argument(f"--alert.{name}", type=kind | None, help=text)
+            parser.add_argument(f"--alert.{name}", type=dict[str, kind] | kind | None, help=text)
         self._add_options(parser)
         if "--hide_text" not in parser._option_string_actions:  # a run's config has it
             parser.add_argument("--hide_text", type=bool | None, help=SUPPRESS)

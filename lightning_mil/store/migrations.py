@@ -30,8 +30,8 @@ VERSIONS = {
     "cell": 5,
     "search": 4,
     "ledger": 1,
-    "review": 1,
-    "monitor state": 2,
+    "review": 2,
+    "monitor state": 3,
     "feature cache": 1,  # a cache's version is in its folder's name
     "sentence cache": 1,
 }
