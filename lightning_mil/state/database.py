@@ -91,6 +91,11 @@ class Database:
             self._begin(connection, writes)
             yield connection
 
+    def check(self) -> None:
+        """Raise a ``StateError`` within seconds, unless the tables can be read and written."""
+        with self.transaction(writes=False) as connection:
+            settings_in(connection)
+
     def scrub(self) -> None:
         """Write the tables anew, which leaves no bytes of deleted rows in them."""
         with self._explaining(), self.engine.connect() as connection:
@@ -206,6 +211,16 @@ def database_at(place: str | Path, seconds_to_wait: float, may_create: bool = Tr
     if scheme.partition("+")[0] not in ("postgresql", "postgres"):
         raise InputError(f"--state takes a folder or a postgresql:// URL, not {scheme[:20]}://.")
     return PostgreSQL(str(place), seconds_to_wait)
+
+
+def settings_in(connection: Any) -> dict[str, Any]:
+    if (settings := connection.scalar(sa.select(about.c.settings))) is None:
+        raise StateError("The state has been emptied. Restore it from a backup.")
+    return dict(settings)
+
+
+def change_settings(connection: Any, changes: dict[str, Any]) -> None:
+    connection.execute(about.update().values(settings=settings_in(connection) | changes))
 
 
 def chunks(values: Iterable[Any]) -> Iterator[list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lightning_mil.state.database import about, chunks, erased
+from lightning_mil.state.database import chunks, erased, settings_in
 from lightning_mil.tables.ids import id_key
 
 
@@ -39,7 +39,7 @@ class Erasures:
         return {bag for bag in digests if digests[bag] & found}
 
     def _salt(self) -> str:
-        return str(self.connection.scalar(sa.select(about.c.settings))["salt"])
+        return str(settings_in(self.connection)["salt"])
 
 
 def _digest(salt: str, key: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from lightning_mil.errors import InputError
-from lightning_mil.state.database import chunks, database_at
+from lightning_mil.state.database import change_settings, chunks, database_at, settings_in
 from lightning_mil.state.database import verdicts as rows
 from lightning_mil.state.erasures import Erasures
 from lightning_mil.state.formats import make_current
@@ -44,6 +44,14 @@ class VerdictLog:
     @property
     def erasures(self) -> Erasures:
         return Erasures(self.connection)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The state's, as plain values."""
+        return settings_in(self.connection)
+
+    def change_settings(self, **changes: Any) -> None:
+        change_settings(self.connection, changes)
 
     @property
     def last_number(self) -> int:
