@@ -15,6 +15,7 @@ from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.network import Network
 from lightning_mil.nn.classifier import evaluating
 from lightning_mil.text.terms.tfidf import Vocabulary
+from lightning_mil.verdicts.part import VERDICTS
 
 log = logging.getLogger(__name__)
 BlendPart = Literal["words", "characters", "features", "witnesses", "reader", "calibration"]
@@ -38,7 +39,7 @@ def fit_blends(
     features_saw_labels: bool,
     given: Mapping[str, CrossFitted],
 ) -> None:
-    """``given`` are parts that have learned from something other than these labels."""
+    """``given`` has, by target, the part that has learned from verdicts."""
     if not isinstance(goals, Mapping):  # TODO: until finishing.py passes goals_of(...)
         goals = {model.first.target.name: goals} if goals else {}
     if part_names:
@@ -71,6 +72,8 @@ def fit_blends(
             if "witnesses" in names and (witnesses := fit_witnesses(passages, target, has_encoder)):
                 parts["witnesses"] = witnesses
             alert = goals.get(target.name)
+            if of_verdicts := given.get(target.name) or given.get(VERDICTS):  # TODO: by name only
+                parts[VERDICTS] = of_verdicts
             if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
             sides_and_options = (
@@ -80,7 +83,7 @@ def fit_blends(
                 "calibration" in names,
                 alert,
             )
-            target_model.blend = fit_blend(parts | {**given}, networks, target, *sides_and_options)
+            target_model.blend = fit_blend(parts, networks, target, *sides_and_options)
 
 
 def _cross_fitted(network: Network, train: BagSet, val: BagSet) -> Networks:

@@ -338,6 +338,9 @@ def upgrade_identity(
     have none, and no score of theirs depends on those columns.
     """
     stored, version = dict(record["identity"]), record.get("defaults", record["format_version"])
+    if record["format_version"] < 4 or "data.chance" in stored:  # verdicts were hashed otherwise
+        stored = {k: v for k, v in stored.items() if k not in ("data.chance", "data.round")}
+        stored |= {key: today[key] for key in today.keys() & {"data.given verdicts"}}
     if version > 2:  # its identity is today's. ``with_defaults_of`` may have named its blend
         is_named = stored.get("blend") is None and today.get("blend") == _FULL_BLEND
         return stored | {"blend": _FULL_BLEND} if is_named else stored
