@@ -83,7 +83,7 @@ def compare(arguments: list[str]) -> None:
 def analyze(arguments: list[str]) -> None:
     cli, options = parse_for(lightning_mil.analyze, arguments)
     if tables := _call(lightning_mil.analyze, cli, **options):
-        print(tables["table"].attrs["summary"])
+        print(next(iter(tables.values())).attrs["summary"])
         print(f"Report: {options['out'] / 'report.html'}")
     else:
         print("Other workers are still busy. The last of them finishes the study.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from lightning_mil.corpus.assembly import OPTIONAL_COLUMNS
 from lightning_mil.corpus.source import BagSource
 from lightning_mil.options import as_list
 from lightning_mil.schema import Schema
@@ -11,7 +12,6 @@ from lightning_mil.tables.column_types import COLUMN_TYPES, ColumnTypes
 from lightning_mil.targets import Targets
 
 Source = TypeVar("Source", bound=BagSource)
-OPTIONAL_COLUMNS = ("group", "covariates", "time", "id")  # a model names them, not the user
 TABLE_OPTIONS = ("sentences", "max_texts", "classes", "day_first", *OPTIONAL_COLUMNS)
 
 

@@ -21,6 +21,8 @@ from lightning_mil.text.sentences import all_sentence_spans
 
 LARGEST_BAG = 1_000_000
 BAG_ROLES = ("label", "group", "split", "subgroup", "context", "covariates")
+# A trained model names these, so a new table may lack them.
+OPTIONAL_COLUMNS = ("group", "covariates", "time", "id", "thread", "parent")
 Names = str | Sequence[str] | None
 
 
@@ -40,6 +42,8 @@ class Columns:
     time: str | None = None
     verdict: str | None = None
     id: str | None = None
+    thread: str | None = None
+    parent: str | None = None
 
     @property
     def texts(self) -> list[str]:

@@ -34,7 +34,7 @@ class Corpus:
     user's file, and may have ``witness``, ``verdict``, and ``start`` and ``end`` for a sentence
     in a document. With times it has ``time``, ``timestamp`` (as typed) and ``tie_breaker``,
     which orders those of one time. ``position`` is the place in the table that was read, and ``id``
-    that row's own id.
+    that row's own id. ``thread`` has the texts that an instance answers.
     """
 
     bags: pd.DataFrame
@@ -47,6 +47,7 @@ class Corpus:
     column_types: ColumnTypes = field(default_factory=ColumnTypes)
     # By column of ``bags`` and by bag id: the answers that were taken as missing.
     emptied: dict[str, dict[str, str]] = field(default_factory=dict)
+    column_verdicts: tuple[Any, ...] = ()  # the ``TypedVerdict``s of the table's own column
 
     def __len__(self) -> int:
         return len(self.bags)
@@ -108,7 +109,7 @@ class Corpus:
         """A hash of each column that was read and that ``fingerprint`` leaves out, by its role."""
         columns = {
             **dict(self.bags.filter(["subgroup", "context"]).items()),
-            **dict(self.instances.filter(["witness", "time", "id", "chance", "round"]).items()),
+            **dict(self.instances.filter(["witness", "time", "id"]).items()),
         }
         if several := self.columns("subgroup"):
             columns["subgroup"] = pd.DataFrame(several)

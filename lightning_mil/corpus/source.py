@@ -27,7 +27,9 @@ from lightning_mil.tables.folders import files_of
 from lightning_mil.tables.outcomes import Outcome, TargetKind, outcomes_of
 from lightning_mil.text.encoders.loading import Precision
 from lightning_mil.text.encoders.pretrained import DEFAULT_ENCODER, full_name
-from lightning_mil.verdicts.answers import Unlabelled, lacks_labels
+from lightning_mil.verdicts.answers import Unlabelled, given_verdicts, lacks_labels
+from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.verdict import Verdict
 
 ENCODER_OPTIONS = (
     "encoder",
@@ -39,12 +41,10 @@ ENCODER_OPTIONS = (
     "precision",
 )
 # What a copy must work out again if an option changes. Any other option changes all of it.
-DERIVED = ("corpus", "labelled", "grouped", "split")
+DERIVED = ("corpus", "labelled", "grouped", "split", "given_verdicts")
 DEPENDENTS: dict[str, tuple[str, ...]] = {
-    "folds": ("grouped", "split"),
-    "fold": ("split",),
-    "held_out": ("split",),
-    "may_lack_labels": ("split",),
+    "folds": DERIVED[2:],
+    **dict.fromkeys(("fold", "held_out", "may_lack_labels", "codebook"), DERIVED[3:]),
     "given_embedding": ("embedding",),
     "default_features": ("embedding",),
 } | dict.fromkeys(
@@ -101,9 +101,13 @@ class BagSource(KeepsArguments):
     held_out: tuple[str, ...] = ("val", "test")  # bags of any other split join the last of these
     needs_labels = trains_on_verdicts = True
     may_lack_labels = False  # for a model that can learn from a description or verdicts alone
+    codebook = Codebook.from_description(None)  # that model's
+    verdicts: Any = None
+    reworded = False
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
     trained_types: ColumnTypes | None = None  # those of the model that is to read this data
     study_columns: tuple[str, ...] = ()  # those that a study reads and its model does not
+    text_columns: tuple[str, ...] = ()  # those of them that it reads for each text
 
     def __init__(
         self,
@@ -207,7 +211,13 @@ class BagSource(KeepsArguments):
 
     @property
     def has_verdicts(self) -> bool:
-        return "verdict" in self.corpus.instances
+        return self.verdicts is not None
+
+    @cached_property
+    def given_verdicts(self) -> list[Verdict]:
+        """On the codebook's codes, in the order of time."""
+        sources = (self.verdicts, self.codebook, self.outcomes, self.reworded)
+        return given_verdicts(self.corpus, self.split, *sources)
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -259,9 +269,9 @@ class BagSource(KeepsArguments):
     @cached_property
     def split(self) -> SplitCorpus:
         """Check the labels and split the bags. This embeds nothing."""
-        if self.may_lack_labels and lacks_labels(self.corpus, self.outcomes):
-            name = self.outcomes[0].name
-            return Unlabelled.all_of(self.corpus, name, self.min_texts, self.min_words)
+        if self.may_lack_labels and lacks_labels(self.corpus, self.outcomes, self.codebook):
+            names = [*self.codebook] if self.codebook.is_named else [self.outcomes[0].name]
+            return Unlabelled.all_of(self.corpus, names, self.min_texts, self.min_words)
         for outcome, labels in zip(self.outcomes, self.corpus.labels.values(), strict=False):
             if self.trained_types is None:  # a later table may lack a class
                 outcome.require_listed(labels)

@@ -12,6 +12,7 @@ import pandas as pd
 
 from lightning_mil.corpus.assembly import (
     BAG_ROLES,
+    OPTIONAL_COLUMNS,
     Columns,
     assemble,
     emptied_answers,
@@ -24,7 +25,13 @@ from lightning_mil.corpus.covariate_checks import refuse_numbered_categories, wi
 from lightning_mil.corpus.groups import notice_unnamed_groups
 from lightning_mil.corpus.source import BagSource
 from lightning_mil.corpus.splits import SplitCorpus
-from lightning_mil.corpus.timeline import in_time_order, split_by_time, with_post_ids
+from lightning_mil.corpus.threads import with_threads
+from lightning_mil.corpus.timeline import (
+    in_time_order,
+    split_by_time,
+    with_post_ids,
+    without_replaced,
+)
 from lightning_mil.errors import InputError, NoTexts, suggest
 from lightning_mil.options import as_list, check_options, refuse_ignored
 from lightning_mil.tables.cells import Table, fold_name
@@ -37,8 +44,10 @@ from lightning_mil.tables.ids import matching
 from lightning_mil.tables.pieces import in_pieces
 from lightning_mil.tables.readers import read_table
 from lightning_mil.tables.tidying import decide_and_tidy, read_id, tidy, tidy_features
-from lightning_mil.verdicts.tables import as_sources, with_verdict_tables
+from lightning_mil.verdicts.answers import column_of_verdicts
+from lightning_mil.verdicts.tables import as_sources, with_typed_cells
 
+OF_POSTS = ("time", "id", "thread", "parent")
 SPLIT_ANEW = "To split the bags anew, give --data.types '{split: ignore}'."
 
 
@@ -79,6 +88,10 @@ class TableSource(BagSource):
         verdicts: Tables of ``suggest`` or ``review`` whose verdicts are filled in: a file, a glob
             or a list.
         labels_key: The column of bag ids in ``labels``, if it has another name than ``bag``.
+        thread: The column of conversations' ids. A text is shown after those before it there.
+        parent: The column of what a text answers: that text itself, or its ``id``. Neither this nor
+            a thread is counted against the author.
+        reworded: Keep verdicts that were given on another wording of their code.
     """
 
     whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
@@ -110,6 +123,9 @@ class TableSource(BagSource):
         id: str | None = None,
         verdicts: Any = None,
         labels_key: str | None = None,
+        thread: str | None = None,
+        parent: str | None = None,
+        reworded: bool = False,
         **kwargs: Any,
     ) -> None:
         check_options(TableSource, locals())
@@ -122,6 +138,7 @@ class TableSource(BagSource):
         self.header, self.encoding = header, encoding
         self.missing, self.types, self.time_format = missing, types or {}, time_format
         self.sheet, self.id, self.verdicts = sheet, id, verdicts
+        self.thread, self.parent, self.reworded = thread, parent, reworded
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)
@@ -161,7 +178,8 @@ class TableSource(BagSource):
         ignored = [name for each in tables for name in each.columns if self.ignores(name)]
         taken = {*filter(None, map(table.find, columns.names)), *ignored}
         features = feature_columns(table, self.features, taken)
-        roles = self._roles(columns)
+        of_texts = [name for name in self.text_columns if table.find(name)]
+        roles = self._roles(replace(columns, covariates=[*as_list(columns.covariates), *of_texts]))
         others = [N_TEXTS, "split", *(name for each in tables for name in each.columns)]
         studied: dict[str, Role] = dict.fromkeys(self.study_columns, "covariate")
         key: dict[str, Role] = dict.fromkeys(as_list(self.labels_key), "bag")
@@ -177,15 +195,23 @@ class TableSource(BagSource):
         }
         cache_dir = self.given_embedding.cache_dir
         corpus = assemble(table, columns, features, self.sentences, joined, cache_dir)
+        for name in of_texts:
+            cells = np.array(table.names(name), object)
+            corpus.instances[f"column:{name}"] = cells[corpus.instances["position"]]
         if labels:
             types.update(self._join(corpus, labels, columns, joined))
         corpus = with_blanks_filled(replace(corpus, column_types=types), self._declared)
         if columns.id:
-            corpus = with_post_ids(corpus, table, columns.id, self.trained_types is not None)
+            corpus = with_post_ids(corpus, table, columns.id)
+        if columns.verdict:
+            corpus = replace(corpus, column_verdicts=column_of_verdicts(corpus, table))
+        if columns.id:
+            corpus = without_replaced(corpus, table, columns.id, self.trained_types is not None)
         if columns.time:
             corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
-        if self.verdicts is not None:
-            corpus = with_verdict_tables(corpus, self.verdicts)
+        if columns.thread or columns.parent:
+            corpus = with_threads(corpus, table, columns, is_whole=self.trained_types is None)
+        corpus = with_typed_cells(corpus, self.verdicts)
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():
@@ -256,7 +282,7 @@ class TableSource(BagSource):
     @property
     def _all_columns(self) -> Columns:
         """With those that a model may name."""
-        named = {role: getattr(self, role) for role in ("group", "covariates", "time", "id")}
+        named = {role: getattr(self, role) for role in OPTIONAL_COLUMNS}
         return replace(self.columns, **named)
 
     @property
@@ -310,7 +336,7 @@ class TableSource(BagSource):
             optional.add("label")
         absent = [
             role
-            for role in optional.intersection([*BAG_ROLES, "time", "id", "verdict"])
+            for role in optional.intersection([*BAG_ROLES, *OPTIONAL_COLUMNS, "verdict"])
             if not all(map(has, as_list(getattr(columns, role))))
         ]
         return replace(columns, **dict.fromkeys(absent))
@@ -321,7 +347,7 @@ class TableSource(BagSource):
     def table_settings(self) -> dict[str, Any]:
         return {
             **super().table_settings(),
-            **{role: name for role in ("time", "id") if (name := getattr(self, role))},
+            **{role: name for role in OF_POSTS if (name := getattr(self, role))},
             "bag": self.columns.bag,
             "text": self.columns.text,
             "label": self.columns.label,

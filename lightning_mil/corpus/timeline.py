@@ -19,12 +19,9 @@ FLOAT_DIGITS = 15
 FLOAT_ERROR = 0.75e-6  # seconds, of an epoch count that has been through a float
 
 
-def with_post_ids(corpus: Corpus, table: Table, name: str, takes_edits: bool) -> Corpus:
-    """Give each instance its row's ``id``. Of a bag's rows with one id, the last one counts.
-
-    Unless ``takes_edits``, those rows must say the same: the column may be no id at all.
-    """
-    used, first, row_of = _rows_of(corpus)
+def with_post_ids(corpus: Corpus, table: Table, name: str) -> Corpus:
+    """Give each instance its row's ``id``."""
+    used, _, row_of = _rows_of(corpus)
     cells = table.names(name)
     ids = [without_decimals(cells[position]) for position in used]
     for position, post_id in zip(used.tolist(), ids, strict=True):
@@ -40,7 +37,16 @@ def with_post_ids(corpus: Corpus, table: Table, name: str, takes_edits: bool) ->
             f"{bad.cell!r} in {name!r} looks as if a spreadsheet has rounded the id. Export the "
             "column again, as text.",
         ) from None
-    corpus = replace(corpus, instances=corpus.instances.assign(id=np.array(ids, object)[row_of]))
+    return replace(corpus, instances=corpus.instances.assign(id=np.array(ids, object)[row_of]))
+
+
+def without_replaced(corpus: Corpus, table: Table, name: str, takes_edits: bool) -> Corpus:
+    """Of a bag's rows with one id, the last one counts.
+
+    Unless ``takes_edits``, those rows must say the same: the column may be no id at all.
+    """
+    used, first, row_of = _rows_of(corpus)
+    ids = corpus.instances["id"].to_numpy(object)[first]
     rows = pd.DataFrame({"bag": corpus.owners[first], "id": ids})
     is_replaced = rows.duplicated(keep="last").to_numpy()
     if not is_replaced.any():

@@ -16,12 +16,12 @@ import pandas as pd
 from lightning_mil.bags import BagSet
 from lightning_mil.console import log_notes
 from lightning_mil.corpus.adapting import (
-    OPTIONAL_COLUMNS,
     for_model,
     table_arguments,
     with_labels_as,
     with_table_options,
 )
+from lightning_mil.corpus.assembly import OPTIONAL_COLUMNS
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.corpus.embedding import bags_for, with_features_of, with_passages
 from lightning_mil.corpus.given import corpus_of, with_given_covariates
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 OPTIONS_OF_TRAINING = (
     *(name for name in ENCODER_OPTIONS if name != "precision"),
     *("target", "bins", "batch_size", "folds", "fold", "seed", "split_column", "split_by_time"),
-    *("instance_label", "verdicts"),
+    *("instance_label", "verdicts", "reworded"),
 )
 
 

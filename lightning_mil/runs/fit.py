@@ -46,7 +46,6 @@ from lightning_mil.tables.folders import written_in
 from lightning_mil.targets import Target
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.summary import UNCHECKED, Summary
 
 log = logging.getLogger(__name__)
@@ -169,8 +168,8 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
     record = run | {"history": history, "splits": dict(Counter(split.splits))}
     record |= _tested(model, data, evidence, out) if split.has_labels else _estimated(task, data)
     record["notes"], metrics = dict(+split.corpus.notes), record["metrics"]
-    if alarm := model.first.blend.alarm:
-        log.info("%s", alarm.summary())
+    for each in (each for each in model if each.blend.alarm):
+        log.info("%s%s", f"{each.target.name}: " * (len(evidence) > 1), each.alarm.summary())
     save_model(model, data.encoder, record, out / "model")
     write_data_summary(out, split.corpus)
     write_explanation(out, inputs, evidence, record, metrics, hide_text)
@@ -185,9 +184,9 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
 
 def _estimated(task: BagTask, data: DataView) -> dict[str, Any]:
     """The verdicts' estimates take the place of a test."""
-    judged = JudgedTexts.from_data(data, task.description)
-    summary = Summary.from_scorers(FittedScorers.fit(judged.pool, judged.space))
-    n_verdicts = len(judged.pool.judged)
+    judged = JudgedTexts.from_data(data)
+    summary = Summary.from_scorers(next(iter(judged.fit().values())))
+    n_verdicts = len(judged.verdicts)
     about = {"estimates": summary.estimates, "remarks": summary.remarks}
     return {
         "metrics": summary.metrics,

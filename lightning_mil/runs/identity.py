@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ def identity_of(recipe: Recipe) -> Identity:
         **data_identity(data),
         **_encoder_identity(recipe),
         "data.batch_size": data.batch_size,
+        "data.given verdicts": _verdicts_digest(task.with_optional_labels(data), task),
         "model": class_path(type(task)),
         "blend": None if options.pop("blend") is None else task.blend_parts,
         **{f"model.{name}": value for name, value in options.items()},
@@ -90,6 +91,14 @@ def _effect_of(key: str, identity: Identity) -> Any:
         for name, column in value.get(COLUMN_TYPES, {}).items()
     }
     return value | {COLUMN_TYPES: types}
+
+
+def _verdicts_digest(data: BagDataModule, task: BagTask) -> str | None:
+    """When a verdict was given changes no result."""
+    if not (task.takes_verdicts and data.has_verdicts):
+        return None
+    verdicts = sorted(repr(replace(each, time=None)) for each in data.given_verdicts)
+    return hashlib.sha256(json.dumps(verdicts).encode()).hexdigest()
 
 
 def _encoder_identity(recipe: Recipe) -> Identity:

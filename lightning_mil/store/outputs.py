@@ -36,13 +36,13 @@ _RUN = ("run.json", "config.yaml", "splits.csv", "checkpoints", *_MODEL)
 STUDY_TABLES = (
     *("summary", "table", "confusion", "words", "themes", "curves", "descriptives", "coefficients"),
     *("measures", "planned", "within", "themes-within", "planned-within", "quotes"),
-    *("estimates", "population"),
+    *("estimates", "population", "codes", "agreement", "trends"),
 )
 _STUDY = (*(f"{name}.csv" for name in STUDY_TABLES), "cells", "figures", STUDY_CONFIG)
 _SUMMARY = ("results.csv", "summary.csv", "summary.png")
 # What each command writes, as patterns.
 WRITES = {
-    "fit": (*_RUN, *_REPORT, "faithfulness.json"),
+    "fit": (*_RUN, *_REPORT, "faithfulness.json", "agreement.csv"),
     "analyze": (*_MODEL, *_REPORT, *_STUDY),
     "review": (VERDICTS_FILE, "review.json"),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
@@ -56,13 +56,14 @@ WRITES = {
     "tune": ("trials.csv", "best.yaml", "history.png", "importance.png", "study.journal"),
     "paper": ("entries", "results.csv", "table[234].csv"),
 }
-# Two commands that write the same files cannot share a folder. Only that command writes its mark.
+_OF_STUDIES = ["words.csv", "measures.csv"]
+# Two commands that write the same files cannot share a folder. Only that command writes its marks.
 RIVALS = {
-    "fit": {"analyze": "words.csv"},
-    "compare": {"analyze": "words.csv", "paper": "entries"},
-    "paper": {"compare": "cells"},
-    "explain": {"analyze": "words.csv"},
-    "analyze": {"fit": "run.json", "compare": "results.csv"},
+    "fit": {"analyze": _OF_STUDIES},
+    "compare": {"analyze": _OF_STUDIES, "paper": ["entries"]},
+    "paper": {"compare": ["cells"]},
+    "explain": {"analyze": _OF_STUDIES},
+    "analyze": {"fit": ["run.json"], "compare": ["results.csv"]},
 }
 OUR_HEADER = (
     rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence(,.*,revision)?)?\s*"
@@ -143,8 +144,8 @@ class OutFolder:
         """Refuse a folder that may not be written. In any other, remove what a kill has left."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and --out must be a folder.")
-        for rival, mark in RIVALS.get(self.command, {}).items():
-            if mark in self._ours():
+        for rival, marks in RIVALS.get(self.command, {}).items():
+            if set(marks) & set(self._ours()):
                 raise InputError(f"{self.path} holds the work of {rival}. Choose another --out.")
         present = self._present(self.patterns)
         spare_inputs(present, self.inputs)

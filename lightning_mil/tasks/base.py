@@ -40,7 +40,8 @@ from lightning_mil.tasks.callbacks.finishing import Finishing, fit_blends_of
 from lightning_mil.tasks.callbacks.progress import Limits, Phase, Progress
 from lightning_mil.tasks.callbacks.schedule import Preparation, TrainingSchedule
 from lightning_mil.tasks.steps.epoch_log import EpochLog
-from lightning_mil.verdicts.judged import VerdictFit
+from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.fitting import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)
 
@@ -72,7 +73,7 @@ class BagTask(LightningModule):
     members, warmup_epochs = 1, 0
     searches_rate = False  # for ``Tuner.lr_find``, with only the optimizer of ``learning_rate``
     alert: dict[str, Any] | None = None
-    description: str | None = None
+    description: str | dict[str, list[str]] | None = None
     model: BagModel
 
     def __init__(
@@ -102,7 +103,7 @@ class BagTask(LightningModule):
         self.progress, self.limits, self.epoch_log = Progress(), Limits(), EpochLog()
         self.has_loaded_weights = False  # which the next fit trains on
         self.epoch_state: Any = None  # what a subclass's steps share within an epoch
-        self.verdict_fit: VerdictFit | None = None  # while it fits
+        self.verdict_fits: dict[str, VerdictFit] = {}  # by target, while it fits
         self.embedding: FeatureOptions | None = None  # of its last fit, with the encoder loaded
         self._data: DataView | None = None
         self._fitted_data: BagDataModule | None = None  # while it fits
@@ -210,10 +211,11 @@ class BagTask(LightningModule):
         return self._fitted_data or data
 
     def with_optional_labels(self, data: BagDataModule) -> BagDataModule:
-        """If it can learn without labels of bags, a copy of the data that may lack them."""
+        """If it can learn without labels of bags, a copy of the data with its codebook."""
         if self.needs_bag_labels or (self.description is None and not data.has_verdicts):
             return data
-        return data.with_options(may_lack_labels=True)
+        codebook = Codebook.from_description(self.description)
+        return data.with_options(may_lack_labels=True, codebook=codebook)
 
     def build(self, schema: Schema, seed: int = 0, members: int | None = None) -> None:
         """A new model, with the task's own number of members unless another is given."""
@@ -241,9 +243,10 @@ class BagTask(LightningModule):
             self.model.history, self.model.status = {}, "training"
             n_targets = len(self.model.targets)
             self.progress = Progress.start(n_targets, trainer.current_epoch, trainer.global_step)
-        self.verdict_fit = VerdictFit.for_model(self.model, self.data, self.description)
-        if self.verdict_fit and self.model.has_network and not (goes_on or trains_on):
-            self.verdict_fit.start_policies(self.networks[0])
+        self.verdict_fits = VerdictFit.for_model(self.model, self.data)
+        for model in self.model if self.model.has_network and not (goes_on or trains_on) else ():
+            if fit := self.verdict_fits.get(model.target.name):
+                fit.start_policies(cast(Any, model.active))
         self.searches_rate = checks.searches_rate(self, trainer)
         self._fitted_by = id(trainer), self._data_identity()
         self._take_training_data()
@@ -257,7 +260,8 @@ class BagTask(LightningModule):
         self._parameters.pop("weight_for_ddp", None)
 
     def _forget_run(self) -> None:
-        self._data = self.epoch_state = self._fitted_data = self.verdict_fit = None
+        self._data = self.epoch_state = self._fitted_data = None
+        self.verdict_fits = {}
 
     @property
     def default_features(self) -> dict[str, Any]:
@@ -509,7 +513,7 @@ class BagTask(LightningModule):
         return super().__getstate__() | {
             "_data": None,
             "_fitted_data": None,
-            "verdict_fit": None,
+            "verdict_fits": {},
             "embedding": None,
             "epoch_state": None,
             "epoch_log": EpochLog(),

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytorch_lightning.callbacks import LearningRateFinder
 
-from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.goal import goals_of
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
@@ -26,9 +26,9 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     data.check()
     split, name = data.split, type(task).__name__
     refuse_ignored(section, type(task), task.options, ignored_options(task, data))
-    if data.trains_on_verdicts and "verdict" in split.corpus.instances and not task.takes_verdicts:
+    if data.trains_on_verdicts and data.has_verdicts and not task.takes_verdicts:
         raise InputError(
-            f"--data.{'instance_label' if 'chance' not in split.corpus.instances else 'verdicts'} "
+            f"--data.{'instance_label' if data.verdicts is None else 'verdicts'} "
             f"has no effect: {name} does not learn from verdicts. Leave it out, or use the default "
             "model."
         )
@@ -44,11 +44,14 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
     if given.static and given.layers == "several" and not reads_selection:
         raise InputError("--data.layers several has no effect: static features are of one layer.")
     if task.alert is not None:
-        if len(split.targets) > 1 or task.members == 1 or not task.blend_parts:
+        if task.members == 1 or not task.blend_parts:
             raise InputError(NO_ALERTS)
-        goal, trained = AlertGoal.from_settings(task.alert), split.truth[split.splits == "train"]
-        if split.has_labels:
-            goal.require_enough(trained == goal.class_in(split.targets.only))
+        goals, trained = goals_of(task.alert, split.targets), split.truth[split.splits == "train"]
+        for target, (_, truth) in zip(split.targets, split.targets.truths(trained), strict=True):
+            if goal := goals.get(target.name):
+                sought = goal.class_in(target)
+                if split.has_labels:
+                    goal.require_enough(truth == sought)
 
 
 def _check_neutral_terms(task: Any, data: BagDataModule) -> None:

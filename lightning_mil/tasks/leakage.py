@@ -18,8 +18,8 @@ def after_training_on(data: DataView, before: Provenance) -> Provenance:
             "own seed and fold, or a new model."
         )
     learned = data.split.training_hashes()
-    if data.source.trains_on_verdicts and "verdict" in data.source.corpus.instances:
-        learned |= hashes_of_judged(data.source.corpus, data.split)
+    if data.source.trains_on_verdicts and (data.source.has_verdicts or not data.split.has_labels):
+        learned |= hashes_of_judged(data.source.corpus, data.split, data.source.given_verdicts)
     return Provenance(split, inherited | learned, inherited, data.split.has_labels)
 
 

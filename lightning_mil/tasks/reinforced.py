@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, cast
 
 from torch import Tensor
 
-from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.goal import check_settings
 from lightning_mil.bags import Batch
 from lightning_mil.errors import InputError
 from lightning_mil.model.ensemble import EnsembleNetwork, bottleneck_of
@@ -15,6 +15,7 @@ from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.steps.reinforce import Reinforce, optimizers_for
 from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS, ONE_SELECTION
+from lightning_mil.verdicts.codebook import Codebook
 
 DEFAULT_MEMBERS = 5
 REINFORCE_OPTIONS = """\
@@ -49,8 +50,9 @@ class ReinforcedMIL(BagTask):
         {REINFORCE_OPTIONS}
         {CLASSIFIER_OPTIONS}
         alert: Also learn to alert early on a stream. A dict of the ``--alert`` options.
-        description: A sentence that says which texts are sought. With it, or with verdicts on
-            single texts, the bags need no labels.
+        description: A sentence that says which texts are sought, or a codebook: a mapping from
+            names to such sentences, or a YAML file of one. With it, or with verdicts on single
+            texts, the bags need no labels.
     """
 
     network_type = EnsembleNetwork
@@ -86,7 +88,7 @@ class ReinforcedMIL(BagTask):
         policy: Policy | None = None,
         reward: Reward | None = None,
         average_probabilities: bool = False,
-        description: str | None = None,
+        description: str | dict[str, str | list[str]] | None = None,
         neutral_terms: list[str] | Literal["english"] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -95,8 +97,9 @@ class ReinforcedMIL(BagTask):
         check_options(ReinforcedMIL, locals() | self.components)
         if n_samples < 2:
             raise InputError("n_samples must be at least 2: the others are each one's baseline.")
-        AlertGoal.from_settings(alert or {})
-        self.description = description
+        check_settings(alert or {})
+        self.description = Codebook.from_description(description).description
+        self.hparams["description"] = self.description
         self.automatic_optimization, self.alert = False, alert
         self.warmup_epochs = warmup_epochs
         self.members = DEFAULT_MEMBERS if members is None else members

@@ -1,6 +1,7 @@
 """Whether a description and verdicts suit a task and its data."""
 
 import warnings
+from collections import Counter
 from typing import Any
 
 from lightning_mil.alerts import alarm
@@ -8,10 +9,12 @@ from lightning_mil.corpus.assembly import Columns
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.options import refuse_ignored
-from lightning_mil.verdicts.answers import codes_of, pool_corpus, pool_of
+from lightning_mil.verdicts.answers import are_labels_of, pool_corpus
 from lightning_mil.verdicts.summary import one_kind
+from lightning_mil.verdicts.verdict import standing
 
 NO_LABELS = "no bag has a label, so the model learns from the description and the verdicts alone"
+ONLY_LABELS = "No verdict outside the validation and test bags is yes, so only labels are used."
 OF_LABELLED_DATA = (
     *("target", "bins", "classes", "covariates", "folds", "fold", "batch_size", "overlap"),
     *("split_column", "split_by_time", "subgroup"),
@@ -20,38 +23,41 @@ OF_LABELLED_DATA = (
 
 def check_verdicts(task: Any, data: BagDataModule) -> None:
     """This embeds nothing."""
-    split = data.split
-    if task.description is not None:
-        check_description(task.description, data)
-        if not task.blend_parts:
-            raise InputError("--model.description has no effect without a blend. Leave one out.")
+    split, codebook = data.split, data.codebook
+    if task.description is not None and not task.blend_parts:
+        raise InputError("--model.description has no effect without a blend. Leave one out.")
+    has_verdicts = data.trains_on_verdicts and data.has_verdicts
+    if has_verdicts or task.description is not None:
+        check_codebook(data)
     if not split.has_labels:
         _refuse_unused(task, data)
-    if not (data.trains_on_verdicts and "verdict" in data.corpus.instances):
+    if not has_verdicts:
         return
-    codes_of(data.corpus, split)  # refuses what it cannot read
-    corpus = pool_corpus(data.corpus, split, only_judged=True)
-    pool = pool_of(corpus, corpus.as_bags(), split)
-    if not split.has_labels:
-        if message := one_kind(pool.n_yes, pool.n_no):
+    trained = set(pool_corpus(data.corpus, split, None).bags["bag"])
+    held_out = set(data.corpus.bags["bag"]) - trained
+    verdicts = [each for each in standing(data.given_verdicts) if each.bag not in held_out]
+    answers = Counter(each.answer for each in verdicts if each.is_decided)
+    if split.has_labels:
+        if not (answers["yes"] or task.description):
+            warnings.warn(ONLY_LABELS, ModelWarning, stacklevel=2)
+    elif not (answers or codebook.has_sentences):
+        raise InputError(
+            "No bag has a label, and no text has a verdict. To start, say in "
+            "--model.description which texts are sought."
+        )
+    elif message := one_kind(answers["yes"], answers["no"]):
+        if not any(each.is_model_labelled for each in verdicts):
             raise InputError(message)
-        if not (len(pool.judged) or task.description):
-            raise InputError(
-                "No bag has a label, and no text has a verdict. To start, say in "
-                "--model.description which texts are sought."
-            )
-    elif not (pool.n_yes or task.description):
-        message = "No verdict outside the validation and test bags is yes, so only labels are used."
-        warnings.warn(message, ModelWarning, stacklevel=2)
 
 
-def check_description(description: str, data: BagDataModule) -> None:
-    if not description.strip():
-        raise InputError("The description is empty. Say in a sentence which texts are sought.")
-    if data.corpus.features is not None:
+def check_codebook(data: BagDataModule) -> None:
+    if data.codebook.has_sentences and data.corpus.features is not None:
         raise InputError("A description needs an encoder, and this table has its own features.")
-    if len(targets := data.split.targets) > 1 or not targets.only.labels:
-        raise InputError("A description needs one target, with classes.")
+    if data.split.has_labels and not are_labels_of(data.outcomes, data.codebook):
+        raise InputError(
+            "Verdicts and a description need one target, with classes. For several targets, give "
+            "a codebook whose codes are named after them."
+        )
 
 
 def check_data(data: BagDataModule) -> None:
@@ -67,6 +73,14 @@ def check_data(data: BagDataModule) -> None:
 def _refuse_unused(task: Any, data: BagDataModule) -> None:
     if task.needs_bag_labels:
         raise InputError(f"{type(task).__name__} needs labels of bags. Name them in --data.label.")
+    has_labels = any(any(cells) for cells in data.corpus.labels.values())
+    if has_labels and not are_labels_of(data.outcomes, data.codebook):
+        labels = [each.name for each in data.outcomes]
+        raise InputError(
+            f"The codes {[*data.codebook]} are not the labels {labels}. "
+            "Name a column of classes for each code in --data.label, or give --data.label null to "
+            "learn from the codebook alone. analyze takes codes beside other labels."
+        )
     if task.alert and task.alert.get("precision"):
         raise InputError(alarm.NO_LABELS)
     check_data(data)

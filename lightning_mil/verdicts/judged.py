@@ -1,121 +1,151 @@
-"""A table's verdicts and description, and the part of a model that they make."""
+"""A table's texts, with its codebook and its verdicts."""
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
-from scipy.stats import rankdata
+import pandas as pd
+import pyarrow as pa
 
-from lightning_mil.alerts.alarm import Alarm
-from lightning_mil.alerts.goal import AlertGoal
-from lightning_mil.bags import BagSet
-from lightning_mil.blend.blend import Blend
-from lightning_mil.blend.mix import Mix
-from lightning_mil.blend.part import CrossFitted
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.view import DataView
-from lightning_mil.model.bag_model import BagModel
-from lightning_mil.model.ensemble import EnsembleNetwork
-from lightning_mil.nn import MLPPolicy
-from lightning_mil.targets import Target
-from lightning_mil.verdicts.answers import pool_corpus, pool_of
-from lightning_mil.verdicts.learning import FOLDS, FittedScorers
-from lightning_mil.verdicts.part import VERDICTS
+from lightning_mil.verdicts.answers import pool_corpus
+from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.finding import TextIndex, locate
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
-
-POLICY_SCALE = 0.5  # of the scorer's logits, so that a policy which starts from them still explores
+from lightning_mil.verdicts.verdict import Answer, Subject, Verdict, standing
 
 
 @dataclass(frozen=True, eq=False)
 class JudgedTexts:
-    """What is known of single texts: verdicts, and a description of those that are sought.
+    """What is known of single texts: verdicts, and a codebook of those that are sought.
 
-    The training bags come first in the pool, in their own order.
+    The training bags come first in the pools, in their own order.
     """
 
-    corpus: Corpus
-    pool: Pool
-    space: FeatureSpace
+    index: TextIndex
+    codebook: Codebook
+    spaces: dict[str, FeatureSpace]
+    blank: Pool  # without verdicts
+    verdicts: Sequence[Verdict] = ()  # those that stand, with this table's ids
+    earlier_places: dict[Subject, int] = field(default_factory=dict)  # in ``blank.earlier``
+    _found: dict[Subject, tuple[Subject, int | None]] = field(default_factory=dict)
 
     @classmethod
-    def from_data(
-        cls, data: DataView, description: str | None, only_judged: bool = True
-    ) -> "JudgedTexts":
+    def from_data(cls, data: DataView, only_judged: bool = True) -> "JudgedTexts":
         """Under DDP every rank must call it. ``only_judged`` holds for bags without a label."""
-        corpus = pool_corpus(data.source.corpus, data.split, only_judged)
-        bags, vector = data.with_features(corpus, corpus.as_bags()), None
-        if description and data.encoder:
-            vector = data.encoder.embed([description])[0][0]
-        space = FeatureSpace.from_bags(bags.in_passages, data.encoder is not None, vector)
-        return cls(corpus, pool_of(corpus, bags, data.split), space)
-
-
-@dataclass(frozen=True, eq=False)
-class VerdictFit:
-    """The scorers of one fit, and the class that the sought texts speak for."""
-
-    learned: FittedScorers
-    target: Target
-    sought_class: int
-
-    @classmethod
-    def for_model(
-        cls, model: BagModel, data: DataView, description: str | None
-    ) -> "VerdictFit | None":
-        """None if there is nothing to learn from. Under DDP every rank must call it."""
-        if not (description or (data.source.trains_on_verdicts and data.source.has_verdicts)):
-            return None
-        judged, target = JudgedTexts.from_data(data, description), model.targets.only
-        if not (description or judged.pool.n_yes):
-            return None
-        if not data.split.has_labels:
-            return cls(FittedScorers.fit(judged.pool, judged.space), target, 1)
-        # The members' own folds, so a member that starts from a scorer still leaves its fold out.
-        train, n_members = data.bags("train"), model.config.members
-        folds = train.folds(train.targets, n_members if n_members > 1 else FOLDS, model.seed)
-        learned = FittedScorers.fit(judged.pool, judged.space, _with_other_bags(judged.pool, folds))
-        # Not by counts of yes: the largest class may have the most, at the lowest rate.
-        ranks = rankdata(learned.held_out_logits[: len(train)])
-        mean_ranks = np.bincount(train.targets, ranks) / np.bincount(train.targets)
-        return cls(learned, target, int(mean_ranks.argmax()))
-
-    def cross_fitted(self, train: BagSet) -> CrossFitted:
-        learned = self.learned
-        part = learned.part(np.eye(self.target.n_outputs)[self.sought_class])
-        held_out = learned.held_out_logits[: len(train), None] * part.direction
-        folds = learned.folds[learned.pool.first_texts[: len(train)]]
-        return CrossFitted(part, held_out, replace(part, scorer=learned.of_folds), folds)
-
-    def blend_alone(self, alert: AlertGoal | None) -> Blend:
-        """Without labels of bags, no mix can be learned: the one part's log-odds stand."""
-        learned, zeros = self.learned, np.zeros(2)
-        part, bags = learned.part(np.eye(2)[self.sought_class]), learned.pool.bags
-        mix = Mix(np.eye(2), zeros, zeros, decision_shift=np.array([0.0, learned.decision_shift]))
-        alarm = None
-        if alert:
-            outputs = bags.each_passage_alone(lambda passages, _: part.outputs(passages))
-            alarm = Alarm.from_probabilities(
-                alert, self.target, outputs, bags, learned.bag_logits[:, 0]
+        source = data.source
+        verdicts = source.given_verdicts if source.trains_on_verdicts else []
+        corpus = pool_corpus(source.corpus, data.split, verdicts if only_judged else None)
+        index, bags = TextIndex(corpus), data.with_features(corpus, corpus.as_bags())
+        spaces = {
+            code: FeatureSpace.from_bags(
+                bags.in_passages, data.encoder is not None, _centre(data, sentences)
             )
-        return Blend(mix, {VERDICTS: part}, alarm=alarm)
+            for code, sentences in source.codebook.items()
+        }
+        blank = Pool.from_bags(bags, index.positions.repeat(np.diff(index.offsets)))
+        judged = cls(index, source.codebook, spaces, blank)
+        return judged._with_earlier_texts(data, verdicts).with_verdicts(verdicts)
 
-    @torch.no_grad()
-    def start_policies(self, network: EnsembleNetwork) -> None:
-        """Each linear policy starts from the scorer that leaves out its member's fold."""
-        scorers = self.learned.of_folds if len(network.policy) > 1 else self.learned.scorer
-        mean, scale = network.scaler.mean.cpu().numpy(), network.scaler.scale.cpu().numpy()
-        for member, policy in enumerate(network.policy):
-            if type(policy) is MLPPolicy and not policy.hidden_sizes:
-                fold = member % len(scorers.bias)
-                weights, bias = scorers.weights[:, fold], scorers.bias[fold]
-                policy.score.weight.copy_(torch.from_numpy(POLICY_SCALE * weights * scale))
-                policy.score.bias.fill_(POLICY_SCALE * (bias + mean @ weights))
+    @property
+    def corpus(self) -> Corpus:
+        return self.index.corpus
+
+    def with_verdicts(self, verdicts: Iterable[Verdict]) -> "JudgedTexts":
+        """With these in place of its own. They are in the order of time, as a log has them."""
+        known = (self._relocated(each) for each in verdicts if each.code in self.codebook)
+        return replace(self, verdicts=standing(known))
+
+    @cached_property
+    def pools(self) -> dict[str, Pool]:
+        """One for each code."""
+        here, earlier = defaultdict(list), defaultdict(list)
+        for verdict in self.verdicts:
+            if (place := self.place_of(verdict)) is not None:
+                here[verdict.code].append((place, verdict))
+            elif (place := self.earlier_places.get(verdict.subject)) is not None:
+                earlier[verdict.code].append((place, replace(verdict, text_id="")))
+        return {
+            code: replace(
+                self.blank.with_answers(here[code]),
+                earlier=self.blank.earlier and self.blank.earlier.with_answers(earlier[code]),
+            )
+            for code in self.codebook
+        }
+
+    def fit(self) -> dict[str, FittedScorers]:
+        return {
+            code: FittedScorers.fit(pool, self.spaces[code]) for code, pool in self.pools.items()
+        }
+
+    def place_of(self, verdict: Verdict) -> int | None:
+        """That of its text in the pools or, for a person, of their bag. None if they lack it."""
+        return self._find(verdict)[1]
+
+    def verdict_on(self, place: int, code: str, answer: Answer, **fields: Any) -> Verdict:
+        index, wording = self.index, self.codebook.wording(code)
+        bag, text_id = index.bag_ids[index.owners[place]], index.ids[place]
+        return Verdict(bag, answer, code, text_id, self.text(place), wording=wording, **fields)
+
+    def verdict_on_bag(self, bag: int, code: str, answer: Answer, **fields: Any) -> Verdict:
+        name, text, wording = (
+            self.index.bag_ids[bag],
+            self.index.bag_text(bag),
+            self.codebook.wording(code),
+        )
+        return Verdict(name, answer, code, None, text, wording=wording, **fields)
+
+    def text(self, place: int) -> str:
+        return self.index.text(place)
+
+    def thread(self, place: int) -> list[str]:
+        """The texts that it answers, the earliest first."""
+        threads = self.corpus.instances.get("thread")
+        return [] if threads is None else list(threads.iat[self.index.offsets[place]])
+
+    def _find(self, verdict: Verdict) -> tuple[Subject, int | None]:
+        if verdict.subject not in self._found:
+            found, place = locate(verdict, self.index)
+            self._found[verdict.subject] = found.subject, place
+        return self._found[verdict.subject]
+
+    def _relocated(self, verdict: Verdict) -> Verdict:
+        bag, text_id, text = subject = self._find(verdict)[0]
+        if subject == verdict.subject:
+            return verdict
+        return replace(verdict, bag=bag, text_id=text_id, text=text)
+
+    def _with_earlier_texts(self, data: DataView, verdicts: Sequence[Verdict]) -> "JudgedTexts":
+        """Those that were judged in another table, unless their people are held out in this."""
+        whole = data.source.corpus
+        left_out = set(whole.bags["bag"]) - set(self.index.bag_ids)
+        lacking = [v for v in verdicts if v.bag not in left_out and self.place_of(v) is None]
+        subjects = [*dict.fromkeys(each.subject for each in lacking if each.text.strip())]
+        if not subjects or whole.features is not None:
+            return self
+        names, _, texts = zip(*subjects, strict=True)
+        rows = np.arange(len(subjects) + 1)
+        corpus = Corpus(
+            pd.DataFrame({"bag": names, "group": names, "label": ""}),
+            pd.DataFrame({"row": rows[1:]}),
+            rows,
+            pa.array(texts, pa.large_string()),
+            column_types=whole.column_types,
+        )
+        whole.notes["judged texts of another table, which train the model"] = len(subjects)
+        earlier = Pool.from_bags(data.with_features(corpus, corpus.as_bags()), rows[1:])
+        places = {subject: place for place, subject in enumerate(subjects)}
+        return replace(self, blank=replace(self.blank, earlier=earlier), earlier_places=places)
 
 
-def _with_other_bags(pool: Pool, training_folds: np.ndarray) -> np.ndarray:
-    """The fold of each bag of the pool. One without a label has that of its person."""
-    people, n_training = pool.people[pool.first_texts], len(training_folds)
-    fold_of_person = np.arange(people.max() + 1) % (training_folds.max() + 1)
-    fold_of_person[people[:n_training]] = training_folds
-    return np.append(training_folds, fold_of_person[people[n_training:]])
+def _centre(data: DataView, sentences: Sequence[str]) -> np.ndarray | None:
+    if not (sentences and data.encoder):
+        return None
+    vectors = data.encoder.embed([*sentences])[0].astype(float)
+    return np.asarray((vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).mean(0))

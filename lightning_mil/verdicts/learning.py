@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, logit
 
 from lightning_mil.blend.stacking import shift_for_macro_f1
@@ -13,6 +14,8 @@ from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
     BIAS_MEAN,
     WRONG_VERDICTS,
+    AnsweredScorer,
+    Examples,
     FeatureSpace,
     Scorer,
     fit_scorers,
@@ -21,6 +24,7 @@ from lightning_mil.verdicts.scorer import (
 )
 
 FOLDS = 5
+ANSWERED_LOGIT = 12.0  # of a passage with a yes, and less than zero by as much with a no
 LATEST_SHARE = 0.25  # of the verdicts, whose effect shows whether more would help
 # Priors of the calibration. A regularised scorer is too unsure, so the slope is over 1.
 LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
@@ -42,8 +46,10 @@ class FittedScorers:
         folds = _even_folds(pool) if folds is None else folds[pool.owners]
         learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)
         learns_from[_latest(pool), 1] = False
-        raw = cls(pool, fit_scorers(pool, space, learns_from), folds)
-        return replace(raw, scorers=raw.scorers.rescaled(*raw._calibration()))
+        examples = Examples.from_pool(pool, space)
+        raw = cls(pool, fit_scorers(examples, space, learns_from), folds)
+        slope, shift = raw._calibration(examples.subset(examples.is_checked), space)
+        return replace(raw, scorers=raw.scorers.rescaled(slope, shift))
 
     @property
     def scorer(self) -> Scorer:
@@ -62,9 +68,7 @@ class FittedScorers:
     def text_logits(self) -> np.ndarray:
         """A judged text's is that of the scorer which left it out."""
         pool, each = self.pool, noisy_or(self.pool.texts.in_passages, self.passage_logits)
-        return np.asarray(
-            each[np.arange(len(pool)), np.where(pool.verdicts < 0, 0, 2 + self.folds)]
-        )
+        return np.asarray(each[np.arange(len(pool)), np.where(pool.is_read, 2 + self.folds, 0)])
 
     @cached_property
     def text_threshold(self) -> float:
@@ -97,22 +101,35 @@ class FittedScorers:
     def part(self, direction: np.ndarray) -> VerdictPart:
         return VerdictPart(self.scorer, self.spread, direction)
 
-    def _calibration(self) -> tuple[float, float]:
+    def answered_part(self, direction: np.ndarray) -> VerdictPart:
+        """With reviewers' answers in place of scores. A yes goes to the likeliest passage."""
+        pool, scores = self.pool, self.passage_logits[:, 0]
+        passages, answers = pool.texts.in_passages, np.full(len(scores), np.nan)
+        for bags, shares in ((passages, pool.verdicts), (pool.bags.in_passages, pool.bag_verdicts)):
+            shares, is_open = shares[bags.owners], np.isnan(answers)
+            is_likeliest = bags.ranks(np.where(is_open, scores, answers * np.inf)) == 0
+            answers[is_open & (shares >= 0) & (shares < 0.5)] = -ANSWERED_LOGIT
+            answers[is_open & (shares > 0.5) & is_likeliest] = ANSWERED_LOGIT
+        by_key = pd.Series(answers, passages.keys[passages.rows]).dropna().groupby(level=0).max()
+        answered = {"answered_keys": by_key.index.to_numpy(), "answered_logits": by_key.to_numpy()}
+        return VerdictPart(AnsweredScorer(**vars(self.scorer) | answered), self.spread, direction)
+
+    def _calibration(self, checked: Examples, space: FeatureSpace) -> tuple[float, float]:
         """Platt's slope and shift, from verdicts that each scorer left out.
 
         A text is chosen by its score and not by its verdict, so the verdicts need no weights here.
         """
-        pool, judged = self.pool, self.pool.judged
-        if not len(judged):  # the prior's slope, which leaves an average text its score
+        if not len(checked.sizes):  # the prior's slope, which leaves an average text its score
             return np.exp(LOG_SLOPE_MEAN), BIAS_MEAN * (1 - np.exp(LOG_SLOPE_MEAN))
-        texts, is_yes = pool.passages_of(judged), pool.verdicts[judged] == 1
-        folds = self.folds[judged][texts.owners, None]
-        logits = np.take_along_axis(self.of_folds.logits(texts), folds, 1)
+        scorers, folds = self.of_folds, self.folds[checked.texts].repeat(checked.sizes)[:, None]
+        each = checked.inputs @ (scorers.weights * space.scale[:, None]).astype(np.float32)
+        logits = np.take_along_axis(each + space.mean @ scorers.weights + scorers.bias, folds, 1)
+        weights = checked.weights[:, None]
 
         def loss(values: np.ndarray) -> float:
             log_slope, shift, wrong = *values[:2], expit(values[2]) / 2
             calibrated = np.exp(log_slope) * logits + shift
-            return verdict_loss(texts, calibrated, is_yes, np.ones((len(judged), 1)), wrong)[0]
+            return verdict_loss(checked.sizes, calibrated, checked.shares, weights, wrong)[0]
 
         means = np.array([LOG_SLOPE_MEAN, 0.0, logit(2 * WRONG_VERDICTS)])
         deviations = np.array([LOG_SLOPE_DEVIATION, SHIFT_DEVIATION, 1.0])
@@ -122,8 +139,10 @@ class FittedScorers:
 
 def _even_folds(pool: Pool) -> np.ndarray:
     """By person, unless few were judged. A text that is not judged may be in any."""
-    judged = pool.judged
-    units = pool.people if len(set(pool.people[judged])) >= 2 * FOLDS else pool.originals
+    judged = np.flatnonzero(pool.is_read)
+    judged = np.append(judged, np.arange(len(pool.earlier or ())) % len(pool))
+    has_people = len(set(pool.people[judged])) >= 2 * FOLDS or (pool.bag_verdicts >= 0).any()
+    units = pool.people if has_people else pool.originals
     return np.asarray(np.unique(units[judged]).searchsorted(units) % FOLDS)
 
 

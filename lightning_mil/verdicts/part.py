@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit
 
 from lightning_mil.bags import BagSet
-from lightning_mil.verdicts.scorer import Scorer, noisy_or
+from lightning_mil.verdicts.scorer import AnsweredScorer, Scorer, noisy_or
 
 VERDICTS = "verdicts"  # its name among the parts of a blend
 HIGHEST_RATE, NEARLY_ALL = 0.99, 0.999
@@ -91,5 +91,7 @@ class VerdictPart:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "VerdictPart":
         scorer = Scorer(arrays["weights"], arrays["bias"], bool(arrays["unit_length"]))
+        if answered := {name: arrays[name] for name in arrays if name.startswith("answered_")}:
+            scorer = AnsweredScorer(**vars(scorer) | answered)
         spread = Spread(float(arrays["prone"]), float(arrays["rate"]))
         return cls(scorer, spread, arrays["direction"])

@@ -1,11 +1,14 @@
 """The texts that a reviewer may judge, and the verdicts so far."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from lightning_mil.bags import BagSet
+from lightning_mil.verdicts.verdict import Verdict
 
 UNJUDGED, SKIPPED = -1, -2
 
@@ -19,9 +22,13 @@ class Pool:
     owners: np.ndarray  # the bag of each text
     people: np.ndarray  # the group of each text, as a number
     originals: np.ndarray  # for each text, the first one that is the same, which may be itself
-    verdicts: np.ndarray  # 1, 0, UNJUDGED or SKIPPED
+    verdicts: np.ndarray  # the share of people who said yes; or UNJUDGED or SKIPPED
     chances: np.ndarray  # that one random draw gave this text; 0 unless it was drawn
     rounds: np.ndarray  # how many texts had been asked about when it was suggested, or -1
+    n_reviewers: np.ndarray  # the people who said yes or no
+    guesses: np.ndarray  # a language model's probability of a yes, or NaN
+    bag_verdicts: np.ndarray  # as ``verdicts``, on whole bags
+    earlier: "Pool | None" = None  # judged texts that this table lacks. They only train
 
     @classmethod
     def from_bags(cls, bags: BagSet, table_rows: np.ndarray) -> "Pool":
@@ -32,8 +39,9 @@ class Pool:
         texts = replace(bags, offsets=offsets, people=None, covariates={}, **of_bags)
         _, firsts, kinds = np.unique(texts.bag_keys, return_index=True, return_inverse=True)
         people, n = pd.factorize(bags.groups, sort=True)[0][owners], len(texts)
-        blank = (np.full(n, UNJUDGED), np.zeros(n), np.full(n, -1))
-        return cls(bags, texts, owners, people, firsts[kinds], *blank)
+        blank = (np.full(n, UNJUDGED, float), np.zeros(n), np.full(n, -1), np.zeros(n, int))
+        others = np.full(n, np.nan), np.full(len(bags), UNJUDGED, float)
+        return cls(bags, texts, owners, people, firsts[kinds], *blank, *others)
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -62,12 +70,51 @@ class Pool:
         return asked[np.argsort(self.rounds[asked], kind="stable")]
 
     @property
+    def answers(self) -> np.ndarray:
+        """The shares of yes of all that people have judged: texts, bags, and earlier texts."""
+        shares = np.r_[
+            self.verdicts, self.bag_verdicts, self.earlier.verdicts if self.earlier else []
+        ]
+        return np.asarray(shares[shares >= 0])
+
+    @property
     def n_yes(self) -> int:
-        return int((self.verdicts == 1).sum())
+        return int((self.answers >= 0.5).sum())
 
     @property
     def n_no(self) -> int:
-        return int((self.verdicts == 0).sum())
+        return int((self.answers < 0.5).sum())
+
+    @property
+    def is_read(self) -> np.ndarray:
+        """Marks the texts that a person or a language model has judged, alone or in their bag."""
+        in_judged_bag = self.bag_verdicts[self.owners] >= 0
+        return np.asarray((self.verdicts >= 0) | ~np.isnan(self.guesses) | in_judged_bag)
+
+    def with_answers(self, located: Iterable[tuple[int, Verdict]]) -> "Pool":
+        """A blank pool with these verdicts, each at the place of its text or its bag."""
+        names = ("verdicts", "chances", "rounds", "n_reviewers", "guesses", "bag_verdicts")
+        pool = replace(self, **{name: getattr(self, name).copy() for name in names})
+        answers = defaultdict(list)
+        for number, (place, verdict) in enumerate(located):
+            is_on_text = verdict.text_id is not None
+            if not verdict.is_model_labelled:
+                answers[is_on_text, place].append(verdict.answer)
+            elif is_on_text and verdict.answer != "skip":
+                pool.guesses[place] = verdict.probability
+            if is_on_text and not (verdict.is_model_labelled or pool.chances[place]):
+                draw = verdict.draw
+                pool.chances[place], pool.rounds[place] = (
+                    (draw.chance, draw.round) if draw else (0, number)
+                )
+        for (is_on_text, place), given in answers.items():
+            n_decided = len(given) - given.count("skip")
+            share = given.count("yes") / n_decided if n_decided else SKIPPED
+            if is_on_text:
+                pool.verdicts[place], pool.n_reviewers[place] = share, n_decided
+            else:
+                pool.bag_verdicts[place] = share
+        return pool
 
     def with_copies(self, texts: np.ndarray) -> np.ndarray:
         """A mask of these texts, and of all that are the same as one of them."""
@@ -83,6 +130,7 @@ class Pool:
         rounds: np.ndarray | int = -1,
     ) -> "Pool":
         given = {"verdicts": verdicts, "chances": chances, "rounds": rounds}
+        given["n_reviewers"] = np.asarray(verdicts) >= 0
         columns = {name: getattr(self, name).copy() for name in given}
         for name, values in given.items():
             columns[name][texts] = values

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_mil.bags import BagSet
 from lightning_mil.model.ensemble import EnsembleNetwork
-from lightning_mil.verdicts.judged import VerdictFit
+from lightning_mil.verdicts.fitting import VerdictFit
 
 TEXTS_IN_A_STEP = 256  # of each verdict
 TEXT_WEIGHT = 0.6  # of a sought text, in bags. A higher weight overfits when few texts are labelled
@@ -29,13 +29,13 @@ class RankingLoss(NamedTuple):
     ) -> "RankingLoss | None":
         pool, label, device = fit.learned.pool, fit.sought_class, network.device
         verdicts = pool.verdicts.repeat(pool.texts.sizes)[: len(train.rows)]
-        if not (verdicts == 1).any():
+        if not (verdicts >= 0.5).any():
             return None
         # Texts of the other classes' bags make up for any lack of verdicts against.
         others = np.flatnonzero((verdicts < 0) & (train.targets[train.owners] != label))
         spread = others[:: len(others) // (8 * TEXTS_IN_A_STEP) + 1]
         judged = np.append(np.flatnonzero(verdicts >= 0), spread)
-        parts = (verdicts[judged] == 1, train.owners[judged])
+        parts = (verdicts[judged] >= 0.5, train.owners[judged])
         is_sought, owners = (torch.from_numpy(part).to(device) for part in parts)
         return cls(
             network.scaler(train.instance_features(judged).to(device)), is_sought, owners, label

@@ -1,15 +1,16 @@
 """A logistic regression of single texts, from a description and from verdicts."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
 from scipy.special import expit
 
-from lightning_mil.bags import BagSet
+from lightning_mil.bags import BagSet, offsets_of
 from lightning_mil.neutral.swaps import damped
 from lightning_mil.posterior import posterior_mode
+from lightning_mil.verdicts.judge.weighing import soft_answers
 from lightning_mil.verdicts.pool import Pool
 
 INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
@@ -53,6 +54,22 @@ class Scorer:
         return Scorer(slope * self.weights, slope * self.bias + shift, self.unit_length)
 
 
+@dataclass(frozen=True, eq=False)
+class AnsweredScorer(Scorer):
+    """A reviewer's answer on a passage stands in place of its score."""
+
+    answered_keys: np.ndarray  # sorted
+    answered_logits: np.ndarray
+
+    def logits(self, bags: BagSet) -> np.ndarray:
+        keys, logits = bags.keys[bags.rows], super().logits(bags)
+        is_answered = np.isin(keys, self.answered_keys)
+        logits[is_answered] = self.answered_logits[
+            self.answered_keys.searchsorted(keys[is_answered]), None
+        ]
+        return logits
+
+
 def noisy_or(bags: BagSet, logits: np.ndarray) -> np.ndarray:
     """The log-odds that any passage of each bag is of the sought kind."""
     total = bags.sums(np.logaddexp(0, logits.clip(min=-50)))
@@ -92,29 +109,64 @@ class FeatureSpace(NamedTuple):
         return np.asarray((features - self.mean) / self.scale)
 
 
+class Examples(NamedTuple):
+    """What a scorer learns from. Each is of the sought kind if any of its passages is."""
+
+    inputs: np.ndarray  # (passages, features), standardised
+    sizes: np.ndarray  # in passages
+    shares: np.ndarray  # of yes
+    weights: np.ndarray
+    texts: np.ndarray  # the pool's text that decides its fold
+    is_checked: np.ndarray  # whether people have judged it
+
+    @classmethod
+    def from_pool(cls, pool: Pool, space: FeatureSpace) -> "Examples":
+        def some(bags: BagSet, places: np.ndarray, *values: Any) -> Examples:
+            passages = bags.subset(places).in_passages
+            each = (np.broadcast_to(value, len(places)) for value in values)
+            return cls(space.standardised(passages), passages.sizes, *each)
+
+        parts = []
+        for source in filter(None, (pool, pool.earlier)):
+            judged, (guessed, *soft) = source.judged, soft_answers(source)
+            weights = np.sqrt(source.n_reviewers[judged])  # reviewers err on the same texts
+            shares = source.verdicts[judged]
+            parts.append(some(source.texts, judged, shares, weights, judged % len(pool), True))
+            parts.append(some(source.texts, guessed, *soft, guessed % len(pool), False))
+        bags = np.flatnonzero(pool.bag_verdicts >= 0)
+        parts.append(
+            some(pool.bags, bags, pool.bag_verdicts[bags], 1.0, pool.first_texts[bags], True)
+        )
+        if any(len(part.sizes) for part in parts):
+            unread = np.flatnonzero(~pool.with_copies(np.flatnonzero(pool.is_read)))
+            # By their hashes, so that the choice depends on no seed and on no order of the rows.
+            unread = unread[np.argsort(pool.texts.bag_keys[unread], kind="stable")[:UNREAD_TEXTS]]
+            parts.append(some(pool.texts, unread, 0.0, UNREAD_WEIGHT, unread, False))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def subset(self, is_kept: np.ndarray) -> "Examples":
+        return Examples(
+            self.inputs[is_kept.repeat(self.sizes)], *(each[is_kept] for each in self[1:])
+        )
+
+
 def verdict_loss(
-    texts: BagSet, logits: np.ndarray, is_yes: np.ndarray, weights: np.ndarray, wrong: float
+    sizes: np.ndarray, logits: np.ndarray, shares: np.ndarray, weights: np.ndarray, wrong: float
 ) -> tuple[float, np.ndarray]:
     """Minus the log-likelihood of verdicts on texts, and its gradient by their passages' logits.
 
     A text is of the sought kind if any of its passages is. A verdict is wrong by chance ``wrong``.
     """
-    none = np.exp(-texts.sums(np.logaddexp(0, logits)))
-    signs = np.where(is_yes, -1, 1)[:, None] * (1 - 2 * wrong)
-    likelihood = 0.5 + signs * (none - 0.5)
-    gradient = (weights * signs * none / likelihood)[texts.owners] * expit(logits)
-    return float(-(weights * np.log(likelihood)).sum()), gradient
+    none = np.exp(-np.add.reduceat(np.logaddexp(0, logits), offsets_of(sizes)[:-1]))
+    no, shares = wrong + (1 - 2 * wrong) * none, shares[:, None]
+    by_total = (1 - 2 * wrong) * none * ((1 - shares) / no - shares / (1 - no))
+    loss = -(weights * (shares * np.log1p(-no) + (1 - shares) * np.log(no))).sum()
+    return float(loss), (weights * by_total).repeat(sizes, 0) * expit(logits)
 
 
-def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Scorer:
+def fit_scorers(examples: Examples, space: FeatureSpace, learns_from: np.ndarray) -> Scorer:
     """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
-    unread = np.flatnonzero(~pool.with_copies(judged := pool.judged))
-    # By their hashes, so that the choice depends on no seed and on no order of the rows.
-    unread = unread[np.argsort(pool.texts.bag_keys[unread], kind="stable")[:UNREAD_TEXTS]]
-    used = np.append(judged, unread if len(judged) else judged)
-    weights = np.where(np.arange(len(used)) < len(judged), 1.0, UNREAD_WEIGHT)[:, None]
-    weights = weights * learns_from[used]
-    texts, is_yes = pool.passages_of(used), pool.verdicts[used] == 1
+    inputs, weights = examples.inputs, examples.weights[:, None] * learns_from[examples.texts]
     width, ones = len(space.mean), np.ones(learns_from.shape[1])
     # A row for each feature, then for the description and for the bias.
     values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, BIAS_MEAN], ones)
@@ -128,13 +180,14 @@ def fit_scorers(pool: Pool, space: FeatureSpace, learns_from: np.ndarray) -> Sco
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         slopes, bias = unpacked(values)
         logits = inputs @ slopes.astype(np.float32) + bias
-        total, by_logit = verdict_loss(texts, logits, is_yes, weights, WRONG_VERDICTS)
+        total, by_logit = verdict_loss(
+            examples.sizes, logits, examples.shares, weights, WRONG_VERDICTS
+        )
         by_slope = (by_logit.T.astype(np.float32) @ inputs).T
         by_value = damped(space.damping, by_slope)
         return total, np.vstack([by_value, space.description @ by_slope, by_logit.sum(0)])
 
-    if len(used):
-        inputs = space.standardised(texts)
+    if len(inputs):
         values = posterior_mode(loss, values, deviations, maxiter=100, ftol=1e-6)
     slopes, bias = unpacked(values)
     slopes = slopes / space.scale[:, None]

@@ -1,151 +1,245 @@
-"""The table that ``suggest`` and ``review`` write, and its way back from a spreadsheet."""
+"""Verdicts as a table for a spreadsheet, and their way back."""
 
+import json
 import re
-import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.tables.cells import Table, as_number, as_text
-from lightning_mil.tables.ids import id_key
-from lightning_mil.tables.labels import label_key
+from lightning_mil.errors import InputError
+from lightning_mil.tables.cells import NO_NUMBER, Table, as_text
+from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.tables.readers import read_table
-from lightning_mil.verdicts.answers import CODES, NO_VERDICT, SKIP
+from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
+from lightning_mil.verdicts.draws import DRAW_COLUMNS, Draw
+from lightning_mil.verdicts.finding import TextIndex, is_same_text, locate
+from lightning_mil.verdicts.verdict import Answer, Verdict, latest
 
-COLUMNS = ("id", "bag", "text", "score", "verdict", "chance", "round")
-LETTERS_TO_COMPARE = 40
-
-
-class FilledRow(NamedTuple):
-    place: int  # in its own table
-    position: int  # of the row that it speaks of, in the table of texts
-    verdict: str
-    chance: float
-    round: int
-
-
-def ids_of(corpus: Corpus, places: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """For each of these instances, its row's own id, or else the row's number."""
-    instances = corpus.instances.iloc[places]
-    if "id" in instances:
-        return np.asarray(instances["id"].to_numpy(object))
-    rows = instances["row"].astype(str)
-    return np.asarray((instances["file"] + ":" + rows if "file" in instances else rows), object)
+ANSWERS: dict[str, Answer] = {key: "yes" if is_yes else "no" for key, is_yes in YES_OR_NO.items()}
+ANSWERS |= {"skip": "skip", "?": "skip"}
+NO_VERDICT = {"", *NO_NUMBER}
+# As text, so that no spreadsheet can round it to a person's 1 or 0.
+MODEL_LABELLED = re.compile(r"model-labelled (0\.\d+|1\.0+)")
+REVIEWER = ("reviewer", "coder", "annotator", "rater")  # the names of its column
+ABOUT_A_ROW = ("bag", "text", "time", "wording", "settles", *DRAW_COLUMNS)
+_ADVICE = "Give the table that it was suggested from, with the same --data.id."
 
 
-def whole_text(corpus: Corpus, instances: np.ndarray) -> str:
-    """That of one row, whose instances may be its sentences."""
-    return " ".join(corpus.texts.take(instances).to_pylist()) if corpus.texts else ""
+class TypedVerdict(NamedTuple):
+    """A cell that is filled in. It may name a class, so its answer is known only later."""
+
+    verdict: Verdict
+    cell: str
+    place: str  # its file and row
+
+    @property
+    def meaning(self) -> str:
+        """What all spellings of the cell share."""
+        return ANSWERS.get(key := label_key(self.cell), key)
 
 
 def as_sources(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """Files, DataFrames and verdicts, from one of those or from any lists of them."""
+    if isinstance(given, list | tuple):
+        return [source for each in given for source in as_sources(each)]
+    return [] if given is None else [given]
 
 
-def with_verdict_tables(corpus: Corpus, sources: Any) -> Corpus:
-    """The corpus, with these tables' verdicts beside those of its own column."""
-    instances = corpus.instances
-    cells = instances["verdict"] if "verdict" in instances else pd.Series("", instances.index)
-    of_rows = cells.groupby(instances["position"]).first()
-    known = {
-        position: cell
-        for position, cell in of_rows.items()
-        if cell and label_key(cell) not in NO_VERDICT
-    }
-    filled: dict[int, FilledRow] = {}
-    for source in as_sources(sources):
-        for row in filled_rows(corpus, table := read_table(source, ("id", "verdict"))):
-            earlier = known.get(row.position, SKIP)
-            if meaning(earlier) == meaning(SKIP) or meaning(earlier) == meaning(row.verdict):
-                known[row.position] = row.verdict
-                filled[row.position] = max(
-                    row, filled.get(row.position, row), key=lambda each: each.chance
-                )
-            elif meaning(row.verdict) != meaning(SKIP):
-                cause = f"the verdict is {row.verdict!r} here and {earlier!r} elsewhere"
-                raise table.error(row.place, f"{cause}. Keep one of them.")
-    position = instances["position"]
-    columns = {
-        "verdict": position.map(known).fillna("").astype(object),
-        "chance": position.map({key: row.chance for key, row in filled.items()}).fillna(0.0),
-        "round": position.map({key: row.round for key, row in filled.items()})
-        .fillna(-1)
-        .astype(int),
-    }
-    return replace(corpus, instances=instances.assign(**columns))
+def read_verdicts(
+    sources: Any, corpus: Corpus, codebook: Codebook, classes: Mapping[str, Answer] = {}
+) -> list[Verdict]:
+    """Those of the codebook's codes, with the ids that the corpus has, in the order of time."""
+    return as_verdicts(typed_verdicts(sources, TextIndex(corpus), codebook), classes)
 
 
-def meaning(verdict: str) -> int | str:
-    """What all spellings of a verdict share."""
-    return CODES.get(key := label_key(verdict), key)
+def typed_verdicts(sources: Any, index: TextIndex, codebook: Codebook) -> list[TypedVerdict]:
+    sources, typed = as_sources(sources), list[TypedVerdict]()
+    for source in (each for each in sources if not isinstance(each, Verdict)):
+        table = read_table(source, ("id", *codebook))
+        columns = {code: code for code in codebook if table.find(code)}
+        if len(codebook) == 1 and not columns and table.find(ONLY_CODE):
+            columns = dict.fromkeys(codebook, ONLY_CODE)
+        if not columns:
+            lacks = f"{table.source} has no column {' or '.join(map(repr, codebook))}."
+            raise InputError(f"{lacks} Give the --model.description that it was suggested with.")
+        typed += typed_in(table, columns, index, codebook)
+    given = (locate(each, index)[0] for each in sources if isinstance(each, Verdict))
+    return typed + [
+        TypedVerdict(each, each.answer, "The log")
+        for each in latest(given)
+        if each.code in codebook
+    ]
 
 
-def filled_rows(corpus: Corpus, table: Table) -> list[FilledRow]:
-    """Those with a verdict. One that does not suit the corpus is refused."""
-    verdicts, ids, n_rows = table.names("verdict"), table.names("id"), len(table.rows)
-    bags, texts, chances, rounds = (
-        [*map(as_text, table.cells(name))] if table.find(name) else [""] * n_rows
-        for name in ("bag", "text", "chance", "round")
+def typed_in(
+    table: Table,
+    columns: Mapping[str, str],
+    index: TextIndex,
+    codebook: Codebook,
+) -> Iterator[TypedVerdict]:
+    """``columns`` has that of each code. A row with a bag and no id is about a person."""
+    cells, blank = (
+        {code: table.names(name) for code, name in columns.items()},
+        [""] * len(table.rows),
     )
-    places = [n for n, cell in enumerate(verdicts) if label_key(cell) not in NO_VERDICT]
-    row_ids, owners, positions = (
-        ids_of(corpus),
-        corpus.owners,
-        corpus.instances["position"].to_numpy(),
-    )
-    keys, bag_ids = pd.Series([*map(_key, row_ids)]), corpus.bags["bag"].to_numpy(object)
-    keys = keys[keys.isin({_key(ids[place]) for place in places})]
-    candidates, classes = keys.groupby(keys).groups, set(map(label_key, set(corpus.bags["label"])))
-    rows = []
-    for place in places:
-        if label_key(verdicts[place]) not in {*CODES, *classes}:
-            cause = (
-                f"the verdict {verdicts[place][:40]!r} is neither 1 or 0, yes or no, nor {SKIP}."
+    about = {
+        name: [table.mend(as_text(cell)) for cell in table.cells(name)]
+        if table.find(name)
+        else blank
+        for name in ABOUT_A_ROW
+    }
+    table.require("id", "text", "bag")
+    ids: Sequence[str | None] = blank if table.find("text") else [None] * len(blank)
+    if table.find("id"):
+        ids = [cell or None for cell in table.names("id")]
+    reviewers = reviewers_in(table)
+    judges = {
+        reviewer
+        for column in cells.values()
+        for reviewer, cell in zip(reviewers, column, strict=True)
+        if MODEL_LABELLED.fullmatch(cell)
+    }
+    for row, (text_id, reviewer) in enumerate(zip(ids, reviewers, strict=True)):
+        filled = {code: column[row] for code, column in cells.items() if _is_filled(column[row])}
+        if not filled:
+            continue
+        facts = {name: column[row] for name, column in about.items()}
+        try:
+            asked = Verdict(facts["bag"].strip(), "skip", text_id=text_id, text=facts["text"])
+            asked = replace(
+                _located(asked, index, is_logged=bool(facts["time"])),
+                reviewer=reviewer,
+                time=_seconds(facts["time"]),
+                draw=Draw.from_cells({name: facts[name] for name in DRAW_COLUMNS}),
+                settles=ANSWERS.get(label_key(facts["settles"])) == "yes",
             )
-            raise table.error(place, cause)
-        found = np.asarray(candidates.get(_key(ids[place]), []), int)
-        if len(set(positions[found])) > 1:  # ids need differ only within a bag
-            found = found[_are_named(bag_ids[owners[found]], bags[place])]
-            found = found[_are_named(row_ids[found], ids[place])]
-        if len(set(positions[found])) != 1:
-            cause = "several texts have" if len(found) else "no text has"
-            raise table.error(place, f"{cause} the id {ids[place][:40]!r}. {_ADVICE}")
-        if not _is_same_text(texts[place], whole_text(corpus, found)):
-            cause = f"the table's text with the id {ids[place][:40]!r} is not this one."
-            raise table.error(place, f"{cause} {_ADVICE}")
-        chance, round_ = as_number(chances[place] or "0"), as_number(rounds[place] or "-1")
-        if chance is None or round_ is None or not 0 <= chance <= 1 or (chance and round_ < 0):
-            raise table.error(place, "chance and round must stay as suggest wrote them.")
-        rows.append(
-            FilledRow(place, int(positions[found[0]]), verdicts[place], chance, int(round_))
-        )
-    return rows
+        except InputError as error:
+            raise table.error(row, str(error)) from None
+        for code, cell in filled.items():
+            verdict = replace(asked, code=code, wording=_wording(facts["wording"], code, codebook))
+            if guess := MODEL_LABELLED.fullmatch(cell):
+                verdict = replace(verdict, probability=float(guess[1]))
+                cell = "yes" if float(guess[1]) >= 0.5 else "no"
+            elif reviewer in judges:  # a person chose this row, and wrote over the model's answer
+                verdict = replace(verdict, reviewer="", draw=None)
+            yield TypedVerdict(verdict, cell, table.place(row))
 
 
-_ADVICE = (
-    "Give the table and the options that it was suggested from. Without --data.id, an id is a "
-    "row's number, so new rows must go at the end."
-)
+def reviewers_in(table: Table) -> list[str]:
+    """Each row's, in the first of their spellings. Empty if the table names none."""
+    name, spellings = next(filter(table.find, REVIEWER), None), dict[str, str]()
+    cells = table.names(name) if name else [""] * len(table.rows)
+    return [spellings.setdefault(label_key(cell), cell) for cell in cells]
 
 
-def _key(cell: str) -> str:
-    """A spreadsheet may drop leading zeros, or keep the apostrophe that made a cell text."""
-    return id_key(cell.removeprefix("'"))
+def as_verdicts(typed: Iterable[TypedVerdict], classes: Mapping[str, Answer]) -> list[Verdict]:
+    """One for each reviewer and question. Only its time lets an answer replace another."""
+    kept, spellings = dict[object, TypedVerdict](), dict[str, str]()
+    for verdict, cell, place in sorted(typed, key=lambda each: each.verdict.time or 0):
+        if (answer := ANSWERS.get(key := label_key(cell)) or classes.get(key)) is None:
+            named = f", nor one of the classes {[*classes]}" * bool(classes)
+            cause = f"the verdict {cell[:40]!r} is neither 1 or 0, yes or no, nor skip{named}."
+            raise InputError(f"{place}: {cause}")
+        reviewer = spellings.setdefault(label_key(verdict.reviewer), verdict.reviewer)
+        verdict = replace(verdict, answer=answer, reviewer=reviewer)
+        question = (verdict.subject, verdict.code, reviewer, verdict.settles)
+        if earlier := kept.pop(question := (*question, verdict.is_model_labelled), None):
+            before = earlier.verdict
+            is_later = before.time and verdict.time and before.time < verdict.time
+            if answer == "skip" and not is_later:
+                verdict, cell, place = earlier
+            elif before.answer not in (answer, "skip") and not (is_later or verdict.probability):
+                raise InputError(
+                    f"{place}: the verdict is {cell!r} here and {earlier.cell!r} elsewhere "
+                    f"({earlier.place}). Keep one of them or, if two people gave them, name each "
+                    "in a column reviewer."
+                )
+            verdict = replace(verdict, draw=before.draw or verdict.draw)
+        kept[question] = TypedVerdict(verdict, cell, place)
+    return [each.verdict for each in kept.values()]
 
 
-def _are_named(names: np.ndarray, name: str) -> np.ndarray:
-    """Exactly or, failing that, in another spelling. No name rules out none."""
-    is_named = (names == name) | (name == "")
-    return np.asarray(is_named if is_named.any() else [_key(n) == _key(name) for n in names], bool)
+def table_of(verdicts: Iterable[Verdict], codes: Iterable[str] = ()) -> pd.DataFrame:
+    """A row for each reviewer and subject, with their latest answers, and a column for each code.
+
+    A withdrawn answer is left out. ``codes`` get a column even if nothing answers them.
+    """
+    rows, wordings, names = dict[object, dict[str, Any]](), dict[object, dict[str, str]](), [*codes]
+    for each in latest(verdicts):
+        key = each.subject, each.reviewer, each.settles, each.draw
+        subject = {"id": each.text_id or "", "bag": each.bag, "text": each.text}
+        row = rows.setdefault(key, subject | (each.draw.cells() if each.draw else {}))
+        wordings.setdefault(key, {})[each.code] = each.wording
+        guess = f"model-labelled {each.probability or 0:.6f}"
+        row |= {each.code: guess if each.is_model_labelled else each.answer}
+        row |= {"reviewer": each.reviewer, "settles": "yes" * each.settles}
+        row["time"] = pd.Timestamp(each.time, unit="s", tz="UTC").isoformat() if each.time else ""
+        row["wording"] = wording_cell(wordings[key])
+        names += [each.code] * (each.code not in names)
+    columns = ["id", "bag", "text", *names, *DRAW_COLUMNS, "reviewer", "time", "settles", "wording"]
+    return pd.DataFrame([*rows.values()], columns=columns)
 
 
-def _is_same_text(saved: str, present: str) -> bool:
-    """By the first ASCII letters, which outlast any encoding. A cell may have become a date."""
-    starts = (unicodedata.normalize("NFC", text[:2000]).lower() for text in (saved, present))
-    first, second = (re.sub("[^a-z]", "", start) for start in starts)
-    is_lost = len(saved) < 12 and (saved[:1] == "#" or any(map(str.isdigit, saved)))
-    most = LETTERS_TO_COMPARE
-    return is_lost or not first or not second or first[:most] == second[:most]
+def wording_cell(wordings: Mapping[str, str]) -> str:
+    """What a row says of the questions that it answers, by their codes."""
+    if [*wordings] == [ONLY_CODE]:
+        return wordings[ONLY_CODE]
+    return json.dumps(wordings, ensure_ascii=False)
+
+
+def with_typed_cells(corpus: Corpus, sources: Any) -> Corpus:
+    """With the cells of tables' column ``verdict``, which are part of a corpus's fingerprint."""
+    given = (each for each in as_sources(sources) if not isinstance(each, Verdict))
+    tables = [read_table(each, ("id", ONLY_CODE)) for each in given]
+    if not (tables := [table for table in tables if table.find(ONLY_CODE)]):
+        return corpus
+    index, instances = TextIndex(corpus), corpus.instances
+    positions = dict(zip(zip(index.bag_ids[index.owners], index.ids), index.positions))  # noqa: B905
+    cells = dict(zip(instances["position"], instances.get("verdict", ()), strict=False))
+    cells = {position: cell for position, cell in cells.items() if _is_filled(cell)}
+    for table in tables:
+        for each in typed_in(table, {ONLY_CODE: ONLY_CODE}, index, Codebook()):
+            position = positions.get(each.verdict.subject[:2])
+            if each.meaning != "skip" or position not in cells:
+                cells[position] = each.cell
+    column = instances["position"].map(cells).fillna("").astype(object)
+    return replace(corpus, instances=instances.assign(verdict=column))
+
+
+def _is_filled(cell: str) -> bool:
+    return bool(cell) and label_key(cell) not in NO_VERDICT
+
+
+def _located(asked: Verdict, index: TextIndex, is_logged: bool) -> Verdict:
+    """A row that brings its own text may be of another table. Any other must be of this one."""
+    text_id, bag = asked.text_id, asked.bag
+    if text_id is None and not bag:
+        raise InputError("the verdict has neither an id nor a bag.")
+    found, place = locate(asked, index)
+    if place is not None:
+        return found
+    places, what = index.matches(asked), f"the id {(text_id or bag)[:40]!r}"
+    if places or not asked.text:
+        raise InputError(f"{'several texts have' if places else 'no text has'} {what}. {_ADVICE}")
+    if text_id and index.has_ids and index.texts_named(text_id, bag) and not is_logged:
+        raise InputError(f"the table's text with {what} is not this one. {_ADVICE}")
+    return replace(asked, bag=bag.removeprefix("'"), text=asked.text.removeprefix("'"))
+
+
+def _seconds(cell: str) -> float | None:
+    """None for a time that a spreadsheet has rewritten, which orders nothing."""
+    with suppress(ValueError):
+        return pd.Timestamp.fromisoformat(cell).timestamp()
+    return None
+
+
+def _wording(cell: str, code: str, codebook: Codebook) -> str:
+    """The codebook's own, if a spreadsheet has only damaged it."""
+    with suppress(ValueError, AttributeError):
+        cell = str(json.loads(cell).get(code, ""))
+    present = " ".join(codebook.get(code, ()))
+    return present if cell and is_same_text(cell, present) else cell

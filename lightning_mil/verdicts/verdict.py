@@ -8,6 +8,7 @@ from lightning_mil.verdicts.codebook import ONLY_CODE
 from lightning_mil.verdicts.draws import Draw
 
 Answer = Literal["yes", "no", "skip", "withdrawn"]
+Subject = tuple[str, str | None, str]  # the bag, the text's id and the text
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Verdict:
         return self.answer in ("yes", "no") and not self.is_model_labelled
 
     @property
-    def subject(self) -> tuple[str, str | None, str]:
+    def subject(self) -> Subject:
         return self.bag, self.text_id, self.text
 
 

@@ -6,7 +6,6 @@ import torch
 
 import lightning_mil
 from lightning_mil.tasks import ReinforcedMIL
-from lightning_mil.verdicts.answers import codes_of
 from tests.corpora import network_of, point_data, points, trained
 
 
@@ -44,8 +43,7 @@ def test_verdicts_help_and_only_those_of_training_bags_are_used():
 @pytest.mark.parametrize("spelling", [("No", "YES"), ("Calm", "rude"), (False, True), (0.0, 1.0)])
 def test_verdicts_in_any_spelling(spelling):
     clean, other = (point_data(t, instance_label="mark") for t in (judged(), judged(spelling)))
-    verdicts = [codes_of(data.corpus, data.split) for data in (clean, other)]
-    assert set(verdicts[0]) == {-1, 0, 1}
-    np.testing.assert_array_equal(*verdicts)
+    assert {verdict.answer for verdict in clean.given_verdicts} == {"yes", "no"}
+    assert clean.given_verdicts == other.given_verdicts
     with pytest.raises(lightning_mil.InputError, match="'maybe' is neither"):
         trained(ReinforcedMIL(), point_data(judged(("maybe", "1")), instance_label="mark"))

@@ -150,14 +150,16 @@ def test_other_models_need_labels(encoder):
         trained(FineTunedMIL(), data)
 
 
-def test_too_few_labels_are_named_and_left_out(encoder, caplog):
-    table = judged(forum())
-    table["label"] = table["truth"].where(table.index < 32)
-    task = trained(
-        ReinforcedMIL(), TableDataModule(table, instance_label="verdict", encoder=encoder)
-    )
-    assert not task.model.provenance.has_labels
-    assert "The labels of 4 bags are not used" in caplog.text
+def test_too_few_labels_count_as_verdicts_on_people(encoder):
+    table = judged(forum(), n=16)
+    table["label"] = table["truth"].where(table.index.isin(range(32, 64)))
+    data = TableDataModule(table, instance_label="verdict", encoder=encoder)
+    provenance = trained(ReinforcedMIL(), data).model.provenance
+    assert not provenance.has_labels
+    assert len(provenance.trained_on.bags) == 2 + 4
+    named = data.with_arguments(path=table.replace({"label": {0: "fine", 1: "rude"}}))
+    with pytest.raises(InputError, match="write labels such as 'fine' as 1"):
+        trained(ReinforcedMIL(), named)
 
 
 def test_a_verdict_is_on_a_row_of_several_passages(encoder):
@@ -170,8 +172,8 @@ def test_a_verdict_is_on_a_row_of_several_passages(encoder):
     trainer, task = plain_trainer(), ReinforcedMIL()
     trainer.fit(task, data)
     assert task.model.schema.encoder.passages
-    judged_texts = JudgedTexts.from_data(DataView(task.with_optional_labels(data)), None)
-    assert len(judged_texts.pool.judged) == 160
+    judged_texts = JudgedTexts.from_data(DataView(task.with_optional_labels(data)))
+    assert len(judged_texts.pools["verdict"].judged) == 160
     truth = table.groupby("bag", sort=False)["truth"].first()
     assert (
         roc_auc_score(truth[20:], task.predictions(trainer.predict(task, data))["p_1"][20:]) > 0.9

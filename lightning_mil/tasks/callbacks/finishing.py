@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, Timer
 
-from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.goal import goals_of
 from lightning_mil.blend.blend import Blend
 from lightning_mil.cluster import ranks
 from lightning_mil.errors import ModelWarning
@@ -17,7 +17,6 @@ from lightning_mil.model.fitting import fit_blends
 from lightning_mil.tasks.callbacks.averaging import replace_averages
 from lightning_mil.tasks.callbacks.best_epoch import restore_best
 from lightning_mil.tasks.callbacks.schedule import is_over
-from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.summary import UNCHECKED
 
 
@@ -80,19 +79,20 @@ def _finish(trainer: Trainer, task: Any, status: Status) -> None:
 
 def fit_blends_of(trainer: Trainer, task: Any) -> None:
     """Only the first process fits them."""
-    data, verdicts = task.data, task.verdict_fit if task.blend_parts else None
-    alert = None if task.alert is None else AlertGoal.from_settings(task.alert)
+    data, verdicts = task.data, task.verdict_fits if task.blend_parts else {}
+    goals = goals_of(task.alert, task.model.targets)
     if not trainer.is_global_zero:
         return
     if verdicts and not data.split.has_labels:
-        task.model.only.blend = verdicts.blend_alone(alert)
+        for model in task.model:
+            model.blend = verdicts[model.target.name].blend_alone(goals.get(model.target.name))
         if task.model.provenance.is_unchecked:
             warnings.warn(UNCHECKED, ModelWarning, stacklevel=2)
         return
     train, val = data.bags("train"), data.bags("val")
     features_saw_labels = data.encoder_trained_on.among(train) > 0
-    given = {VERDICTS: verdicts.cross_fitted(train)} if verdicts else {}
-    fit_blends(task.model, task.blend_parts, alert, train, val, features_saw_labels, given)
+    given = {name: fit.cross_fitted() for name, fit in verdicts.items()}
+    fit_blends(task.model, task.blend_parts, goals, train, val, features_saw_labels, given)
 
 
 def _save_again(trainer: Trainer, saver: ModelCheckpoint) -> None:

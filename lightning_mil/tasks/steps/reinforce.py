@@ -37,7 +37,7 @@ class Reinforce:
         ]
         self.task, self.standardise = task, first.standardise
         self.stacks = stack_members(networks, learning or networks, train)
-        fit = task.verdict_fit
+        fit = task.verdict_fits.get(task.model.first.target.name) if len(networks) == 1 else None
         self.verdicts = RankingLoss.from_fit(fit, train, first) if fit else None
         self.n_samples, self.feature_dropout = options["n_samples"], options["feature_dropout"]
         self.reward = (task.components["reward"] or LogLikelihood()).unbuilt_copy().to(first.device)
