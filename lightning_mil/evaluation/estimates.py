@@ -31,6 +31,8 @@ def estimate(
     chances: np.ndarray | None = None,
     clusters: Sequence[np.ndarray] = (),
     left_out: np.ndarray | None = None,
+    of_these: bool = False,
+    is_share: bool | None = None,
 ) -> Estimate:
     """The regression of the answers on the terms, in the population that the rows are a sample of.
 
@@ -43,6 +45,8 @@ def estimate(
         clusters: Columns of ids, such as people. Errors may go together where rows share one.
         left_out: The rows whose answer showed that they are outside the population of interest.
             Some unanswered rows are too, and the estimate is of those that are not.
+        of_these: Whether the value is that of exactly these rows, had each an answer.
+        is_share: Whether answers lie from 0 to 1 and are nearly all at an end, like reviewers'.
     """
     ones, answers = np.ones(len(answers)), np.asarray(answers, float)
     predictions = 0 * ones if predictions is None else np.asarray(predictions, float)
@@ -78,12 +82,14 @@ def estimate(
     parts = [(kept, answers), (answered, -predictions), (everyone, predictions)]
     parts = [(fit, fit.residuals(outcomes)) for fit, outcomes in parts]
     errors = kept.residuals(answers - predictions)
-    is_share = np.isin(answers[is_kept], (0, 1)).all()
+    is_share = is_share or np.isin(answers[is_kept], (0, 1)).all()
     probabilities = _probabilities(kept, answers[is_kept], (answers - errors)[is_kept])
     margins = np.zeros((2, len(values)))
     for term, influence in enumerate(kept.influence):
         whole = sum(fit.scores(term, residuals) for fit, residuals in parts)
         scores = np.c_[whole, kept.scores(term, errors)]
+        if of_these:  # the predictions are all known, and so is an answered row's own error
+            scores = np.c_[scores[:, 1], scores[:, 1]] * np.sqrt(1 - chances)[:, None]
         variance = measured_variance(kept, unweighted, term, scores, clusters)
         if is_share:
             margins[:, term] = score_margins(

@@ -1,100 +1,93 @@
-"""Choosing the texts that are most worth a verdict."""
+"""Drawing the next questions, with high chances for those whose answers would tell most."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.special import expit
 
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
 
-RANDOM_EVERY = 5  # one text in so many is drawn at random
-EVEN_SHARE = 0.3  # of a draw's chances, which every text has alike, so that none is out of reach
-ENOUGH_OF_A_KIND = 10  # until so many verdicts are yes, the likeliest texts are chosen
-CANDIDATES, CANDIDATES_FOR_EACH = 100, 5
+EVEN_SHARE = 0.1  # of a draw's chances, which every row has alike, so that none is out of reach
+# A text's worth is a power of its answer's variance. A high one finds the first texts with a yes,
+# and 0.5 would be best for an estimate alone (Neyman's allocation).
+FIRST_POWER, LAST_POWER, ENOUGH_YES = 3.0, 0.7, 25
+SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
+SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
+DRAWS_TO_COME = 100
 NEAR_COPY = 0.8  # the cosine of standardised features
-LATEST_TO_COMPARE = 1000
-# In standard deviations of the scores:
-COST_OF_SAME_PERSON = 0.1  # for each verdict that they have already
-COST_OF_NEAR_COPY = 100.0
+PROBES, FLOOD = 100, 0.05  # near copies that hold more than this share of the worth are a flood
+TEXTS_AT_ONCE = 4096
 
 
-class Choice(NamedTuple):
-    texts: np.ndarray
-    chances: np.ndarray  # as in ``Pool``
+def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
+    """For one code. It adds up to 1."""
+    n_yes = scorers.pool.n_yes + np.nansum(scorers.pool.guesses)
+    power = np.interp(n_yes, (0, ENOUGH_YES), (FIRST_POWER, LAST_POWER))
+    probabilities = expit(scorers.text_logits.clip(-30, 30))
+    worth = (probabilities * (1 - probabilities)) ** power
+    return np.asarray(worth / worth.sum())
 
 
-def choose(pool: Pool, space: FeatureSpace, logits: np.ndarray, n: int, seed: int) -> Choice:
-    """``n`` texts that are new, or as many as are left. ``logits`` are of the texts."""
-    asked = pool.asked
-    is_open = ~pool.with_copies(asked) & (pool.originals == np.arange(len(pool)))
-    n, random = min(n, int(is_open.sum())), np.random.default_rng([seed, len(asked)])
-    n_drawn = (len(asked) + n) // RANDOM_EVERY - len(asked) // RANDOM_EVERY
-    drawn = _draw(pool, logits, is_open, n_drawn, random)
-    is_open[drawn.texts] = False
-    chosen = _most_useful(pool, space, logits, is_open, np.append(asked, drawn.texts), n - n_drawn)
-    # Evenly among the others, so that a table which is half filled has its share of them.
-    places = np.append(np.arange(len(chosen)), (np.arange(n_drawn) + 1) * (RANDOM_EVERY - 1) - 0.5)
-    order, chances = places.argsort(), np.append(np.zeros(len(chosen)), drawn.chances)
-    return Choice(np.append(chosen, drawn.texts)[order], chances[order])
+def worth_of_people(probabilities: np.ndarray, is_flagged: np.ndarray) -> np.ndarray:
+    """For one code. The flagged, who tell the precision, get as much as all the others."""
+    probabilities = probabilities.clip(0.01, 0.95)
+    worth = np.sqrt(probabilities * (1 - probabilities))
+    return np.asarray(worth / np.bincount(is_flagged, worth)[is_flagged.astype(int)])
 
 
-def _draw(
-    pool: Pool, logits: np.ndarray, is_open: np.ndarray, n: int, random: np.random.Generator
-) -> Choice:
-    """Systematic sampling, in which a text is drawn with exactly ``n`` times its chance."""
-    if not n:
-        return Choice(np.zeros(0, int), np.zeros(0))
-    texts = random.permutation(np.flatnonzero(is_open))
-    copies = np.bincount(pool.originals)[texts]
-    likely = copies * expit(logits[texts].clip(min=-50))
-    chances = (1 - EVEN_SHARE) * likely / likely.sum() + EVEN_SHARE * copies / copies.sum()
-    while chances.max() > 1 / n + 1e-12:  # none can be drawn twice
-        is_sure = chances >= 1 / n
-        rest = (1 - is_sure.sum() / n) / chances[~is_sure].sum()
-        chances = np.where(is_sure, 1 / n, rest * chances)
-    points = random.permutation((random.random() + np.arange(n)) / n)
-    places = np.cumsum(chances).searchsorted(points).clip(max=len(texts) - 1)
-    return Choice(texts[places], chances[places])
+def catch_up(draws_by_row: np.ndarray) -> np.ndarray:
+    """A factor of the worth: rows that were added since earlier draws get more of the next."""
+    return np.asarray((draws_by_row.max() + DRAWS_TO_COME) / (draws_by_row + DRAWS_TO_COME))
 
 
-def _most_useful(
-    pool: Pool,
-    space: FeatureSpace,
-    logits: np.ndarray,
-    is_open: np.ndarray,
+def without_floods(pool: Pool, space: FeatureSpace, worth: np.ndarray) -> np.ndarray:
+    """Many near copies of one message are together worth little more than one."""
+    probes = np.random.default_rng(0).choice(len(pool), PROBES, p=worth / worth.sum())
+    directions = _directions(pool, space, probes)
+    is_near = (directions @ directions.T > NEAR_COPY) & (probes[:, None] != probes)
+    is_flood = is_near.mean(1) > FLOOD
+    if not is_flood.any():
+        return worth
+    chunks = np.array_split(np.arange(len(pool)), len(pool) // TEXTS_AT_ONCE + 1)
+    floods = directions[is_flood].T
+    n_near = [(_directions(pool, space, texts) @ floods > NEAR_COPY).sum(1) for texts in chunks]
+    return np.asarray(worth / np.concatenate(n_near).clip(min=1))
+
+
+def draw_rows(
+    worth: np.ndarray,
+    originals: np.ndarray,
+    owners: np.ndarray,
     asked: np.ndarray,
-    n: int,
-) -> np.ndarray:
-    """First the likeliest, then the least certain, of different people and without near copies."""
-    if not n:
-        return np.zeros(0, int)
-    if pool.n_yes < ENOUGH_OF_A_KIND:
-        worth = logits / (logits.std() + 1e-9)
-    else:
-        worth = -np.abs(logits) / (logits.std() + 1e-9)
-    people = pool.people
-    worth = worth - COST_OF_SAME_PERSON * np.bincount(people[asked], None, people.max() + 1)[people]
-    ranked = np.flatnonzero(is_open)[np.argsort(-worth[is_open], kind="stable")]
-    n_candidates, known = CANDIDATES + CANDIDATES_FOR_EACH * n, asked[-LATEST_TO_COMPARE:]
-    known = _directions(pool, space, known)
-    while True:
-        candidates = ranked[:n_candidates]
-        directions, left = _directions(pool, space, candidates), worth[candidates]
-        is_copy, chosen = (directions @ known.T > NEAR_COPY).any(1), []
-        for _ in range(n):
-            chosen.append(best := int(np.argmax(left - COST_OF_NEAR_COPY * is_copy)))
-            took_copy, left[best] = is_copy[best], -np.inf
-            left -= COST_OF_SAME_PERSON * (people[candidates] == people[candidates[best]])
-            is_copy |= directions @ directions[best] > NEAR_COPY
-        if not took_copy or n_candidates >= min(len(ranked), 64 * CANDIDATES):
-            return np.asarray(candidates[chosen])
-        n_candidates *= 4  # a flood of one message fills the top
+    random: np.random.Generator,
+) -> Iterator[tuple[int, float]]:
+    """One row after another, each with the chance that it or a copy had in its own draw.
+
+    ``asked`` rows and their copies do not come again. ``owners`` has the bag of each row.
+    """
+    is_asked = np.zeros(len(worth), bool)
+    is_asked[originals[asked]] = True
+    is_open, has_asked = ~is_asked[originals], np.zeros(owners[-1] + 1, bool)
+    has_asked[owners[asked]] = True
+    worth = (worth + 1e-300) * is_open
+    while n_open := np.count_nonzero(is_open):
+        chances = (1 - EVEN_SHARE) / worth.sum() * worth + EVEN_SHARE / n_open * is_open
+        of_second_texts = chances * has_asked[owners]
+        if 0 < (share := of_second_texts.sum()) < SECOND_TEXTS:
+            moved = (SECOND_TEXTS - share) / (1 - share)
+            chances = (1 - moved) * chances + moved / share * of_second_texts
+        cumulative = chances.cumsum()
+        row = int(cumulative.searchsorted(random.random() * cumulative[-1], "right"))
+        copies = np.flatnonzero(originals == originals[row])
+        yield row, min(float(chances[copies].sum()), 1.0)
+        is_open[copies], worth[copies] = False, 0
+        has_asked[owners[row]] = True
+        worth[slice(*owners.searchsorted([owners[row], owners[row] + 1]))] *= SAME_PERSON
 
 
 def _directions(pool: Pool, space: FeatureSpace, texts: np.ndarray) -> np.ndarray:
-    if not len(texts):
-        return np.zeros((0, len(space.mean)), np.float32)
     some = pool.passages_of(texts)
     sums = some.sums(space.standardised(some))
     return np.asarray(sums / (np.linalg.norm(sums, axis=1, keepdims=True) + 1e-9))

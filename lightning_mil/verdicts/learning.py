@@ -67,8 +67,16 @@ class FittedScorers:
     @cached_property
     def text_logits(self) -> np.ndarray:
         """A judged text's is that of the scorer which left it out."""
-        pool, each = self.pool, noisy_or(self.pool.texts.in_passages, self.passage_logits)
-        return np.asarray(each[np.arange(len(pool)), np.where(pool.is_read, 2 + self.folds, 0)])
+        return np.where(self.pool.is_read, self.held_out_text_logits, self._text_logits[:, 0])
+
+    @cached_property
+    def held_out_text_logits(self) -> np.ndarray:
+        """Each text's, judged or not, by the scorer that left out its fold."""
+        return np.asarray(self._text_logits[np.arange(len(self.pool)), 2 + self.folds])
+
+    @cached_property
+    def _text_logits(self) -> np.ndarray:
+        return noisy_or(self.pool.texts.in_passages, self.passage_logits)
 
     @cached_property
     def text_threshold(self) -> float:
@@ -97,6 +105,10 @@ class FittedScorers:
         return np.asarray(
             self.bag_logits[np.arange(len(self.pool.bags)), 2 + self.folds[self.pool.first_texts]]
         )
+
+    @property
+    def held_out_bag_flags(self) -> np.ndarray:
+        return self.held_out_logits + self.decision_shift > 0
 
     def part(self, direction: np.ndarray) -> VerdictPart:
         return VerdictPart(self.scorer, self.spread, direction)

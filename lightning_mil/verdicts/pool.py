@@ -23,8 +23,7 @@ class Pool:
     people: np.ndarray  # the group of each text, as a number
     originals: np.ndarray  # for each text, the first one that is the same, which may be itself
     verdicts: np.ndarray  # the share of people who said yes; or UNJUDGED or SKIPPED
-    chances: np.ndarray  # that one random draw gave this text; 0 unless it was drawn
-    rounds: np.ndarray  # how many texts had been asked about when it was suggested, or -1
+    rounds: np.ndarray  # how many texts had been asked about when it was drawn, or -1
     n_reviewers: np.ndarray  # the people who said yes or no
     guesses: np.ndarray  # a language model's probability of a yes, or NaN
     bag_verdicts: np.ndarray  # as ``verdicts``, on whole bags
@@ -39,7 +38,7 @@ class Pool:
         texts = replace(bags, offsets=offsets, people=None, covariates={}, **of_bags)
         _, firsts, kinds = np.unique(texts.bag_keys, return_index=True, return_inverse=True)
         people, n = pd.factorize(bags.groups, sort=True)[0][owners], len(texts)
-        blank = (np.full(n, UNJUDGED, float), np.zeros(n), np.full(n, -1), np.zeros(n, int))
+        blank = (np.full(n, UNJUDGED, float), np.full(n, -1), np.zeros(n, int))
         others = np.full(n, np.nan), np.full(len(bags), UNJUDGED, float)
         return cls(bags, texts, owners, people, firsts[kinds], *blank, *others)
 
@@ -62,12 +61,6 @@ class Pool:
     @property
     def judged(self) -> np.ndarray:
         return np.flatnonzero(self.verdicts >= 0)
-
-    @property
-    def asked(self) -> np.ndarray:
-        """The texts that were judged or skipped, in the order in which they were suggested."""
-        asked = np.flatnonzero(self.verdicts != UNJUDGED)
-        return asked[np.argsort(self.rounds[asked], kind="stable")]
 
     @property
     def answers(self) -> np.ndarray:
@@ -93,20 +86,17 @@ class Pool:
 
     def with_answers(self, located: Iterable[tuple[int, Verdict]]) -> "Pool":
         """A blank pool with these verdicts, each at the place of its text or its bag."""
-        names = ("verdicts", "chances", "rounds", "n_reviewers", "guesses", "bag_verdicts")
+        names = ("verdicts", "rounds", "n_reviewers", "guesses", "bag_verdicts")
         pool = replace(self, **{name: getattr(self, name).copy() for name in names})
         answers = defaultdict(list)
-        for number, (place, verdict) in enumerate(located):
+        for place, verdict in located:
             is_on_text = verdict.text_id is not None
             if not verdict.is_model_labelled:
                 answers[is_on_text, place].append(verdict.answer)
             elif is_on_text and verdict.answer != "skip":
                 pool.guesses[place] = verdict.probability
-            if is_on_text and not (verdict.is_model_labelled or pool.chances[place]):
-                draw = verdict.draw
-                pool.chances[place], pool.rounds[place] = (
-                    (draw.chance, draw.round) if draw else (0, number)
-                )
+            if is_on_text and verdict.draw and not verdict.is_model_labelled:
+                pool.rounds[place] = verdict.draw.round
         for (is_on_text, place), given in answers.items():
             n_decided = len(given) - given.count("skip")
             share = given.count("yes") / n_decided if n_decided else SKIPPED
@@ -122,16 +112,8 @@ class Pool:
         is_named[self.originals[texts]] = True
         return np.asarray(is_named[self.originals])
 
-    def with_verdicts(
-        self,
-        texts: np.ndarray,
-        verdicts: np.ndarray | int,
-        chances: np.ndarray | float = 0.0,
-        rounds: np.ndarray | int = -1,
-    ) -> "Pool":
-        given = {"verdicts": verdicts, "chances": chances, "rounds": rounds}
-        given["n_reviewers"] = np.asarray(verdicts) >= 0
-        columns = {name: getattr(self, name).copy() for name in given}
-        for name, values in given.items():
-            columns[name][texts] = values
-        return replace(self, **columns)
+    def with_verdicts(self, texts: np.ndarray, verdicts: np.ndarray | int) -> "Pool":
+        """With one reviewer's answers on these texts."""
+        pool = replace(self, verdicts=self.verdicts.copy(), n_reviewers=self.n_reviewers.copy())
+        pool.verdicts[texts], pool.n_reviewers[texts] = verdicts, np.asarray(verdicts) >= 0
+        return pool

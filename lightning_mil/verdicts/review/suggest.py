@@ -14,77 +14,88 @@ from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError
 from lightning_mil.store.outputs import checked_output
 from lightning_mil.tables.files import write_table
-from lightning_mil.tables.notices import shorten
-from lightning_mil.tables.readers import read_table
-from lightning_mil.verdicts.checks import check_data, check_description
-from lightning_mil.verdicts.choosing import Choice, choose
+from lightning_mil.verdicts.checks import check_codebook, check_data
+from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook, Description
+from lightning_mil.verdicts.draws import DRAW_COLUMNS
+from lightning_mil.verdicts.finding import TextIndex
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import FittedScorers
-from lightning_mil.verdicts.pool import Pool
-from lightning_mil.verdicts.summary import Summary
-from lightning_mil.verdicts.tables import COLUMNS, filled_rows, ids_of, meaning, whole_text
+from lightning_mil.verdicts.loop import Question, ReviewLoop
+from lightning_mil.verdicts.summary import WIDTH
+from lightning_mil.verdicts.tables import ANSWERS, typed_verdicts, wording_cell
 
 MOST_SUGGESTIONS = 2000
-LONGEST_SHOWN = 32_000  # characters, of the 32,767 that a spreadsheet's cell holds
+ANSWERED_BEFORE = "n/a"  # in the cell of a code, when a text comes again for one that was added
 
 
-def judged_texts(data: BagDataModule, description: str | None) -> JudgedTexts:
+def judged_texts(data: BagDataModule, description: Description | None) -> JudgedTexts:
     """Of all texts whose verdicts a fit would use: those of no validation or test bag."""
-    data = data.with_options(may_lack_labels=True)
+    data = data.with_options(may_lack_labels=True, codebook=Codebook.from_description(description))
     check_data(data)
-    if description is not None:
-        check_description(description, data)
-    elif not (data.has_verdicts or data.corpus.features is not None):
+    check_codebook(data)
+    if description is None and not (data.has_verdicts or data.corpus.features is not None):
         raise InputError("Say in --model.description which texts are sought.")
-    if len(targets := data.split.targets) > 1 or not targets.only.labels:
-        raise InputError("Verdicts on single texts need one target, with classes.")
-    judged = JudgedTexts.from_data(DataView(data), description, only_judged=False)
+    judged = JudgedTexts.from_data(DataView(data), only_judged=False)
     log_notes(data.corpus.notes)
     return judged
 
 
 def suggest(
     data: BagDataModule,
-    description: str | None = None,
+    description: Description | None = None,
     n: int = 20,
     output: str | os.PathLike[str] | None = None,
+    people: int = 0,
+    width: float = WIDTH,
 ) -> pd.DataFrame:
-    """The texts that are most worth a verdict. ``attrs["summary"]`` says what is known so far."""
-    if file := Path(output).expanduser() if output else None:
-        _spare_verdicts(file, data.with_options(may_lack_labels=True))
+    """The texts that are most worth a verdict. ``attrs["summary"]`` says what is known so far.
+
+    Args:
+        data: The texts, with the verdicts so far.
+        description: A sentence, or a codebook.
+        n: The number of rows.
+        output: A file to write the table to.
+        people: How many of the rows ask about a whole person. Those have no ``id``.
+        width: The summary says how many more verdicts would narrow each interval to this.
+    """
     if not (isinstance(n, int | np.integer) and 0 < n <= MOST_SUGGESTIONS):
         raise InputError(f"n must be a whole number from 1 to {MOST_SUGGESTIONS:,}, not {n}.")
-    judged = judged_texts(data, description)
-    pool, space = judged.pool, judged.space
-    scorers = FittedScorers.fit(pool, space)
-    choice = choose(pool, space, scorers.text_logits, n, data.seed)
-    table = pd.DataFrame(rows_of(judged, pool, choice, scorers.text_logits), columns=COLUMNS)
-    if pd.Series(ids_of(judged.corpus)).str.fullmatch(r"0|[1-9]\d{0,14}").all():
-        table = table.astype({"id": int})  # as the user's own table has them
+    if not (isinstance(people, int | np.integer) and 0 <= people <= n):
+        raise InputError(f"people must be a whole number from 0 to n, which is {n}, not {people}.")
+    if not 0.001 <= width <= 1:
+        raise InputError(f"width must be from 0.001 to 1, such as 0.1 for 10 points, not {width}.")
+    data = data.with_options(may_lack_labels=True, codebook=Codebook.from_description(description))
+    if file := Path(output).expanduser() if output else None:
+        _spare_verdicts(file, data)
+    loop = ReviewLoop.fit(judged_texts(data, description), data.seed)
+    table = _table(loop, loop.next_questions(n, n_people=people))
     if file:
         write_table(file, table)
-    table.attrs["summary"] = Summary.from_scorers(scorers).lines()
+    table.attrs["summary"] = loop.summary(width).lines()
     return table
 
 
-def rows_of(
-    judged: JudgedTexts, pool: Pool, choice: Choice, logits: np.ndarray
-) -> list[dict[str, Any]]:
-    """Those of the table, without verdicts."""
-    corpus, n_asked = judged.corpus, len(pool.asked)
-    ids = ids_of(corpus, pool.texts.offsets[choice.texts])
-    return [
-        {
-            "id": text_id,
-            "bag": pool.texts.ids[text],
-            "text": shorten(whole_text(corpus, pool.instances_of(text)), LONGEST_SHOWN),
-            "score": round(float(expit(logits[text])), 4),
-            "verdict": "",
-            "chance": chance or np.nan,
-            "round": n_asked,
-        }
-        for text_id, text, chance in zip(ids, *choice, strict=True)
-    ]
+def _table(loop: ReviewLoop, questions: list[Question]) -> pd.DataFrame:
+    judged, codebook = loop.judged, loop.judged.codebook
+    shown = ["thread"] * ("thread" in judged.corpus.instances) + ["score"] * (not codebook.is_named)
+    columns = ["id", "bag", "text", *shown, *codebook, *DRAW_COLUMNS, "reviewer", "wording"]
+    table = pd.DataFrame([_row(loop, question) for question in questions], columns=columns)
+    if pd.Series(judged.index.ids).str.fullmatch(r"0|[1-9]\d{0,14}").all():
+        ids = table["id"].astype("Int64")  # as the user's own table has them
+        table["id"] = ids if ids.hasnans else ids.astype(int)
+    return table
+
+
+def _row(loop: ReviewLoop, question: Question) -> dict[str, Any]:
+    judged, (place, is_person, codes, draw) = loop.judged, question
+    asked = loop.verdict_on(question, codes[0], "skip")
+    row: dict[str, Any] = {"id": asked.text_id, "bag": asked.bag, "text": asked.text}
+    row["thread"] = "" if is_person else "\n".join(judged.thread(place))
+    if scorers := loop.scorers.get(ONLY_CODE):
+        logits = scorers.bag_logits[:, 0] if is_person else scorers.text_logits
+        row["score"] = round(float(expit(logits[place])), 4)
+    row |= {code: "" if code in codes else ANSWERED_BEFORE for code in judged.codebook}
+    row["wording"] = wording_cell({code: judged.codebook.wording(code) for code in judged.codebook})
+    return row | {"reviewer": ""} | (draw.cells() if draw else {})
 
 
 def _spare_verdicts(output: Path, data: BagDataModule) -> None:
@@ -92,16 +103,15 @@ def _spare_verdicts(output: Path, data: BagDataModule) -> None:
     checked_output(output, data.sources())
     if not (output.exists() and output.stat().st_size):
         return
-    corpus = data.corpus
+    known = {(each.subject, each.code, each.answer) for each in data.given_verdicts}
     try:
-        rows = filled_rows(corpus, read_table(output))
+        saved = typed_verdicts(output, TextIndex(data.corpus), data.codebook)
     except InputError:
         raise InputError(f"{output} is no table of suggest for this data. Name another.") from None
-    known = dict(
-        zip(corpus.instances["position"], corpus.instances.get("verdict", ()), strict=False)
-    )
-    if any(meaning(known.get(row.position, "")) != meaning(row.verdict) for row in rows):
-        raise InputError(
-            f"{output} holds verdicts, which would be lost. Give it in --data.verdicts, and name "
-            "another --output."
-        )
+    for each in saved:
+        answers = [each.meaning] if each.meaning in ANSWERS.values() else ["yes", "no"]
+        if not any((each.verdict.subject, each.verdict.code, a) in known for a in answers):
+            raise InputError(
+                f"{output} holds verdicts, which would be lost. Give it in --data.verdicts, and "
+                "name another --output."
+            )
