@@ -129,5 +129,7 @@ def evidence_table(
             columns |= targets.headed(target, dict(ends.mask(ends < 0).items()))
     if any(found.is_skimmed for found in evidence):
         columns["read"] = np.any([found.selected for found in evidence], axis=0)
+    if "thread" in corpus.instances:
+        columns["thread"] = corpus.instances["thread"].map("\n".join) if shown else ""
     table = pd.DataFrame(columns)
     return table.join(corpus.instances.filter(["start", "end", "file", "column"]))

@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from lightning_mil.bags import BagSet
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evidence.decisions import decision_terms
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.tables.notices import shorten
+from lightning_mil.verdicts.scorer import AnsweredScorer
 
 BUDGET = 7_000_000  # bytes
 MOST_BAGS = 2000
+FLAGS = ("not flagged", "flagged")
 # Texts a bag and characters a text, from the most generous down.
 ALLOWANCES = (
     (2000, BUDGET),
@@ -48,10 +51,21 @@ def browser_data(
     labelled: bool,
     hide_text: bool,
     budget: int = BUDGET,
+    flags: bool = False,
 ) -> dict[str, Any]:
-    """Each bag's strongest texts, as many and as long as fit, and a note of what is left out."""
-    labels, n_bags = model.target.labels, min(len(corpus), MOST_BAGS)
+    """Each bag's strongest texts, as many and as long as fit, and a note of what is left out.
+
+    With ``flags``, the bags are people who are flagged or not, the riskiest first.
+    """
+    labels, n_bags = FLAGS if flags else model.target.labels, min(len(corpus), MOST_BAGS)
     scores, terms = shown_scores(evidence), decision_terms(model, evidence)
+    chances, order = softmax(evidence.outputs[0], 1)[:, -1], np.arange(len(corpus))
+    if flags:  # without the constant that all of a bag's texts share
+        scores = scores - np.minimum.reduceat(scores, corpus.offsets[:-1])[corpus.owners]
+        scores = np.where(np.diff(corpus.offsets) > 1, 0, chances)[corpus.owners] + scores
+        order = np.argsort(-np.diff(evidence.outputs[0])[:, 0], kind="stable")
+    answers = _answers(model, evidence.bags)
+    threads = None if hide_text else corpus.instances.get("thread")
     is_wrong = evidence.shifted[0].argmax(1) != evidence.bags.targets
     misleads = (is_wrong & bool(labelled and labels))[evidence.bags.owners]
     ranks = evidence.bags.ranks(np.where(misleads, evidence.support, np.abs(scores)))
@@ -66,11 +80,14 @@ def browser_data(
             [
                 *(int(i - start), int(rows[i]), float(f"{scores[i]:.6g}"), int(selected[i])),
                 *_text_and_passage(text, evidence.marked[i], most_characters),
+                [] if threads is None else [shorten(t, most_characters) for t in threads.iat[i]],
+                answers[i],
             ]
             for i, text in zip(shown, words, strict=True)
         ]
         target = evidence.bags.targets[bag] if labelled else None
         name = {"id": shorten(corpus.bags["bag"].iat[bag], 80), "size": int(end - start)}
+        name |= {"chance": round(float(chances[bag]), 4)} if flags else {}
         return (
             name
             | _prediction(labels, evidence.outputs[0, bag], evidence.shift, target)
@@ -82,27 +99,39 @@ def browser_data(
         bags: list[dict[str, Any]] = []
         size = 0
         while len(bags) < n_bags and size < budget:
-            bags.append(describe(len(bags), most_texts, most_characters))
+            bags.append(describe(order[len(bags)], most_texts, most_characters))
             size += _size_in_page(bags[-1])
         if size < budget:
             break
-    left_out = []
+    left_out, unit = [], "people" if flags else "bags"
     if len(bags) < len(corpus):
-        left_out.append(f"Only the first {len(bags):,} of {len(corpus):,} bags are listed.")
+        left_out.append(f"Only the first {len(bags):,} of {len(corpus):,} {unit} are listed.")
     if evidence.bags.sizes.max() > most_texts:
-        left_out.append(f"All but each bag's {most_texts} strongest texts are left out.")
+        left_out.append(f"All but the {most_texts} strongest texts of each are left out.")
     if any(len(item[4]) == most_characters for bag in bags for item in bag["texts"]):
         left_out.append(f"Texts are cut at {most_characters} characters.")
     strength = np.abs(scores[scores != 0])
     return {
         "bags": bags,
         "n_bags": len(corpus),
+        "flags": flags,
+        "n_flagged": int((evidence.shifted[0].argmax(1) == 1).sum()),
         "terms": [*terms],
         "labels": [shorten(label, 80) for label in labels],
         "left_out": left_out,
-        "running": "start" in corpus.instances and texts is not None,
+        "running": "start" in corpus.instances and texts is not None and not flags,
         "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
     }
+
+
+def _answers(model: TargetModel, bags: BagSet) -> np.ndarray:
+    """What reviewers said of each text, if the model keeps that."""
+    if not isinstance(scorer := model.blend.text_scorer, AnsweredScorer):
+        return np.full(len(bags.rows), "")
+    passages = bags.in_passages
+    is_answered = np.isin(passages.keys[passages.rows], scorer.answered_keys)
+    has_yes = bags.by_text(is_answered & (scorer.logits(passages)[:, 0] > 0))
+    return np.select([has_yes, ~bags.by_text(~is_answered)], ["judged yes", "judged no"], "")
 
 
 def _sums(terms: np.ndarray, truth: Any) -> list[tuple[int, list[float]]]:
@@ -119,7 +148,7 @@ def _text_and_passage(text: str, marked: np.ndarray, most_characters: int) -> li
     """What fits of a text. Of a long one, that includes the marked passage, which follows it."""
     start, end = marked.tolist()
     if start < 0 or not text:
-        return [shorten(text, most_characters)]
+        return [shorten(text, most_characters), ""]
     shown = text if end < most_characters or not start else f"\u2026{text[start:]}"
     return [shorten(shown, most_characters), text[start:end].strip()[: most_characters - 2]]
 

@@ -1,6 +1,7 @@
 """``report.html`` of a model on some bags: one page that works offline."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.evaluation.comparison import breakdown, subgroup_columns
 from lightning_mil.evaluation.intervals import ScoredBags
 from lightning_mil.evidence.cautions import nothing_selected
-from lightning_mil.evidence.decisions import decision_rule
+from lightning_mil.evidence.decisions import cut_off, decision_rule
 from lightning_mil.evidence.faithfulness import SIZES, faithfulness
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.bag_model import BagModel
@@ -23,6 +24,7 @@ from lightning_mil.reports.browser import BUDGET, browser_data, shown_scores
 from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
 from lightning_mil.tables.notices import NOTICE, shorten
+from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
 
 STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
 BAGS_TO_MAP = range(8, 501)
@@ -95,28 +97,55 @@ def write_report(
     """``metrics`` are of these very bags, if they have labels. ``is_new`` if they are no run's."""
     first = examined[0]
     notices = [note for note in first.corpus.notes if note.startswith(NOTICE)]
+    flags = first.subgroups is None and not bag_model.provenance.has_labels
+    section_of = _flagged_people if flags else partial(_section, metrics=metrics)
+    is_flagged = (
+        np.any([each.evidence.shifted[0].argmax(1) for each in examined], 0) if flags else []
+    )
     page = {
         "record": record,
+        "n_flagged": int(np.sum(is_flagged)),
         "is_new": is_new,
         "warnings": [*cautions, *notices],
-        "nothing_selected": nothing_selected(first.model.selection_size, first.evidence.bags),
+        "nothing_selected": not flags
+        and nothing_selected(first.model.selection_size, first.evidence.bags),
         "hide_text": hide_text,
         "curves": _curves(record.get("history", {})),
         "sections": [
-            _section(bag_model, record, metrics, each, hide_text)
+            section_of(bag_model, record, each, hide_text)
             | {"group_effects": _largest_effects(each.model, group_effects)}
             for each in examined
         ],
     }
-    write_page(path, "report.html", page)
+    write_page(path, "verdicts.html" if flags else "report.html", page)
+
+
+def _flagged_people(
+    bag_model: BagModel, record: Mapping[str, Any], examined: TestedEvidence, hide_text: bool
+) -> dict[str, Any]:
+    """The section of one code, for a moderator."""
+    model, corpus, evidence, _, _ = examined
+    codebook = Codebook.from_description(bag_model.config.options["description"])
+    code = model.target.name if codebook.is_named else ONLY_CODE
+    budget = BUDGET // len(bag_model.targets)
+    return {
+        "target": model.target,
+        "n_bags": len(corpus),
+        "sought": codebook.wording(code),
+        "remarks": record.get("remarks", {}).get(code, []),
+        "cut_off": cut_off(evidence.shift, 1),
+        "scores": {},
+        "alerts": streams_data(model, corpus, evidence.bags, False, hide_text),
+        "browser": browser_data(model, corpus, evidence, False, hide_text, budget, flags=True),
+    }
 
 
 def _section(
     bag_model: BagModel,
     record: Mapping[str, Any],
-    metrics: Mapping[str, float],
     examined: TestedEvidence,
     hide_text: bool,
+    metrics: Mapping[str, float],
 ) -> dict[str, Any]:
     model, corpus, evidence, tests, subgroups = examined
     target, labelled, n_targets = model.target, subgroups is not None, len(bag_model.targets)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from lightning_mil.bags import TrainingHashes
 from lightning_mil.corpus.corpus import Corpus
@@ -26,7 +27,7 @@ from lightning_mil.verdicts.tables import (
     reviewers_in,
     typed_verdicts,
 )
-from lightning_mil.verdicts.verdict import Answer, Verdict
+from lightning_mil.verdicts.verdict import Answer, Subject, Verdict
 
 
 class Unlabelled(SplitCorpus):
@@ -198,4 +199,22 @@ def hashes_of_judged(
     """Of the bags whose verdicts are learned from. They would flatter a later test."""
     corpus = pool_corpus(whole, split, verdicts := [each for each in verdicts if each.is_decided])
     judged = corpus.as_bags().subset(np.flatnonzero(_has_verdict(corpus, verdicts)))
-    return TrainingHashes.from_bags(judged, split.bags("test"), has_ids(corpus))
+    hashes = TrainingHashes.from_bags(judged, split.bags("test"), has_ids(corpus))
+    absent = {each.bag for each in verdicts} - set(whole.bags["bag"])
+    if not absent:
+        return hashes
+    earlier = corpus_of_texts([each.subject for each in verdicts if each.bag in absent], whole)
+    return hashes | TrainingHashes.from_bags(earlier.as_bags(), split.bags("test"), has_ids(corpus))
+
+
+def corpus_of_texts(subjects: Sequence[Subject], like: Corpus) -> Corpus:
+    """Judged texts that the table lacks, each as a bag of its own."""
+    names, _, texts = zip(*subjects, strict=True)
+    rows = np.arange(len(subjects) + 1)
+    return Corpus(
+        pd.DataFrame({"bag": names, "group": names, "label": ""}),
+        pd.DataFrame({"row": rows[1:]}),
+        rows,
+        pa.array(texts, pa.large_string()),
+        column_types=like.column_types,
+    )

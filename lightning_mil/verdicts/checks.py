@@ -37,17 +37,17 @@ def check_verdicts(task: Any, data: BagDataModule) -> None:
     held_out = set(data.corpus.bags["bag"]) - trained
     verdicts = [each for each in standing(data.given_verdicts) if each.bag not in held_out]
     answers = Counter(each.answer for each in verdicts if each.is_decided)
+    has_guesses = any(each.is_model_labelled for each in verdicts)
     if split.has_labels:
         if not (answers["yes"] or task.description):
             warnings.warn(ONLY_LABELS, ModelWarning, stacklevel=2)
-    elif not (answers or codebook.has_sentences):
+    elif not (answers or has_guesses or codebook.has_sentences):
         raise InputError(
             "No bag has a label, and no text has a verdict. To start, say in "
             "--model.description which texts are sought."
         )
-    elif message := one_kind(answers["yes"], answers["no"]):
-        if not any(each.is_model_labelled for each in verdicts):
-            raise InputError(message)
+    elif (message := one_kind(answers["yes"], answers["no"])) and not has_guesses:
+        raise InputError(message)
 
 
 def check_codebook(data: BagDataModule) -> None:

@@ -7,18 +7,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.data.view import DataView
-from lightning_mil.verdicts.answers import pool_corpus
+from lightning_mil.verdicts.answers import corpus_of_texts, pool_corpus
 from lightning_mil.verdicts.codebook import Codebook
 from lightning_mil.verdicts.finding import TextIndex, locate
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
-from lightning_mil.verdicts.verdict import Answer, Subject, Verdict, standing
+from lightning_mil.verdicts.verdict import Answer, Subject, Verdict, adopted, standing
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +57,7 @@ class JudgedTexts:
 
     def with_verdicts(self, verdicts: Iterable[Verdict]) -> "JudgedTexts":
         """With these in place of its own. They are in the order of time, as a log has them."""
+        verdicts = (adopted(each, self.codebook) for each in verdicts)
         known = (self._relocated(each) for each in verdicts if each.code in self.codebook)
         return replace(self, verdicts=standing(known))
 
@@ -129,17 +128,9 @@ class JudgedTexts:
         subjects = [*dict.fromkeys(each.subject for each in lacking if each.text.strip())]
         if not subjects or whole.features is not None:
             return self
-        names, _, texts = zip(*subjects, strict=True)
-        rows = np.arange(len(subjects) + 1)
-        corpus = Corpus(
-            pd.DataFrame({"bag": names, "group": names, "label": ""}),
-            pd.DataFrame({"row": rows[1:]}),
-            rows,
-            pa.array(texts, pa.large_string()),
-            column_types=whole.column_types,
-        )
+        corpus = corpus_of_texts(subjects, whole)
         whole.notes["judged texts of another table, which train the model"] = len(subjects)
-        earlier = Pool.from_bags(data.with_features(corpus, corpus.as_bags()), rows[1:])
+        earlier = Pool.from_bags(data.with_features(corpus, corpus.as_bags()), corpus.offsets[1:])
         places = {subject: place for place, subject in enumerate(subjects)}
         return replace(self, blank=replace(self.blank, earlier=earlier), earlier_places=places)
 

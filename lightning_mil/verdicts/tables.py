@@ -16,8 +16,8 @@ from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.tables.readers import read_table
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
 from lightning_mil.verdicts.draws import DRAW_COLUMNS, Draw
-from lightning_mil.verdicts.finding import TextIndex, is_same_text, locate
-from lightning_mil.verdicts.verdict import Answer, Verdict, latest
+from lightning_mil.verdicts.finding import TextIndex, content_of, is_same_text, locate
+from lightning_mil.verdicts.verdict import Answer, Verdict, adopted, latest
 
 ANSWERS: dict[str, Answer] = {key: "yes" if is_yes else "no" for key, is_yes in YES_OR_NO.items()}
 ANSWERS |= {"skip": "skip", "?": "skip"}
@@ -61,18 +61,28 @@ def typed_verdicts(sources: Any, index: TextIndex, codebook: Codebook) -> list[T
     for source in (each for each in sources if not isinstance(each, Verdict)):
         table = read_table(source, ("id", *codebook))
         columns = {code: code for code in codebook if table.find(code)}
-        if len(codebook) == 1 and not columns and table.find(ONLY_CODE):
-            columns = dict.fromkeys(codebook, ONLY_CODE)
+        if not columns and table.find(ONLY_CODE):
+            columns = dict.fromkeys(_codes_of_lone_column(table, codebook), ONLY_CODE)
         if not columns:
             lacks = f"{table.source} has no column {' or '.join(map(repr, codebook))}."
             raise InputError(f"{lacks} Give the --model.description that it was suggested with.")
         typed += typed_in(table, columns, index, codebook)
-    given = (locate(each, index)[0] for each in sources if isinstance(each, Verdict))
+    given = (
+        locate(adopted(each, codebook), index)[0] for each in sources if isinstance(each, Verdict)
+    )
     return typed + [
         TypedVerdict(each, each.answer, "The log")
         for each in latest(given)
         if each.code in codebook
     ]
+
+
+def _codes_of_lone_column(table: Table, codebook: Codebook) -> list[str]:
+    """A lone description may have become one of several codes, which its wording shows."""
+    if len(codebook) == 1:
+        return [*codebook]
+    asked = {content_of(cell) for cell in table.names("wording")} if table.find("wording") else ()
+    return [code for code in codebook if content_of(codebook.wording(code)) in asked][:1]
 
 
 def typed_in(
@@ -133,7 +143,7 @@ def reviewers_in(table: Table) -> list[str]:
     """Each row's, in the first of their spellings. Empty if the table names none."""
     name, spellings = next(filter(table.find, REVIEWER), None), dict[str, str]()
     cells = table.names(name) if name else [""] * len(table.rows)
-    return [spellings.setdefault(label_key(cell), cell) for cell in cells]
+    return [spellings.setdefault(label_key(cell), cell.removeprefix("'")) for cell in cells]
 
 
 def as_verdicts(typed: Iterable[TypedVerdict], classes: Mapping[str, Answer]) -> list[Verdict]:
@@ -174,7 +184,7 @@ def table_of(verdicts: Iterable[Verdict], codes: Iterable[str] = ()) -> pd.DataF
         subject = {"id": each.text_id or "", "bag": each.bag, "text": each.text}
         row = rows.setdefault(key, subject | (each.draw.cells() if each.draw else {}))
         wordings.setdefault(key, {})[each.code] = each.wording
-        guess = f"model-labelled {each.probability or 0:.6f}"
+        guess = f"model-labelled {each.probability or 0:.6f}" * (each.answer != "skip")
         row |= {each.code: guess if each.is_model_labelled else each.answer}
         row |= {"reviewer": each.reviewer, "settles": "yes" * each.settles}
         row["time"] = pd.Timestamp(each.time, unit="s", tz="UTC").isoformat() if each.time else ""
@@ -225,6 +235,10 @@ def _located(asked: Verdict, index: TextIndex, is_logged: bool) -> Verdict:
     places, what = index.matches(asked), f"the id {(text_id or bag)[:40]!r}"
     if places or not asked.text:
         raise InputError(f"{'several texts have' if places else 'no text has'} {what}. {_ADVICE}")
+    if not any(map(str.isalpha, asked.text)) and {"?", "\ufffd"} & {*asked.text} and not is_logged:
+        raise InputError(
+            f"the text with {what} has lost its letters, and its row has moved. {_ADVICE}"
+        )
     if text_id and index.has_ids and index.texts_named(text_id, bag) and not is_logged:
         raise InputError(f"the table's text with {what} is not this one. {_ADVICE}")
     return replace(asked, bag=bag.removeprefix("'"), text=asked.text.removeprefix("'"))

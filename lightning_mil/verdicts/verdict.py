@@ -1,10 +1,10 @@
 """A verdict, and which of many still stand."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from lightning_mil.verdicts.codebook import ONLY_CODE
+from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
 from lightning_mil.verdicts.draws import Draw
 
 Answer = Literal["yes", "no", "skip", "withdrawn"]
@@ -40,6 +40,16 @@ class Verdict:
     @property
     def subject(self) -> Subject:
         return self.bag, self.text_id, self.text
+
+
+def adopted(verdict: Verdict, codebook: Codebook) -> Verdict:
+    """A verdict on a lone description goes to the code that now has its wording."""
+    if verdict.code != ONLY_CODE or not codebook.is_named:
+        return verdict
+    same = (
+        code for code in codebook if len(codebook) == 1 or codebook.wording(code) == verdict.wording
+    )
+    return replace(verdict, code=next(same, ONLY_CODE))
 
 
 def latest(verdicts: Iterable[Verdict]) -> list[Verdict]:

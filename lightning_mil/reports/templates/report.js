@@ -58,11 +58,11 @@ function signed(score) {
 }
 
 // Paper shows neither the controls nor what a click would open, so it says what is missing.
-function printedNote(shown, nFound, nBags, filters) {
+function printedNote(shown, nFound, nBags, filters, unit) {
   const number = (n) => n.toLocaleString("en");
   const chosen = filters.length ? ` They are from the ${number(nFound)} that match: ${filters.join("; ")}.` : "";
   const nOpen = shown.filter((details) => details.open).length;
-  return `This printout lists ${number(shown.length)} of the ${number(nBags)} bags, and the texts of ${number(nOpen)}.${chosen}`
+  return `This printout lists ${number(shown.length)} of the ${number(nBags)} ${unit}, and the texts of ${number(nOpen)}.${chosen}`
     + (nOpen < nBags ? " To print others, first find and open them on the screen." : "");
 }
 
@@ -71,6 +71,7 @@ function browse(section) {
   const [search, truth, prediction, mistakes, count, list, more, printed] = [
     "search", "truth", "prediction", "mistakes", "count", "list", "more", "printed"].map((name) => section.querySelector(`.${name}`));
   const controls = [search, truth, prediction, mistakes].filter(Boolean);
+  const unit = data.flags ? "people" : "bags";
   let found = [];
   let pattern = null;
 
@@ -110,12 +111,13 @@ function browse(section) {
 
   function showList(parent, bag) {
     const hit = (item) => Number(Boolean(pattern) && item[4].search(pattern) >= 0);
-    const strength = (item) => (bag.misleading ? bag.misleading * item[2] : Math.abs(item[2]));
+    const strength = (item) => (data.flags ? item[2] : bag.misleading ? bag.misleading * item[2] : Math.abs(item[2]));
     const items = [...bag.texts].sort((a, b) => hit(b) - hit(a) || strength(b) - strength(a));
-    for (const [, row, score, selected, text, passage] of items) {
+    for (const [, row, score, selected, text, passage, thread, answer] of items) {
+      for (const earlier of thread ?? []) add(parent, "div", `In reply to: ${earlier}`, "thread note");
       const line = add(parent, "div", "", "text");
-      add(line, "span", selected ? "\u25cf" : "");
-      add(line, "span", signed(score));
+      add(line, "span", selected && !data.flags ? "\u25cf" : "");
+      add(line, "span", data.flags ? answer : signed(score));
       addMarked(line, "span", text || `Row ${row}`, text ? pattern : null, "", passage);
       paint(line, score, row);
     }
@@ -128,12 +130,13 @@ function browse(section) {
     const reason = data.labels.length === 2 && bag.probability < 0.5 ? ", above the cut-off" : "";
     const probability = bag.probability === undefined
       ? "" : ` (${bag.probability > 0.99 ? "over 0.99" : bag.probability.toFixed(2)}${reason})`;
-    add(summary, "span", ` \u00b7 predicted ${bag.prediction}${probability}`);
+    const percent = bag.chance > 0.99 ? "over 99" : bag.chance < 0.01 ? "under 1" : Math.round(100 * bag.chance);
+    add(summary, "span", data.flags ? ` \u00b7 ${bag.prediction}, ${percent}% likely` : ` \u00b7 predicted ${bag.prediction}${probability}`);
     if (bag.truth !== null) add(summary, "span", ` \u00b7 truly ${bag.truth}`, bag.wrong ? "mistake" : "");
     add(summary, "span", ` \u00b7 ${bag.size}\u00a0text${bag.size === 1 ? "" : "s"}`, "note");
     const fill = () => {
       if (details.children.length > 1) return;
-      showSums(details, bag);
+      if (!data.flags) showSums(details, bag);
       (data.running ? showRunningText : showList)(details, bag);
     };
     details.addEventListener("toggle", fill);
@@ -154,8 +157,8 @@ function browse(section) {
 
   function notePrinted() {
     const filters = [pattern && `the search \u201c${search.value.trim()}\u201d`, truth?.value && `truly ${truth.value}`,
-      prediction?.value && `predicted ${prediction.value}`, mistakes?.checked && "mistakes only"].filter(Boolean);
-    printed.textContent = printedNote([...list.querySelectorAll("details")], found.length, data.n_bags, filters);
+      prediction?.value && `${data.flags ? "" : "predicted "}${prediction.value}`, mistakes?.checked && "mistakes only"].filter(Boolean);
+    printed.textContent = printedNote([...list.querySelectorAll("details")], found.length, data.n_bags, filters, unit);
   }
 
   function filter() {
@@ -167,9 +170,9 @@ function browse(section) {
       && (!truth?.value || bag.truth === truth.value)
       && (!prediction?.value || bag.prediction === prediction.value)
       && (!pattern || words(bag).search(pattern) >= 0)).sort((a, b) => isId(b) - isId(a));
-    count.textContent = `${found.length} of ${data.bags.length} bags`;
+    count.textContent = `${found.length} of ${data.bags.length} ${unit}`;
     list.replaceChildren();
-    if (!found.length) add(list, "p", "No bag matches. Try other words, or clear the filters.");
+    if (!found.length) add(list, "p", `${data.flags ? "Nobody" : "No bag"} matches. Try other words, or clear the filters.`);
     showMore();
   }
 
