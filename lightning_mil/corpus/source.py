@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -104,6 +104,7 @@ class BagSource(KeepsArguments):
     codebook = Codebook.from_description(None)  # that model's
     verdicts: Any = None
     reworded = False
+    erased: frozenset[str] = frozenset()  # bags of the table that must not be read
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
     trained_types: ColumnTypes | None = None  # those of the model that is to read this data
     study_columns: tuple[str, ...] = ()  # those that a study reads and its model does not
@@ -179,7 +180,11 @@ class BagSource(KeepsArguments):
     def with_arguments(self, **changes: Any) -> Self:
         """Made anew, with other arguments of its constructor. It has read nothing."""
         kept = {name: getattr(self, name) for name in {"seed", "batch_size"} - changes.keys()}
-        return type(self)(**self.arguments | changes).with_options(**kept)
+        return type(self)(**self.arguments | changes).with_options(**kept, erased=self.erased)
+
+    def without_bags(self, ids: Iterable[str]) -> Self:
+        """A copy that lacks these bags and their verdicts. No config names them."""
+        return self.with_options(erased=self.erased.union(ids))
 
     def check(self) -> None:
         """Refuse the options that would have no effect."""
@@ -217,7 +222,9 @@ class BagSource(KeepsArguments):
     def given_verdicts(self) -> list[Verdict]:
         """On the codebook's codes, in the order of time."""
         sources = (self.verdicts, self.codebook, self.outcomes, self.reworded)
-        return given_verdicts(self.corpus, self.split, *sources)
+        whole = self.with_options(erased=frozenset()).corpus  # tables may still name their texts
+        verdicts = given_verdicts(whole, self.split, *sources)
+        return [each for each in verdicts if each.bag not in self.erased]
 
     @property
     def outcomes(self) -> list[Outcome]:

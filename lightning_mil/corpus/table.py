@@ -211,9 +211,11 @@ class TableSource(BagSource):
             corpus = without_replaced(corpus, table, columns.id, self.trained_types is not None)
         if columns.time:
             corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
+        corpus = with_typed_cells(corpus, self.verdicts)
+        if self.erased:
+            corpus = corpus.subset(np.flatnonzero(~corpus.bags["bag"].isin(self.erased)))
         if columns.thread or columns.parent:
             corpus = with_threads(corpus, table, columns, is_whole=self.trained_types is None)
-        corpus = with_typed_cells(corpus, self.verdicts)
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from lightning_mil.bags import BagSet
 from lightning_mil.corpus.corpus import Corpus
@@ -58,11 +58,13 @@ def browser_data(
     With ``flags``, the bags are people who are flagged or not, the riskiest first.
     """
     labels, n_bags = FLAGS if flags else model.target.labels, min(len(corpus), MOST_BAGS)
-    scores, terms = shown_scores(evidence), decision_terms(model, evidence)
+    scores, terms = shown_scores(evidence), {} if flags else decision_terms(model, evidence)
     chances, order = softmax(evidence.outputs[0], 1)[:, -1], np.arange(len(corpus))
-    if flags:  # without the constant that all of a bag's texts share
-        scores = scores - np.minimum.reduceat(scores, corpus.offsets[:-1])[corpus.owners]
-        scores = np.where(np.diff(corpus.offsets) > 1, 0, chances)[corpus.owners] + scores
+    if flags:
+        passages, scorer = evidence.bags.in_passages, model.blend.text_scorer
+        assert scorer is not None
+        of_passages = expit(scorer.logits(passages)[:, 0])
+        scores = of_passages[evidence.bags.best_passages(of_passages)]
         order = np.argsort(-np.diff(evidence.outputs[0])[:, 0], kind="stable")
     answers = _answers(model, evidence.bags)
     threads = None if hide_text else corpus.instances.get("thread")
@@ -91,7 +93,7 @@ def browser_data(
         return (
             name
             | _prediction(labels, evidence.outputs[0, bag], evidence.shift, target)
-            | {"sums": _sums(np.array([term[bag] for term in terms.values()]), target)}
+            | {"sums": terms and _sums(np.array([term[bag] for term in terms.values()]), target)}
             | {"texts": items}
         )
 
@@ -120,7 +122,7 @@ def browser_data(
         "labels": [shorten(label, 80) for label in labels],
         "left_out": left_out,
         "running": "start" in corpus.instances and texts is not None and not flags,
-        "scale": float(np.quantile(strength, 0.97)) if len(strength) else 1.0,
+        "scale": float(np.quantile(strength, 0.97)) if len(strength) and not flags else 1.0,
     }
 
 

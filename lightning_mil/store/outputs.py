@@ -44,7 +44,7 @@ _SUMMARY = ("results.csv", "summary.csv", "summary.png")
 WRITES = {
     "fit": (*_RUN, *_REPORT, "faithfulness.json", "agreement.csv"),
     "analyze": (*_MODEL, *_REPORT, *_STUDY),
-    "review": (VERDICTS_FILE, "review.json"),
+    "review": (VERDICTS_FILE, "review.json", "state.sqlite*"),
     "explain": ("evidence.csv", *_REPORT, "faithfulness.json"),
     "export": (
         *("model.onnx", "encoder.onnx", "transformer.onnx"),
@@ -126,7 +126,7 @@ def hides_text(folder: Path) -> bool:
 
 def parts_of_run(run: Path) -> list[Path]:
     """What a run, or a copy of its model folder, cannot do without."""
-    names = (*_RUN, STUDY_CONFIG, VERDICTS_FILE)
+    names = (*_RUN, STUDY_CONFIG, VERDICTS_FILE, "state.sqlite")
     kept = [run] if (run / "manifest.json").exists() else [run / name for name in names]
     return [file for part in kept for file in (part.rglob("*") if part.is_dir() else [part])]
 

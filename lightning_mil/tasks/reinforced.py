@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Literal, cast
 
+from jsonargparse.typing import register_type
 from torch import Tensor
 
 from lightning_mil.alerts.goal import check_settings
@@ -15,7 +16,7 @@ from lightning_mil.schema import BatchSpec
 from lightning_mil.tasks.base import BagTask
 from lightning_mil.tasks.steps.reinforce import Reinforce, optimizers_for
 from lightning_mil.tasks.steps.supervised import CLASSIFIER_OPTIONS, ONE_SELECTION
-from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.codebook import Codebook, Codes
 
 DEFAULT_MEMBERS = 5
 REINFORCE_OPTIONS = """\
@@ -30,6 +31,20 @@ n_samples: Selections drawn from each bag for a policy step.
         reward: Your own class that rewards a selection, in place of LogLikelihood.
         neutral_terms: Words that are no evidence: a list, ``english`` for our names of groups of
             people, or [] for none. By default ``english`` with alerts and on the Toxic data."""
+
+
+def _is_surely_codebook(value: Any, kind: type) -> bool:
+    """LightningCLI reads "Insults: of any kind" as a mapping. Refused, it keeps the string."""
+    if not (isinstance(value, dict) and all(isinstance(name, str) for name in value)):
+        return False
+    return len(value) > 1 or not any(isinstance(each, str) for each in value.values())
+
+
+def _refuse_codebook(value: Any) -> None:
+    raise ValueError("In a config, quote each code's name, and put its sentences in a list.")
+
+
+register_type(Codes, dict, _refuse_codebook, type_check=_is_surely_codebook)
 
 
 class ReinforcedMIL(BagTask):
@@ -88,7 +103,7 @@ class ReinforcedMIL(BagTask):
         policy: Policy | None = None,
         reward: Reward | None = None,
         average_probabilities: bool = False,
-        description: str | dict[str, str | list[str]] | None = None,
+        description: str | Codes | None = None,
         neutral_terms: list[str] | Literal["english"] | None = None,
         **kwargs: Any,
     ) -> None:

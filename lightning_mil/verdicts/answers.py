@@ -1,7 +1,7 @@
 """A table's verdicts beside its labels, and tables that have verdicts in place of labels."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -125,7 +125,13 @@ def given_verdicts(
     if not split.has_labels and len(codebook) == 1 and are_labels_of(outcomes, codebook):
         typed += _few_labels(whole, index, code)
     verdicts = as_verdicts(typed, _answers_of_classes(typed, split))
-    for each in () if is_reworded or not codebook.has_sentences else verdicts:
+    if not is_reworded:
+        require_same_wording(verdicts, codebook)
+    return verdicts
+
+
+def require_same_wording(verdicts: Iterable[Verdict], codebook: Codebook) -> None:
+    for each in (each for each in verdicts if codebook.get(each.code)):
         if each.wording and content_of(each.wording) != content_of(codebook.wording(each.code)):
             raise InputError(
                 f"Some verdicts answer {each.wording[:200]!r}, and the description is now "
@@ -133,7 +139,6 @@ def given_verdicts(
                 "--data.reworded true. If not, begin anew without those verdicts, or add it to a "
                 "codebook under a new name."
             )
-    return verdicts
 
 
 def _few_labels(corpus: Corpus, index: TextIndex, code: str) -> Iterator[TypedVerdict]:

@@ -1,9 +1,9 @@
 """The codebook: what is asked about each text."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import yaml
 
@@ -20,7 +20,16 @@ TAKEN_NAMES = (
     *("wording", "settles", "model labelled", "group", "n texts"),
 )
 EXAMPLE = 'Give each name a list of sentences, as in loneliness: ["I feel alone.", "Nobody calls."]'
-Description = str | os.PathLike[str] | Mapping[str, str | Sequence[str]]
+
+
+@runtime_checkable
+class Codes(Protocol):
+    """A mapping from each code's name to a sentence, or to a list of sentences."""
+
+    def items(self) -> Iterable[tuple[str, str | Sequence[str]]]: ...
+
+
+Description = str | os.PathLike[str] | Codes
 
 
 class Codebook(dict[str, tuple[str, ...]]):

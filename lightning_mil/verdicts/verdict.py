@@ -53,12 +53,16 @@ def adopted(verdict: Verdict, codebook: Codebook) -> Verdict:
 
 
 def latest(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Each reviewer's last word on each subject and code, in order, unless it was withdrawn."""
-    last: dict[object, Verdict] = {}
+    """Each reviewer's last word on each subject and code, in order, unless it was withdrawn.
+
+    It has the draw by which that question first came to people.
+    """
+    last, draws = dict[object, Verdict](), dict[object, Draw]()
     for verdict in verdicts:
-        key = verdict.subject, verdict.code, verdict.reviewer, verdict.settles
-        last.pop(key, None)
-        last[key] = verdict
+        question = verdict.subject, verdict.code, verdict.is_model_labelled
+        draw = draws.setdefault(question, verdict.draw) if verdict.draw else draws.get(question)
+        last.pop(key := (question[:2], verdict.reviewer, verdict.settles), None)
+        last[key] = verdict if draw == verdict.draw else replace(verdict, draw=draw)
     return [verdict for verdict in last.values() if verdict.answer != "withdrawn"]
 
 

@@ -20,7 +20,7 @@ TEXTS = pd.DataFrame(
 )
 WORDS = {
     "English": "garden train soup guitar window river",
-    "Russian": "сад поезд суп гитара окно река",  # noqa: RUF001
+    "Russian": "сад поезд суп гитара окно река",
     "Chinese": "花园 火车 汤 吉他 窗户 河流",
     "emoji": "\U0001f600 \U0001f621 \U0001f44d \U0001f3b8 \U0001f686 \U0001f372",
     "numbers": "11 22 33 44 55 66",
