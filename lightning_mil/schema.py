@@ -83,16 +83,18 @@ class Provenance:
     trained_on: TrainingHashes = field(default_factory=TrainingHashes)
     inherited: TrainingHashes = field(default_factory=TrainingHashes)  # before this split
     has_labels: bool = True  # or it has learned from a description or verdicts alone
+    n_model_labelled: int = 0  # the verdicts of a language model that it has learned from
 
     @property
     def is_unchecked(self) -> bool:
-        """Whether it has learned from a description alone."""
+        """Whether no person has labelled or judged anything that it has learned from."""
         return not (self.has_labels or self.trained_on.bags)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Provenance":
         trained_on, inherited = (TrainingHashes(**stored[k]) for k in ("trained_on", "inherited"))
-        return cls(stored["split"], trained_on, inherited, stored["has_labels"])
+        labels = stored["has_labels"], stored.get("n_model_labelled", 0)
+        return cls(stored["split"], trained_on, inherited, *labels)
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"trained_on": vars(self.trained_on), "inherited": vars(self.inherited)}

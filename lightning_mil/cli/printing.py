@@ -12,8 +12,8 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 def print_scores(metrics: Mapping[str, float]) -> None:
     """Each target's test score, beside its baselines'."""
-    if "verdicts/yes" in metrics:
-        print(*Summary(dict(metrics)).lines(), sep="\n")
+    for line in Summary(dict(metrics)).lines():
+        print(line)
     for key in metrics:
         start, found, metric = key.rpartition("/majority_")
         if found and start.startswith("test") and metric in ("macro_f1", "r2"):

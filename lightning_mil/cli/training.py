@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning_mil
+from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
@@ -37,14 +38,18 @@ def demo(arguments: list[str]) -> None:
 
 def suggest(arguments: list[str]) -> None:
     cli = parse("suggest", arguments, lightning_mil.suggest)
-    output, recipe, n = required_path(cli, "output"), cli.recipe(), cli.config.n
+    output, recipe = required_path(cli, "output"), cli.recipe()
+    options = {name: cli.config[name] for name in COMMANDS["suggest"].options} | {"output": output}
     for flag in sorted(cli.flags() - {"model.description"}):
         if flag.partition(".")[0] in ("model", "blend", "alert", "convnet", "trainer"):
             raise InputError(f"--{flag} has no effect: suggest trains no network. Leave it out.")
     spare_inputs([output], cli.config_files())
-    table = lightning_mil.suggest(recipe.data, recipe.model.description, n, output)
+    table = lightning_mil.suggest(recipe.data, recipe.model.description, **options)
     print(*table.attrs["summary"], sep="\n")
-    print(f"Wrote {len(table):,} texts to {output}" + ". No other is left" * (len(table) < n))
+    print(
+        f"Wrote {len(table):,} texts to {output}"
+        + ". No other is left" * (len(table) < options["n"])
+    )
 
 
 def review(arguments: list[str]) -> None:

@@ -10,7 +10,7 @@ from lightning_mil.blend.linear import MeanFeatures
 from lightning_mil.errors import ModelWarning
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.nn.scaling import Scaler
-from lightning_mil.verdicts.summary import UNCHECKED
+from lightning_mil.verdicts.summary import MODEL_LABELLED, UNCHECKED
 
 UNLIKE = 0.05  # the mean squared shift of a standardised feature. Other corpora give 0.15 or more
 FEWEST_GROUPS, MOST_BAGS, MOST_TEXTS = 5, 500, 50
@@ -39,6 +39,12 @@ def shift_of(model: BagModel, bags: BagSet) -> float:
     return float(with_others.mean() - 4 * with_others.std(ddof=1) / np.sqrt(len(means)))
 
 
+def unchecked(model: BagModel) -> list[str]:
+    """A message, if no person has checked the model."""
+    provenance = model.provenance
+    return [MODEL_LABELLED if provenance.n_model_labelled else UNCHECKED] * provenance.is_unchecked
+
+
 def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
     """For bags from a new table. Each is given as a warning too."""
     messages = []
@@ -53,8 +59,7 @@ def cautions_about(model: BagModel, bags: BagSet) -> list[str]:
             f"The model also reads the covariates {lacking}. They are not given, so "
             "these bags are predicted from their language alone."
         )
-    if model.provenance.is_unchecked:
-        messages.append(UNCHECKED)
+    messages += unchecked(model)
     for message in messages:
         warnings.warn(message, ModelWarning, stacklevel=3)
     return messages

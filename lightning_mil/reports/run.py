@@ -25,6 +25,7 @@ from lightning_mil.reports.conclusion import conclusion
 from lightning_mil.reports.page import MOST_CLASSES, confusion_of, write_page
 from lightning_mil.tables.notices import NOTICE, shorten
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
+from lightning_mil.verdicts.summary import AT_CHANCE, Summary
 
 STRONGEST_TEXTS, STRONGEST_WORDS = 5, 20
 BAGS_TO_MAP = range(8, 501)
@@ -104,6 +105,7 @@ def write_report(
     )
     page = {
         "record": record,
+        "at_chance": AT_CHANCE,
         "n_flagged": int(np.sum(is_flagged)),
         "is_new": is_new,
         "warnings": [*cautions, *notices],
@@ -128,11 +130,12 @@ def _flagged_people(
     codebook = Codebook.from_description(bag_model.config.options["description"])
     code = model.target.name if codebook.is_named else ONLY_CODE
     budget = BUDGET // len(bag_model.targets)
+    summary = Summary(Summary(record.get("metrics", {})).by_code.get(code, {}))
     return {
         "target": model.target,
         "n_bags": len(corpus),
         "sought": codebook.wording(code),
-        "remarks": record.get("remarks", {}).get(code, []),
+        "remarks": [*(figure.sentence for figure in summary.figures), *summary.remarks],
         "cut_off": cut_off(evidence.shift, 1),
         "scores": {},
         "alerts": streams_data(model, corpus, evidence.bags, False, hide_text),

@@ -21,7 +21,7 @@ from lightning_mil.data.view import DataView
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.evaluation.comparison import is_above_chance
 from lightning_mil.evaluation.metrics import prefixed
-from lightning_mil.evidence.cautions import nothing_selected
+from lightning_mil.evidence.cautions import nothing_selected, unchecked
 from lightning_mil.evidence.scores import Evidence, explain
 from lightning_mil.loading import load
 from lightning_mil.model.bag_model import BagModel
@@ -45,8 +45,9 @@ from lightning_mil.tables.files import read_json, write_json, write_table, write
 from lightning_mil.tables.folders import written_in
 from lightning_mil.targets import Target
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
+from lightning_mil.verdicts.agreement import Agreement
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.summary import UNCHECKED, Summary
+from lightning_mil.verdicts.loop import ReviewLoop
 
 log = logging.getLogger(__name__)
 
@@ -166,12 +167,14 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
     inputs.bags = data.bags(shown)
     evidence = [explain(each, inputs.bags) for each in model]
     record = run | {"history": history, "splits": dict(Counter(split.splits))}
-    record |= _tested(model, data, evidence, out) if split.has_labels else _estimated(task, data)
+    record |= _tested(model, data, evidence, out) if split.has_labels else _estimated(model, data)
     record["notes"], metrics = dict(+split.corpus.notes), record["metrics"]
     for each in (each for each in model if each.blend.alarm):
         log.info("%s%s", f"{each.target.name}: " * (len(evidence) > 1), each.alarm.summary())
     save_model(model, data.encoder, record, out / "model")
     write_data_summary(out, split.corpus)
+    if data.source.has_verdicts and len(agreement := Agreement(data.source.given_verdicts).table()):
+        write_table(out / "agreement.csv", agreement)
     write_explanation(out, inputs, evidence, record, metrics, hide_text)
     write_json(out / "metrics.json", metrics)  # last, since it marks the run as finished
     if split.has_labels:
@@ -182,17 +185,10 @@ def _finish(trained: Trained, run: dict[str, Any], out: Path, hide_text: bool) -
     return dict(metrics)
 
 
-def _estimated(task: BagTask, data: DataView) -> dict[str, Any]:
+def _estimated(model: BagModel, data: DataView) -> dict[str, Any]:
     """The verdicts' estimates take the place of a test."""
-    judged = JudgedTexts.from_data(data)
-    summary = Summary.from_scorers(next(iter(judged.fit().values())))
-    n_verdicts = len(judged.verdicts)
-    about = {"estimates": summary.estimates, "remarks": summary.remarks}
-    return {
-        "metrics": summary.metrics,
-        "verdicts": {"n": n_verdicts, "description": task.description} | about,
-        "warnings": [UNCHECKED] * (not n_verdicts),
-    }
+    summary = ReviewLoop.fit(JudgedTexts.from_data(data), data.source.seed).summary()
+    return {"metrics": summary.metrics, "warnings": unchecked(model)}
 
 
 def _tested(model: BagModel, data: DataView, evidence: list[Evidence], out: Path) -> dict[str, Any]:

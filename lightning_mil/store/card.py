@@ -4,9 +4,11 @@ import html
 import math
 from typing import Any
 
+from lightning_mil.evidence.cautions import unchecked
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.target_model import TargetModel
-from lightning_mil.verdicts.summary import UNCHECKED
+from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.summary import Summary
 
 LIMITS = """\
 ## Limits
@@ -30,6 +32,7 @@ def model_card(model: BagModel, record: dict[str, Any]) -> str:
         **{f"Predicts {t.name}": ", ".join(t.labels) or "a number" for t in model.targets},
         **{f"Added to the logits to choose a {m.target.name}": _shift(m) for m in classifiers},
         "Covariates": ", ".join(model.schema.table.get("covariates") or []) or "none",
+        "Model-labelled verdicts": model.provenance.n_model_labelled,
         "Seed": model.seed,
     }
     sections = {
@@ -51,8 +54,10 @@ def model_card(model: BagModel, record: dict[str, Any]) -> str:
 
 
 def _of_verdicts(model: BagModel, record: dict[str, Any]) -> dict[str, Any]:
-    remarks = record.get("verdicts", {}).get("remarks", [UNCHECKED] * model.provenance.is_unchecked)
-    return {"Sought": model.config.options["description"] or "", "Remarks": " ".join(remarks)}
+    codebook = Codebook.from_description(model.config.options["description"])
+    facts = {codebook.keyed(code, "Sought"): codebook.wording(code) for code in codebook}
+    remarks = Summary(record.get("metrics", {})).remarks or unchecked(model)
+    return facts | {"Remarks": " ".join(remarks)}
 
 
 def _merits(part: Any) -> str:

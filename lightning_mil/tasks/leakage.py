@@ -17,10 +17,14 @@ def after_training_on(data: DataView, before: Provenance) -> Provenance:
             "These weights were trained on labels of bags that this split tests. Use their "
             "own seed and fold, or a new model."
         )
-    learned = data.split.training_hashes()
-    if data.source.trains_on_verdicts and (data.source.has_verdicts or not data.split.has_labels):
-        learned |= hashes_of_judged(data.source.corpus, data.split, data.source.given_verdicts)
-    return Provenance(split, inherited | learned, inherited, data.split.has_labels)
+    learned, source = data.split.training_hashes(), data.source
+    has_verdicts = source.trains_on_verdicts and (source.has_verdicts or not data.split.has_labels)
+    if verdicts := source.given_verdicts if has_verdicts else []:
+        learned |= hashes_of_judged(source.corpus, data.split, verdicts)
+    n_model_labelled = sum(each.is_model_labelled for each in verdicts)
+    return Provenance(
+        split, inherited | learned, inherited, data.split.has_labels, n_model_labelled
+    )
 
 
 def require_unseen(data: DataView, split: str, provenance: Provenance) -> None:
