@@ -23,7 +23,7 @@ ANSWERS: dict[str, Answer] = {key: "yes" if is_yes else "no" for key, is_yes in 
 ANSWERS |= {"skip": "skip", "?": "skip"}
 NO_VERDICT = {"", *NO_NUMBER}
 # As text, so that no spreadsheet can round it to a person's 1 or 0.
-MODEL_LABELLED = re.compile(r"model-labelled (0\.\d+|1\.0+)")
+MODEL_LABELLED = re.compile(r"model-labelled (0\.\d+|1\.0+|skip)")
 REVIEWER = ("reviewer", "coder", "annotator", "rater")  # the names of its column
 ABOUT_A_ROW = ("bag", "text", "time", "wording", "settles", *DRAW_COLUMNS)
 _ADVICE = "Give the table that it was suggested from, with the same --data.id."
@@ -132,8 +132,9 @@ def typed_in(
         for code, cell in filled.items():
             verdict = replace(asked, code=code, wording=_wording(facts["wording"], code, codebook))
             if guess := MODEL_LABELLED.fullmatch(cell):
-                verdict = replace(verdict, probability=float(guess[1]))
-                cell = "yes" if float(guess[1]) >= 0.5 else "no"
+                chance = 0.5 if guess[1] == "skip" else float(guess[1])
+                verdict = replace(verdict, probability=chance)
+                cell = "skip" if guess[1] == "skip" else "yes" if chance >= 0.5 else "no"
             elif reviewer in judges:  # a person chose this row, and wrote over the model's answer
                 verdict = replace(verdict, reviewer="", draw=None)
             yield TypedVerdict(verdict, cell, table.place(row))
@@ -162,7 +163,9 @@ def as_verdicts(typed: Iterable[TypedVerdict], classes: Mapping[str, Answer]) ->
             is_later = before.time and verdict.time and before.time < verdict.time
             if answer == "skip" and not is_later:
                 verdict, cell, place = earlier
-            elif before.answer not in (answer, "skip") and not (is_later or verdict.probability):
+            elif before.answer not in (answer, "skip") and not (
+                is_later or verdict.is_model_labelled
+            ):
                 raise InputError(
                     f"{place}: the verdict is {cell!r} here and {earlier.cell!r} elsewhere "
                     f"({earlier.place}). Keep one of them or, if two people gave them, name each "
@@ -184,8 +187,8 @@ def table_of(verdicts: Iterable[Verdict], codes: Iterable[str] = ()) -> pd.DataF
         subject = {"id": each.text_id or "", "bag": each.bag, "text": each.text}
         row = rows.setdefault(key, subject | (each.draw.cells() if each.draw else {}))
         wordings.setdefault(key, {})[each.code] = each.wording
-        guess = f"model-labelled {each.probability or 0:.6f}" * (each.answer != "skip")
-        row |= {each.code: guess if each.is_model_labelled else each.answer}
+        guess = "skip" if each.answer == "skip" else f"{each.probability or 0:.6f}"
+        row[each.code] = f"model-labelled {guess}" if each.is_model_labelled else each.answer
         row |= {"reviewer": each.reviewer, "settles": "yes" * each.settles}
         row["time"] = pd.Timestamp(each.time, unit="s", tz="UTC").isoformat() if each.time else ""
         row["wording"] = wording_cell(wordings[key])

@@ -135,7 +135,7 @@ def test_an_export_of_a_log_gives_the_verdicts_that_stand(entries):
     write_table(Path("v.csv"), table_of(log, CODES))
     back = verdicts_in(TEXTS, "v.csv", CODES, id="post")
     assert {replace(each, time=None) for each in standing(back)} == {
-        replace(each, time=None) for each in standing(log) if each.probability != 0.5
+        replace(each, time=None) for each in standing(log)
     }
 
 
