@@ -39,7 +39,7 @@ class Prompt:
     @property
     def _question(self) -> str:
         """A phrase fits into the question. Whole sentences may be examples, and follow it."""
-        if re.search(r"[.!?。！？]", self.wording):
+        if re.search(r"[.!?。]", self.wording):
             return f"Does this comment contain something like the following? {self.wording}"
         return f"Does this comment contain {self.wording[:1].lower()}{self.wording[1:]}?"
 

@@ -18,6 +18,8 @@ from lightning_mil.verdicts.checks import check_codebook, check_data
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook, Description
 from lightning_mil.verdicts.draws import DRAW_COLUMNS
 from lightning_mil.verdicts.finding import TextIndex
+from lightning_mil.verdicts.judge.judge import Judge
+from lightning_mil.verdicts.judge.table import judge_into_table
 from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.loop import Question, ReviewLoop
 from lightning_mil.verdicts.summary import WIDTH
@@ -46,6 +48,8 @@ def suggest(
     output: str | os.PathLike[str] | None = None,
     people: int = 0,
     width: float = WIDTH,
+    judge: str | Judge | None = None,
+    judge_model: str | None = None,
 ) -> pd.DataFrame:
     """The texts that are most worth a verdict. ``attrs["summary"]`` says what is known so far.
 
@@ -56,6 +60,8 @@ def suggest(
         output: A file to write the table to.
         people: How many of the rows ask about a whole person. Those have no ``id``.
         width: The summary says how many more verdicts would narrow each interval to this.
+        judge: A language model that fills in the table: a Hugging Face name, a folder or a URL.
+        judge_model: Its name on the server at that URL.
     """
     if not (isinstance(n, int | np.integer) and 0 < n <= MOST_SUGGESTIONS):
         raise InputError(f"n must be a whole number from 1 to {MOST_SUGGESTIONS:,}, not {n}.")
@@ -63,13 +69,21 @@ def suggest(
         raise InputError(f"people must be a whole number from 0 to n, which is {n}, not {people}.")
     if not 0.001 <= width <= 1:
         raise InputError(f"width must be from 0.001 to 1, such as 0.1 for 10 points, not {width}.")
+    if (judging := Judge.from_options(judge, judge_model)) and people:
+        raise InputError("A judge answers on single texts, so --people has no effect.")
     data = data.with_options(may_lack_labels=True, codebook=Codebook.from_description(description))
-    if file := Path(output).expanduser() if output else None:
-        _spare_verdicts(file, data)
-    loop = ReviewLoop.fit(judged_texts(data, description), data.seed)
-    table = _table(loop, loop.next_questions(n, n_people=people))
-    if file:
-        write_table(file, table)
+    file = checked_output(output, data.sources()) if output else None
+    if judging:
+        judged = judged_texts(data, description)
+        judged, table = judge_into_table(judging, judged, n, data.seed, file)
+        loop = ReviewLoop.fit(judged, data.seed)
+    else:
+        if file:
+            _spare_verdicts(file, data)
+        loop = ReviewLoop.fit(judged_texts(data, description), data.seed)
+        table = _table(loop, loop.next_questions(n, n_people=people))
+        if file:
+            write_table(file, table)
     table.attrs["summary"] = loop.summary(width).lines()
     return table
 
@@ -99,8 +113,7 @@ def _row(loop: ReviewLoop, question: Question) -> dict[str, Any]:
 
 
 def _spare_verdicts(output: Path, data: BagDataModule) -> None:
-    """Refuse to write over an input, or over verdicts that the data does not hold."""
-    checked_output(output, data.sources())
+    """Refuse to write over verdicts that the data does not hold."""
     if not (output.exists() and output.stat().st_size):
         return
     known = {(each.subject, each.code, each.answer) for each in data.given_verdicts}
