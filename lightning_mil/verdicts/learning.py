@@ -107,6 +107,10 @@ class FittedScorers:
         )
 
     @property
+    def held_out_text_flags(self) -> np.ndarray:
+        return self.held_out_text_logits >= self.text_threshold
+
+    @property
     def held_out_bag_flags(self) -> np.ndarray:
         return self.held_out_logits + self.decision_shift > 0
 

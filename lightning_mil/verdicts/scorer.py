@@ -188,7 +188,7 @@ def fit_scorers(examples: Examples, space: FeatureSpace, learns_from: np.ndarray
         return total, np.vstack([by_value, space.description @ by_slope, by_logit.sum(0)])
 
     if len(inputs):
-        values = posterior_mode(loss, values, deviations, maxiter=100, ftol=1e-6)
+        values = posterior_mode(loss, values, deviations, maxiter=100, ftol=1e-4)
     slopes, bias = unpacked(values)
     slopes = slopes / space.scale[:, None]
     return Scorer(slopes, bias - space.mean @ slopes, space.unit_length)

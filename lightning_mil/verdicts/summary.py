@@ -87,13 +87,12 @@ def metrics_of(
     }
     for agreement in Agreement(verdicts).table().dropna().itertuples():
         metrics |= Score(agreement.alpha, agreement.low, agreement.high).named("verdicts/alpha")
-    is_flagged = scorers.held_out_text_logits >= scorers.text_threshold
     if pool.n_yes and pool.n_no:
         metrics["bags/latest_change"] = _latest_change(scorers, n_flagged)
-        metrics["texts/flagged"] = int(is_flagged.sum())
+        metrics["texts/flagged"] = int(scorers.held_out_text_flags.sum())
         metrics["texts/threshold"] = float(expit(scorers.text_threshold))
         metrics |= _against_chance(scorers, pool)
-    flags = {"texts": (texts, is_flagged), "bags": (people, scorers.held_out_bag_flags)}
+    flags = {"texts": (texts, scorers.held_out_text_flags), "bags": (people, scorers.held_out_bag_flags)}
     for rows, (sample, is_flagged) in flags.items():
         metrics |= {f"{rows}/{fault}": count for fault, count in sample.faults.items()}
         metrics[f"{rows}/covered"] = int(sample.is_covered.sum())
