@@ -48,7 +48,9 @@ class World:
             table = pd.read_parquet(folder / "casino/strategies.parquet")
             table = table.merge(pd.read_csv(folder / "casino/people.csv").drop(columns="dialogue"))
             description, self.n_pooled = STRATEGIES, 600
-            self.data = TableDataModule(table[["bag", "id", "text", "person"]], id="id", group="person")
+            self.data = TableDataModule(
+                table[["bag", "id", "text", "person"]], id="id", group="person"
+            )
         elif name == "abuse":
             votes = pd.read_csv(folder / "abuse/verdicts.csv").groupby("id")[[*ABUSE]].mean()
             table = pd.read_parquet(folder / "abuse/turns.parquet").join(votes >= 0.5, "id")
@@ -61,7 +63,11 @@ class World:
                     "A rude, insulting or hateful comment",
                     200,
                 ),
-                "forum": ([*forum(folder), "--data.witness=hate"], "Hateful attacks on people", 1500),
+                "forum": (
+                    [*forum(folder), "--data.witness=hate"],
+                    "Hateful attacks on people",
+                    1500,
+                ),
             }[name]
             self.data = RecipeParser(arguments).recipe().data
         self.codebook = Codebook.from_description(description)
@@ -154,7 +160,9 @@ def simulated_review(world, scenario, seed, work):
         if n_before == GROWS_AFTER and first is not people:
             grown = world.judged(people, codes, bags).with_verdicts(loop.judged.verdicts)
             loop = ReviewLoop.fit(grown, seed)
-        loop = answered(loop, world.truth, n_after - n_before, n_people // 4 * (n_before >= fits[1]))
+        loop = answered(
+            loop, world.truth, n_after - n_before, n_people // 4 * (n_before >= fits[1])
+        )
     scorers = loop.scorers
     review = FinishedReview(
         loop.judged.blank.bags.rows,

@@ -1,14 +1,18 @@
 """Generated streams without labels, and a reviewer who knows the truth."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from lightning_mil.verdicts.choosing import choose
-from lightning_mil.verdicts.learning import FittedScorers
-from lightning_mil.verdicts.pool import Pool
+from lightning_mil.data import TableDataModule
+from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
+from lightning_mil.verdicts.loop import ReviewLoop
+from lightning_mil.verdicts.review.suggest import judged_texts
 from lightning_mil.verdicts.scorer import FeatureSpace
-from tests.corpora import filler, random_bags
+from tests.corpora import filler
 
+FEATURES = [f"f{number}" for number in range(8)]
 DESCRIPTION = "awful"
 
 
@@ -30,18 +34,40 @@ def judged(table, n=60):
 
 
 def vectors(n_bags=150, size=20, gap=3.0, seed=0):
-    """A pool in which a tenth of the texts of every other bag lie out along the first feature."""
-    bags = random_bags([size] * n_bags, seed=seed)
-    truth = (np.random.default_rng(seed + 1).random(len(bags.rows)) < 0.1) & (bags.owners % 2 == 1)
-    bags.features[truth, 0] += gap
-    hint = np.eye(8)[0] + np.eye(8)[1]  # a description that is half right
-    return Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags, False, hint), truth
+    """A table of features. A tenth of the texts of every other bag lie out along the first."""
+    random, bags = np.random.default_rng(seed), np.arange(n_bags).repeat(size)
+    truth = (random.random(len(bags)) < 0.1) & (bags % 2 == 1)
+    features = random.normal(size=(len(bags), 8)) + np.outer(truth, gap * np.eye(8)[0])
+    table = pd.DataFrame(features, columns=FEATURES)
+    return table.assign(bag=bags, id=seed * 10**6 + np.arange(len(bags)), truth=truth)
 
 
-def reviewed(pool, space, truth, n_verdicts, seed=0, at_once=20):
+def loop_on(table, verdicts=(), seed=0, codes=(ONLY_CODE,)):
+    """Of a table of ``vectors``, with a description that is half right."""
+    data = TableDataModule(table, label=None, id="id", features=FEATURES)
+    judged, hint = judged_texts(data, None), np.eye(8)[0] + np.eye(8)[1]
+    space = FeatureSpace.from_bags(judged.blank.bags, False, hint)
+    codebook, spaces = Codebook.fromkeys(codes, ()), dict.fromkeys(codes, space)
+    judged = replace(judged, codebook=codebook, spaces=spaces)
+    return ReviewLoop.fit(judged.with_verdicts(verdicts), seed)
+
+
+def truths(loop, table, column="truth"):
+    """Of the pool's texts, and of its people."""
+    texts = table.set_index("id")[column][loop.judged.index.ids.astype(int)].to_numpy()
+    return texts, np.bincount(loop.judged.blank.owners, texts) > 0
+
+
+def answered(loop, table, questions, **fields):
+    """With true answers to these questions, and the same model."""
+    said, verdicts = truths(loop, table), [*loop.judged.verdicts]
+    for question in questions:
+        answer = "yes" if said[question.is_person][question.place] else "no"
+        verdicts += [loop.verdict_on(question, code, answer, **fields) for code in question.codes]
+    return loop.with_verdicts(verdicts)
+
+
+def reviewed(loop, table, n_verdicts, at_once=50, n_people=0):
     for _ in range(n_verdicts // at_once):
-        choice = choose(pool, space, FittedScorers.fit(pool, space).text_logits, at_once, seed)
-        pool = pool.with_verdicts(
-            choice.texts, truth[choice.texts], choice.chances, len(pool.asked)
-        )
-    return pool
+        loop = answered(loop, table, loop.next_questions(at_once, n_people=n_people)).refitted()
+    return loop
