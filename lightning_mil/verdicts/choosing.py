@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import expit
 
+from lightning_mil.verdicts.judge.weighing import soft_answers
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
@@ -23,7 +24,7 @@ TEXTS_AT_ONCE = 4096
 
 def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
     """For one code. It adds up to 1."""
-    n_yes = scorers.pool.n_yes + np.nansum(scorers.pool.guesses)
+    n_yes = scorers.pool.n_yes + soft_answers(scorers.pool)[1].sum()
     power = np.interp(n_yes, (0, ENOUGH_YES), (FIRST_POWER, LAST_POWER))
     probabilities = expit(scorers.text_logits.clip(-30, 30))
     worth = (probabilities * (1 - probabilities)) ** power

@@ -18,6 +18,7 @@ from lightning_mil.verdicts.scorer import (
     Examples,
     FeatureSpace,
     Scorer,
+    answer_keys,
     fit_scorers,
     noisy_or,
     verdict_loss,
@@ -126,7 +127,9 @@ class FittedScorers:
             is_likeliest = bags.ranks(np.where(is_open, scores, answers * np.inf)) == 0
             answers[is_open & (shares >= 0) & (shares < 0.5)] = -ANSWERED_LOGIT
             answers[is_open & (shares > 0.5) & is_likeliest] = ANSWERED_LOGIT
-        by_key = pd.Series(answers, passages.keys[passages.rows]).dropna().groupby(level=0).max()
+        by_key = (
+            pd.Series(answers, answer_keys(pool.bags.in_passages)).dropna().groupby(level=0).max()
+        )
         answered = {"answered_keys": by_key.index.to_numpy(), "answered_logits": by_key.to_numpy()}
         return VerdictPart(AnsweredScorer(**vars(self.scorer) | answered), self.spread, direction)
 

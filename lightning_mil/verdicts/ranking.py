@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from lightning_mil.evaluation.clusters import crossed
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 
@@ -52,9 +53,9 @@ def _people(scorers: FittedScorers, pool: Pool) -> pd.DataFrame:
 
 
 def _of_texts(pool: Pool) -> np.ndarray:
-    """A text that nobody has judged has the answer of its copies."""
-    majority = _majority(pool.verdicts)
-    of_copies = np.sign(np.bincount(pool.originals, majority))[pool.originals]
+    """A text that nobody has judged has the answer on its author's copies of it."""
+    majority, copies = _majority(pool.verdicts), crossed(pool.originals, pool.owners)
+    of_copies = np.sign(np.bincount(copies, majority))[copies]
     return np.where(pool.verdicts >= 0, majority, of_copies).astype(int)
 
 

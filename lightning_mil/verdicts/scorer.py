@@ -62,12 +62,17 @@ class AnsweredScorer(Scorer):
     answered_logits: np.ndarray
 
     def logits(self, bags: BagSet) -> np.ndarray:
-        keys, logits = bags.keys[bags.rows], super().logits(bags)
+        keys, logits = answer_keys(bags), super().logits(bags)
         is_answered = np.isin(keys, self.answered_keys)
         logits[is_answered] = self.answered_logits[
             self.answered_keys.searchsorted(keys[is_answered]), None
         ]
         return logits
+
+
+def answer_keys(bags: BagSet) -> np.ndarray:
+    """A hash of each passage and its author. The same words of another are no answer."""
+    return np.asarray(bags.keys[bags.rows] ^ bags.person_keys[bags.owners])
 
 
 def noisy_or(bags: BagSet, logits: np.ndarray) -> np.ndarray:
