@@ -46,7 +46,7 @@ COMMANDS = {
         "Choose the texts most worth a verdict, as a table to fill in",
         f"{TABLE} --model.description 'Hateful attacks on people' --output next.csv",
         f"{NEW_TABLE} data.id data.thread data.parent model.description data.verdicts "
-        "data.instance_label n output people width",
+        "data.instance_label n output people width judge judge_model",
     ),
     "validate": Command("Score a run on its validation bags", "--run RUN", "run allow output"),
     "test": Command(
