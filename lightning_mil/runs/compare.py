@@ -21,18 +21,22 @@ from lightning_mil.evaluation.baselines import BASELINES
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.cells import Cell, SplitResult, cells_in, require_continuable
+from lightning_mil.runs.finished import compare_runs
 from lightning_mil.runs.methods import Methods, by_name, method_recipe
 from lightning_mil.runs.summary import out_of_fold, write_summary
 from lightning_mil.store.outputs import OutFolder
 from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import DocumentConvNet, ReinforcedMIL
 
+METHODS = "majority,tfidf,full,rl,default"
+
 
 def compare(
-    data: BagDataModule,
+    data: BagDataModule | None,
     out: str | os.PathLike[str],
-    methods: Methods = "majority,tfidf,full,rl,default",
+    methods: Methods = METHODS,
     *,
+    runs: Sequence[str | os.PathLike[str]] | None = None,
     folds: int = 1,
     seeds: int = 1,
     jobs: int = 1,
@@ -48,8 +52,20 @@ def compare(
     A method is a shipped name, a YAML or a model, and a dict gives them names. ``model_options``
     and ``blend`` go to each name or YAML that can use them, except ``default``. An option that no
     method takes is refused, unless it ``may_be_unused``, as those of a config may.
+
+    Finished ``runs`` take the place of methods. They are scored on the bags of ``data`` that are
+    new to all of them or, if it is None, on the test bags that they share.
     """
     out, named = Path(out).expanduser(), by_name(methods)
+    if runs is not None:
+        is_default = (methods, folds, seeds, jobs) == (METHODS, 1, 1, 1)
+        if not is_default or any((model_options, blend, convnet, alert, trainer)):
+            raise InputError(
+                "Finished runs are not trained again, so no such option has an effect."
+            )
+        return compare_runs(runs, out, data)
+    if data is None:
+        raise InputError("Give the data to train the methods on, or finished runs.")
     require_positive(folds=folds, seeds=seeds, jobs=jobs, methods=len(named))
     require_no_other_folds(data, folds)
     shared = Recipe(data, ReinforcedMIL(alert=alert or None), convnet, trainer or {})
