@@ -95,7 +95,7 @@ COMMANDS = {
     "compare": Command(
         "Run methods by seeds by folds, on the same splits",
         f"{TABLE} --data.label party --methods tfidf,default --folds 5 --out DIR",
-        f"{TRAINING} out methods folds seeds jobs",
+        f"{TRAINING} out methods runs folds seeds jobs",
     ),
     "tune": Command(
         "Search for settings with Optuna",
@@ -134,6 +134,7 @@ COMMAND_OPTIONS = {
     "shard": "Embed only share I/N. By default, that of a rank under srun.",
     "jobs": "Processes, spread over the GPUs or the cores.",
     "methods": "Names or YAMLs, with commas.",
+    "runs": "Finished runs to compare: on --data.path, or on the test bags that they share.",
     "folds": "Grouped folds. In compare, 1 is the 80/10/10 split.",
     "dictionary": "LIWC dictionaries, or lexicons such as VADER, as planned tests.",
     "concepts": "A YAML of constructs, with a few sentences each. With verdicts, the codebook.",

@@ -13,7 +13,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "hide_text": {"type": bool | None},
     "coverage": {"type": float | None},
     "forget": SEVERAL | {"type": None},  # ids are taken as typed
-    **{name: SEVERAL | {"type": str} for name in ("phrase", "dictionary", "estimate")},
+    **{name: SEVERAL | {"type": str} for name in ("phrase", "dictionary", "estimate", "runs")},
 }
 
 

@@ -1,6 +1,7 @@
 """The commands that start from data. Each calls a public function."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import lightning_mil
@@ -66,6 +67,8 @@ def embed(arguments: list[str]) -> None:
 
 def compare(arguments: list[str]) -> None:
     cli, options = parse_for(lightning_mil.compare, arguments)
+    if options["runs"]:
+        return _compare_runs(cli, options["runs"], options["out"])
     recipe, given = cli.recipe(), cli.given()
     model_options = given["model"].get("init_args", {})
     typed = {flag.removeprefix("model.").partition(".")[0] for flag in cli.flags()}
@@ -83,6 +86,18 @@ def compare(arguments: list[str]) -> None:
         print("Other workers are still busy. The last of them writes the whole summary.")
     else:
         print(summary.to_string(index=False, float_format="%.3f", na_rep=""))
+
+
+def _compare_runs(cli: RecipeParser, runs: list[str], out: Path) -> None:
+    """Each run reads the table as it read its own, so only the typed options are passed on."""
+    from lightning_mil.runs.finished import compare_runs
+
+    for flag in sorted(cli.flags() - {"runs", "out", "traceback"}):
+        if not flag.startswith("data."):
+            raise InputError(f"--{flag} has no effect: these runs are already trained.")
+    columns = cli.given()["data"].get("init_args", {})
+    summary = compare_runs(runs, out, columns.pop("path", None), **columns)
+    print(summary.to_string(index=False, float_format="%.3f", na_rep=""))
 
 
 def analyze(arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ from lightning_mil.evidence.decisions import decision_terms
 from lightning_mil.evidence.scores import Evidence
 from lightning_mil.model.target_model import TargetModel
 from lightning_mil.tables.notices import shorten
-from lightning_mil.verdicts.scorer import AnsweredScorer
+from lightning_mil.verdicts.scorer import AnsweredScorer, answer_keys
 
 BUDGET = 7_000_000  # bytes
 MOST_BAGS = 2000
@@ -131,7 +131,7 @@ def _answers(model: TargetModel, bags: BagSet) -> np.ndarray:
     if not isinstance(scorer := model.blend.text_scorer, AnsweredScorer):
         return np.full(len(bags.rows), "")
     passages = bags.in_passages
-    is_answered = np.isin(passages.keys[passages.rows], scorer.answered_keys)
+    is_answered = np.isin(answer_keys(passages), scorer.answered_keys)
     has_yes = bags.by_text(is_answered & (scorer.logits(passages)[:, 0] > 0))
     return np.select([has_yes, ~bags.by_text(~is_answered)], ["judged yes", "judged no"], "")
 

@@ -92,7 +92,10 @@ def metrics_of(
         metrics["texts/flagged"] = int(scorers.held_out_text_flags.sum())
         metrics["texts/threshold"] = float(expit(scorers.text_threshold))
         metrics |= _against_chance(scorers, pool)
-    flags = {"texts": (texts, scorers.held_out_text_flags), "bags": (people, scorers.held_out_bag_flags)}
+    flags = {
+        "texts": (texts, scorers.held_out_text_flags),
+        "bags": (people, scorers.held_out_bag_flags),
+    }
     for rows, (sample, is_flagged) in flags.items():
         metrics |= {f"{rows}/{fault}": count for fault, count in sample.faults.items()}
         metrics[f"{rows}/covered"] = int(sample.is_covered.sum())
