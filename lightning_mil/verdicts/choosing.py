@@ -10,10 +10,12 @@ from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
 
-EVEN_SHARE = 0.1  # of a draw's chances, which every row has alike, so that none is out of reach
+# Of a draw's chances, which every row has alike, so that none is out of reach. It grows down a long
+# table, from which the model cannot learn meanwhile.
+EVEN_SHARES, LONG_TABLE = (0.1, 0.5), (20, 250)
 # A text's worth is a power of its answer's variance. A high one finds the first texts with a yes,
 # and 0.5 would be best for an estimate alone (Neyman's allocation).
-FIRST_POWER, LAST_POWER, ENOUGH_YES = 3.0, 0.7, 25
+FIRST_POWER, LAST_POWER, ENOUGH_YES = 3.0, 0.6, 16
 SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
 SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
 DRAWS_TO_COME = 100
@@ -73,8 +75,9 @@ def draw_rows(
     is_open, has_asked = ~is_asked[originals], np.zeros(owners[-1] + 1, bool)
     has_asked[owners[asked]] = True
     worth = (worth + 1e-300) * is_open
-    while n_open := np.count_nonzero(is_open):
-        chances = (1 - EVEN_SHARE) / worth.sum() * worth + EVEN_SHARE / n_open * is_open
+    for n_drawn in range(np.count_nonzero(is_open[originals == np.arange(len(worth))])):
+        even = np.interp(n_drawn, LONG_TABLE, EVEN_SHARES)
+        chances = (1 - even) / worth.sum() * worth + even / np.count_nonzero(is_open) * is_open
         of_second_texts = chances * has_asked[owners]
         if 0 < (share := of_second_texts.sum()) < SECOND_TEXTS:
             moved = (SECOND_TEXTS - share) / (1 - share)

@@ -12,7 +12,7 @@ from lightning_mil.verdicts.population import Population
 from lightning_mil.verdicts.verdict import Verdict
 
 FEWEST_DRAWS = 10
-EARLY_DRAWS = 60  # they count for less, since they seek a yes rather than a fair picture
+EARLY_DRAWS = 100  # they count for less, since they seek a yes rather than a fair picture
 MANY_SKIPS = 0.1
 # Why draws are left out, or may mislead.
 FAULTS = OTHER_TABLE, ROUNDED, LOPSIDED, SKIPPED = "other_table", "rounded", "lopsided", "skipped"
@@ -169,7 +169,7 @@ def _weights(
         n_before = rounds.searchsorted(their_rounds)
         # As the table runs out, a draw errs less, and counts for more (Farquhar et al., 2021).
         share_left = (1 - n_before / (draws[0].draw.n_rows or n_rows)).clip(min=0.01)  # type: ignore[union-attr]
-        importance = ((n_before + 1) / EARLY_DRAWS).clip(max=1) / share_left**2
+        importance = np.interp(n_before, (0, EARLY_DRAWS), (0.35, 1)) ** 2 / share_left**2
         later = np.append(importance[::-1].cumsum()[::-1], 0)
         is_here = rows >= 0
         of_draw = np.zeros(n_rows)
