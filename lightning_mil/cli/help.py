@@ -62,7 +62,8 @@ COMMANDS = {
     "monitor": Command(
         "Follow streams of texts, and write the review queue",
         "--run RUN --data.path new.csv --state DIR --output alerts.csv",
-        f"{NEW_TABLE} {OF_STREAMS} run allow state output verdicts labelled forget changed",
+        f"{NEW_TABLE} {OF_STREAMS} run allow state output verdicts labelled forget changed live "
+        "dry_run force data.reworded",
     ),
     "serve": Command(
         "Take posts over HTTP, and let reviewers work the queue",
@@ -117,6 +118,9 @@ COMMAND_OPTIONS = {
     "labelled": "Write the judged posts here, as a table for fit.",
     "forget": "The bags to erase from the state.",
     "changed": "Write only the bags that have changed.",
+    "live": "Write the live precision, recall and base rate here, in all and by week.",
+    "dry_run": "Only say what this call, or this model, would do. Nothing is stored.",
+    "force": "Let a model take over the state although its trial finds it worse.",
     "host": "Where to listen. Any address but loopback needs tokens.",
     "allow": "Your classes that the model may use, with commas.",
     "hide_text": "Leave all texts and words out of the folder's reports, from now on.",
@@ -170,6 +174,7 @@ RECIPE_OPTIONS = {
     "data.id": "The column of the rows' own ids.",
     "data.verdicts": "Tables of suggest or review, with their verdicts filled in.",
     "data.instance_label": "A mostly empty column of verdicts on single texts.",
+    "data.reworded": "Keep verdicts that were given on another wording of their code.",
     "data.thread": "The column of conversations' ids, to show what a text answers.",
     "data.parent": "The column of the text that a text answers, or of its id.",
     "model.description": "A sentence on the sought texts, or a codebook: '{NAME: SENTENCE}'.",

@@ -1,6 +1,6 @@
 """Parsing a command's recipe and its own options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.options import OPTIONS, options_of
 from lightning_mil.errors import InputError
 from lightning_mil.recipes.parser import RecipeParser
+from lightning_mil.store.yamls import config_argument
 
 
 def parse(
@@ -20,7 +21,19 @@ def parse(
         for name in COMMANDS[command].options:
             parser.add_argument(f"--{name}", **options[name])
 
-    return RecipeParser(arguments, command, add_options)
+    return RecipeParser([*_with_description_as_typed(arguments)], command, add_options)
+
+
+def _with_description_as_typed(arguments: Sequence[str]) -> Iterator[str]:
+    """Only from a config does the parser take a string with a colon or a brace as it is."""
+    for argument in (rest := iter(arguments)):
+        option, is_joined, value = argument.partition("=")
+        if option.replace(".init_args", "") != "--model.description":
+            yield argument
+            continue
+        yield f"{option}=null"  # it still counts as typed
+        if (value := value if is_joined else next(rest, "")) != "null":
+            yield config_argument({"model": {"init_args": {"description": value}}})
 
 
 def parse_for(

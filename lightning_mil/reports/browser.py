@@ -68,8 +68,9 @@ def browser_data(
         order = np.argsort(-np.diff(evidence.outputs[0])[:, 0], kind="stable")
     answers = _answers(model, evidence.bags)
     threads = None if hide_text else corpus.instances.get("thread")
-    is_wrong = evidence.shifted[0].argmax(1) != evidence.bags.targets
-    misleads = (is_wrong & bool(labelled and labels))[evidence.bags.owners]
+    misleads = np.zeros(len(scores), bool)
+    if labelled and labels:
+        misleads = (evidence.shifted[0].argmax(1) != evidence.bags.targets)[evidence.bags.owners]
     ranks = evidence.bags.ranks(np.where(misleads, evidence.support, np.abs(scores)))
     texts = None if hide_text else corpus.texts
     rows, selected = corpus.instances["row"].to_numpy(), evidence.selected

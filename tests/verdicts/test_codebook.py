@@ -152,7 +152,9 @@ def test_a_codebook_that_cannot_work_is_refused(description, message):
     ("description", "stored"),
     [
         ("{no: A refusal, b: One}", {"no": ["A refusal"], "b": ["One"]}),
-        ("Insults: of any kind", "Insults: of any kind"),
+        ("{insult: A rude remark}", {"insult": ["A rude remark"]}),
+        ("{a: One, b: Two}", {"a": ["One"], "b": ["Two"]}),
+        *((typed, typed) for typed in ("Insults: of any kind", 'A "no" # or \U0001f621', "12")),
     ],
 )
 def test_a_description_on_the_command_line(description, stored):
