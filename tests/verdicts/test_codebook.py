@@ -74,7 +74,9 @@ def test_each_command_takes_a_model_of_codes(run, cli):
     cli("export", "--run", run, "--out=export")
     exported = runpy.run_path("export/example.py")["Model"](Path("export"))
     found = exported.predict(NEW["text"][8:16].tolist())
-    np.testing.assert_allclose(np.ravel(found)[1::2], table.filter(like="_p_1").loc[1], atol=0.02)
+    np.testing.assert_allclose(
+        [found[code][1] for code in CODES], table.filter(like="_p_1").loc[1], atol=0.02
+    )
 
 
 def test_what_a_text_answers_is_not_counted_against_its_author(run):
