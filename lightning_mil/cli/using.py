@@ -2,10 +2,12 @@
 
 import argparse
 import pkgutil
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonargparse
+import yaml
 
 from lightning_mil.alerts.goal import OPERATING_OPTIONS
 from lightning_mil.cli.help import COMMANDS
@@ -110,9 +112,13 @@ def monitor(arguments: list[str]) -> None:
     alert, arguments = _operating_point(arguments)
     predictor, table, options, columns = _parse("monitor", arguments).with_output("alerts.csv")
     queue = predictor.monitor(table, alert=alert, **options, **columns)
+    if options["dry_run"]:
+        return print("That was a dry run: the state is as it was, and no file is written.")
+    is_open, n_audits = queue["status"] == "open", queue["is_audit"].sum()
     print(
-        f"Wrote {len(queue):,} bags to {options['output']}, {(queue['status'] == 'open').sum():,} "
-        f"of them with an open alert, {queue['is_new'].sum():,} new"
+        f"Wrote {queue['bag'].nunique():,} bags to {options['output']}, "
+        f"{queue['bag'][is_open].nunique():,} of them with an open alert, "
+        f"{queue['is_new'].sum():,} new" + f", and {n_audits:,} to audit" * bool(n_audits)
     )
 
 
@@ -124,11 +130,11 @@ def serve(arguments: list[str]) -> None:
     invocation.predictor.serve(alert=alert, **invocation.options, **invocation.columns)
 
 
-def _operating_point(arguments: list[str]) -> tuple[dict[str, float], list[str]]:
+def _operating_point(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """Its options are taken out, since the parser would read them as options of training."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in OPERATING_OPTIONS:
-        parser.add_argument(f"--alert.{name}", dest=name, type=float, default=argparse.SUPPRESS)
+        parser.add_argument(f"--alert.{name}", dest=name, type=by_harm, default=argparse.SUPPRESS)
     try:
         options, others = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
@@ -136,9 +142,24 @@ def _operating_point(arguments: list[str]) -> tuple[dict[str, float], list[str]]
     return vars(options), others
 
 
+def by_harm(typed: str) -> float | dict[str, float]:
+    """One number, or a mapping from harms to theirs."""
+    if not typed.lstrip().startswith("{"):
+        return float(typed)
+    try:
+        return {harm: float(n) for harm, n in yaml.load(typed, yaml.BaseLoader).items()}
+    except (yaml.YAMLError, AttributeError) as error:
+        raise ValueError(typed) from error
+
+
 def _parse(command: str, arguments: list[str]) -> Invocation:
     """LightningCLI is slow to import, so it reads only what has more than a table's options."""
     names = COMMANDS[command].options
+    switches = [f"--{name}" for name in names if OPTIONS[name]["type"] is bool]
+    arguments = [
+        f"{each}=true" if each in switches and following.startswith("-") else each
+        for each, following in pairwise([*arguments, "--"])
+    ]
     parser = jsonargparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in names:
         parser.add_argument(f"--{name}", **OPTIONS[name])

@@ -293,17 +293,30 @@ class Predictor:
         verdicts: Any = None,
         forget: Sequence[str] | str = (),
         changed: bool = False,
-        alert: dict[str, float] | None = None,
+        alert: dict[str, Any] | None = None,
         output: File | None = None,
         labelled: File | None = None,
+        live: File | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        reworded: bool = False,
         **columns: Any,
     ) -> pd.DataFrame:
-        """``alerts.csv`` as a table, which ``output`` gets before the state takes the call."""
+        """``alerts.csv`` as a table, which ``output`` gets before the state takes the call.
+
+        Its ``attrs`` hold the ``live`` figures, and the ``trial`` of a model that takes over.
+        """
         from lightning_mil.alerts.queue.monitor import Monitor, MonitorRequest, settings_of_streams
+        from lightning_mil.alerts.queue.swap import Permissions
 
         place, reader = None if state is None else os.fspath(state), self.reader
-        files = (Path(file).expanduser() if file else None for file in (output, labelled))
-        request = MonitorRequest(place, verdicts, as_list(forget), changed, alert or {}, *files)
+        written, judged, figures = (
+            Path(f).expanduser() if f else None for f in (output, labelled, live)
+        )
+        request = MonitorRequest(
+            *(place, verdicts, as_list(forget), changed, alert or {}),
+            *(written, judged, figures, Permissions(dry_run, force, reworded)),
+        )
         streams = settings_of_streams(self.model.schema)
         if table is None and state:
             inputs, pieces = (
@@ -313,7 +326,9 @@ class Predictor:
         else:
             pieces = (inputs := reader.inputs(table, columns, defaults=streams)).pieces()
         request.spare(inputs.files())
-        return Monitor(self.model, reader.encoder).run(pieces, request, inputs.cache_dir)
+        return Monitor(self.model, reader.encoder, self._loaded_from).run(
+            pieces, request, inputs.cache_dir
+        )
 
     def serve(
         self,
@@ -331,7 +346,8 @@ class Predictor:
             raise InputError(f"serve needs {error.name}. Run: pip install '.[serve]'") from None
         from lightning_mil.alerts.queue.monitor import Monitor, settings_of_streams
 
-        address, monitor = Address(host, port), Monitor(self.model, self.reader.encoder)
+        address = Address(host, port)
+        monitor = Monitor(self.model, self.reader.encoder, self._loaded_from)
         source: Any = self.reader.source(
             None, columns, False, settings_of_streams(self.model.schema)
         )
@@ -361,6 +377,10 @@ class Predictor:
         if self.embedding and encoder:
             self.embedding.encoder.require_identity(encoder.identity)
         return Reader(self.model.to(device).eval(), encoder, self.run)
+
+    @property
+    def _loaded_from(self) -> str | None:
+        return str(self.run.path.resolve()) if self.run else None
 
     def _check_band(self, band: float, coverage: float | None) -> None:
         targets = self.model.targets

@@ -5,10 +5,9 @@ version 4, the layers lay in the LightningModule itself. Until version 5, only i
 a model, and every model had a network.
 """
 
-import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -269,46 +268,6 @@ def _description_of_version_1(
         "phase": "main",
         "status": "finished",
     }
-
-
-# A monitor's state.
-
-Row = dict[str, Any]
-
-
-def take_streams(
-    execute: Callable[[str], Any], alarm: Mapping[str, Any], totals: Callable[[Any], np.ndarray]
-) -> tuple[bool, Iterator[tuple[Row, list[Row]]]]:
-    """Drop the tables of version 1. Whether they were this alarm's, and each person with posts."""
-    names = "centre spread weights horizon label policy threshold least_precision".split()  # noqa: SIM905
-    digest = hashlib.sha256(b"".join(np.asarray(alarm[name]).tobytes() for name in names))
-    is_same_alarm = execute("SELECT model FROM about").scalar() == digest.hexdigest()
-    streams = execute("SELECT bag, stream FROM streams").all()
-    for table in ("about", "streams"):
-        execute(f"DROP TABLE {table}")
-    return is_same_alarm, (_person_of(bag, json.loads(stream), totals) for bag, stream in streams)
-
-
-def _person_of(bag: str, stream: Row, totals: Callable[[Any], np.ndarray]) -> tuple[Row, list[Row]]:
-    """Version 1 kept only a total of old posts. Posts without text stand in, and add up to it."""
-    strongest, recent, alert = sorted(stream["strongest"]), stream["recent"], stream["alert"]
-    first, stand_ins = [*strongest, *recent][0][0] - 1, []
-    if n_lost := stream["n_earlier"] - len(strongest):
-        known = np.r_[np.zeros(n_lost), [post[2] for post in strongest]]
-        each = (stream["total"] - totals(known)[-1]) / totals(np.arange(len(known)) < n_lost)[-1]
-        stand_ins = [(first, number, float(each), "", "") for number in range(n_lost)]
-    columns = ("time", "tie", "evidence", "when")
-    posts = [
-        dict(zip(columns, values, strict=True), text=text or None, revision=revision)
-        for revision, (*values, text) in enumerate([*stand_ins, *strongest, *recent], 1)
-    ]
-    person = {"bag": bag, "n_texts": len(posts), "revision": len(posts)}
-    if stream["n_earlier"]:
-        person["read_before"] = recent[0][0]
-    if alert:
-        raised = {name: alert[name] for name in ("at", "time", "n_read", "score")}
-        person |= {"status": "open", "alert": raised | {"start": first}}
-    return person, posts
 
 
 # Runs, the cells of comparisons, and searches.

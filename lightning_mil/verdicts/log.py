@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from lightning_mil.errors import InputError
-from lightning_mil.state.database import change_settings, chunks, database_at, settings_in
-from lightning_mil.state.database import verdicts as rows
+from lightning_mil.state.database import change_settings, database_at, settings_in
 from lightning_mil.state.erasures import Erasures
 from lightning_mil.state.formats import make_current
+from lightning_mil.state.tables import chunks
+from lightning_mil.state.tables import verdicts as rows
 from lightning_mil.state.text import contains
 from lightning_mil.verdicts.draws import Draw
 from lightning_mil.verdicts.verdict import Verdict
@@ -43,7 +44,7 @@ class VerdictLog:
 
     @property
     def erasures(self) -> Erasures:
-        return Erasures(self.connection)
+        return Erasures.in_state(self.connection)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class VerdictLog:
         return settings_in(self.connection)
 
     def change_settings(self, **changes: Any) -> None:
-        change_settings(self.connection, changes)
+        change_settings(self.connection, **changes)
 
     @property
     def last_number(self) -> int:
@@ -158,7 +159,7 @@ def _row_of(verdict: Verdict) -> dict[str, Any]:
 
 def _verdict_of(row: Any) -> Verdict:
     fields = row.details | {name: getattr(row, name) for name in COLUMNS}
-    if draw := fields["draw"]:
+    if draw := fields.get("draw"):
         fields["draw"] = Draw(**{name: _frozen(value) for name, value in draw.items()})
     return Verdict(**fields)
 

@@ -2,14 +2,16 @@
 
 from functools import cache
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import lightning_mil
 from lightning_mil.cli.main import main
-from tests.corpora import streams
+from tests.corpora import filler, streams
 from tests.runs.test_tune import postgres
 
-__all__ = ["alerting", "model", "postgres", "stream_arguments"]
+__all__ = ["alerting", "model", "postgres", "send", "stream_arguments"]
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +37,39 @@ def _fitted(arguments, out):
 @pytest.fixture(scope="session")
 def model(alerting):
     return lightning_mil.load(alerting)
+
+
+RUDE = " awful" * 4
+
+
+def rows(bag, times, ending="", seed=0):
+    """Posts with ids."""
+    random = np.random.default_rng(seed)
+    posts = [(bag, f"{bag}-{at}", at, filler(random) + ending) for at in times]
+    return pd.DataFrame(posts, columns=["bag", "post", "at", "text"])
+
+
+@pytest.fixture
+def send(model):
+    def call(table=None, state="state", **options):
+        return model.monitor(table, state, **{"id": "post"} | options).set_index("bag")
+
+    return call
+
+
+def verdict(bag, word, **more):
+    return pd.DataFrame([{"bag": bag, "verdict": word} | more])
+
+
+def assert_same(found, expected, *ignored):
+    """The audits depend on when people came."""
+    found, expected = (
+        t.drop(columns=["is_new", "to_review"], errors="ignore") for t in (found, expected)
+    )
+    both = [table.drop(columns=[*ignored]).sort_index() for table in (found, expected)]
+    if "is_audit" in found:
+        is_audit = both[0].pop("is_audit") | both[1].pop("is_audit")
+        for table in both:
+            for name in table.filter(like="evidence"):
+                table[name] = table[name].astype(object).mask(is_audit > 0, "")
+    pd.testing.assert_frame_equal(*both, atol=1e-3)

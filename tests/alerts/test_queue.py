@@ -3,6 +3,7 @@
 import os
 import signal
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,45 +12,23 @@ import pytest
 
 import lightning_mil
 from lightning_mil import InputError
-from lightning_mil.alerts.queue.people import Person
+from lightning_mil.alerts.queue.assessing import Assessment
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
-from lightning_mil.store.migrations import _person_of
+from lightning_mil.state.formats import stream_of_format_1
 from lightning_mil.tasks import ReinforcedMIL
-from tests.corpora import filler, points, streams
+from tests.alerts.fixtures import RUDE, assert_same, rows, verdict
+from tests.corpora import points, streams
 from tests.processes import finish, spawn
 
 pytestmark = pytest.mark.xdist_group("alerts")
-RUDE = " awful" * 4
-
-
-def rows(bag, times, ending="", seed=0):
-    """Posts with ids."""
-    random = np.random.default_rng(seed)
-    own = [(bag, f"{bag}-{at}", at, filler(random) + ending) for at in times]
-    return pd.DataFrame(own, columns=["bag", "post", "at", "text"])
-
-
-@pytest.fixture
-def send(model):
-    def call(table=None, state="state", **options):
-        return model.monitor(table, state, **{"id": "post"} | options).set_index("bag")
-
-    return call
-
-
-def verdict(bag, word, **more):
-    return pd.DataFrame([{"bag": bag, "verdict": word} | more])
-
-
-def assert_same(found, expected, *ignored):
-    both = (table.drop(columns=["is_new", *ignored]).sort_index() for table in (found, expected))
-    pd.testing.assert_frame_equal(*both, atol=1e-3)
 
 
 def monitor_until_killed(run, table, state):
-    assess, calls = Person.assess, iter(range(99))
-    Person.assess = lambda *given: assess(*given) if next(calls) < 3 else os.kill(os.getpid(), 9)
+    assess, calls = Assessment._finish, iter(range(99))
+    Assessment._finish = lambda *given: (
+        assess(*given) if next(calls) < 3 else os.kill(os.getpid(), 9)
+    )
     lightning_mil.load(run).monitor(table, state)
 
 
@@ -159,9 +138,20 @@ def test_an_edit_replaces_its_post_and_a_resent_batch_does_not_undo_it(send):
     assert_same(after, send(edited, None), "revision")
     assert after.loc["a", ["status", "n_texts"]].tolist() == ["open", 6]
     assert_same(send(table), after)
-    hidden = send(table.assign(text="w1 w2")).loc["a"]
-    assert (hidden["status"], hidden["evidence"]) == ("open", "")
-    assert hidden["current_score"] < 0.5
+
+
+def test_an_edit_does_not_wipe_the_evidence_of_an_alert(send):
+    before = send(table := rows("a", range(2), RUDE))
+    assert_same(send(table.assign(text="w1 w2")), before, "revision")
+    again = send(alert={"base_rate": 0.45}).loc["a"]
+    assert (again["status"], again["evidence"]) == ("open", before["evidence"].item())
+    # A post counts once, however often it is edited.
+    for ending in (" w1", " w2", " w3"):
+        edited = send(table.assign(text=table["text"] + ending))
+    assert edited["evidence"].item().count("|") == 1
+    assert edited["n_texts"].item() == 2
+    send(verdicts=verdict("a", "confirmed", revision=2), labelled="judged.csv")
+    assert pd.read_csv("judged.csv")["text"].tolist() == table["text"].tolist()
 
 
 def test_an_edit_replaces_every_sentence_of_its_row(send):
@@ -283,7 +273,7 @@ def test_a_migrated_total_is_kept(model):
     running = model.model.only.alarm.running
     posts = [[float(at), at, 2.0, str(at), "rude"] for at in range(5)]
     stream = {"n_earlier": 300, "total": -7.5, "strongest": posts[:3], "recent": posts[3:]}
-    person, found = _person_of("a", stream | {"alert": None}, running.totals)
+    person, found = stream_of_format_1(1, "a", stream | {"alert": None}, running.totals)
     assert (person["n_texts"], person["read_before"]) == (302, 3.0)
     found = sorted(found, key=lambda post: (post["time"], post["tie"]))
     assert running.totals(np.array([p["evidence"] for p in found]))[299] == pytest.approx(-7.5)
@@ -294,7 +284,7 @@ def test_a_damaged_state_is_refused_and_the_queue_file_stays(alerting, send, ref
     rows("b", [1]).to_csv("new.csv")
     before, file = Path("alerts.csv").read_bytes(), Path("state/state.sqlite")
     monitor = ["monitor", "--run", alerting, "--state=state", "--data.path=new.csv"]
-    with sqlite3.connect(file) as database:
+    with closing(sqlite3.connect(file, isolation_level=None)) as database:
         database.execute("UPDATE about SET format_version = 99")
     assert "Upgrade lightning_mil" in refusal(*monitor)
     for content, cause in ((file.read_bytes()[:5000], "Cannot use the state"), (b"", "emptied")):

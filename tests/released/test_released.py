@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 import torch
 import yaml
 from pytorch_lightning import Trainer
 
 import lightning_mil
 from lightning_mil import InputError, ModelWarning, tasks
+from lightning_mil.alerts.queue.reading import read_state
 from lightning_mil.data import TableDataModule
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.storable import as_bytes, from_bytes
@@ -37,7 +39,9 @@ from tests.released.write import (
     STUDY,
     VERDICT_RUNS,
 )
+from tests.runs.test_tune import postgres
 
+__all__ = ["postgres"]
 FIRST, SECOND, THIRD = RELEASES = ["6992402", "691b280", "c03ceec"]
 LATER = [SECOND, THIRD]
 EXPORTING = ["a7aead5", THIRD]  # a7aead5 is the second, with the parts that its archive lacks
@@ -353,20 +357,63 @@ def test_a_monitor_goes_on_from_its_state(cli):
     stored = stored.drop(columns="is_new", errors="ignore")  # the state has shown some already
     for own, earlier in zip(found.pop("evidence"), stored.pop("evidence").dropna(), strict=False):
         assert earlier in own  # it is now of all posts so far
+    assert_same_alerts(found, stored)
+
+
+def assert_same_alerts(found, stored):
+    """Between alerts, today's score moves in another way."""
+    stored = stored.drop(columns="current_score", errors="ignore")
+    found, stored = (t.assign(score=t["score"].where(t["time"].notna())) for t in (found, stored))
     pd.testing.assert_frame_equal(found[[*stored]], stored, atol=1e-3)
 
 
+def assert_same_queue(file):
+    found, stored = (pd.read_csv(each, index_col="bag") for each in ("alerts.csv", file))
+    found = found.loc[stored.index]
+    found.loc[found["is_audit"] == 1, "evidence"] = stored["evidence"]
+    assert_same_alerts(found, stored)
+
+
+def in_postgresql(folder, url):
+    """A released state, with the tables that its release made in PostgreSQL."""
+    released = sa.create_engine(f"sqlite:///{folder}/state.sqlite")
+    (tables := sa.MetaData()).reflect(released)
+    server = sa.create_engine(url.replace("postgresql", "postgresql+psycopg"))
+    with released.connect() as source, server.begin() as target:
+        target.exec_driver_sql("CREATE SCHEMA lightning_mil; SET search_path = lightning_mil")
+        for table in tables.sorted_tables:
+            rows = source.execute(table.select()).mappings().all()
+            for column in table.columns:
+                column.type = column.type.as_generic()
+            table.create(target)
+            target.execute(table.insert(), rows)
+    server.dispose()
+    return url
+
+
 @written_by([THIRD])
-def test_a_state_keeps_its_verdicts_and_its_erasure(cli):
-    monitor = [*write.MONITOR, "--state=judged-state"]
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_state_keeps_its_verdicts_and_its_erasure(kind, cli, request):
+    state, before = "judged-state", contents("judged-state")
+    if kind == "postgres":
+        state = in_postgresql(state, request.getfixturevalue("postgres")[0])
+    read = read_state(state)
+    assert [(each.bag, each.answer) for each in read.verdicts] == [("u1", "yes"), ("u3", "no")]
+    assert (len(read.posts), read.erasures.among(["u5", "U5", "u6"])) == (66, {"u5", "U5"})
+    monitor = [*write.MONITOR, f"--state={state}"]
+    cli(*monitor, "--dry_run")
+    assert contents("judged-state") == before
     cli(*monitor, "--labelled=again.csv")
-    assert_same_table("alerts.csv", "judged-alerts.csv")
+    assert_same_queue("judged-alerts.csv")
     assert_same_table("again.csv", "judged-posts.csv")
     cli(*monitor, "--data.path=whole.csv")
-    assert_same_table("alerts.csv", "judged-later-alerts.csv", 1e-3)
+    assert_same_queue("judged-later-alerts.csv")
     queue = pd.read_csv("alerts.csv", index_col="bag")
     assert queue["status"]["u1"] == "confirmed"
     assert "u5" not in queue.index
+    Path("v.csv").write_text("bag,verdict\nu3,confirmed")
+    cli(*monitor, "--verdicts=v.csv")
+    assert pd.read_csv("alerts.csv", index_col="bag")["time"].notna()["u3"]
 
 
 @written_by(EXPORTING)

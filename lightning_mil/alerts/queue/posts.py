@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
+from lightning_mil.corpus.timeline import LONGEST_ID
+from lightning_mil.errors import InputError
 from lightning_mil.tables.times import EPOCH_SECONDS, SAME_MOMENT
 
 MINUTE = 60  # seconds. Exports round times to this, or to the second
@@ -17,16 +19,38 @@ class Post:
     """One text of a stream. A row that holds several texts gives each its ``part``."""
 
     time: float
-    tie: int  # orders the posts of one time
-    when: str  # the time as typed
+    tie_breaker: int  # orders the posts of one time
+    timestamp: str  # the time as typed
     text: str | None  # None where a migrated state did not keep it
     content: str | None = None  # a hash that spacing does not change
     features: bytes | None = None
     id: str | None = None
     part: int = 0
-    evidence: float = 0.0
+    evidence: tuple[float, ...] = ()  # for each harm
     revision: int = 0  # that of its person, when it came or was last edited
     versions: list[tuple[str, float]] = field(default_factory=list)  # earlier contents and times
+    first_revision: int = 0  # that of its first version
+    is_replaced: bool = False  # by an edit. It is kept as evidence
+
+    @property
+    def text_id(self) -> str:
+        return text_id_of(self.id, self.revision, self.part)
+
+
+def text_id_of(row_id: str | None, revision: int, part: int) -> str:
+    """What a verdict calls a post."""
+    return (row_id or f"#{revision}") + f"#{part + 1}" * bool(part)
+
+
+def checked_id(cell: str) -> str:
+    """One that any database can hold and index."""
+    cell = str(cell).strip()
+    is_unstorable = any(c == "\0" or "\ud800" <= c <= "\udfff" for c in cell)
+    if is_unstorable or not 0 < len(cell) <= LONGEST_ID:
+        raise InputError(
+            f"{cell[:40]!r} is no id, which has 1 to {LONGEST_ID} whole characters and no NUL."
+        )
+    return cell
 
 
 def content_of(text: str, features: bytes | None) -> str:
@@ -64,7 +88,7 @@ def is_repeat(post: Post, old: Post) -> bool:
 
 
 def _is_same_row(post: Post, old: Post) -> bool:
-    return post.tie == old.tie and _is_same_moment(post.time, old.time)
+    return post.tie_breaker == old.tie_breaker and _is_same_moment(post.time, old.time)
 
 
 def _is_same_moment(time: float, stored: float) -> bool:

@@ -1,66 +1,64 @@
 """The review queue, within one transaction of its state."""
 
-import hashlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
-from lightning_mil.alerts.alarm import Alarm
-from lightning_mil.alerts.queue.people import Person, Verdict
-from lightning_mil.alerts.queue.posts import MINUTE, Post, is_repeat, paired
-from lightning_mil.errors import InputError
-from lightning_mil.state.database import erased, people, posts
-from lightning_mil.tables.ids import id_key, without_decimals
+from lightning_mil.alerts.queue.assessing import Assessment
+from lightning_mil.alerts.queue.audits import Work
+from lightning_mil.alerts.queue.cases import ANSWERS, Case, Decision, Person
+from lightning_mil.alerts.queue.cases_table import BY_LOT, BY_SCORE, IS_AUDIT, IS_OPEN, CasesTable
+from lightning_mil.alerts.queue.harms import Harm
+from lightning_mil.alerts.queue.posts import Post
+from lightning_mil.alerts.queue.posts_table import STORED, Change, PostsTable, Scorer
+from lightning_mil.errors import InputError, suggest
+from lightning_mil.state.erasures import KindOfIds
+from lightning_mil.state.tables import cases, people, posts
+from lightning_mil.tables.cells import fold_name
+from lightning_mil.tables.ids import without_decimals
+from lightning_mil.verdicts.draws import Draw
+from lightning_mil.verdicts.log import Entry, VerdictLog
+from lightning_mil.verdicts.verdict import Answer, Verdict, standing
 
-IN_ONE_QUERY = 500
-NEW, EDITED, REPEATED = "new texts", "texts that replaced an earlier version", "texts read before"
 OF_ERASED = "texts of erased people left out"
-TOO_OLD = "texts from before those that the earlier release kept, taken as read already"
-POST_FIELDS = [each.name for each in fields(Post)]
-
 Streams = Mapping[str, Sequence[Post]]  # by bag
-Scorer = Callable[[Sequence[Post]], Sequence[float]]
-
-_stored = sa.select(*(posts.c[name] for name in POST_FIELDS))
-_OF_PERSON = _stored.where(posts.c.person == sa.bindparam("person"))
-_NEAR = _OF_PERSON.where(posts.c.time.between(sa.bindparam("first"), sa.bindparam("last")))
-_WITH_IDS = _OF_PERSON.where(posts.c.id.in_(sa.bindparam("ids", expanding=True)))
-_ONE_POST = (posts.c.person == sa.bindparam("owner")) & (posts.c.revision == sa.bindparam("post"))
 
 
-class Change(NamedTuple):
-    """A post to store, and the one that it replaces. One of them may be lacking."""
-
-    bag: str
-    new: Post | None
-    old: Post | None
-
-
-@dataclass
 class ReviewQueue:
-    connection: Any
-    alarm: Alarm
-    salt: str  # of the hashes of erased people's ids
-    notes: Counter[str] = field(default_factory=Counter)
-    changed: dict[int, Person] = field(default_factory=dict)  # by this transaction
+    def __init__(self, connection: Any, harms: Iterable[Harm]) -> None:
+        self.connection, self.harms = connection, {harm.code: harm for harm in harms}
+        self.kind_of_ids: KindOfIds = None  # as the latest rows were read
+        self.has_audits = True  # not if its verdicts cannot be kept
+        self.notes: Counter[str] = Counter()
+        self.changed: dict[int, Case] = {}  # by this transaction
+        self.log = VerdictLog(connection)
+        self.posts = PostsTable(connection, self.notes)
+        self.cases = CasesTable(connection, self.harms)
+
+    def summary(self) -> str:
+        """The operating points, in words."""
+        return "\n".join(self.said_of(harm, harm.alarm.summary()) for harm in self.harms.values())
+
+    def said_of(self, harm: Harm, sentence: str) -> str:
+        return f"{harm.name}: {sentence}" if len(self.harms) > 1 else sentence
+
+    def harm_named(self, name: str) -> Harm:
+        for harm in self.harms.values():
+            if fold_name(name) in map(fold_name, (harm.code, harm.name, harm.target)):
+                return harm
+        names = [harm.name for harm in self.harms.values()]
+        raise InputError(f"the queue has no harm {name[:40]!r}. {suggest(name, names)}")
 
     # People.
-
-    def spelt_like(self, bags: Iterable[str]) -> dict[str, Person]:
-        """The people with these ids, in this spelling or another."""
-        found = (
-            self._people(people.c.spelling.in_(some)) for some in _chunks({*map(id_key, bags)})
-        )
-        return {person.bag: person for some in found for person in some}
 
     def find(self, bag: str) -> Person | None:
         """By an id that may have been through ``alerts.csv`` and a spreadsheet."""
         spellings = [bag, bag.removeprefix("'"), without_decimals(bag)]
-        known = self.spelt_like(spellings)
+        known = self.cases.spelt_like(spellings)
         if found := next((known[each] for each in spellings if each in known), None):
             return found
         if known and not self.erased_among([bag]):
@@ -71,58 +69,129 @@ class ReviewQueue:
         return None
 
     def erased_among(self, bags: Iterable[str]) -> set[str]:
-        """In any spelling, unless the state knows that one as somebody else."""
-        digests = {bag: self._digest(bag) for bag in bags}
-        queries = (
-            sa.select(erased).where(erased.c.digest.in_(some)) for some in _chunks(digests.values())
-        )
-        found = {digest for query in queries for digest in self.connection.scalars(query)}
-        matching = {bag for bag, digest in digests.items() if digest in found}
-        return matching - self.spelt_like(matching).keys()
+        """Unless the state knows that spelling as somebody else."""
+        matching = self.log.erasures.among(bags, self.kind_of_ids)
+        return matching - self.cases.spelt_like(matching).keys()
 
-    def everyone(self) -> Iterator[list[Person]]:
-        """Some at a time."""
-        last = 0
-        while some := self._people(people.c.number > last, [people.c.number], IN_ONE_QUERY):
-            last = some[-1].number
-            yield some
+    def forget(self, bag: str) -> bool:
+        """Whether the state had this person. Only hashes stay, which keep their posts out."""
+        if person := self.find(bag):
+            self.cases.delete(person)
+            self.changed = {n: c for n, c in self.changed.items() if c.person.bag != person.bag}
+        self.log.erase(person.bag if person else bag)
+        self.draw_audits()
+        return person is not None
 
-    def with_new_alerts(self) -> list[Person]:
-        return self._people(people.c.is_new == sa.true())
+    # Cases.
+
+    def cases_of(self, person: Person) -> list[Case]:
+        return self.cases.by_bag([person])[person.bag]
+
+    def case(self, person: Person, harm: str | None = None) -> Case:
+        """The harm needs no name if there is only one."""
+        if not harm and len(self.harms) > 1:
+            names = [each.name for each in self.harms.values()]
+            raise InputError(f"say which harm it is about, in `harm`: one of {names}.")
+        return self.cases_of(person)[self.harm_named(harm).place if harm else 0]
 
     def page(
-        self, status: str, after: tuple[float, int] | None, most: int, search: str = ""
-    ) -> list[Person]:
-        """Riskiest first. ``after`` is the logit and the number of the last person before it."""
-        condition = people.c.status == status
-        if after:
-            condition &= sa.tuple_(people.c.logit, people.c.number) < after
-        if search:
-            said = posts.c.text.icontains(search, autoescape=True) | (posts.c.id == search)
-            has_said = sa.exists().where(posts.c.person == people.c.number, said)
-            condition &= people.c.bag.icontains(search, autoescape=True) | has_said
-        return self._people(condition, [people.c.logit.desc(), people.c.number.desc()], most)
+        self,
+        status: str | None,
+        after: tuple[float, int] | None,
+        most: int,
+        search: str = "",
+        harm: str | None = None,
+    ) -> list[Case]:
+        """Riskiest first. ``after`` is the ``cursor`` of the last case before it."""
+        condition = self._of_harm(harm) & (
+            sa.true() if status is None else cases.c.status == status
+        )
+        return self.cases.page(condition, after, most, search)
 
     def count(self, status: str) -> int:
-        counted = sa.select(sa.func.count()).where(people.c.status == status)
-        return int(self.connection.scalar(counted))
+        return self.cases.count(cases.c.status == status)
 
-    def save(self, some: Collection[Person]) -> None:
-        if some:
-            update = people.update().where(people.c.number == sa.bindparam("person"))
-            self.connection.execute(update, [vars(each) | {"person": each.number} for each in some])
+    def to_review(self, most: int, harm: str | None = None) -> list[Case]:
+        """The open alerts with the audits among them, in the order for reviewers."""
+        return self.cases.numbered(self.review_order(most, harm))
+
+    def review_order(self, most: int, harm: str | None = None) -> list[int]:
+        """The numbers of those cases."""
+        orders = ((IS_OPEN, BY_SCORE), (IS_OPEN, BY_LOT), (IS_AUDIT, BY_LOT))
+        by_score, by_lot, audits = (
+            self.cases.numbers(kind & self._of_harm(harm), order, most) for kind, order in orders
+        )
+        return self._work.order(by_score, by_lot, audits, most)
+
+    def n_to_review(self) -> int:
+        return self.cases.count(IS_OPEN) + self.cases.count(IS_AUDIT)
+
+    def mark_shown(self, some: Iterable[Case]) -> None:
+        shown = [case for case in some if case.is_new]
+        for case in shown:
+            case.is_new = False
+        self.cases.save(shown)
+
+    def assessment(self, case: Case) -> Assessment:
+        return Assessment(self.connection, case, self.harms[case.harm].alarm)
+
+    def decide_again(self, codes: Collection[str]) -> None:
+        """For another model or operating point of these harms."""
+        for some in self.cases.everyones() if codes else ():
+            self.cases.note_held_out(some)
+            for case in (case for case in some if case.harm in codes):
+                was_open = case.status == "open"
+                if (read_before := case.person.read_before) is None:
+                    self.assessment(case).anew()
+                else:  # the posts that raised its alert may be lost
+                    self.assessment(case).of_all_posts(read_before)
+                if was_open != (case.status == "open"):
+                    change = "open alerts withdrawn" if was_open else "alerts raised"
+                    self.notes[f"{change}, as all posts were weighed again"] += 1
+                    self.changed[case.number] = case
+            self.cases.save(some)
+
+    def rebuild(self, codes: Collection[str]) -> None:
+        """The cases of these harms, from the log and the posts. No alert is raised or withdrawn."""
+        for some in self.cases.everyones() if codes else ():
+            history = self._history({case.person.bag for case in some})
+            self.cases.note_held_out(some)
+            for case in (case for case in some if case.harm in codes):
+                case.follow(history[case.person.bag, case.harm])
+                if case.answer and not (case.n_judged_alerts or case.audited_at):
+                    self.assessment(case).recover_alert()
+                self.assessment(case).of_all_posts(since=np.inf)
+            self.cases.save(some)
+
+    def draw_audits(self) -> None:
+        """As many as the alerts allow for."""
+        waiting = self.cases.numbers(IS_AUDIT, BY_LOT)
+        n_due = self._work.n_audits_due(self.cases.count(IS_OPEN)) * self.has_audits
+        for case in (surplus := self.cases.numbered(waiting[n_due:])):
+            case.audit = ""
+        drawn: list[Case] = []
+        if (n_lacking := n_due - len(waiting)) > 0:
+            drawn = self.cases.where(cases.c.audit == "possible", BY_LOT, n_lacking + 1)
+            # Whoever's lot is below that of the first one left over is drawn.
+            chance = drawn.pop().lot if len(drawn) > n_lacking else 1.0
+            for case in drawn:
+                case.audit, case.chance, case.is_new = "waiting", chance, True
+        for case in (moved := [*surplus, *drawn]):
+            self.assessment(case).of_all_posts(since=np.inf)
+        self.cases.save(moved)
+        self.changed |= {case.number: case for case in moved if case.number in self.changed}
 
     # Posts.
 
     def changes(self, streams: Streams) -> list[Change]:
         """What these posts would change. Repeats change nothing."""
-        known, gone = self.spelt_like(streams), self.erased_among(streams)
+        known, gone = self.cases.spelt_like(streams), self.erased_among(streams)
         changes: list[Change] = []
         for bag, stream in streams.items():
             if bag in gone:
                 self.notes[OF_ERASED] += len(stream)
             elif bag in known:
-                changes += self._changes_of(known[bag], stream)
+                changes += self.posts.changes_of(known[bag], stream)
             else:
                 changes += [Change(bag, post, None) for post in stream]
         return changes
@@ -133,200 +202,168 @@ class ReviewQueue:
         unread = [change.new for change in changes if change.new]
         for post, evidence in zip(unread, score(unread), strict=True):
             post.evidence = evidence
-        known = self._admit(dict.fromkeys(change.bag for change in changes))
-        deleted, inserted, times = [], [], dict[str, set[float]]()
-        for bag, new, old in changes:
-            person = known[bag]
-            person.n_texts += bool(new) - bool(old)
-            times.setdefault(bag, set()).update(post.time for post in (new, old) if post)
-            if old:
-                deleted.append({"owner": person.number, "post": old.revision})
-            if new:
-                self._number(new, old, person)
-                inserted.append({name: getattr(new, name) for name in POST_FIELDS})
-                inserted[-1]["person"] = person.number
-        if deleted:
-            self.connection.execute(posts.delete().where(_ONE_POST), deleted)
-        if inserted:
-            self.connection.execute(posts.insert(), inserted)
-        edited = {bag for bag, _, old in changes if old}  # deleting abuse must not hide its alert
-        for bag, changed_times in times.items():
-            person = known[bag]
-            if bag not in edited and self._awaited(person, changed_times):
-                person.assess_anew(self.connection, self.alarm, min(changed_times))
-            else:
-                person.assess(self.connection, self.alarm, min(changed_times))
-        self._keep([known[bag] for bag in times])
+        by_bag = defaultdict(list)
+        for change in changes:
+            by_bag[change.bag].append(change)
+        known = self.cases.spelt_like(by_bag)
+        admitted = self.cases.admit([bag for bag in by_bag if bag not in known])
+        known = {bag: known[bag] for bag in by_bag if bag in known} | {p.bag: p for p in admitted}
+        cases_by_bag = self.cases.by_bag(known.values())
+        last_times = {bag: person.last_time for bag, person in known.items()}
+        self.posts.apply(
+            (known[change.bag], change, _keeps_old(change, cases_by_bag[change.bag]))
+            for change in changes
+        )
+        for bag, of_person in by_bag.items():
+            for case in cases_by_bag[bag]:
+                self._assess_after(of_person, case, last_times[bag])
+        self.cases.save_people(known.values())
+        self._keep([case for some in cases_by_bag.values() for case in some])
 
     def latest_posts(self, person: Person, most: int, skipped: int = 0) -> list[Post]:
-        order = (posts.c.time.desc(), posts.c.tie.desc())
-        return self._posts(_OF_PERSON.order_by(*order).limit(most).offset(skipped), person)
+        return self.posts.latest(person, most, skipped)
 
-    def evidence_of(self, person: Person) -> list[Post]:
-        revisions = [post["revision"] for post in person.evidence]
-        found = self._posts(_OF_PERSON.where(posts.c.revision.in_(revisions)), person)
-        return sorted(found, key=lambda post: revisions.index(post.revision))
+    def evidence_of(self, case: Case) -> list[Post]:
+        return self.posts.with_revisions(case.person, [post["revision"] for post in case.evidence])
 
-    def judged_posts(self) -> Iterator[tuple[str, Verdict, Post]]:
-        """Those that a verdict is about, with the bag and the verdict."""
-        judged = (
-            _stored.add_columns(people.c.bag, people.c.verdict)
-            .join(people, people.c.number == posts.c.person)
-            .where(posts.c.revision <= people.c.judged_revision, posts.c.text.is_not(None))
-            .order_by(posts.c.person, posts.c.time, posts.c.tie)
-        )
-        for *post, bag, verdict in self.connection.execute(judged):
-            yield bag, verdict, Post(*post)
+    def raising_post(self, case: Case) -> Post | None:
+        """That which raised the latest alert. An audit's strongest post stands in for it."""
+        revisions = [alert["post"] for alert in case.alerts[-1:]]
+        found = self.posts.with_revisions(case.person, revisions)
+        return next(iter(found or (self.evidence_of(case) if case.is_audit else ())), None)
 
-    def score_again(self, score: Scorer, can_score: Callable[[Post], bool]) -> tuple[int, int]:
-        """How many posts were scored, and how many could not be. Those raise no score any more."""
-        key, last, n_scored, n_lost = sa.tuple_(posts.c.person, posts.c.revision), (0, 0), 0, 0
-        chunk = _stored.add_columns(posts.c.person).order_by(*key.clauses).limit(IN_ONE_QUERY)
-        while rows := self.connection.execute(chunk.where(key > last)).all():
-            stored = [Post(*row[:-1]) for row in rows]
-            readable = [*filter(can_score, stored)]
-            scores = iter(score(readable) if readable else ())
-            values = [
-                {"owner": row.person, "post": post.revision}
-                | {"evidence": next(scores) if can_score(post) else min(post.evidence, 0)}
-                for row, post in zip(rows, stored, strict=True)
-            ]
-            self.connection.execute(posts.update().where(_ONE_POST), values)
-            n_scored, n_lost = n_scored + len(readable), n_lost + len(rows) - len(readable)
-            last = (rows[-1].person, rows[-1].revision)
-        return n_scored, n_lost
+    def judged_posts(self) -> Iterator[tuple[str, list[str], Post]]:
+        """Those that a verdict is about, as they were then, with the answer on each harm."""
+        judged = self.cases.where(cases.c.answer.in_(["yes", "no"]), [cases.c.person])
+        for bag, found in self.cases.by_bag(case.person for case in judged).items():
+            last = max(case.judged_revision for case in found)
+            query = STORED.where(posts.c.person == found[0].person.number, posts.c.revision <= last)
+            rows = self.connection.execute(query.order_by(posts.c.time, posts.c.tie_breaker))
+            yield from (
+                (bag, [case.answer for case in found], Post(*row))
+                for row in rows
+                if row.text is not None
+            )
 
-    def restore(self, person: Person, stream: Sequence[Post]) -> None:
-        """Of a migrated state. Its alerts stay as they are."""
-        self.connection.execute(people.insert(), [vars(person)])
-        rows = [asdict(post) | {"person": person.number} for post in stream]
-        self.connection.execute(posts.insert(), rows)
-        person.assess(self.connection, self.alarm, np.inf)
-        self.save([person])
+    def latest_time(self) -> float | None:
+        return self.connection.scalar(sa.select(sa.func.max(people.c.last_time)))  # type: ignore[no-any-return]
 
-    # Decisions.
+    # Verdicts.
 
-    def decide_again(self) -> tuple[int, int]:
-        """For another model or operating point. How many alerts it raised, and withdrew."""
-        n_raised = n_withdrawn = 0
-        for some in self.everyone():
-            for person in some:
-                was_open = person.status == "open"
-                if person.read_before is None:
-                    person.assess_anew(self.connection, self.alarm)
-                else:  # the posts that raised its alert may be lost
-                    person.assess(self.connection, self.alarm, person.read_before)
-                if was_open != (person.status == "open"):
-                    n_raised, n_withdrawn = n_raised + (not was_open), n_withdrawn + was_open
-                    self.changed[person.number] = person
-            self.save(some)
-        return n_raised, n_withdrawn
-
-    def judge(self, person: Person, verdict: Verdict, revision: int | None = None) -> bool:
-        """Whether it counts. The reviewer saw ``revision``, so later posts are new evidence."""
+    def verdict_on(
+        self,
+        case: Case,
+        answer: Answer,
+        post: Post | None = None,
+        revision: int | None = None,
+        **fields: Any,
+    ) -> Verdict:
+        """On the person as they were at the ``revision`` that was seen, or on one ``post``."""
+        person, harm = case.person, self.harms[case.harm]
         if revision is not None and not 0 < revision <= person.revision:
             raise InputError(f"{person.bag[:40]!r} has revisions from 1 to {person.revision}.")
-        seen = revision or person.revision
-        is_given = verdict == person.verdict and (
-            seen == person.judged_revision or (revision is None and person.status == verdict)
+        seen = {"revision": revision or person.revision}
+        if post:
+            fields |= {"text_id": post.text_id, "text": post.text or "", "revision": post.revision}
+        return Verdict(person.bag, answer, harm.code, wording=harm.wording, **seen | fields)
+
+    def record(self, verdicts: Sequence[Verdict], seen: int | None = None) -> list[Entry]:
+        """Add them to the log, and derive their cases anew. ``seen`` is as in ``VerdictLog``."""
+        bags, work = {verdict.bag for verdict in verdicts}, self._work
+        found = self.cases.by_bag(self.cases.spelt_like(bags).values())
+        known = {(bag, case.harm): case for bag, some in found.items() for case in some}
+        for bag, code in {(verdict.bag, verdict.code) for verdict in verdicts} - known.keys():
+            raise InputError(f"The state has no {bag[:40]!r} with the harm {code[:40]!r}.")
+        drawn = [_with_draw(each, known[each.bag, each.code], work) for each in verdicts]
+        entries, history = self.log.append(drawn, seen), self._history(bags)
+        judged = {key: known[key] for key in ((each.bag, each.code) for each in verdicts)}
+        n_alerts = n_audits = 0
+        for key, case in judged.items():
+            before, was_audit = case.n_judged_alerts, case.is_audit
+            answered = case.answer, case.judged_revision
+            case.follow(history[key])
+            self.assessment(case).of_all_posts()
+            n_alerts += case.n_judged_alerts - before
+            n_audits += was_audit and answered != (case.answer, case.judged_revision)
+        self.log.change_settings(work=[*work.after(n_alerts, n_audits)])
+        self._keep([*judged.values()])
+        return entries
+
+    def is_news(self, case: Case, verdict: Verdict, says_revision: bool = True) -> bool:
+        """Not if its reviewer has given it before, or has judged the person on later posts."""
+        verdicts = [entry.verdict for entry in self.history_of(case)]
+        same = [each for each in standing(verdicts) if each.subject == verdict.subject]
+        # A verdict without a name speaks for all.
+        same = [each for each in same if not verdict.reviewer or each.reviewer == verdict.reviewer]
+        if not same or (last := max(each.revision or 0 for each in same)) > (verdict.revision or 0):
+            return not same
+        is_current = last == verdict.revision or not (says_revision or case.alert or case.is_audit)
+        is_repeat = all(each.answer == verdict.answer for each in same)
+        return not (is_repeat and (is_current or (case.answer == "yes" and not says_revision)))
+
+    def judge(
+        self, case: Case, decision: Decision, revision: int | None = None, reviewer: str = ""
+    ) -> bool:
+        """Whether it counts. Without a reviewer's name, it overrules earlier verdicts."""
+        verdict = self.verdict_on(
+            case, ANSWERS[decision], revision=revision, reviewer=reviewer, settles=not reviewer
         )
-        if is_given or seen < person.judged_revision:
-            return False
-        person.status = person.verdict = verdict
-        person.judged_revision, person.is_new = seen, False
-        if verdict == "dismissed":
-            person.alert = None
-        person.assess(self.connection, self.alarm)
-        self._keep([person])
-        return True
+        if is_news := self.is_news(case, verdict, revision is not None):
+            self.record([verdict])
+            vars(case).update(vars(self.changed[case.number]))
+        return is_news
 
-    def mark_shown(self, some: Iterable[Person]) -> None:
-        shown = [person for person in some if person.is_new]
-        for person in shown:
-            person.is_new = False
-        self.save(shown)
+    def history_of(self, case: Case) -> list[Entry]:
+        return self._history([case.person.bag])[case.person.bag, case.harm]
 
-    def forget(self, bag: str) -> bool:
-        """Whether the state had this person. Only a hash stays, which keeps their posts out."""
-        if person := self.find(bag):
-            self.connection.execute(posts.delete().where(posts.c.person == person.number))
-            self.connection.execute(people.delete().where(people.c.number == person.number))
-            self.changed.pop(person.number, None)
-        digest = self._digest(person.bag if person else bag)
-        self.connection.execute(erased.delete().where(erased.c.digest == digest))
-        self.connection.execute(erased.insert(), [{"digest": digest}])
-        return person is not None
+    @property
+    def _work(self) -> Work:
+        return Work(*self.log.settings.get("work", ()))
 
-    def _digest(self, bag: str) -> str:
-        return hashlib.sha256(f"{self.salt}{id_key(bag)}".encode()).hexdigest()
+    def _history(self, bags: Iterable[str]) -> dict[tuple[str, str], list[Entry]]:
+        history = defaultdict(list)
+        for entry in self.log.about(bags):
+            history[entry.verdict.bag, entry.verdict.code].append(entry)
+        return history
 
-    def _people(
-        self, condition: Any, order: Sequence[Any] = (), most: int | None = None
-    ) -> list[Person]:
-        query = sa.select(people).where(condition).order_by(*order).limit(most)
-        return [Person(**row._mapping) for row in self.connection.execute(query)]
+    def _of_harm(self, name: str | None) -> Any:
+        return cases.c.harm == self.harm_named(name).code if name else sa.true()
 
-    def _posts(self, query: Any, person: Person, **values: Any) -> list[Post]:
-        rows = self.connection.execute(query, values | {"person": person.number})
-        return [Post(*row) for row in rows]
+    def _keep(self, some: list[Case]) -> None:
+        self.cases.save(some)
+        self.changed |= {case.number: case for case in some}
+        self.draw_audits()
 
-    def _keep(self, some: list[Person]) -> None:
-        self.save(some)
-        self.changed |= {person.number: person for person in some}
-
-    def _admit(self, bags: Collection[str]) -> dict[str, Person]:
-        """These people, of whom some may be new."""
-        known = self.spelt_like(bags)
-        if unknown := [bag for bag in bags if bag not in known]:
-            last = self.connection.scalar(sa.select(sa.func.max(people.c.number))) or 0
-            known |= {bag: Person(n, bag, id_key(bag)) for n, bag in enumerate(unknown, last + 1)}
-            self.connection.execute(people.insert(), [vars(known[bag]) for bag in unknown])
-        return known
-
-    def _changes_of(self, person: Person, stream: Sequence[Post]) -> Iterator[Change]:
-        recent = [
-            post for post in stream if person.read_before is None or post.time >= person.read_before
-        ]
-        self.notes[TOO_OLD] += len(stream) - len(recent)
-        if not recent:
-            return
-        times, ids = [post.time for post in recent], Counter(post.id for post in recent if post.id)
-        near = self._posts(_NEAR, person, first=min(times) - MINUTE, last=max(times) + MINUTE)
-        near += [old for some in _chunks(ids) for old in self._posts(_WITH_IDS, person, ids=some)]
-        stored, edited = [*{old.revision: old for old in near}.values()], set()
-        for post, old in paired(recent, stored):
-            gains_id = old and post.id and not old.id and post.content == old.content
-            if old and is_repeat(post, old) and not gains_id:
-                self.notes[REPEATED] += 1
-            else:
-                edited.add(post.id)
-                yield Change(person.bag, post, old)
-        for old in stored:  # an edit may leave its row with fewer sentences
-            if old.id and old.id in edited and old.part >= ids[old.id]:
-                yield Change(person.bag, None, old)
-
-    def _number(self, new: Post, old: Post | None, person: Person) -> None:
-        """Give a post its revision. One with only a new id or time is no new evidence."""
-        if old:
-            new.id = new.id or old.id
-            new.versions = [*old.versions, *([(old.content, old.time)] if old.content else [])]
-        if old and old.content in (None, new.content):
-            new.revision = old.revision
-            self.notes[REPEATED] += 1
+    def _assess_after(self, changes: list[Change], case: Case, last_time: float | None) -> None:
+        times = {post.time for change in changes for post in (change.new, change.old) if post}
+        assessment, is_edit = self.assessment(case), any(change.old for change in changes)
+        if not is_edit and last_time is not None and min(times) > last_time:
+            assessment.of_latest_posts(len(changes), min(times))
+        elif not is_edit and self._was_raised_too_soon(case, times):
+            assessment.anew(min(times))
         else:
-            new.revision = person.revision = person.revision + 1
-            self.notes[EDITED if old else NEW] += 1
+            assessment.of_all_posts(min(times))
 
-    def _awaited(self, person: Person, times: set[float]) -> bool:
+    def _was_raised_too_soon(self, case: Case, times: set[float]) -> bool:
         """Whether an alert was raised before all posts of its time had come, and none was later."""
-        if person.status != "open" or not person.alert or person.alert["at"] not in times:
+        if case.status != "open" or not case.alert or case.alert["at"] not in times:
             return False
-        later = sa.select(posts.c.time).where(
-            posts.c.person == person.number, posts.c.time > person.alert["at"]
-        )
-        return set(self.connection.scalars(later.distinct())) <= times
+        return self.posts.times_after(case.person, case.alert["at"]) <= times
 
 
-def _chunks(values: Iterable[str]) -> Iterator[list[str]]:
-    listed = list(values)
-    return (listed[start : start + IN_ONE_QUERY] for start in range(0, len(listed), IN_ONE_QUERY))
+def _keeps_old(change: Change, of_person: list[Case]) -> bool:
+    """Deleting abuse must not hide what an alert or a confirmation rests on."""
+    if (old := change.old) is None:
+        return False
+    return any(
+        case.marks.get(old.revision)
+        or any(alert["post"] == old.revision for alert in case.alerts)
+        or (case.status in ("open", "confirmed") and case.evidence_in(old) > 0)
+        for case in of_person
+    )
+
+
+def _with_draw(verdict: Verdict, case: Case, work: Work) -> Verdict:
+    """Also if the audit has been called off since a reviewer was shown it."""
+    is_audit = case.audit and case.chance and verdict.is_decided and verdict.text_id is None
+    return replace(verdict, draw=Draw(case.chance or 0, work.n_audits)) if is_audit else verdict
