@@ -18,10 +18,10 @@ from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 from lightning_mil.cluster.trainers import make_trainer
 from lightning_mil.cluster.workers import ONE_DEVICE, in_parallel
 from lightning_mil.console import log_notes, without_epochs
-from lightning_mil.corpus.summary import log_columns, write_data_summary
+from lightning_mil.corpus.summary import log_columns
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView, Placement
-from lightning_mil.errors import InputError, ModelWarning
+from lightning_mil.errors import InputError, ModelWarning, suggest
 from lightning_mil.evaluation.metrics import prefixed
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.model.scoring import baseline_names, fit_baseline
@@ -36,28 +36,34 @@ from lightning_mil.store import migrations
 from lightning_mil.store.baselines import save_baselines
 from lightning_mil.store.folder import check_files, save_model
 from lightning_mil.store.outputs import STUDY_CONFIG, OutFolder
-from lightning_mil.study.facts import facts_of
+from lightning_mil.study.coding import Coding
+from lightning_mil.study.describing import descriptives
+from lightning_mil.study.facts import data_facts, label_facts
 from lightning_mil.study.findings import length_matters
 from lightning_mil.study.language import Language
 from lightning_mil.study.learning import learning_curves
+from lightning_mil.study.measures import as_table, measure
 from lightning_mil.study.pooled import pooled_results
-from lightning_mil.study.population import Population, further_columns, weights_of
+from lightning_mil.study.population import Population
 from lightning_mil.study.questions import File, Questions
 from lightning_mil.study.report import Study
 from lightning_mil.study.sampling import Sampling
+from lightning_mil.study.separating import for_codes, for_labels, has_labels, with_codes
+from lightning_mil.study.variables import bag_columns, weights_of
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.files import write_json, write_table, write_text
+from lightning_mil.tables.files import write_table, write_text
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
+from lightning_mil.verdicts.checks import NO_LABELS, check_verdicts
 
 log = logging.getLogger(__name__)
+FOLDS = 5
 COVERAGE = 0.9  # of a predicted number's interval, unless the model has its own
 
 
 class _Prepared(NamedTuple):
     recipe: Recipe
-    weight: str | None  # the column of survey weights
     sampling: Sampling  # of the labelled bags
-    population: Population | None  # if there are formulas to estimate
+    population: Population | None  # if there are formulas of labels to estimate
 
 
 def analyze(
@@ -65,7 +71,7 @@ def analyze(
     out: File,
     model: BagTask | None = None,
     *,
-    folds: int = 5,
+    folds: int = FOLDS,
     jobs: int = 1,
     dictionary: File | Sequence[File] | None = None,
     concepts: File | dict[str, Any] | None = None,
@@ -77,22 +83,37 @@ def analyze(
 ) -> dict[str, pd.DataFrame]:
     """Do what the ``analyze`` command does, and return its tables by the names of their files.
 
-    There are none while other workers still hold folds. ``tables["table"].attrs["summary"]`` has
-    what the command prints.
+    There are none while other workers still hold folds. Each table's ``attrs["summary"]`` has what
+    the command prints.
     """
     if folds < 2:
         raise InputError(f"A study needs 2 or more folds, not {folds}.")
-    questions, out = Questions.read(dictionary, concepts, estimate), Path(out).expanduser()
+    require_no_other_folds(data, folds)
+    questions = Questions.read(dictionary, concepts, estimate, data.weight)
     model = with_blend_and_alert(model or ReinforcedMIL(), blend)
     recipe = Recipe(data, model, convnet, trainer or {})
     # A config names a file of concepts, and cannot hold them.
     config = None if isinstance(concepts, Mapping) else config_to_repeat(recipe)
     recipe = with_built_trainer(recipe)
-    unread = recipe.unread() if jobs > 1 else recipe
-    recipe, *_, population = prepared = _prepared(recipe, questions, folds)
-    inputs = [*recipe.data.sources(), *questions.files]
+    unread, recipe = recipe.unread() if jobs > 1 else recipe, _reading_for(questions, recipe)
+    questions = with_codes(questions, recipe, is_labelled := has_labels(recipe))
+    out, inputs = Path(out).expanduser(), [*recipe.data.sources(), *questions.files]
     folder = OutFolder(out, "analyze", inputs, [] if config else [STUDY_CONFIG])
     folder.check()
+    config = config and config | {"folds": folds, **questions.options}
+    if not is_labelled:
+        if (folds, jobs) != (FOLDS, 1):
+            log.warning("--folds and --jobs have no effect: no bag has a label to cross-validate.")
+        with questions.advising_on_concepts():
+            study = _study_of_codes(recipe, questions, out)
+        with folder.claimed():
+            return _published(
+                replace(study, hide_text=folder.hides_text(hide_text)), folder, config
+            )
+    unlabelled = _unlabelled_view(recipe, questions, is_labelled) if questions.codebook else None
+    with questions.advising_on_concepts():
+        recipe, _, population = prepared = _prepared(recipe, questions, folds)
+        coding = Coding(unlabelled, recipe.data, questions) if unlabelled else None
     recipe.check_targets()
     corpus, seed = recipe.data.split.corpus, recipe.data.seed
     methods = [*baseline_names(corpus), "default"]
@@ -105,6 +126,7 @@ def analyze(
     identity = identities[cells[len(methods) - 1]]  # the first fold's stands for the final model's
     log_columns(corpus)
     log_notes(corpus.notes)
+    codes = coding.study() if coding else None  # it may stop for lack of verdicts, so it is first
     with folder.claimed(shared=True):
         first_folds = out.glob("cells/[!.]*-fold0.json")
         if not all(file.stem.endswith(f"-seed{seed}-fold0") for file in first_folds):
@@ -120,28 +142,74 @@ def analyze(
         if not (tests := _all_tests(cells, population)):
             return {}
         with FileLock(out / "cells" / "final.lock"):
-            folder.keep_hiding(hide_text)
-            if config:
-                options = {"folds": folds, "hide_text": hide_text or None, **questions.options}
-                write_text(out / STUDY_CONFIG, yaml.safe_dump(config | options, sort_keys=False))
             untrained = None if _has_final_model(out, identity) else identity
-            return _finish(prepared, questions, tests, out, untrained, hide_text)
+            study = _study_of_labels(prepared, questions, tests, out, untrained, hide_text)
+            return _published(study.with_codes(codes) if codes else study, folder, config)
+
+
+def _published(
+    study: Study, folder: OutFolder, config: dict[str, Any] | None
+) -> dict[str, pd.DataFrame]:
+    for message in study.cautions:
+        warnings.warn(message, ModelWarning, stacklevel=1)
+    folder.keep_hiding(study.hide_text)
+    if config:
+        config = config | {"hide_text": study.hide_text or None}
+        write_text(folder.path / STUDY_CONFIG, yaml.safe_dump(config, sort_keys=False))
+    study.write(folder.path)
+    summary = study.in_brief()
+    for table in study.tables.values():
+        table.attrs["summary"] = summary
+    return dict(study.tables)
+
+
+def _reading_for(questions: Questions, recipe: Recipe) -> Recipe:
+    names = [*as_list(questions.weight), *(n for each in questions.formulas for n in each.names)]
+    return replace(recipe, data=recipe.data.with_options(weight=None, study_columns=(*names,)))
+
+
+def _device_of(recipe: Recipe) -> Placement:
+    return Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device)
+
+
+def _unlabelled_view(recipe: Recipe, questions: Questions, is_labelled: bool) -> DataView:
+    data = for_codes(recipe.data, questions.codebook, is_labelled)
+    return DataView(data, _device_of(recipe), neutral_terms=recipe.model.neutral_terms_for(data))
+
+
+def _study_of_codes(recipe: Recipe, questions: Questions, out: Path) -> Study:
+    """Without labels there are no folds, and no tests of words."""
+    if (out / "cells").exists():
+        raise InputError(f"{out} holds a study of labels. Give those, or choose another --out.")
+    if recipe.convnet or recipe.model.alert:
+        raise InputError(f"--convnet and --model.alert have no effect: {NO_LABELS}.")
+    for formula in questions.formulas_of_labels:
+        hint = suggest(formula.outcome, [*questions.codebook])
+        raise formula.error(f"names no code, and no bag has a label. {hint}")
+    coding = Coding(_unlabelled_view(recipe, questions, is_labelled=False), None, questions)
+    check_verdicts(recipe.model, coding.data)
+    questions.check(coding.corpus)
+    log_columns(coding.corpus)
+    log_notes(coding.corpus.notes)
+    codes, view = coding.study(), coding.view
+    bags = view.all_bags
+    measures = as_table(measure(questions, view.encoder, bags), len(bags)).assign(bag=bags.ids)
+    described = descriptives(dict(coding.of_bags.items()), bags, coding.sampling)
+    tables = {"descriptives": described, "measures": measures}
+    return Study(view.split.corpus, (), tables, {}, data_facts(view, questions)).with_codes(codes)
 
 
 def _prepared(recipe: Recipe, questions: Questions, folds: int) -> _Prepared:
-    model, data = recipe.model, recipe.data
-    require_no_other_folds(data, folds)
+    recipe = for_labels(_reading_for(questions, recipe), questions.codebook)
+    model, data, formulas = recipe.model, recipe.data, questions.formulas_of_labels
     if model.interval is None and any(outcome.kind == "regression" for outcome in data.outcomes):
         model = model.with_options(interval=COVERAGE)
-    weight, formulas = data.weight, questions.formulas
-    names = [*filter(None, [weight]), *(name for formula in formulas for name in formula.variables)]
-    data = data.with_options(folds=folds, weight=None, study_columns=(*dict.fromkeys(names),))
     questions.check(data.corpus)
-    data = with_size_controlled(data)
-    corpus, columns = data.split.corpus, further_columns(data)
+    data, weight = with_size_controlled(data.with_options(folds=folds)), questions.weight
+    names = [*as_list(weight), *(name for formula in formulas for name in formula.variables)]
+    corpus, columns = data.split.corpus, bag_columns(data, [*dict.fromkeys(names)])
     return _Prepared(
         replace(recipe, model=model, data=data),
-        weight,
         Sampling.from_corpus(corpus, weights_of(corpus, columns, weight)),
         Population(data, formulas, columns, weight) if formulas else None,
     )
@@ -185,23 +253,23 @@ def _has_final_model(out: Path, identity: Identity) -> bool:
     return bool(record)
 
 
-def _finish(
+def _study_of_labels(
     prepared: _Prepared,
     questions: Questions,
     tests: list[SplitResult],
     out: Path,
     identity: Identity | None,
     hide_text: bool,
-) -> dict[str, pd.DataFrame]:
+) -> Study:
     """With an ``identity``, the final model is trained."""
-    recipe, weight, sampling, population = prepared
+    recipe, sampling, population = prepared
     task = recipe.model
     needs_no_validation = (
         task.members != 1 and task.blend_parts and not task.has_pretraining and not recipe.convnet
     )
     data = recipe.data.with_options(held_out=() if needs_no_validation else ("val",))
     recipe = replace(recipe, data=data)
-    view = DataView(data, Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device))
+    view = DataView(data, _device_of(recipe))
     split, bags = view.split, view.all_bags
     results, tables = pooled_results(split, bags, tests)
     metrics: dict[str, float] = {}
@@ -220,16 +288,12 @@ def _finish(
     if population:
         tables |= population.tables(tests)
         cautions += population.cautions(tables["population"])
-    for message in cautions:
-        warnings.warn(message, ModelWarning, stacklevel=1)
-    write_data_summary(out, split.corpus)
-    write_json(out / "metrics.json", metrics)
-    facts = facts_of(recipe, view, questions, language.comparisons, weight, tests)
-    facts |= {"n_themes": len(language.themes.names), "warnings": [*facts["warnings"], *cautions]}
-    study = Study(results, tables, facts, hide_text)
-    study.write(out)
-    tables["table"].attrs["summary"] = study.in_brief()
-    return tables
+    facts = data_facts(view, questions) | label_facts(recipe, view, language.comparisons, tests)
+    facts |= {
+        "n_themes": len(language.themes.names),
+        "planned": [m.name for m in language.measures],
+    }
+    return Study(split.corpus, results, tables, metrics, facts, cautions, hide_text)
 
 
 def _final_model(

@@ -1,6 +1,6 @@
 """The first two tables of a paper: descriptive statistics, and the covariates' coefficients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from lightning_mil.study.comparisons import Comparison, outcomes_of, to_test
 from lightning_mil.study.findings import FEWEST_USERS
 from lightning_mil.study.regression import FEWEST_FREE, robust_variance, t_tests
 from lightning_mil.study.sampling import Sampling
-from lightning_mil.tables.cells import as_number
+from lightning_mil.study.variables import as_variables
 from lightning_mil.tables.covariates import N_TEXTS
-from lightning_mil.tables.labels import label_key
 from lightning_mil.targets import Targets
 from lightning_mil.text.terms.tfidf import counted
 from lightning_mil.text.terms.words import TermCounts
@@ -24,27 +23,16 @@ DESCRIPTIVES = ["variable", "category", "unit", "n", "share", "mean", "sd", "min
 COEFFICIENTS = ["target", "label", "term", "estimate", "low", "high", "p"]
 
 
-def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
-    """Columns as typed, as numbers or as categories under their first spelling. Blanks are NaN."""
-    columns: dict[str, Any] = {}
-    for name, column in cells.items():
-        if isinstance(column, pd.Categorical):
-            spellings = {label_key(cell): cell for cell in reversed(column.unique())} | {"": None}
-            keys = sorted(filter(None, spellings), key=lambda key: (as_number(key) or 0, key))
-            names = [spellings[label_key(cell)] for cell in column]
-            columns[name] = pd.Categorical(names, [spellings[key] for key in keys])
-        else:
-            columns[name] = np.array([*map(as_number, column)], float)
-    return pd.DataFrame(columns)
-
-
-def descriptives(targets: Targets, bags: BagSet, sampling: Sampling) -> pd.DataFrame:
-    """Over people for a variable that no person has two values of, and else over bags."""
-    variables: dict[str, Any] = {}
+def labels_and_covariates(targets: Targets, bags: BagSet) -> dict[str, pd.Series]:
+    variables = {}
     for target, (places, truth) in zip(targets, targets.truths(bags.targets), strict=True):
         values = pd.Categorical.from_codes(truth, target.labels) if target.labels else truth
         variables[target.name] = pd.Series(values, places)
-    variables |= as_variables(bags.covariates).items()
+    return variables | dict(as_variables(bags.covariates).items())
+
+
+def descriptives(variables: dict[str, pd.Series], bags: BagSet, sampling: Sampling) -> pd.DataFrame:
+    """Over people for a variable that no person has two values of, and else over bags."""
     variables.setdefault(N_TEXTS, pd.Series(bags.sizes))
     if bags.texts is not None:
         counts = counted(TermCounts, bags.texts)

@@ -30,22 +30,12 @@ UNUSABLE = re.compile(r"without (?:a|the) (label|covariate)")
 LINKED = "linked to a held-out bag"  # those are left out of one fold's training, and still tested
 
 
-def facts_of(
-    recipe: Recipe,
-    view: DataView,
-    questions: Questions,
-    comparisons: Sequence[Comparison],
-    weight: str | None,
-    tests: Sequence[SplitResult],
-) -> dict[str, Any]:
-    data, corpus, targets = recipe.data, view.split.corpus, view.split.targets
+def data_facts(view: DataView, questions: Questions) -> dict[str, Any]:
+    """Of any study, with or without labels."""
+    data, corpus, encoder = view.source, view.split.corpus, view.encoder
     sizes, notes = np.diff(corpus.offsets), +corpus.notes
     excluded = ((EXCLUSION.fullmatch(what), count) for what, count in notes.items())
     left_out = [f"{n:,} {match[1]}" for match, n in excluded if match and LINKED not in match[1]]
-    read, encoder, task = view.source.corpus, view.encoder, recipe.model
-    size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
-    label_columns = [name for name in read.bags if name.startswith("label:")] or ["label"]
-    groups = [str(name) for name in np.atleast_1d(getattr(data, "group", None) or [])]
     return {
         "version": version("lightning_mil"),
         "n_bags": len(corpus),
@@ -55,10 +45,30 @@ def facts_of(
         "has_texts": corpus.texts is not None,
         "are_sentences": "start" in corpus.instances,
         "has_groups": "person" in corpus.bags,
-        "groups": groups,
-        "drops_linked": any(LINKED in what for what in notes),
+        "groups": [str(name) for name in np.atleast_1d(getattr(data, "group", None) or [])],
         "left_out": [UNUSABLE.sub(r"without a usable \1", what) for what in left_out],
         "warnings": [note for note in notes if note.startswith(NOTICE)],
+        "encoder": encoder,
+        "encoder_name": encoder and Path(data.embedding.encoder.name).name,
+        "is_static": encoder and data.embedding.encoder.static,
+        "seed": data.seed,
+        "weight": questions.weight,
+        "dictionaries": questions.dictionaries,
+        "has_split_words": bool(questions.dictionaries)
+        and any(splitting.RUN.search(text.as_py()) for text in corpus.texts or ()),
+        "concepts": questions.concepts,
+    }
+
+
+def label_facts(
+    recipe: Recipe, view: DataView, comparisons: Sequence[Comparison], tests: Sequence[SplitResult]
+) -> dict[str, Any]:
+    data, corpus, targets = recipe.data, view.split.corpus, view.split.targets
+    read, task, notes = view.source.corpus, recipe.model, +corpus.notes
+    size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
+    label_columns = [name for name in read.bags if name.startswith("label:")] or ["label"]
+    return {
+        "drops_linked": any(LINKED in what for what in notes),
         "codings": [
             _coding(outcome, target, corpus.subset(places))
             | {"unused": _unused(read, column, outcome)}
@@ -70,29 +80,20 @@ def facts_of(
             name: _unused(read, f"covariate:{name}") for name in read.columns("covariate")
         },
         "cut_offs": {target.name: _cut_offs(target, tests) for target in targets},
-        "encoder": encoder,
-        "encoder_name": encoder and Path(data.embedding.encoder.name).name,
-        "is_static": encoder and data.embedding.encoder.static,
         "has_passages": view.all_bags.passages is not None,
         "has_convnet": recipe.convnet is not None,
         "model": task,
         "model_name": type(task).__name__,
         "bag_size": size,
         "n_selecting": int((view.all_bags.n_passages > size).sum()) if size else 0,
-        "has_verdicts": view.source.has_verdicts,
+        "has_verdicts": data.has_verdicts and data.trains_on_verdicts,
         "covariates": list(corpus.columns("covariate")),
         "is_size_added": any("so n_texts is controlled for" in what for what in notes),
         "folds": data.folds,
-        "seed": data.seed,
         "resamples": RESAMPLES,
-        "weight": weight,
         "comparisons": {(each.target.name, each.level): each for each in comparisons},
         "clusters": [*comparisons[0].sampling.clusters] if comparisons else [],
         "thresholds": (findings.FEWEST_USERS, findings.LEAST_SHARE, findings.MOST_TERMS),
-        "dictionaries": questions.dictionaries,
-        "has_split_words": bool(questions.dictionaries)
-        and any(splitting.RUN.search(text.as_py()) for text in corpus.texts or ()),
-        "concepts": questions.concepts,
     }
 
 

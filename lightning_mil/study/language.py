@@ -12,7 +12,7 @@ from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.data.view import DataView
 from lightning_mil.study import quotes
 from lightning_mil.study.comparisons import Level, compare
-from lightning_mil.study.describing import coefficients, descriptives
+from lightning_mil.study.describing import coefficients, descriptives, labels_and_covariates
 from lightning_mil.study.findings import TABLES, open_search, planned_tests
 from lightning_mil.study.measures import Measure, as_table, measure
 from lightning_mil.study.questions import Questions
@@ -29,14 +29,15 @@ class Language:
         self.themes = find_themes(self.bags, view.source.seed, hide_text)
         self.shows_texts = self.bags.texts is not None and not hide_text
         self.typical = quotes.typical_sentences(self.themes, self.bags) if self.shows_texts else {}
-        self.measures = self._measure(self.bags)
+        self.measures = measure(questions, view.encoder, self.bags)
         sides = [*zip(self.targets, self.targets.labelled(self.bags), strict=True)]
         each = (compare(*side, sampling, level) for level in get_args(Level) for side in sides)
         self.comparisons = [*filter(None, each)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """By the names of their files."""
-        tables = {"descriptives": descriptives(self.targets, self.bags, self.sampling)}
+        variables = labels_and_covariates(self.targets, self.bags)
+        tables = {"descriptives": descriptives(variables, self.bags, self.sampling)}
         between = [each for each in self.comparisons if each.level == "between"]
         if self.bags.covariates and between:
             tables["coefficients"] = pd.concat(map(coefficients, between), ignore_index=True)
@@ -46,10 +47,6 @@ class Language:
         if self.shows_texts:
             tables["quotes"] = self._quote(tables)
         return tables
-
-    def _measure(self, bags: BagSet) -> list[Measure]:
-        questions = self.questions
-        return measure(questions.dictionaries, questions.concepts, self.view.encoder, bags)
 
     def _tests(self, level: Level) -> dict[str, pd.DataFrame]:
         comparisons = [each for each in self.comparisons if each.level == level]
@@ -84,7 +81,8 @@ class Language:
         if len(others) and self.questions.are_asked:
             rest, cache_dir = replace(corpus, notes=Counter()), view.source.embedding.cache_dir
             bags = bags_for(view.schema, view.encoder, rest.subset(others), cache_dir, None)
-            parts.append(self._scores(bags, self._measure(bags), self.themes.assign(bags)[0]))
+            measures = measure(self.questions, view.encoder, bags)
+            parts.append(self._scores(bags, measures, self.themes.assign(bags)[0]))
         table = pd.concat(parts)
         in_order = corpus.bags["bag"][corpus.bags["bag"].isin(table.index)]
         return table.loc[in_order].rename_axis("bag").reset_index()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from lightning_mil.bags import INSTANCES_PER_BATCH, BagSet
 from lightning_mil.study.findings import by_bag
 from lightning_mil.study.matching import Dictionary, Matches
-from lightning_mil.study.questions import Concepts
+from lightning_mil.study.questions import Concepts, Questions
 from lightning_mil.study.tokens import Tokens
 from lightning_mil.text.encoders.encoder import Encoder
 from lightning_mil.text.encoders.transformer import TransformerEncoder
@@ -29,11 +29,9 @@ class Measure(NamedTuple):
     marks: Callable[[int], list[list[str]]]  # the words that show it in a text
 
 
-def measure(
-    dictionaries: Sequence[Dictionary], concepts: Concepts, encoder: Encoder | None, bags: BagSet
-) -> list[Measure]:
+def measure(questions: Questions, encoder: Encoder | None, bags: BagSet) -> list[Measure]:
     """``bags`` are all the bags of their corpus. A name that is taken gains its source's."""
-    measures: list[Measure] = []
+    measures, dictionaries, concepts = list[Measure](), questions.dictionaries, questions.concepts
     if dictionaries:
         words = Tokens.of_words(bags.texts)
         for dictionary in dictionaries:
@@ -44,7 +42,7 @@ def measure(
             above_median = partial(np.subtract, cosines, np.median(cosines))
             means = bags.sums(cosines) / bags.sizes
             measures.append(Measure(name, "concepts", means, above_median, lambda text: []))
-    uses = Counter(["bag", *(each.name for each in measures)])
+    uses = Counter(["bag", *questions.codebook, *(each.name for each in measures)])
     return [
         each._replace(name=f"{each.source}: {each.name}") if uses[each.name] > 1 else each
         for each in measures

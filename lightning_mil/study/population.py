@@ -16,49 +16,18 @@ from lightning_mil.corpus.embedding import bags_for
 from lightning_mil.corpus.labelled import large_enough
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView
-from lightning_mil.errors import InputError
 from lightning_mil.evaluation.clusters import adder, crossed, lies_within
 from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.model.bag_model import BagModel
-from lightning_mil.options import as_list
 from lightning_mil.runs.cells import SplitResult
-from lightning_mil.study.comparisons import outcomes_of
-from lightning_mil.study.describing import as_variables
-from lightning_mil.study.formulas import Formula
+from lightning_mil.study.formulas import FEWEST_PEOPLE, Formula, rare_categories
 from lightning_mil.study.sampling import Sampling, means_by
-from lightning_mil.tables.cells import fold_name
+from lightning_mil.study.variables import label_column, outcomes_in, weights_of
 from lightning_mil.tables.labels import is_labelled
 from lightning_mil.tables.notices import listed
 from lightning_mil.targets import Target
 
-FEWEST_PEOPLE = 5  # in a category, both among the labelled and among the others
 UNLIKE = 0.001  # the p below which the labelled people do not look like a random part
-
-
-def further_columns(data: BagDataModule) -> pd.DataFrame:
-    """Its ``study_columns``, by bag. They are read as covariates are, but no model reads them."""
-    named = {fold_name(name): name for name in (*data.study_columns, *as_list(data.covariates))}
-    is_read = len(named) == len(as_list(data.covariates))
-    corpus = (data if is_read else data.with_options(covariates=[*named.values()])).corpus
-    cells = corpus.covariates
-    columns = as_variables({name: cells[named[fold_name(name)]] for name in data.study_columns})
-    return columns.reindex(range(len(corpus))).set_axis(corpus.bags["bag"])
-
-
-def weights_of(corpus: Corpus, columns: pd.DataFrame, name: str | None) -> np.ndarray | None:
-    if name is None:
-        return None
-    weights = columns[name].loc[corpus.bags["bag"]]
-    if isinstance(weights.dtype, pd.CategoricalDtype):
-        raise InputError(f"--data.weight names {name!r}, which holds categories and not numbers.")
-    if len(odd := weights[~(weights >= 0)]):
-        raise InputError(
-            f"{len(odd):,} bags, such as {odd.index[0]!r}, have no weight of 0 or more in "
-            f"{name!r}. Give a bag the weight 0 to leave it out of the tests and estimates."
-        )
-    if not weights.any():
-        raise InputError(f"Every weight in {name!r} is 0.")
-    return np.asarray(weights, float)
 
 
 @dataclass(frozen=True)
@@ -67,7 +36,7 @@ class _Regression:
     target: Target
     outputs: slice  # the target's, among the model's
     terms: pd.DataFrame  # its index has the bags' places
-    truth: np.ndarray  # (bags, outputs), NaN without a label
+    truth: dict[str, np.ndarray]  # by class, NaN without a label
     left_out: np.ndarray  # the bags whose label --data.classes leaves out
     among: str  # whom the estimates describe
     rare: list[str]  # the categories that were left out
@@ -117,8 +86,8 @@ class Population:
             labels, terms = target.labels or ("",), regression.terms
             rows = terms.index.to_numpy()
             left_out, sampling = regression.left_out[rows], self.sampling.subset(rows)
-            for column, label in [*enumerate(labels)][len(labels) == 2 :]:
-                truth, means = regression.truth[:, column], predicted[:, column]
+            for label, truth in regression.truth.items():
+                means = predicted[:, labels.index(label)]
                 table = estimates_table(terms, truth[rows], means[rows], left_out, sampling)
                 table.insert(0, "formula", regression.formula.text)
                 estimates.append(table.assign(label=label, among=regression.among))
@@ -153,10 +122,8 @@ class Population:
         place = formula.place_of_outcome([each.name for each in data.outcomes])
         target, outcome = data.split.targets[place], data.outcomes[place]
         typed = [*self.corpus.labels.values()][place]
-        labels = np.array(outcome.recoded(typed, Counter()), object)
-        has_label = is_labelled(labels.tolist(), outcome.is_numeric)
-        truth = np.full((len(labels), target.n_outputs), np.nan)
-        truth[has_label] = outcomes_of(target, target.encode(labels[has_label].tolist()))
+        labels = label_column(data, self.corpus, place)
+        has_label, truth = labels.notna().to_numpy(), outcomes_in(labels)
         # The unlabelled people include such people too, so these still tell how a model errs.
         left_out = ~has_label & is_labelled(typed, numeric=True)
         among = "everyone"
@@ -174,23 +141,10 @@ class Population:
                     f"needs more {side} people{having}: there are {n_people}. Give the texts of "
                     f"everyone, and leave {outcome.name} empty for those who have no label."
                 )
-        is_kept, rare = np.ones(len(known), bool), []
-        for name, cells in known.select_dtypes("category").items():
-            by_side = [people[rows].groupby(cells, observed=False) for rows in sides.values()]
-            fewest = pd.concat([grouped.nunique() for grouped in by_side], axis=1).min(axis=1)
-            few = fewest.index[fewest < FEWEST_PEOPLE].tolist()
-            is_kept &= ~cells.isin(few).to_numpy()
-            rare += [f"{name} {category!r}" for category in few if (cells == category).any()]
-        terms = formula.terms(known[is_kept])
-        n_terms = terms.shape[1]
-        sizes = np.linalg.norm(terms, axis=0).clip(1e-150)  # so that units do not decide the rank
+        is_rare, rare = rare_categories(known, people, sides.values())
+        terms = formula.terms(known[~is_rare])
         for side, rows in sides.items():
-            scaled = terms[rows[is_kept]].to_numpy() / sizes
-            if len(scaled) < n_terms + FEWEST_PEOPLE or np.linalg.matrix_rank(scaled) < n_terms:
-                raise formula.error(
-                    f"has terms that cannot be told apart among the {side} people, as when too few "
-                    "are in each category. Merge rare categories, or leave a term out."
-                )
+            formula.require_distinct(terms[rows[~is_rare]].to_numpy(), side)
         outputs = data.split.targets.outputs_of(place)
         return _Regression(formula, target, outputs, terms, truth, left_out, among, rare)
 

@@ -24,6 +24,8 @@ class CodedTexts(NamedTuple):
     answers: np.ndarray  # the share of yes among the people who judged it, or NaN
     predictions: np.ndarray
     weights: np.ndarray  # for how many texts its answer stands: 0 unless it was drawn
+    is_covered: np.ndarray  # whether the draws could have given it
+    scores: np.ndarray  # the best guess: its answer, or else the model's probability
 
     def subset(self, texts: np.ndarray) -> "CodedTexts":
         return CodedTexts(*(values[texts] for values in self))
@@ -88,7 +90,9 @@ def regression_on_shares(
     by_share, corrected = shares.products @ multiples, _variables(shares.corrected, multiples)
     moments = np.tensordot(weights[:, None, None] * multiples, by_share, ((0, 1), (0, 1)))
     # A variable varies at least as much as the part of it that the predictions explain.
-    basis = linalg.orth(roots * np.c_[multiples[:, 0], _variables(shares.predicted, multiples)], 1e-9)
+    basis = linalg.orth(
+        roots * np.c_[multiples[:, 0], _variables(shares.predicted, multiples)], 1e-9
+    )
     loadings = basis.T @ (roots * corrected)
     variances, directions = linalg.eigh(moments - loadings.T @ loadings)
     moments = loadings.T @ loadings + directions * variances.clip(0) @ directions.T
@@ -117,7 +121,9 @@ def _ratio_margins(
 ) -> np.ndarray:
     """Of a ratio of two means that were estimated as 0 and 1, after Donner and Zou (2012)."""
     add = adder(crossed(clusters[0]))
-    first, second = (add @ (weights * (each - weights @ each)) for each in (numerators, denominators))
+    first, second = (
+        add @ (weights * (each - weights @ each)) for each in (numerators, denominators)
+    )
     slope = first @ second / max(second @ second, TINY)  # without it, their errors are unrelated
     top, bottom, known = (
         estimate(values, weights=weights, clusters=clusters)

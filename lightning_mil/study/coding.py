@@ -1,0 +1,185 @@
+"""A study's codebook: its verdicts, the model that they train, and the tables of its codes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
+
+from lightning_mil.data import BagDataModule
+from lightning_mil.data.view import DataView
+from lightning_mil.study import trends
+from lightning_mil.study.coded_table import ENDS, FEWEST_DRAWN, CodedTable, Regression
+from lightning_mil.study.formulas import FEWEST_PEOPLE
+from lightning_mil.study.questions import Questions
+from lightning_mil.study.report import Study
+from lightning_mil.study.sampling import Sampling, means_by
+from lightning_mil.study.shares import CodedTexts
+from lightning_mil.study.variables import (
+    bag_columns,
+    by_date,
+    changing_columns,
+    label_column,
+    weights_of,
+)
+from lightning_mil.tables.cells import fold_name
+from lightning_mil.verdicts.agreement import Agreement
+from lightning_mil.verdicts.answers import are_labels_of, pool_corpus
+from lightning_mil.verdicts.checks import check_codebook
+from lightning_mil.verdicts.judged import JudgedTexts
+from lightning_mil.verdicts.loop import ReviewLoop
+
+
+def coded_texts(loop: ReviewLoop, code: str) -> CodedTexts:
+    sample, answers = loop.sample(code), loop.judged.pools[code].verdicts
+    weights = np.where(np.isnan(sample.answers), 0, 1 / sample.chances)
+    scores = np.where(answers >= 0, answers, expit(loop.scorers[code].text_logits))
+    return CodedTexts(sample.answers, sample.predictions, weights, sample.is_covered, scores)
+
+
+class Coding:
+    """Making it reads and checks the verdicts and the formulas' columns. It embeds nothing.
+
+    Its model learns from the verdicts on everyone and from no label, and the model of the labels
+    never sees its scores.
+    """
+
+    def __init__(
+        self, unlabelled: DataView, labelled: BagDataModule | None, questions: Questions
+    ) -> None:
+        """``labelled`` is the same table with its labels, if it has any."""
+        self.codebook, self.labelled, weight = questions.codebook, labelled, questions.weight
+        self.formulas = formulas = questions.formulas_of_codes
+        labels = [fold_name(each.name) for each in labelled.outcomes] if labelled else []
+        names = [n for each in formulas for n in each.names if n not in self.codebook]
+        columns = [name for name in dict.fromkeys(names) if fold_name(name) not in labels]
+        self.data = data = unlabelled.source.with_options(text_columns=(*columns,))
+        check_codebook(data)
+        self.view, self.corpus = replace(unlabelled, source=data), data.split.corpus
+        self.verdicts, self.changing = data.given_verdicts, changing_columns(self.corpus)
+        steady = [name for name in columns if name not in self.changing]
+        of_bags = bag_columns(
+            unlabelled.source, [*dict.fromkeys([*steady, *filter(None, [weight])])]
+        )
+        self.sampling = Sampling.from_corpus(self.corpus, weights_of(self.corpus, of_bags, weight))
+        of_bags = of_bags[steady]
+        for name in (name for name in names if fold_name(name) in labels):
+            assert labelled
+            values = label_column(labelled, labelled.corpus, labels.index(fold_name(name)))
+            of_bags[name] = values.set_axis(labelled.corpus.bags["bag"])
+        self.of_bags = of_bags.loc[self.corpus.bags["bag"]].reset_index(drop=True)
+
+    @cached_property
+    def loop(self) -> ReviewLoop:
+        judged, earlier = JudgedTexts.from_data(self.view, only_judged=False), []
+        if self.labelled and are_labels_of(self.labelled.outcomes, self.codebook):
+            # A review that was given these labels kept its test people out.
+            split = self.labelled.with_options(folds=1).split
+            reviewed = pool_corpus(self.labelled.corpus, split, None).bags["bag"]
+            earlier.append(self.corpus.bags["bag"].isin(reviewed).to_numpy()[judged.index.owners])
+        return ReviewLoop.fit(judged, self.data.seed, earlier)
+
+    @cached_property
+    def table(self) -> CodedTable:
+        index, originals = self.loop.judged.index, self.loop.judged.blank.originals
+        sides = (self.of_bags.iloc[index.owners], self.changing.iloc[index.offsets[:-1]])
+        variables = pd.concat([side.reset_index(drop=True) for side in sides], axis=1)
+        for name, column in variables.select_dtypes("category").items():
+            if months := by_date(column.cat.categories):
+                variables[name] = column.cat.reorder_categories(months)
+        codes = {code: coded_texts(self.loop, code) for code in self.codebook}
+        sampling = self.sampling.subset(index.owners)
+        return CodedTable(codes, variables, index.owners, originals, sampling)
+
+    def study(self) -> Study:
+        """A bag's measure is the mean of people's answers and, for its other texts, of scores."""
+        regressions = [self.table.regression(formula) for formula in self.formulas]
+        points = [trends.trend(self.table, formula) for formula in self.formulas]
+        tables = {"codes": pd.DataFrame(map(self._about, self.codebook))}
+        scores = np.column_stack([code.scores for code in self.table.codes.values()])
+        shares = pd.DataFrame(means_by(self.table.owners, scores), columns=[*self.codebook])
+        tables["measures"] = self.corpus.bags[["bag"]].join(shares)
+        tables["agreement"] = Agreement(self.verdicts).table()
+        for name, parts in {
+            "estimates": [table for table, _ in regressions],
+            "trends": points,
+        }.items():
+            if parts := [part for part in parts if len(part)]:
+                tables[name] = pd.concat(parts, ignore_index=True)
+        cautions = [*dict.fromkeys(self._cautions(tables["codes"], regressions))]
+        return Study(
+            self.corpus,
+            (),
+            tables,
+            self.loop.summary().metrics,
+            {"coding": self._facts()},
+            cautions,
+        )
+
+    def _cautions(self, codes: pd.DataFrame, regressions: Sequence[Regression]) -> Iterator[str]:
+        for code in self.codebook:
+            yield from self.loop.sample(code).remarks
+        for code in codes["code"][codes["share"].isna()]:
+            yield (
+                f"{code} has no valid share: that takes people's verdicts on {FEWEST_DRAWN} texts "
+                "that suggest or review drew. Its measure is model-labelled, and unchecked."
+            )
+        for formula, (table, rare) in zip(self.formulas, regressions, strict=True):
+            if rare:
+                yield (
+                    f"{formula.text} leaves out the texts with {', '.join(rare)}, since fewer than "
+                    f"{FEWEST_PEOPLE} people have such a text that was judged."
+                )
+            if np.isinf(table[["low", "high"]]).any(axis=None):
+                yield (
+                    f"{formula.text} has an interval without an end: the verdicts do not yet show "
+                    "that a code on its right differs between bags. Judge more texts."
+                )
+
+    def _facts(self) -> dict[str, Any]:
+        """For the methods section."""
+        verdicts, pool = self.loop.judged.verdicts, self.loop.judged.blank
+        of_people = [each for each in verdicts if each.is_decided]
+        of_texts = [each for each in of_people if each.text_id is not None]
+        by_judge = {(each.reviewer, each.subject) for each in verdicts if each.is_model_labelled}
+        is_drawn = np.any([code.weights > 0 for code in self.table.codes.values()], 0)
+        is_drawn &= pool.originals == np.arange(len(pool))
+        return {
+            "codebook": self.codebook,
+            "n_texts": len(pool),
+            "n_bags": len(self.corpus),
+            "n_people": len(set(self.sampling.people)),
+            "n_reviewers": len({each.reviewer for each in of_people}),
+            "has_names": all(each.reviewer for each in of_people),
+            "n_judged": len({each.subject for each in of_texts}),
+            "n_drawn": len({each.subject for each in of_texts if each.draw}),
+            "n_judged_people": len({each.subject for each in of_people if each.text_id is None}),
+            "n_with_pairs": int((np.bincount(pool.owners, is_drawn) > 1).sum()),
+            "judges": Counter(reviewer for reviewer, _ in by_judge),
+            "has_threads": "thread" in self.corpus.instances,
+            "changing": [*self.changing],
+            "clusters": [*self.sampling.clusters],
+            "has_predictors": any(self.codebook.keys() & set(f.variables) for f in self.formulas),
+        }
+
+    def _about(self, code: str) -> dict[str, Any]:
+        """A row of codes.csv."""
+        table, answers = self.table.having([code]), self.loop.judged.pools[code].verdicts
+        row = {"code": code} | dict.fromkeys(("share", *ENDS[1:], "uncorrected", "auroc"), np.nan)
+        if (n_drawn := table.is_drawn.sum()) >= FEWEST_DRAWN:
+            row["share"], row["low"], row["high"] = table.of_code(code)[:, 0]
+            drawn = table.codes[code].subset(table.codes[code].weights > 0)
+            if 0 < (is_yes := drawn.answers > 0.5).mean() < 1:
+                row["auroc"] = roc_auc_score(is_yes, drawn.predictions, sample_weight=drawn.weights)
+        table = table if n_drawn >= FEWEST_DRAWN else self.table
+        row["uncorrected"] = np.average(table.codes[code].scores, weights=table.weights)
+        return row | {
+            "n_judged": (answers >= 0).sum(),
+            "n_yes": (answers > 0.5).sum(),
+            "n_drawn": n_drawn,
+        }
