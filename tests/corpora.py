@@ -191,6 +191,12 @@ def write_negotiations(folder, n_people=40):
     people["dialogue"] = random.permutation(len(bags)) // 2
     people["gender"] = np.where(person % 2, "female", "male")
     people["satisfaction"] = np.where(is_content, "Extremely satisfied", "Undecided")
-    people.to_csv(folder / "people.csv", index=False)
+    people.assign(points_scored=15 + 5 * is_content).to_csv(folder / "people.csv", index=False)
     texts = [f"{'thanks' if own else 'no'} for the {filler(random, 2)}" for own in is_content]
     pd.DataFrame({"bag": bags, "text": texts}).to_parquet(folder / "turns.parquet")
+    turns = people[["bag", "dialogue"]].merge(pd.DataFrame({"turn": [0, 1]}), "cross")
+    phrases = {"small_talk": "hello", "self_need": "I need it", "vouch_fair": "be fair"}
+    kinds = random.choice([*phrases], len(turns))
+    turns = turns.assign(id=turns.index, **{code: 1 * (kinds == code) for code in phrases})
+    turns["text"] = [f"{phrases[kind]}, {filler(random, 3)}" for kind in kinds]
+    turns.to_parquet(folder / "strategies.parquet")

@@ -35,13 +35,6 @@ from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.loop import ReviewLoop
 
 
-def coded_texts(loop: ReviewLoop, code: str) -> CodedTexts:
-    sample, answers = loop.sample(code), loop.judged.pools[code].verdicts
-    weights = np.where(np.isnan(sample.answers), 0, 1 / sample.chances)
-    scores = np.where(answers >= 0, answers, expit(loop.scorers[code].text_logits))
-    return CodedTexts(sample.answers, sample.predictions, weights, sample.is_covered, scores)
-
-
 class Coding:
     """Making it reads and checks the verdicts and the formulas' columns. It embeds nothing.
 
@@ -92,7 +85,12 @@ class Coding:
         for name, column in variables.select_dtypes("category").items():
             if months := by_date(column.cat.categories):
                 variables[name] = column.cat.reorder_categories(months)
-        codes = {code: coded_texts(self.loop, code) for code in self.codebook}
+        codes = {}
+        for code, pool in self.loop.judged.pools.items():
+            scores = np.where(
+                pool.verdicts >= 0, pool.verdicts, expit(self.loop.scorers[code].text_logits)
+            )
+            codes[code] = CodedTexts.from_sample(self.loop.sample(code), scores)
         sampling = self.sampling.subset(index.owners)
         return CodedTable(codes, variables, index.owners, originals, sampling)
 

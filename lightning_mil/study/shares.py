@@ -14,6 +14,7 @@ from scipy import linalg
 
 from lightning_mil.evaluation.clusters import adder, crossed
 from lightning_mil.evaluation.estimates import estimate
+from lightning_mil.verdicts.sample import Sample
 
 TINY = 1e-150  # in place of a divisor of 0
 
@@ -26,6 +27,11 @@ class CodedTexts(NamedTuple):
     weights: np.ndarray  # for how many texts its answer stands: 0 unless it was drawn
     is_covered: np.ndarray  # whether the draws could have given it
     scores: np.ndarray  # the best guess: its answer, or else the model's probability
+
+    @classmethod
+    def from_sample(cls, sample: Sample, scores: np.ndarray) -> "CodedTexts":
+        weights = np.where(np.isnan(sample.answers), 0, 1 / sample.chances)
+        return cls(sample.answers, sample.predictions, weights, sample.is_covered, scores)
 
     def subset(self, texts: np.ndarray) -> "CodedTexts":
         return CodedTexts(*(values[texts] for values in self))

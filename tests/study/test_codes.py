@@ -43,8 +43,8 @@ def coded_table(texts, chance, seed=0):
     """The model errs for men, and on a person's texts alike. It favours its own positives."""
     random, codes = np.random.default_rng(seed), {}
     noise = 0.1 * random.normal(size=len(texts))
-    noise += 0.15 * random.normal(size=len(texts))[texts["bag"]] + 0.2 * (texts["gender"] == "man")
-    scores = {code: (0.2 + 0.35 * texts[code] + noise).clip(0, 1).to_numpy() for code in CODEBOOK}
+    noise += 0.25 * random.normal(size=len(texts))[texts["bag"]] + 0.2 * (texts["gender"] == "man")
+    scores = {code: (0.1 + 0.6 * texts[code] + noise).clip(0, 1).to_numpy() for code in CODEBOOK}
     chances = (chance * (0.5 + scores["rude"])).clip(max=1)
     is_drawn = random.random(len(texts)) < chances
     for code, predictions in scores.items():
@@ -162,7 +162,7 @@ def test_the_command_needs_no_labels(reviewed, encoder, cli, visit, tmp_path):
         *(f"--data.encoder={encoder}", f"--data.verdicts={folder}/round-*.csv"),
         *(f"--concepts={folder}/codes.yaml", "--estimate", *formulas, "Rude ~ month"),
     )
-    assert "uncorrected_estimate" in printed
+    assert "uncorrected_estimate" in printed.out
     estimates, measures = (pd.read_csv(out / f"{name}.csv") for name in ("estimates", "measures"))
     assert_covers_full_coding(estimates[estimates["formula"].isin(formulas)], truth, True)
     assert [*measures] == ["bag", "rude", "kind"]
@@ -260,7 +260,7 @@ def test_only_peoples_drawn_verdicts_are_the_truth(data_with, reviewed, tmp_path
     assert "model answered for 120 texts" in (tmp_path / "report.html").read_text("utf-8")
 
     chosen = data_with(verdicts=first.drop(columns=["chance", "round", "draw"]))
-    with pytest.raises(InputError, match="drawn with a known chance. There are 0"):
+    with pytest.raises(InputError, match=r"drawn with a known chance\. There are 0"):
         lightning_mil.analyze(chosen, **options)
     with pytest.warns(ModelWarning, match="has no valid share"):
         tables = lightning_mil.analyze(chosen, tmp_path, concepts=CODEBOOK)
