@@ -47,6 +47,7 @@ OF_TABLES = {
     **{"covariates": "site", "min_words": 85, "static": True, "precision": "fp32"},
     **{"time_format": "%y/%m/%d", "types": {"label": "number"}, "id": "at"},
     **{"sheet": "Posts", "as_typed": "other", "weight": "at", "labels_key": "site_bag"},
+    **{"thread": "site", "parent": "other", "reworded": True, "state": "no-such-state"},
     "verdicts": pd.DataFrame({"id": [2, 3], "verdict": ["yes", "no"]}),
 }
 OF_DATA_SETS = {
@@ -85,7 +86,9 @@ def outcome(new_model, new_data):
     weights = [
         value.flatten().tolist() for key, value in task.state_dict().items() if "model." in key
     ]
-    return repr((weights, task.history, module.split.corpus.further_hashes))
+    corpus = module.split.corpus
+    threads = list(corpus.instances.get("thread", ()))
+    return repr((weights, task.history, corpus.further_hashes, threads))
 
 
 def changes_nothing(options, fit):

@@ -36,6 +36,7 @@ SMALL_DATA = {
     "5-your-own-selector": "N_BAGS, EPOCHS = 18, 2",
     "6-a-results-section": "DATA, FOLDS = '.', 2",
     "7-your-own-trainer": f"PATH, EPOCHS = {str(ROOT / 'examples/messages.csv')!r}, 2",
+    "8-from-a-codebook-to-a-regression": "DATA, ROUNDS, TEXTS_A_ROUND = '.', 1, 150",
 }
 
 

@@ -65,7 +65,8 @@ RIVALS = {
     "explain": {"analyze": _OF_STUDIES},
     "analyze": {"fit": ["run.json"], "compare": ["results.csv"]},
 }
-OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts(,group|,evidence(,.*,revision(,.*)?)?)?\s*"
+OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts"
+    rb"(,group|,evidence(,.*,revision(,.*)?)?)?\s*"
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
