@@ -1,18 +1,14 @@
 """A FastAPI app that is safe by default, and the server that runs it."""
 
-import hmac
-import ipaddress
 import json
-import os
 import signal
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -22,9 +18,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lightning_mil.errors import InputError
+from lightning_mil.serve.access import Access, Reviewers
 
-TOKEN_VARIABLE = "LIGHTNING_MIL_TOKEN"
-SHORTEST_TOKEN = 16  # characters
 LARGEST_REQUEST = 4 * 2**20  # bytes
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
@@ -40,38 +35,15 @@ HEADERS = {
 }
 
 
-@dataclass(frozen=True)
 class Address:
-    """Where a server listens, and the token that requests must bring. Port 0 is any free one."""
+    """Where a server listens, and who may use it. Port 0 is any free one."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    token: str | None = field(
-        default_factory=lambda: os.environ.get(TOKEN_VARIABLE) or None, repr=False
-    )
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.port < 2**16:
-            raise InputError(f"--port must be from 0 to 65535, not {self.port}.")
-        if self.token is None and not is_loopback(self.host):
-            raise InputError(
-                f"Other machines could reach {self.host!r}, so it needs a token. Set "
-                f"{TOKEN_VARIABLE} to a secret of {SHORTEST_TOKEN} or more characters."
-            )
-        if self.token is not None and not (
-            len(self.token) >= SHORTEST_TOKEN and all("!" <= each <= "~" for each in self.token)
-        ):
-            raise InputError(
-                f"{TOKEN_VARIABLE} must have {SHORTEST_TOKEN} or more ASCII characters, and no "
-                "spaces."
-            )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    def __init__(
+        self, host: str = "127.0.0.1", port: int = 8000, reviewers: Reviewers | None = None
+    ) -> None:
+        if not 0 <= port < 2**16:
+            raise InputError(f"--port must be from 0 to 65535, not {port}.")
+        self.host, self.port, self.access = host, port, Access.for_host(host, reviewers)
 
 
 class AsciiJSON(JSONResponse):
@@ -81,26 +53,22 @@ class AsciiJSON(JSONResponse):
         return json.dumps(content, allow_nan=False).encode()
 
 
-def guarded_app(
-    title: str, address: Address, page: str | None = None, largest_request: int = LARGEST_REQUEST
-) -> FastAPI:
+def guarded_app(address: Address, largest_request: int = LARGEST_REQUEST) -> FastAPI:
     """An app to add routes to. An ``InputError`` in one of them is answered with status 422.
 
-    ``page`` names files in ``static``: ``PAGE.html`` is served at ``/``, and ``PAGE.js`` and
-    ``PAGE.css`` beside it. They hold no data, so they need no token, and nor does ``/health``.
+    It serves the page's files. They hold no data, so they need no token, and nor does ``/health``.
     """
     # FastAPI's own pages of documentation would load scripts from another site.
     app = FastAPI(
-        title=title,
+        title="lightning_mil",
         version=version("lightning_mil"),
         docs_url=None,
         redoc_url=None,
         default_response_class=AsciiJSON,
     )
-    files = {f"/{page}{suffix}": f"{page}{suffix}" for suffix in (".js", ".css") if page}
-    files |= {"/": f"{page}.html"} if page else {}
-    for path, name in files.items():
-        app.get(path, include_in_schema=False)(_sender_of(STATIC / name))
+    files = {f"/{file.name}": file for file in STATIC.iterdir()} | {"/": STATIC / "page.html"}
+    for path, file in files.items():
+        app.get(path, include_in_schema=False)(_sender_of(file))
 
     @app.exception_handler(InputError)
     def refuse(request: Request, error: InputError) -> Response:
@@ -114,7 +82,7 @@ def guarded_app(
         return AsciiJSON({"detail": " ".join(causes)}, 422)
 
     app.add_middleware(
-        Guard, token=address.token, public={*files, "/health"}, largest_request=largest_request
+        Guard, access=address.access, public={*files, "/health"}, largest_request=largest_request
     )
     return app
 
@@ -126,10 +94,10 @@ def _sender_of(file: Path) -> Callable[[], Response]:
 
 @dataclass
 class Guard:
-    """Refuses the requests of other sites, those without the token, and those too large."""
+    """Refuses strangers and large requests, and names the reviewer in ``request.state``."""
 
     app: ASGIApp
-    token: str | None
+    access: Access
     public: set[str]  # the paths that need no token
     largest_request: int
 
@@ -151,41 +119,21 @@ class Guard:
             await send(message)
 
         try:
-            self._check(scope["path"], Headers(scope=scope))
+            self._check(scope)
         except HTTPException as refusal:
             answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
             return await answer(scope, receive, send_with_headers)
         await self.app(scope, receive_within_limit, send_with_headers)
 
-    def _check(self, path: str, headers: Headers) -> None:
-        host = headers.get("host", "").lower()
-        # Another site can point its own name at this machine. It cannot know a token.
-        if self.token is None and not is_loopback(_name_in(host)):
-            raise HTTPException(403, f"Without {TOKEN_VARIABLE}, only localhost is served.")
-        origins = (f"http://{host}", f"https://{host}")
-        is_other_origin = headers.get("origin", origins[0]).lower() not in origins
-        is_other_site = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-        if is_other_origin or (is_other_site and path not in self.public):
-            raise HTTPException(403, "Requests from other sites are refused.")
-        if self.token and path not in self.public:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(given.strip().encode(), self.token.encode())
-            if scheme.lower() != "bearer" or not is_right:
-                advice = "Send the header 'Authorization: Bearer TOKEN', with the server's token."
-                raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+    def _check(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        if scope["path"] not in self.public:
+            Request(scope).state.reviewer = self.access.reviewer_of(headers, scope["http_version"])
         self._require_small(int(headers.get("content-length", 0)))
 
     def _require_small(self, n_bytes: int) -> None:
         if n_bytes > self.largest_request:
             raise HTTPException(413, f"A request may hold up to {self.largest_request:,} bytes.")
-
-
-def _name_in(host: str) -> str:
-    """A Host header without its port."""
-    try:
-        return urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return ""
 
 
 def run(app: FastAPI, address: Address) -> None:

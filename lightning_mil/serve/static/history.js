@@ -1,0 +1,32 @@
+// Every verdict that was ever given. A change adds a later one.
+import { address, button, byId, call, choices, draw, element, judgeInDialog, link, linkToPerson, note, quoted, session, verdictTag } from "./shared.js";
+
+export const TITLE = "History";
+const VERDICTS_IN_A_PAGE = 50;
+
+export const load = (view) => call("page/history", { search: view.search, only_mine: view.whose === "mine", limit: view.limit ?? VERDICTS_IN_A_PAGE });
+
+export function show(data, view) {
+  draw("history-filters", view, () => choices("whose", [["", "Everyone's"], ["mine", "Mine"]], view.whose ?? ""));
+  draw("history", [data, view], () => [
+    element("ol.texts", {}, data.verdicts.map((verdict) => verdictInList(verdict, data.seen))),
+    !data.verdicts.length && note("No verdict is here."),
+    data.has_more && link(address({ limit: Number(view.limit ?? VERDICTS_IN_A_PAGE) + VERDICTS_IN_A_PAGE }), false, "Older verdicts"),
+  ]);
+}
+
+function verdictInList(verdict, seen) {
+  const { number, bag, text_id, code, time, stands } = verdict;
+  const isMine = verdict.reviewer === session.status.reviewer;
+  const change = () => judgeInDialog({ bag, corrects: number, seen }, verdict, code, stands && isMine);
+  return element(stands ? "li" : "li.replaced", {},
+    element("div.row", {},
+      verdictTag(verdict),
+      element("span.note.grow", {}, linkToPerson(bag), text_id !== null && ` \u00b7 id ${text_id}`,
+        time !== null && ` \u00b7 ${new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`,
+        !stands && verdict.answer !== "withdrawn" && " \u00b7 replaced since"),
+      Object.hasOwn(session.status.codes, code) && button(".plain", "Change", change)),
+    text_id !== null && quoted(verdict.text));
+}
+
+export const keys = () => ({ "/": () => byId("history-search").focus() });

@@ -1,0 +1,177 @@
+// The people, ranked, beside the one who is open.
+import {
+  address, ask, button, byId, call, choices, count, draw, element, hasSeveralCodes, isReady, judgeInDialog, link, note,
+  pause, percent, quoted, route, save, session, threadOf, verdictTag, withKey, wordingOf,
+} from "./shared.js";
+
+export const TITLE = "People";
+const PEOPLE_IN_A_PAGE = 50, TEXTS_IN_A_PAGE = 20;
+const isNarrow = () => matchMedia("(max-width: 48rem)").matches;
+const statusNames = () => ({ open: session.status.is_table ? "Flagged" : "To review", confirmed: "Confirmed", dismissed: "Dismissed", none: "Not flagged" });
+const statusOf = (view) => view.status ?? (session.status.is_table ? "all" : "open");
+let people = [], person = null, marked = new Set();
+
+export async function load(view) {
+  // A search finds a person under any status.
+  const status = view.search && !view.status ? "all" : statusOf(view);
+  const ranking = await call("page/people", { status, code: view.code, search: view.search, limit: view.limit ?? PEOPLE_IN_A_PAGE });
+  const bag = view.bag ?? (isNarrow() ? undefined : firstFree(ranking.people)?.bag);
+  const opened = bag && (await call("page/person", { bag, limit: view.texts ?? TEXTS_IN_A_PAGE }).catch((error) => {
+    if (error.status !== 404) throw error;
+  }));
+  return { ranking, status, opened: opened ?? null };
+}
+
+const viewersOf = (bag) => session.status.others.filter((other) => other.bag === bag).map((other) => other.name);
+const firstFree = (some) => some.find((each) => !viewersOf(each.bag).length) ?? some[0];
+
+export function show({ ranking, status, opened }, view) {
+  const isAnother = opened?.bag !== person?.bag;
+  if (isAnother) marked = new Set();
+  if (isAnother || opened?.revision !== person?.revision || activeCode(opened) !== activeCode(person)) pause();
+  [people, person] = [ranking.people, opened];
+  // The first person stays open when the ranking changes.
+  if (person && !view.bag) history.replaceState(null, "", address({ bag: person.bag }));
+  byId("people-view").classList.toggle("has-person", Boolean(view.bag));
+  byId("headline").textContent = ranking.headline;
+  const codes = Object.keys(session.status.codes).map((code) => [code, code]);
+  draw("filters", [route(), status, ranking.caution], () => [
+    !hasSeveralCodes() && note(wordingOf(codes[0][0])),
+    ranking.caution && element("p.warning", {}, ranking.caution, " ", session.status.is_table && link(address({ view: "judge" }, {}), false, "Judge texts")),
+    hasSeveralCodes() && choices("code", [["", "Any kind"], ...codes], view.code ?? ""),
+    choices("status", [["all", "Everyone"], ...Object.entries(statusNames())], status),
+  ]);
+  draw("people", [ranking, route(), session.status.others], () => [
+    element("ol", {}, people.map(personInList)),
+    !people.length && note("Nobody is here."),
+    ranking.has_more && link(address({ limit: people.length + PEOPLE_IN_A_PAGE }), false, "More people"),
+  ]);
+  draw("person", [person, route()], () => [
+    element("a.back", { href: address({ bag: "", texts: "" }) }, "\u2190 All people"),
+    person ? personInFull() : view.bag && note("This person is not here. They may have been erased."),
+  ]);
+  if (!isAnother) return;
+  scrollTo(0, 0);
+  if (!isNarrow()) byId("people").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
+}
+
+function statusTag({ code, status }, namesCode = hasSeveralCodes()) {
+  return element(`span.tag.${status}`, {}, namesCode && `${code}: `, statusNames()[status]);
+}
+
+function personInList(each, index) {
+  const viewers = viewersOf(each.bag);
+  return element("li", {}, link(
+    address({ bag: each.bag, texts: "" }),
+    each.bag === person?.bag,
+    element("div.row", {},
+      element("span.note", {}, index + 1),
+      element("b.grow", {}, element("bdi", {}, each.bag)),
+      viewers.length > 0 && element("span.note", {}, `with ${viewers.join(", ")}`),
+      each.is_new && element("span.tag", {}, "new"),
+      each.codes.filter(({ status }) => status !== "none").map((code) => statusTag(code)),
+      each.score !== null && element("span.note.score", { title: "How likely the model finds it" }, percent(each.score))),
+    note(each.text),
+  ));
+}
+
+// The keys decide on the first kind that is open.
+function activeCode(of) {
+  const codes = of?.codes ?? [], open = codes.filter(({ status }) => status === "open");
+  const chosen = (some) => some.find(({ code }) => code === route().code);
+  return (chosen(open) ?? open[0] ?? chosen(codes) ?? codes.find(({ status }) => status !== "none") ?? codes[0])?.code;
+}
+
+function personInFull() {
+  const nTexts = person.texts.length;
+  return [
+    element("h1", { id: "bag" }, element("bdi", {}, person.bag)),
+    person.codes.map(decisionRow),
+    element("div.row", { id: "person-verdicts" }, person.verdicts.filter(({ text_id }) => text_id === null).map(verdictTag)),
+    person.evidence.length > 0 && element("h2", {}, "The texts that count most"),
+    element("ol.texts", { id: "evidence" }, person.evidence.map(textInList)),
+    element("h2", {}, `All ${count(person.n_texts, "text")}, latest first`),
+    element("ol.texts", { id: "texts" }, person.texts.map(textInList)),
+    nTexts < person.n_texts && element("p", {}, button("", withKey("Older texts", "O"), older, "older")),
+    element("p.row", {},
+      link(address({ view: "history", search: person.bag }, {}), false, "Their verdicts' history"),
+      element("span.grow"),
+      button("", "Erase this person", erase, "erase")),
+    note("A flag asks for a review, and is no finding against a person."),
+    element("p.note.keys", {}, "J and K move through the people, and / searches."),
+  ];
+}
+
+function decisionRow({ code, status, score }) {
+  const label = (words, key) => (code === activeCode(person) ? withKey(words, key) : words);
+  const row = element("div.row.decision", {},
+    element("span.grow", {}, hasSeveralCodes() ? element("b", { title: wordingOf(code) }, code) : wordingOf(code), " ",
+      statusTag({ code, status }, false), score !== null && element("span.note", {}, ` ${percent(score)} likely`)),
+    button(".yes.decides", label("Confirm", "C"), () => decide(code, "yes")),
+    button(".no.decides", label("Dismiss", "D"), () => decide(code, "no")));
+  row.dataset.code = code;
+  return row;
+}
+
+function textInList(text) {
+  const subject = { bag: person.bag, text_id: text.id }, shown = { ...subject, ...text };
+  const judgeOn = (code) => button(".plain", hasSeveralCodes() ? `Judge ${code}` : "Judge", () => judgeInDialog(subject, shown, code));
+  return element("li", {},
+    threadOf(text),
+    quoted(text.text ?? "(The text was not kept.)"),
+    element("div.row.note", {},
+      [text.time, `id ${text.id}`].filter(Boolean).join(" \u00b7 "),
+      text.remarks.map((remark) => element("span.tag.open", {}, remark)),
+      person.verdicts.filter(({ text_id }) => text_id === text.id).map(verdictTag),
+      element("span.grow"),
+      session.status.is_table ? Object.keys(session.status.codes).map(judgeOn) : markBox(text.id)));
+}
+
+function markBox(id) {
+  const onchange = (event) => {
+    marked[event.target.checked ? "add" : "delete"](id);
+    for (const box of byId("person").querySelectorAll("input")) box.checked = marked.has(box.value);
+  };
+  return element("label", {}, element("input", { type: "checkbox", value: id, checked: marked.has(id), onchange }), " A reason to confirm");
+}
+
+// A verdict is about the person and the texts that were on the screen when it was given.
+function decide(code, answer) {
+  if (!person || person.bag !== route().bag || !isReady()) return;
+  const { bag, revision, seen, codes } = person, place = people.findIndex((each) => each.bag === bag);
+  const open = codes.filter(({ status }) => status === "open").map((each) => each.code);
+  const rest = [...people.slice(place + 1), ...people.slice(0, Math.max(place, 0))];
+  const following = firstFree(rest.filter((each) => each.codes.some(({ status }) => status === "open")));
+  const body = { bag, revision, seen, answers: { [code]: answer }, marked: answer === "yes" ? [...marked] : [] };
+  save("page/answers", body, () => {
+    marked = new Set();
+    if (following && open.length === 1 && open[0] === code) history.pushState(null, "", address({ bag: following.bag, texts: "" }));
+  });
+}
+
+async function erase() {
+  const { bag } = person;
+  const kept = session.status.is_table ? "Your own table, the cache of features and your copies of files stay as they are." : "Your own copies and backups stay as they are.";
+  const content = [element("p", {}, "Their texts and every verdict on them are deleted here, and they are left out from now on. This cannot be undone."), note(kept)];
+  if (await ask(`Erase ${bag}?`, content, [[true, "Erase for good", ".primary"]])) {
+    await save("forget", { bags: [bag] }, () => history.replaceState(null, "", address({ bag: "" })));
+  }
+}
+
+function older() {
+  if (person) location.replace(address({ texts: person.texts.length + TEXTS_IN_A_PAGE }));
+}
+
+function move(step) {
+  const place = people.findIndex((each) => each.bag === route().bag) + step;
+  if (people[place]) location.hash = address({ bag: people[place].bag, texts: "", ...(place === people.length - 1 && { limit: place + PEOPLE_IN_A_PAGE }) });
+}
+
+export const keys = () => ({
+  j: () => move(1),
+  k: () => move(-1),
+  c: () => decide(activeCode(person), "yes"),
+  d: () => decide(activeCode(person), "no"),
+  o: older,
+  "/": () => byId("search").focus(),
+});
