@@ -114,6 +114,6 @@ def _page_of(desk: Desk) -> APIRouter:
 
     @page.get("/quality")
     def quality() -> Json:
-        return {"codes": quality_of(desk)}
+        return quality_of(desk)
 
     return page

@@ -72,8 +72,8 @@ class Desk(ABC):
         """Their standing on each of the ``codes``, their ``evidence`` and their ``texts``."""
 
     @abstractmethod
-    def figures(self) -> dict[str, Json]:
-        """For each code, its ``estimates``, ``weeks`` and ``remarks``."""
+    def figures(self) -> Json:
+        """The ``remarks``, and by code the ``estimates`` and their ``weeks``."""
 
     @abstractmethod
     def forget(self, bags: Sequence[str]) -> list[bool]:
@@ -91,6 +91,10 @@ class Desk(ABC):
             "last_act": last_act[0].number if last_act else None,
             "problems": [],
         }
+
+    def is_asked(self, reviewer: str, verdict: Verdict) -> bool:
+        """Whether its subject is the question that this reviewer now has."""
+        return False
 
     def located(self, verdict: Verdict) -> Verdict:
         """With the ids and the code that it has at present."""
@@ -152,8 +156,15 @@ class Desk(ABC):
         if not (person or entries):
             return None
         known_from_verdicts = {"bag": bag, "n_texts": 0, "codes": [], "evidence": [], "texts": []}
+        # A language model's answer is shown only after a person's, whom it would sway.
+        judged = {(each.subject, each.code) for _, each in entries if each.is_decided}
+        shown = (
+            entry
+            for entry in standing_entries(entries)
+            if (entry.verdict.subject, entry.verdict.code) in judged
+        )
         return (person or known_from_verdicts) | {
-            "verdicts": [as_json(each) | {"text": ""} for each in standing_entries(entries)],
+            "verdicts": [as_json(each) | {"text": ""} for each in shown],
             "seen": entries[-1].number if entries else 0,
         }
 

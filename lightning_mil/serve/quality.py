@@ -8,8 +8,7 @@ from lightning_mil.verdicts.agreement import Agreement
 DISAGREEMENTS_SHOWN = 50  # of each code
 
 
-def quality_of(desk: Desk) -> list[Json]:
-    """For each code."""
+def quality_of(desk: Desk) -> Json:
     with desk.reading() as log:
         entries = desk.entries(log)
     agreement = Agreement(entry.verdict for entry in entries)
@@ -23,10 +22,13 @@ def quality_of(desk: Desk) -> list[Json]:
         (entry.verdict.subject, entry.verdict.code, entry.verdict.reviewer): entry
         for entry in standing_entries(entries)
     }
-    views = []
-    for code, figures in desk.figures().items():
+    figures, views = desk.figures(), []
+    for code in desk.codes:
         disputed = [verdicts for verdicts in disagreements if verdicts[0].code == code]
-        team = {
+        view = {
+            "code": code,
+            "estimates": figures["estimates"].get(code, []),
+            "weeks": figures["weeks"].get(code, []),
             "alpha": alphas.get(code),
             "reviewers": [row for row in reviewers if row["code"] == code],
             "n_disagreements": len(disputed),
@@ -35,5 +37,5 @@ def quality_of(desk: Desk) -> list[Json]:
                 for verdicts in disputed[:DISAGREEMENTS_SHOWN]
             ],
         }
-        views.append({"code": code} | figures | team)
-    return views
+        views.append(view)
+    return {"codes": views, "remarks": figures["remarks"]}

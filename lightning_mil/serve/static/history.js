@@ -4,10 +4,11 @@ import { address, button, byId, call, choices, draw, element, judgeInDialog, lin
 export const TITLE = "History";
 const VERDICTS_IN_A_PAGE = 50;
 
-export const load = (view) => call("page/history", { search: view.search, only_mine: view.whose === "mine", limit: view.limit ?? VERDICTS_IN_A_PAGE });
+export const load = (view) => call("page/history", { search: view.search, whose: view.whose, limit: view.limit ?? VERDICTS_IN_A_PAGE });
 
 export function show(data, view) {
-  draw("history-filters", view, () => choices("whose", [["", "Everyone's"], ["mine", "Mine"]], view.whose ?? ""));
+  const whose = [["", "The team's"], ["mine", "Mine"], ...(session.status.judge?.length ? [["model", "Model-labelled"]] : [])];
+  draw("history-filters", view, () => choices("whose", whose, view.whose ?? ""));
   draw("history", [data, view], () => [
     element("ol.texts", {}, data.verdicts.map((verdict) => verdictInList(verdict, data.seen))),
     !data.verdicts.length && note("No verdict is here."),
@@ -23,9 +24,9 @@ function verdictInList(verdict, seen) {
     element("div.row", {},
       verdictTag(verdict),
       element("span.note.grow", {}, linkToPerson(bag), text_id !== null && ` \u00b7 id ${text_id}`,
-        time !== null && ` \u00b7 ${new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`,
+        time > 0 && ` \u00b7 ${new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`,
         !stands && verdict.answer !== "withdrawn" && " \u00b7 replaced since"),
-      Object.hasOwn(session.status.codes, code) && button(".plain", "Change", change)),
+      session.codes.has(code) && button(".plain", "Change", change)),
     text_id !== null && quoted(verdict.text));
 }
 

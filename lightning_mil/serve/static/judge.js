@@ -56,7 +56,7 @@ function wholePerson() {
 }
 
 // A code keeps its number when a question leaves other codes out.
-const keyOf = (code) => NUMBER_KEYS[Object.keys(session.status.codes).indexOf(code)];
+const keyOf = (code) => NUMBER_KEYS[[...session.codes.keys()].indexOf(code)];
 const boxOf = (code) => [...byId("codes").querySelectorAll("input")].find((box) => box.value === code);
 
 function codeBox(code) {

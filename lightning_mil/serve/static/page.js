@@ -33,7 +33,7 @@ session.refresh = async () => {
     const status = await call("page/presence", {}, { is_here: Date.now() - lastInput < IDLE, bag: route().bag });
     if (request !== latestRequest) return;
     if (!status.reviewer) return signIn("name");
-    session.status = status;
+    Object.assign(session, { status, codes: new Map(status.codes) });
     drawFrame(status);
     if (status.finish?.run) return showOnly(null);
     const name = viewName(), data = await VIEWS[name].load(route());

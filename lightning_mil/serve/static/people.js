@@ -14,7 +14,7 @@ let people = [], person = null, marked = new Set();
 export async function load(view) {
   // A search finds a person under any status.
   const status = view.search && !view.status ? "all" : statusOf(view);
-  const ranking = await call("page/people", { status, code: view.code, search: view.search, limit: view.limit ?? PEOPLE_IN_A_PAGE });
+  const ranking = await call("page/people", { status: status === "all" ? "" : status, code: view.code, search: view.search, limit: view.limit ?? PEOPLE_IN_A_PAGE });
   const bag = view.bag ?? (isNarrow() ? undefined : firstFree(ranking.people)?.bag);
   const opened = bag && (await call("page/person", { bag, limit: view.texts ?? TEXTS_IN_A_PAGE }).catch((error) => {
     if (error.status !== 404) throw error;
@@ -34,7 +34,7 @@ export function show({ ranking, status, opened }, view) {
   if (person && !view.bag) history.replaceState(null, "", address({ bag: person.bag }));
   byId("people-view").classList.toggle("has-person", Boolean(view.bag));
   byId("headline").textContent = ranking.headline;
-  const codes = Object.keys(session.status.codes).map((code) => [code, code]);
+  const codes = [...session.codes.keys()].map((code) => [code, code]);
   draw("filters", [route(), status, ranking.caution], () => [
     !hasSeveralCodes() && note(wordingOf(codes[0][0])),
     ranking.caution && element("p.warning", {}, ranking.caution, " ", session.status.is_table && link(address({ view: "judge" }, {}), false, "Judge texts")),
@@ -124,7 +124,7 @@ function textInList(text) {
       text.remarks.map((remark) => element("span.tag.open", {}, remark)),
       person.verdicts.filter(({ text_id }) => text_id === text.id).map(verdictTag),
       element("span.grow"),
-      session.status.is_table ? Object.keys(session.status.codes).map(judgeOn) : markBox(text.id)));
+      session.status.is_table ? [...session.codes.keys()].map(judgeOn) : markBox(text.id)));
 }
 
 function markBox(id) {

@@ -1,5 +1,5 @@
 // How good the flags are, and how well the reviewers agree.
-import { button, call, count, draw, element, hasSeveralCodes, judgeInDialog, linkToPerson, note, percent, quoted, verdictTag, wordingOf } from "./shared.js";
+import { button, call, count, draw, element, hasSeveralCodes, judgeInDialog, linkToPerson, note, percent, quoted, session, verdictTag, wordingOf } from "./shared.js";
 
 export const TITLE = "Quality";
 export const load = () => call("page/quality");
@@ -11,31 +11,28 @@ function table(headings, rows) {
   return rows.length > 0 && element("div.scrolls", {}, element("table", {}, row("th", headings), rows.map((cells) => row("td", cells))));
 }
 
-// The range comes first: with few verdicts, the best guess alone would mislead.
-function estimateWithBar([words, estimate]) {
+// The words give the range: with few verdicts, the best guess alone would mislead.
+function estimateWithBar({ sentence, value, low, high }) {
   const bar = element("span");
-  Object.assign(bar.style, { left: `${100 * estimate.low}%`, width: `${100 * (estimate.high - estimate.low)}%` });
-  return element("div.estimate", {},
-    element("div.row", {}, element("span.grow", {}, words), element("b", {}, range(estimate)), element("span.note", {}, `best guess ${percent(estimate.value)}`)),
-    element("div.range", {}, bar));
+  Object.assign(bar.style, { left: `${100 * low}%`, width: `${100 * (high - low)}%` });
+  const title = `${range({ low, high })}. The best guess is ${percent(value)}.`;
+  return element("div.estimate", {}, sentence, element("div.range", { title }, bar));
 }
 
 function weeksOf({ weeks }) {
-  const names = [...new Set(weeks.flatMap((week) => Object.keys(week.estimates)))];
+  const names = Object.keys(weeks[0]?.estimates ?? {});
   const rows = weeks.map((week) => [week.start, week.n_judged, ...names.map((name) => range(week.estimates[name]))]);
   return weeks.length > 0 && element("div.weeks", {}, element("h2", {}, "By week"), table(["Week of", "Judged", ...names], rows));
 }
 
-function teamOf({ alpha, reviewers, models }) {
+function teamOf({ alpha, reviewers }) {
   const agreement = alpha
-    ? `Agreement is ${alpha.value.toFixed(2)} (${alpha.low.toFixed(2)} to ${alpha.high.toFixed(2)}), on ${alpha.n} that several judged. This is Krippendorff's alpha: 1 is full agreement, and 0 is chance.`
-    : "Agreement is not known, since too little was judged by two reviewers.";
-  return [
+    ? `They agree at ${alpha.alpha.toFixed(2)} (${alpha.low.toFixed(2)} to ${alpha.high.toFixed(2)}), on the ${alpha.n_texts} that several judged. This is Krippendorff's alpha: 1 is full agreement, and 0 is chance.`
+    : session.status.is_table && "Their agreement is not known yet. With --overlap, a share of the texts goes to a second reviewer.";
+  return reviewers.length > 0 && element("div.team", {},
     element("h2", {}, "The reviewers"),
-    table(["Reviewer", "Verdicts", "Said yes"], reviewers.map(({ name, n, share }) => [name || "unnamed", n, percent(share)])),
-    element("p.alpha", {}, agreement),
-    models.map((sentence) => element("p.judge", {}, sentence)),
-  ];
+    table(["Reviewer", "Verdicts", "Said yes"], reviewers.map(({ reviewer, n, share_yes }) => [reviewer || "unnamed", n, percent(share_yes)])),
+    element("p.alpha", {}, agreement));
 }
 
 function disagreement(verdicts) {
@@ -47,12 +44,10 @@ function disagreement(verdicts) {
 }
 
 function codeInFull(figures) {
-  const { code, estimates, remarks, disagreements, n_disagreements } = figures;
+  const { code, estimates, disagreements, n_disagreements } = figures;
   const section = element("section", {},
     element("h1", { dir: "auto" }, hasSeveralCodes() && `${code}: `, wordingOf(code)),
-    Object.entries(estimates).map(estimateWithBar),
-    Object.keys(estimates).length > 0 && note("Each range is a 95% interval."),
-    remarks.map((remark) => element("p", {}, remark)),
+    estimates.map(estimateWithBar),
     weeksOf(figures),
     teamOf(figures),
     n_disagreements > 0 && element("h2", {}, `${count(n_disagreements, "disagreement")} to settle`),
@@ -62,5 +57,10 @@ function codeInFull(figures) {
 }
 
 export function show(data) {
-  draw("quality-view", data, () => data.codes.map(codeInFull));
+  const judge = session.status.judge ?? [], paragraphs = (lines) => lines.map((line) => element("p", {}, line));
+  draw("quality-view", [data, judge], () => [
+    data.codes.map(codeInFull),
+    element("section", { id: "remarks" }, element("h2", {}, "How far to trust this"), paragraphs(data.remarks), note("Each range is a 95% interval, and each bar runs from none to all.")),
+    judge.length > 0 && element("section", { id: "judge" }, element("h2", {}, "The language model"), paragraphs(judge)),
+  ]);
 }

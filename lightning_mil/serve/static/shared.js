@@ -5,7 +5,7 @@ const ANSWERS = { yes: "Yes", no: "No", skip: "Skipped", withdrawn: "Taken back"
 const ANSWERS_ON_PEOPLE = { ...ANSWERS, yes: "Confirmed", no: "Dismissed" };
 
 export const byId = (id) => document.getElementById(id);
-export const session = { status: null, refresh: async () => {}, isSaving: false };
+export const session = { status: null, codes: new Map(), refresh: async () => {}, isSaving: false };
 let readyTime = 0;
 const drawn = new Map();
 
@@ -22,8 +22,8 @@ export const button = (classes, label, onclick, id = "") => element(`button${cla
 export const withKey = (label, key) => [label, " ", element("kbd", {}, key)];
 export const count = (n, one, many = `${one}s`) => `${n.toLocaleString("en")} ${n === 1 ? one : many}`;
 export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
-export const hasSeveralCodes = () => Object.keys(session.status.codes).length > 1;
-export const wordingOf = (code) => session.status.codes[code] || (code === "verdict" ? "The kind of text that you seek" : code);
+export const hasSeveralCodes = () => session.codes.size > 1;
+export const wordingOf = (code) => session.codes.get(code) || (code === "verdict" ? "The kind of text that you seek" : code);
 
 // Only what has changed is drawn again, so a poll disturbs no selection, scrolling or focus.
 export function draw(id, data, build) {

@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,17 +13,23 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.model.fitting import BlendPart
 from lightning_mil.recipes.recipe import Recipe, with_blend_and_alert
-from lightning_mil.store.outputs import VERDICTS_FILE
 from lightning_mil.tasks import BagTask, DocumentConvNet, ReinforcedMIL
-from lightning_mil.verdicts.review.session import opened_review, write_run
+from lightning_mil.verdicts.codebook import Codebook, Description
+from lightning_mil.verdicts.judge.judge import Judge
 
 
 def review(
     data: BagDataModule,
     out: str | os.PathLike[str],
-    description: str | None = None,
+    description: Description | None = None,
     *,
+    host: str = "127.0.0.1",
     port: int = 8000,
+    reviewers: str | os.PathLike[str] | Mapping[str, str] | None = None,
+    overlap: float = 0.0,
+    state: str | None = None,
+    judge: str | Judge | None = None,
+    judge_model: str | None = None,
     model: BagTask | None = None,
     blend: Sequence[BlendPart] | None = None,
     convnet: DocumentConvNet | None = None,
@@ -34,26 +40,38 @@ def review(
         raise InputError("review needs more packages: pip install 'lightning_mil[serve]'.")
     from lightning_mil.serve.server import Address, run
     from lightning_mil.verdicts.review.app import review_app
+    from lightning_mil.verdicts.review.folder import opened_folder
+    from lightning_mil.verdicts.review.session import Review
 
+    if not 0 <= overlap <= 1:
+        raise InputError(f"--overlap is a share from 0 to 1, not {overlap}.")
+    if state == "":  # as from a shell variable that was not set
+        raise InputError("--state is empty. Name a PostgreSQL URL, or leave it out.")
+    address, judging = Address(host, port, reviewers), Judge.from_options(judge, judge_model)
     model = with_blend_and_alert(model or ReinforcedMIL(), blend)
-    if description and model.description not in (None, description):
-        raise InputError("The description is given twice: as an argument, and as the model's.")
     if description and "description" in model.options:
-        model = model.with_options(description=description)
-    recipe, address = Recipe(data, model, convnet, trainer or {}), Address(port=port)
-    folder, metrics = Path(out).expanduser(), dict[str, float]()
+        codebook = Codebook.from_description(description)
+        if model.description and Codebook.from_description(model.description) != codebook:
+            raise InputError("The description is given twice: as an argument, and as the model's.")
+        model = model.with_options(description=codebook.description)
+    recipe, path = Recipe(data, model, convnet, trainer or {}), Path(out).expanduser()
+    metrics: dict[str, float] = {}
+    with opened_folder(recipe, path, state) as folder:
 
-    def finish() -> str:
-        metrics.update(write_run(recipe, folder))
-        return str(folder)
+        def write() -> str:
+            if opened.judge:
+                opened.judge.close()
+            metrics.update(folder.write_run())
+            return str(path)
 
-    with opened_review(recipe, folder) as opened:
         stop = partial(signal.raise_signal, signal.SIGINT)  # as Ctrl-C does
-        with suppress(KeyboardInterrupt):
-            run(review_app(opened, model.description, address, finish, stop), address)
-        if opened.entries:
-            file = folder / VERDICTS_FILE
-            print(f"The verdicts are in {file}. The same command goes on from them.")
+        opened = Review(folder.records, folder.load, write, stop, data.seed, overlap)
+        with closing(opened), suppress(KeyboardInterrupt):
+            if judging:
+                opened.start_judge(judging)
+            run(review_app(opened, address), address)
+        if folder.records.entries:
+            print(f"The verdicts are in {folder.records.file}. The same command goes on from them.")
         if not metrics:
-            finish()
+            write()
     return metrics

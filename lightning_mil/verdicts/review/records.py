@@ -42,13 +42,15 @@ class Records:
                 return self.catch_up(log)
         with self._reading:
             entries, n_erasures = self.entries, len(log.erasures)
+            if n_erasures < self._n_erasures:  # this transaction began before the last erasure
+                return entries
             if has_erasure := n_erasures > self._n_erasures:
                 self.erased = frozenset(log.erasures.among(self.index.bag_ids))
                 entries, self._subjects = [], {}
             new = log.entries(entries[-1].number if entries else 0)
             if new or has_erasure:
                 self.entries = entries + [Entry(n, self.located(verdict)) for n, verdict in new]
-            self._n_erasures = max(n_erasures, self._n_erasures)
+            self._n_erasures = n_erasures
             return self.entries
 
     @property
@@ -68,13 +70,22 @@ class Records:
         timed = [replace(self.located(each), time=each.time or NO_TIME) for each in given]
         with self.stored.transaction() as log:
             known = {(_question(each), _second(each)): each.answer for _, each in self.catch_up(log)}
-            self._append(log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer])
+            append_unless_erased(log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer])
         self.catch_up()
 
     def take_earlier_release(self, wording: str) -> None:
         """Its file was the only store, and did not say what was asked."""
         self.take(replace(each, wording=each.wording or wording) for each in self._read())
         self._stamp = _stamp_of(self.file)
+
+    def erase(self, bags: Sequence[str]) -> list[bool]:
+        """Whether the table or the log had each. The log may spell an id as an earlier table did."""
+        with self.stored.transaction() as log:
+            logged = {(each.bag, self.located(each).bag) for each in log.verdicts()}
+            spellings = [{bag, *(then for then, now in logged if now == bag)} for bag in bags]
+            n_verdicts = [sum(map(log.erase, names)) for names in spellings]
+        self.catch_up()
+        return [bool(n or bag in self.index.bag_ids) for bag, n in zip(bags, n_verdicts, strict=True)]
 
     def export(self, is_closed_to_edits: bool = False) -> None:
         """Write the file anew, after what a user has changed in it has gone into the log.
@@ -121,7 +132,7 @@ class Records:
                 for key, each in written.items()
                 if numbers and key not in typed and present.get(key) is each
             ]
-            self._append(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
+            append_unless_erased(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
         self.catch_up()
 
     def _read(self) -> list[Verdict]:
@@ -129,10 +140,6 @@ class Records:
         earlier = dict.fromkeys([ONLY_CODE, *(each.code for each in self.verdicts)], ())
         typed = typed_verdicts(self.file, self.index, Codebook(earlier | self.codebook))
         return [self.located(each) for each in as_verdicts(typed, {})]
-
-    def _append(self, log: VerdictLog, verdicts: Sequence[Verdict]) -> None:
-        erased = log.erasures.among({each.bag for each in verdicts})
-        log.append([each for each in verdicts if each.bag not in erased])
 
     def _code_of(self, verdict: Verdict) -> str:
         """A code that has been named or renamed is known by its wording."""
@@ -144,6 +151,11 @@ class Records:
         if verdict.code == ONLY_CODE and len(codebook) == 1:  # its wording is checked later
             same = [*codebook]
         return same[0] if len(same) == 1 else verdict.code
+
+
+def append_unless_erased(log: VerdictLog, verdicts: Sequence[Verdict]) -> list[Entry]:
+    erased = log.erasures.among({each.bag for each in verdicts})
+    return log.append([each for each in verdicts if each.bag not in erased])
 
 
 def _question(verdict: Verdict) -> object:

@@ -1,252 +1,255 @@
-"""A review: one text after another, a model that keeps up, and a run folder at the end."""
+"""A review of a table: questions for each reviewer, and a model that keeps up with the answers."""
 
-import os
-import shutil
+import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 
-import numpy as np
-import pandas as pd
-from filelock import FileLock, Timeout
-from scipy.special import expit
-
-from lightning_mil.data import TableDataModule
-from lightning_mil.errors import InputError
-from lightning_mil.recipes.recipe import Recipe
-from lightning_mil.runs.fit import fit_run
-from lightning_mil.store.migrations import VERSIONS, check_version
-from lightning_mil.store.outputs import VERDICTS_FILE, OutFolder
-from lightning_mil.tables.cells import as_text
-from lightning_mil.tables.files import read_json, write_json, write_table
-from lightning_mil.tables.notices import shorten
-from lightning_mil.tables.readers import read_table
-from lightning_mil.verdicts.answers import CODES
-from lightning_mil.verdicts.choosing import choose
+from lightning_mil.errors import InputError, first_line
+from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
+from lightning_mil.serve.team import Team
+from lightning_mil.verdicts.judge.judge import Judge
+from lightning_mil.verdicts.judge.work import BackgroundJudge
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.learning import FittedScorers
-from lightning_mil.verdicts.pool import UNJUDGED
-from lightning_mil.verdicts.review.suggest import judged_texts, rows_of
-from lightning_mil.verdicts.summary import Summary
-from lightning_mil.verdicts.tables import (
-    as_sources,
-    filled_rows,
-    ids_of,
-    meaning,
-    whole_text,
-    with_verdict_tables,
-)
+from lightning_mil.verdicts.log import Entry, VerdictLog
+from lightning_mil.verdicts.loop import Question, ReviewLoop
+from lightning_mil.verdicts.review import views
+from lightning_mil.verdicts.review.finishing import Finishing, remove_files_with_people
+from lightning_mil.verdicts.review.records import Records, append_unless_erased
+from lightning_mil.verdicts.verdict import Verdict
 
-BEGUN = "review.json"
-Answer = Literal["yes", "no", "skip"]
-TEXTS_OF_CONTEXT = 2  # on each side
-RISKIEST, LONGEST_CONTEXT = 10, 400  # bags; characters
-# What marks a run as finished goes first, so that a kill leaves nothing that looks whole.
-EARLIER_RUN_FILES = ("metrics.json", "checkpoints", "model", "run.json")
+log = logging.getLogger(__name__)
+SECONDS_RESERVED = 60  # for which a question waits for a reviewer who has stopped looking at it
+# The table without these people, and with these verdicts.
+Loader = Callable[[Collection[str], list[Verdict]], JudgedTexts]
 
 
-class OutOfTurn(InputError):
-    """A request about a text that is no longer the one shown, as from a second tab."""
+class Review(Desk):
+    is_table = True
 
-
-@dataclass(frozen=True)
-class Entry:
-    """A row of the file of verdicts."""
-
-    text: int | None  # its place in the pool, unless its bag is now held out
-    row: dict[str, Any]
-
-
-class Review:
-    """Any thread may call it. A verdict is on disk before the call returns.
-
-    No verdict changes while another thread holds ``lock``.
-    """
-
-    def __init__(self, judged: JudgedTexts, file: Path, entries: list[Entry], seed: int) -> None:
-        self.judged, self.file, self.entries, self.seed = judged, file, entries, seed
-        self.pool = judged.pool
-        for entry in entries:
-            self._apply(entry)
-        self.lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
-        self._learn()
-        self.shown = self._next()
+    def __init__(
+        self,
+        records: Records,
+        load: Loader,
+        write: Callable[[], str],
+        stop: Callable[[], None],
+        seed: int = 0,
+        overlap: float = 0.0,
+    ) -> None:
+        """``write`` makes the run and says where it is. ``stop`` then ends the server."""
+        self.records, self.database, self.team = records, records.stored.database, Team()
+        self.codes = {code: records.codebook.wording(code) for code in records.codebook}
+        self.finishing = Finishing(self.team, write, stop)
+        self.judge: BackgroundJudge | None = None
+        self._load, self._seed, self._overlap = load, seed, overlap
+        self._lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
+        self._problems: dict[str, str] = {}  # by their source
+        self._questions = defaultdict[str, list[Question]](list)  # each reviewer sees their last
+        self._last_looks: dict[str, float] = {}
+        self._entries = self._learned_from = records.catch_up()
+        self._erased = records.erased
+        self._loop = ReviewLoop.fit(load(self._erased, records.verdicts), seed)
+        self._summary = self._loop.summary()
         self._learner = threading.Thread(target=self._keep_learning, daemon=True)
         self._learner.start()
 
-    def judge(self, text: int, answer: Answer) -> None:
-        with self.lock:
-            if self.shown is None or self.shown.text != text:
-                raise OutOfTurn("That text is no longer the one shown, so nothing was saved.")
-            entry = Entry(text, self.shown.row | {"verdict": answer})
-            self._save([*self.entries, entry])
-            self._apply(entry)
-            self.shown = self._next()
-            self._is_stale.set()
+    def start_judge(self, judge: Judge) -> None:
+        def save(verdicts: list[Verdict]) -> None:
+            self._append(lambda log: verdicts)
 
-    def undo(self, n_entries: int) -> None:
-        """Take back the last of so many verdicts, and show its text again."""
-        with self.lock:
-            if not 0 < n_entries == len(self.entries):
-                raise OutOfTurn("There is no such verdict to take back.")
-            last = self.entries[-1]
-            self._save(self.entries[:-1])
-            if last.text is not None:
-                self.pool = self.pool.with_verdicts(np.array([last.text]), UNJUDGED)
-                self.shown = last
-            self._is_stale.set()
-
-    def state(self) -> dict[str, Any]:
-        """All that the page shows."""
-        with self.lock:
-            pool, (learned_from, _, progress) = self.pool, self._latest
-            return progress | {
-                "shown": self.shown and self._with_context(self.shown),
-                "entries": len(self.entries),
-                "yes": pool.n_yes,
-                "no": pool.n_no,
-                "skipped": len(pool.asked) - len(pool.judged),
-                "is_learning": learned_from is not pool,
-            }
+        self.judge = BackgroundJudge(judge, lambda: self.loop().judged, save, self._seed)
+        self.judge.start()
 
     def close(self) -> None:
         self._is_closed = True
         self._is_stale.set()
+        self.finishing.close()
+        if self.judge:
+            self.judge.close()
         self._learner.join()
 
-    def _apply(self, entry: Entry) -> None:
-        if entry.text is not None:
-            row, text = entry.row, np.array([entry.text])
-            verdict, chance = CODES[str(row["verdict"])], np.nan_to_num(row["chance"])
-            self.pool = self.pool.with_verdicts(text, verdict, chance, row["round"])
+    def loop(self) -> ReviewLoop:
+        """With every verdict of the log, and the latest model."""
+        self.records.catch_up()
+        with self._lock:
+            entries, erased = self.records.entries, self.records.erased
+            if erased != self._erased:
+                self._begin_without(erased)
+            if entries is not self._entries:
+                self._loop = self._loop.with_verdicts(entry.verdict for entry in entries)
+                self._entries = entries
+                self._is_stale.set()
+            return self._loop
 
-    def _save(self, entries: list[Entry]) -> None:
-        if entries:
-            write_table(self.file, pd.DataFrame([entry.row for entry in entries]))
-        else:
-            self.file.unlink()
-        if os.name == "posix":  # or a power cut could bring the file's last version back
-            folder = os.open(self.file.parent, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
-        self.entries = entries
+    # Questions.
 
-    def _next(self) -> Entry | None:
-        logits = self._latest[1]
-        choice = choose(self.pool, self.judged.space, logits, 1, self.seed)
-        rows = rows_of(self.judged, self.pool, choice, logits)
-        return Entry(int(choice.texts[0]), rows[0]) if rows else None
+    def question(self, reviewer: str) -> Json:
+        """The same until it is answered."""
+        with self._lock:
+            loop, questions = self.loop(), self._questions[reviewer]
+            self._last_looks[reviewer] = time.monotonic()
+            questions[:] = [each for each in questions if not _has_answered(loop, reviewer, each)]
+            if not questions:
+                questions += self._abandoned(loop, reviewer) or loop.next_questions(
+                    1, reviewer, [q for some in self._questions.values() for q in some], self._overlap
+                )
+            question = questions[-1] if questions else None
+        answered = {(v.subject, v.reviewer) for v in loop.judged.verdicts if not v.is_model_labelled}
+        return {
+            "question": question and views.question(loop.judged, question),
+            "n_mine": sum(name == reviewer for _, name in answered),
+            "n_all": len(answered),
+            "is_learning": self._learned_from is not self._entries,
+        }
+
+    def verdicts_of(self, given: Answers, reviewer: str) -> list[Verdict]:
+        with self._lock:
+            loop, questions = self.loop(), self._questions[reviewer]
+            question = questions[-1] if questions else None
+        place = views.place_of(loop.judged, given.bag, given.text_id)
+        asked = Question(-1 if place is None else place, given.text_id is None, (*given.answers,))
+        is_shown = question and question[:2] == asked[:2] and {*question.codes} == {*asked.codes}
+        if given.was_asked and question and is_shown:
+            asked = question
+        elif given.was_asked or place is None:
+            raise OutOfTurn("That is no longer the one shown to you, so nothing was saved.")
+        return [loop.verdict_on(asked, code, answer) for code, answer in given.answers.items()]
+
+    def answer(self, given: Answers, reviewer: str) -> None:
+        with self._lock:  # or two tabs could both answer one question
+            super().answer(given, reviewer)
+            if given.was_asked:
+                self._questions[reviewer].pop()
+        self.finishing.declare(reviewer, False)
+        self._export()
+
+    def undo(self, reviewer: str, last_act: int) -> list[Verdict]:
+        """A question whose answer is taken back is asked again."""
+        with self._lock:
+            first, *_ = undone = super().undo(reviewer, last_act)
+            if first.draw and (place := self.loop().judged.place_of(first)) is not None:
+                codes = tuple(each.code for each in undone if each.code in self.codes)
+                again = Question(place, first.text_id is None, codes, first.draw)
+                self._questions[reviewer] += [again] if codes else []
+        self._export()
+        return undone
+
+    def is_asked(self, reviewer: str, verdict: Verdict) -> bool:
+        shown = self.question(reviewer)["question"]
+        return bool(shown) and (shown["bag"], shown["text_id"]) == verdict.subject[:2]
+
+    # The log.
+
+    def reading(self) -> AbstractContextManager[VerdictLog]:
+        return self.records.stored.transaction(writes=False)
+
+    def located(self, verdict: Verdict) -> Verdict:
+        return self.records.located(verdict)
+
+    def entries(self, log: VerdictLog, bags: Iterable[str] | None = None) -> list[Entry]:
+        entries, named = self.records.catch_up(log), None if bags is None else {*bags}
+        return entries if named is None else [e for e in entries if e.verdict.bag in named]
+
+    def record(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
+        if self.finishing.is_writing:
+            raise OutOfTurn("The model is being written, so nothing was saved.")
+        return self._append(decide)
+
+    def forget(self, bags: Sequence[str]) -> list[bool]:
+        if self.finishing.is_writing:
+            raise OutOfTurn("The model is being written, so nobody was erased.")
+        were_known = self.records.erase(bags)
+        remove_files_with_people(self.records.file.parent)
+        self.records.export(is_closed_to_edits=True)
+        self.loop()
+        self.database.scrub()
+        return were_known
+
+    # What the page shows.
+
+    def status(self, reviewer: str) -> Json:
+        problems = [*self._problems.values(), self.finishing.problem]
+        return super().status(reviewer) | {
+            "problems": [*filter(None, problems)],
+            "finish": self.finishing.status(reviewer),
+            "judge": self.judge.status() if self.judge else [],
+        }
+
+    def people(self, status: Status | None, code: str | None, search: str, most: int) -> Json:
+        return views.people(self.loop(), status, code, search, most)
+
+    def person(self, bag: str, most_texts: int) -> Json | None:
+        return views.person(self.loop(), bag, most_texts)
+
+    def figures(self) -> Json:
+        return views.figures(self._summary, self.codes)
+
+    def _append(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
+        with self.records.stored.transaction() as log:
+            entries = append_unless_erased(log, decide(log))
+        self._is_stale.set()
+        return entries
+
+    def _export(self) -> None:
+        """The verdict is saved already, so a file that cannot be written only gets a warning."""
+        try:
+            self.records.catch_up()
+            self.records.export()
+            self._problems.pop("export", None)
+        except (InputError, OSError) as error:
+            self._problems["export"] = f"{self.records.file.name} is not up to date. {error}"
+
+    def _abandoned(self, loop: ReviewLoop, reviewer: str) -> list[Question]:
+        """A question that was drawn must get an answer, or the estimates would lean."""
+        for other, questions in self._questions.items():
+            if time.monotonic() - self._last_looks.get(other, 0) > SECONDS_RESERVED:
+                for question in questions:
+                    if not _has_answered(loop, reviewer, question):
+                        questions.remove(question)
+                        return [question]
+        return []
+
+    def _begin_without(self, erased: frozenset[str]) -> None:
+        """Every text gets another place, also in the open questions."""
+        earlier, loop = self._loop, ReviewLoop.fit(self._load(erased, self.records.verdicts), self._seed)
+        for questions in self._questions.values():
+            places = [loop.judged.place_of(earlier.verdict_on(q, q.codes[0], "skip")) for q in questions]
+            moved = zip(questions, places, strict=True)
+            questions[:] = [each._replace(place=place) for each, place in moved if place is not None]
+        self._loop, self._erased = loop, erased
 
     def _keep_learning(self) -> None:
         while self._is_stale.wait() and not self._is_closed:
-            self._is_stale.clear()
-            self._learn()
+            try:
+                self._learn()
+                self._problems.pop("learner", None)
+            except Exception as error:  # the last model goes on asking, whatever it was
+                log.exception("The model could not learn.")
+                self._problems["learner"] = (
+                    f"The model could not learn from the latest verdicts ({first_line(error)}). "
+                    "They are saved, and it tries again with the next."
+                )
 
     def _learn(self) -> None:
-        scorers = FittedScorers.fit(pool := self.pool, self.judged.space)
-        summary, logits = Summary.from_scorers(scorers), scorers.text_logits
-        ends, riskiest = np.append(pool.first_texts, len(pool)), []
-        for bag in np.argsort(-scorers.bag_logits[:, 0], kind="stable")[:RISKIEST]:
-            texts = slice(ends[bag], ends[bag + 1])
-            candidates = np.where(pool.verdicts[texts] == 0, -99, logits[texts])
-            strongest = self._short(ends[bag] + np.argmax(candidates))
-            score = float(expit(scorers.bag_logits[bag, 0]))
-            riskiest.append({"bag": pool.bags.ids[bag], "score": score, "text": strongest})
-        estimates = {name: estimate._asdict() for name, estimate in summary.estimates.items()}
-        progress = {"estimates": estimates, "remarks": summary.remarks, "riskiest": riskiest}
-        self._latest = pool, logits, progress
-
-    def _with_context(self, entry: Entry) -> dict[str, Any]:
-        """Without its score, which would sway the reviewer."""
-        pool, corpus, text = self.pool, self.judged.corpus, entry.text
-        assert text is not None
-        near = range(max(text - TEXTS_OF_CONTEXT, 0), min(text + TEXTS_OF_CONTEXT + 1, len(pool)))
-        same_bag = [each for each in near if pool.owners[each] == pool.owners[text]]
-        instances = pool.instances_of(text)
-        return {
-            "place": text,
-            "id": ids_of(corpus, instances[:1])[0],
-            "bag": pool.texts.ids[text],
-            "time": corpus.instances["timestamp"].iloc[instances[0]]
-            if "timestamp" in corpus.instances
-            else "",
-            "text": whole_text(corpus, instances),
-            "before": [self._short(each) for each in same_bag if each < text],
-            "after": [self._short(each) for each in same_bag if each > text],
-        }
-
-    def _short(self, text: int) -> str:
-        whole = whole_text(self.judged.corpus, self.pool.instances_of(text))
-        return shorten(whole, LONGEST_CONTEXT)
+        with self._lock:
+            try:
+                loop, entries = self.loop(), self._entries
+            finally:
+                self._is_stale.clear()
+        self._export()  # a language model's verdicts too
+        refitted = loop.refitted()
+        with self._lock:
+            if refitted.judged.index is self._loop.judged.index:  # unless someone was erased
+                self._loop = replace(refitted, judged=self._loop.judged)
+        self._summary, self._learned_from = refitted.summary(), entries
 
 
-@contextmanager
-def opened_review(recipe: Recipe, out: Path) -> Iterator[Review]:
-    """A new one, or the one that the folder holds. All is checked before anything is embedded."""
-    data, file = recipe.data.with_options(may_lack_labels=True), out / VERDICTS_FILE
-    if not isinstance(data, TableDataModule) or recipe.model.needs_bag_labels:
-        raise InputError("review takes a table in --data.path, and the default model.")
-    folder = OutFolder(out, "review", data.sources())
-    for each in (folder, OutFolder(out, "fit", data.sources())):
-        each.check()
-    if (out / "run.json").exists() and not (file.exists() or (out / BEGUN).exists()):
-        raise InputError(f"{out} holds a run that no review has made. Choose another --out.")
-    if isinstance(begun := read_json(out / BEGUN), dict):
-        check_version("review", begun.get("format_version", 0), out)
-    if data.corpus.texts is None:
-        raise InputError("review shows texts. Name their column with --data.text.")
-    replace(recipe, data=data.with_options(trains_on_verdicts=False)).check()
-    with folder.claimed(shared=True), _only_review_of(out):
-        write_json(out / BEGUN, {"format_version": VERSIONS["review"]})
-        saved = _saved_rows(data, file) if file.exists() else []
-        judged = judged_texts(data, recipe.model.description)
-        rows = judged.corpus.instances["position"].to_numpy()[judged.pool.texts.offsets[:-1]]
-        places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
-        entries = [Entry(places.get(position), row) for position, row in saved]
-        review = Review(judged, file, entries, data.seed)
-        try:
-            yield review
-        finally:
-            review.close()
-
-
-def _saved_rows(data: TableDataModule, file: Path) -> list[tuple[int, dict[str, Any]]]:
-    """The rows with a verdict, each with the place in the table of the text that it is on."""
-    with_verdict_tables(data.corpus, file)  # refuses what contradicts the other verdicts
-    table, rows = read_table(file), []
-    cells = {name: [*map(as_text, table.cells(name))] for name in table.columns}
-    for row in filled_rows(data.corpus, table):
-        if (answer := {1: "yes", 0: "no", CODES["skip"]: "skip"}.get(meaning(row.verdict))) is None:  # type: ignore[arg-type]
-            raise table.error(row.place, "the verdict must be yes, no or skip.")
-        known = {"verdict": answer, "chance": row.chance or np.nan, "round": row.round}
-        rows.append(
-            (row.position, {name: column[row.place] for name, column in cells.items()} | known)
-        )
-    return rows
-
-
-@contextmanager
-def _only_review_of(out: Path) -> Iterator[None]:
-    try:
-        with FileLock(out / ".review.lock", timeout=3):
-            yield
-    except Timeout:
-        raise InputError(f"Another review is writing to {out}. Use its page, or stop it.") from None
-
-
-def write_run(recipe: Recipe, out: Path) -> dict[str, float]:
-    """Fit a model to the review's verdicts. It replaces that of an earlier sitting."""
-    data: Any = recipe.data
-    if (file := out / VERDICTS_FILE).exists():
-        data = data.with_arguments(verdicts=[*as_sources(data.verdicts), file])
-    recipe = replace(recipe, data=data.with_options(may_lack_labels=True)).untrained()
-    recipe.check()
-    with OutFolder(out, "fit", data.sources()).claimed():
-        for path in (out / name for name in EARLIER_RUN_FILES):
-            if path.is_dir():
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
-    return fit_run(recipe, out) or {}
+def _has_answered(loop: ReviewLoop, reviewer: str, question: Question) -> bool:
+    subject = loop.verdict_on(question, question.codes[0], "skip").subject
+    return any(
+        each.reviewer == reviewer and each.subject == subject and each.code in question.codes
+        for each in loop.judged.verdicts
+    )

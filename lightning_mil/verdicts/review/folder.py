@@ -1,0 +1,115 @@
+"""A review's ``--out``: its log, its ``verdicts.csv``, and the run that they become."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lightning_mil.console import log_notes
+from lightning_mil.data import BagDataModule, TableDataModule
+from lightning_mil.data.view import DataView
+from lightning_mil.errors import InputError
+from lightning_mil.recipes.recipe import Recipe
+from lightning_mil.store.migrations import VERSIONS, check_version
+from lightning_mil.store.outputs import VERDICTS_FILE, OutFolder
+from lightning_mil.tables.files import read_json, write_json
+from lightning_mil.verdicts.checks import check_codebook, check_data
+from lightning_mil.verdicts.codebook import Codebook
+from lightning_mil.verdicts.judged import JudgedTexts
+from lightning_mil.verdicts.log import StoredLog
+from lightning_mil.verdicts.review.finishing import write_run
+from lightning_mil.verdicts.review.records import Records
+from lightning_mil.verdicts.verdict import Verdict, latest
+
+log = logging.getLogger(__name__)
+BEGUN = "review.json"
+
+
+@dataclass
+class ReviewFolder:
+    recipe: Recipe
+    records: Records
+
+    def load(self, erased: Collection[str], verdicts: list[Verdict]) -> JudgedTexts:
+        """The table's texts, with their features. A changed wording is refused."""
+        data = self._data(erased, verdicts)
+        if not (data.codebook.has_sentences or data.given_verdicts):
+            raise InputError("Say in --model.description which texts are sought.")
+        judged = JudgedTexts.from_data(DataView(data), only_judged=False)
+        log_notes(data.corpus.notes)
+        return judged
+
+    def write_run(self) -> dict[str, float]:
+        records = self.records
+        records.catch_up()
+        records.export()
+        data = self._data(records.erased, [records.file] if records.file.exists() else [])
+        return write_run(replace(self.recipe, data=data).untrained(), records.file.parent)
+
+    def _data(self, erased: Collection[str], verdicts: list[Verdict] | list[Path]) -> BagDataModule:
+        """The log has taken the verdicts of the user's own files and column."""
+        data = self.recipe.data.with_arguments(verdicts=verdicts or None, instance_label=None)
+        data = data.with_options(may_lack_labels=True, codebook=self.records.codebook)
+        return data.without_bags(erased) if erased else data
+
+
+@contextmanager
+def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[ReviewFolder]:
+    """A new one, or one that holds a review. All is checked before anything is embedded."""
+    codebook = Codebook.from_description(getattr(recipe.model, "description", None))
+    data = recipe.data.with_options(may_lack_labels=True, codebook=codebook)
+    _check(replace(recipe, data=data), out)
+    given, file = data.given_verdicts, out / VERDICTS_FILE
+    with OutFolder(out, "review", data.sources()).claimed(shared=True), ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(out / ".review.lock", timeout=3))
+        except Timeout:
+            raise InputError(f"Another review is writing to {out}. Use its page, or stop it.") from None
+        begun = read_json(out / BEGUN) or {}
+        is_earlier = check_version("review", begun.get("format_version", 1), out)
+        if not is_earlier and begun["has_state"] != bool(state):
+            where = "the database of its --state. Give that" if begun["has_state"] else "it. Leave out --state"
+            raise InputError(f"The log of {out} is in {where}, or choose another --out.")
+        stored = StoredLog(state or out)
+        stack.callback(stored.database.engine.dispose)
+        records = Records(stored, data.corpus, codebook, file)
+        records.take(given)
+        if is_earlier and file.exists():
+            records.take_earlier_release(_earlier_description(out) or _only_wording(codebook))
+        write_json(out / BEGUN, {"format_version": VERSIONS["review"], "has_state": bool(state)})
+        records.export()
+        unused = Counter(each.code for each in latest(records.verdicts) if each.code not in codebook)
+        for code, n in unused.items():
+            log.warning("The codebook has no %r, so %s verdicts on it are kept unused.", code, n)
+        yield ReviewFolder(recipe, records)
+
+
+def _check(recipe: Recipe, out: Path) -> None:
+    data = recipe.data
+    if not isinstance(data, TableDataModule) or recipe.model.needs_bag_labels:
+        raise InputError("review takes a table in --data.path, and the default model.")
+    for command in ("review", "fit"):
+        OutFolder(out, command, data.sources()).check()
+    is_review = (out / VERDICTS_FILE).exists() or (out / BEGUN).exists()
+    if (out / "run.json").exists() and not is_review:
+        raise InputError(f"{out} holds a run that no review has made. Choose another --out.")
+    if data.corpus.texts is None:
+        raise InputError("review shows texts. Name their column with --data.text.")
+    check_data(data)
+    check_codebook(data)
+    replace(recipe, data=data.with_options(trains_on_verdicts=False)).check()
+
+
+def _earlier_description(out: Path) -> str | None:
+    """That of the folder's run, if the review was ever finished."""
+    description = (read_json(out / "run.json") or {}).get("identity", {}).get("model.description")
+    return description if isinstance(description, str) else None
+
+
+def _only_wording(codebook: Codebook) -> str:
+    """An unfinished review of the earlier release was on the first code, as far as can be known."""
+    return codebook.wording(next(iter(codebook)))
