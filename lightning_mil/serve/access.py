@@ -84,7 +84,9 @@ def _require_this_machine(headers: Headers, http_version: str) -> None:
     host = headers.get("host", "").lower()
     try:
         is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
-        pages = {urlsplit(headers[name]).netloc for name in ("origin", "referer") if name in headers}
+        pages = {
+            urlsplit(headers[name]).netloc for name in ("origin", "referer") if name in headers
+        }
     except ValueError:
         is_local, pages = False, set()
     # By default nginx sends a loopback Host and adds no header. Until 1.29.7 it speaks HTTP/1.0.

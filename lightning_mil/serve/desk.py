@@ -138,12 +138,16 @@ class Desk(ABC):
     def history(self, reviewer: str, whose: Whose, search: str, most: int) -> Json:
         with self.reading() as log:
             found = _latest_first(log, search, reviewer if whose == "mine" else None)
-            listed = (each for each in found if each.verdict.is_model_labelled == (whose == "model"))
+            listed = (
+                each for each in found if each.verdict.is_model_labelled == (whose == "model")
+            )
             shown = [Entry(n, self.located(verdict)) for n, verdict in islice(listed, most + 1)]
             related = self.entries(log, {entry.verdict.bag for entry in shown})
         numbers = {entry.number for entry in standing_entries(related)}
         return {
-            "verdicts": [as_json(each) | {"stands": each.number in numbers} for each in shown[:most]],
+            "verdicts": [
+                as_json(each) | {"stands": each.number in numbers} for each in shown[:most]
+            ],
             "has_more": len(shown) > most,
             "seen": max((entry.number for entry in related), default=0),
         }

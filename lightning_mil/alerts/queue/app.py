@@ -1,32 +1,32 @@
-"""The service of ``serve``: posts go in, and reviewers work the queue."""
+"""The service of ``serve``: posts go in, and reviewers and programs work the queue."""
 
 import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import pandas as pd
-from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
+from fastapi import Body, FastAPI, HTTPException, Query, Response
 
+from lightning_mil.alerts.queue.cases import Case, Person
+from lightning_mil.alerts.queue.desk import QueueDesk
 from lightning_mil.alerts.queue.intake import Intake
 from lightning_mil.alerts.queue.monitor import NEEDS_TIME, Monitor, checked_id
-from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.console import log_notes
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
-from lightning_mil.serve.server import Address, AsciiJSON, guarded_app
-from lightning_mil.state.database import StateError
+from lightning_mil.serve.app import MOST_ROWS, Listed, Reviewer, Search, desk_app
+from lightning_mil.serve.desk import Status
+from lightning_mil.serve.server import Address
 from lightning_mil.tables.cells import as_text
 from lightning_mil.tables.notices import shorten
 
 log = logging.getLogger(__name__)
 SECONDS_TO_WAIT = 30  # for another writer of the same state
-MOST_ROWS, POSTS_IN_A_PAGE = 1000, 20
-Status = Literal["open", "confirmed", "dismissed", "none"]
-Listed = Body(embed=True, max_length=MOST_ROWS)
+POSTS_IN_A_PAGE = 20
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Decision:
     bag: str | int
     verdict: str
     revision: int | None = None
+    harm: str | None = None  # needed if there are several, unless only one is open
 
 
 def queue_app(
@@ -45,30 +46,19 @@ def queue_app(
     place: str,
     options: dict[str, float],
     address: Address,
+    force: bool = False,
 ) -> FastAPI:
     """``data`` says how rows are read, and ``options`` are the ``--alert`` ones."""
     if not data.time:
         raise InputError(NEEDS_TIME)
     intake = Intake(monitor, state := monitor.state_at(place, SECONDS_TO_WAIT), data)
-    with state.opened(options) as queue:
+    with state.opened(options, force=force) as queue:
         log_notes(queue.notes)
-        log.warning("%s", queue.alarm.summary())
-    app = guarded_app("The review queue", address, page="queue")
+        log.warning("%s", queue.summary())
+    if monitor.encoder:
+        monitor.encoder.expect_many()
+    app = desk_app(QueueDesk(state), address)
     columns = [data.columns.bag, *data.columns.texts, *data.features, data.time, data.id]
-
-    @app.exception_handler(StateError)
-    def try_again(request: Request, error: StateError) -> Response:
-        return AsciiJSON({"detail": str(error)}, 503)
-
-    @app.get("/health")
-    def health() -> dict[str, str]:
-        """Whether the state can be used. This needs no token, so it gives no cause."""
-        try:
-            with state.transaction(writes=False):
-                return {"status": "ok"}
-        except StateError as error:
-            log.warning("%s", error)
-            raise HTTPException(503, "The state cannot be used.") from None
 
     @app.post("/posts", description=f"Rows with the keys {', '.join(filter(None, columns))}.")
     def take_posts(posts: Annotated[list[Any], Listed]) -> dict[str, Any]:
@@ -80,7 +70,7 @@ def queue_app(
                 for number, reason in sorted(receipt.refused.items())
             ],
             "notes": +receipt.notes,
-            "people": [person.row() for person in receipt.changed.values()],
+            "people": [case.row() for case in receipt.changed.values()],
         }
 
     @app.post("/predict")
@@ -100,36 +90,41 @@ def queue_app(
         status: Status = "open",
         limit: Annotated[int, Query(ge=1, le=MOST_ROWS)] = 50,
         after: Annotated[str | None, Query(pattern=r"^-?\d+(\.\d+)?(e-?\d+)?_\d{1,9}$")] = None,
-        search: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$")] = "",
+        search: Search = "",
+        harm: str | None = None,
     ) -> dict[str, Any]:
         """Riskiest first. To go on, give ``next`` as ``after``. ``search`` reads ids and posts."""
         logit, _, number = (after or "").partition("_")
         last = (float(logit), int(number)) if after else None
         with state.transaction(writes=False) as queue:
-            people = queue.page("" if status == "none" else status, last, limit + 1, search)
-            end = people[limit - 1] if len(people) > limit else None
+            cases = queue.page("" if status == "none" else status, last, limit + 1, search, harm)
+            end = cases[limit - 1] if len(cases) > limit else None
             return {
-                "people": [person.row() for person in people[:limit]],
+                "people": [case.row() for case in cases[:limit]],
                 "next": end and f"{end.logit!r}_{end.number}",
                 "n_open": queue.count("open"),
                 "label": monitor.label,
-                "operating_point": queue.alarm.summary(),
+                "operating_point": queue.summary(),
             }
 
     @app.get("/person")
-    def person(bag: str, skip: Annotated[int, Query(ge=0, lt=2**31)] = 0) -> dict[str, Any]:
+    def person(
+        bag: str, skip: Annotated[int, Query(ge=0, lt=2**31)] = 0, harm: str | None = None
+    ) -> dict[str, Any]:
         """Their row of the queue, their evidence in full, and their posts from the latest back."""
         with state.transaction(writes=False) as queue:
             found = _known(queue, bag, 404)
-            return found.row() | {
-                "evidence_posts": [_post(each, found) for each in queue.evidence_of(found)],
-                "posts": [
-                    _post(p, found) for p in queue.latest_posts(found, POSTS_IN_A_PAGE, skip)
-                ],
+            riskiest = max(queue.cases_of(found), key=lambda c: (c.status == "open", c.logit))
+            case = queue.case(found, harm) if harm else riskiest
+            return case.row() | {
+                "evidence_posts": [_post(each, case) for each in queue.evidence_of(case)],
+                "posts": [_post(p, case) for p in queue.latest_posts(found, POSTS_IN_A_PAGE, skip)],
             }
 
     @app.post("/verdicts")
-    def take_verdicts(verdicts: Annotated[list[Decision], Listed]) -> dict[str, Any]:
+    def take_verdicts(
+        verdicts: Annotated[list[Decision], Listed], reviewer: Reviewer
+    ) -> dict[str, Any]:
         """Each is confirmed or dismissed. The answer has those people as they now are."""
         people, refused = [], []
         with state.transaction() as queue:
@@ -137,10 +132,12 @@ def queue_app(
                 try:
                     found = _known(queue, str(given.bag))
                     if verdict := monitor.verdict_of(given.verdict):
-                        queue.judge(found, verdict, given.revision)
+                        case = queue.case(found, given.harm)
+                        queue.judge(case, verdict, given.revision, reviewer)
+                        cases = [queue.case(found, case.harm)]
                     else:
-                        queue.mark_shown([found])
-                    people.append(found.row())
+                        queue.mark_shown(cases := queue.cases_of(found))
+                    people += [case.row() for case in cases]
                 except InputError as error:
                     refused.append({"row": number, "bag": given.bag, "reason": str(error)})
         return {"people": people, "refused": refused}
@@ -151,14 +148,6 @@ def queue_app(
         with state.transaction(writes=False) as queue:
             lines = monitor.labelled_table(queue).to_json(orient="records", lines=True)
         return Response(lines, media_type="application/x-ndjson")
-
-    @app.post("/forget")
-    def forget(bags: Annotated[list[str | int], Listed]) -> dict[str, Any]:
-        """Erase these people, and take no more of their posts."""
-        with state.transaction() as queue:
-            unknown = [bag for bag in bags if not queue.forget(checked_id(str(bag)))]
-        state.database.scrub()
-        return {"erased": len(bags) - len(unknown), "unknown": unknown}
 
     return app
 
@@ -175,11 +164,11 @@ def _id_in(row: Any, column: str | None) -> str | None:
     return None if cell is None else shorten(as_text(cell), 500)
 
 
-def _post(post: Post, person: Person) -> dict[str, Any]:
+def _post(post: Post, case: Case) -> dict[str, Any]:
     return {
         "id": post.id,
-        "time": post.when,
+        "time": post.timestamp,
         "text": post.text,
-        "evidence": post.evidence,
-        "is_dismissed": post.revision <= person.dismissed_revision,
+        "evidence": case.evidence_in(post),
+        "is_dismissed": post.revision <= case.dismissed_revision,
     }

@@ -51,6 +51,7 @@ export function show({ ranking, status, opened }, view) {
     person ? personInFull() : view.bag && note("This person is not here. They may have been erased."),
   ]);
   if (!isAnother) return;
+  if (person?.is_new) call("verdicts", {}, { verdicts: [{ bag: person.bag, verdict: "open" }] }).catch(() => {}); // it has been seen
   scrollTo(0, 0);
   if (!isNarrow()) byId("people").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
 }

@@ -85,6 +85,9 @@ class Encoder(nn.Module, ABC):
     def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
         """These are about to be embedded, so a long job may be worth a faster engine."""
 
+    def expect_many(self) -> None:
+        """Build any faster engine now, so that no later text waits for that."""
+
     def knows(self, text: str) -> bool:
         """Whether any part of the text is in the vocabulary."""
         return True

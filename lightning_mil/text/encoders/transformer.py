@@ -189,9 +189,15 @@ class TransformerEncoder(Encoder):
         return normed
 
     def expect(self, texts: pa.Array, rows: np.ndarray | slice = slice(None)) -> None:
-        before = self._characters_expected
         lengths = np.asarray(pc.binary_length(texts))[rows]
-        self._characters_expected += int(lengths.clip(max=4 * self.max_length).sum())
+        self._expect_characters(int(lengths.clip(max=4 * self.max_length).sum()))
+
+    def expect_many(self) -> None:
+        self._expect_characters(WORTH_AN_ENGINE)
+
+    def _expect_characters(self, n_characters: int) -> None:
+        before = self._characters_expected
+        self._characters_expected += n_characters
         is_small = sum(weight.nbytes for weight in self.parameters()) < LARGEST_GRAPH
         is_due = before < WORTH_AN_ENGINE <= self._characters_expected
         if is_due and is_small and self.is_fp32_on_cpu:

@@ -68,11 +68,17 @@ def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[Revi
         try:
             stack.enter_context(FileLock(out / ".review.lock", timeout=3))
         except Timeout:
-            raise InputError(f"Another review is writing to {out}. Use its page, or stop it.") from None
+            raise InputError(
+                f"Another review is writing to {out}. Use its page, or stop it."
+            ) from None
         begun = read_json(out / BEGUN) or {}
         is_earlier = check_version("review", begun.get("format_version", 1), out)
         if not is_earlier and begun["has_state"] != bool(state):
-            where = "the database of its --state. Give that" if begun["has_state"] else "it. Leave out --state"
+            where = (
+                "the database of its --state. Give that"
+                if begun["has_state"]
+                else "it. Leave out --state"
+            )
             raise InputError(f"The log of {out} is in {where}, or choose another --out.")
         stored = StoredLog(state or out)
         stack.callback(stored.database.engine.dispose)
@@ -82,7 +88,9 @@ def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[Revi
             records.take_earlier_release(_earlier_description(out) or _only_wording(codebook))
         write_json(out / BEGUN, {"format_version": VERSIONS["review"], "has_state": bool(state)})
         records.export()
-        unused = Counter(each.code for each in latest(records.verdicts) if each.code not in codebook)
+        unused = Counter(
+            each.code for each in latest(records.verdicts) if each.code not in codebook
+        )
         for code, n in unused.items():
             log.warning("The codebook has no %r, so %s verdicts on it are kept unused.", code, n)
         yield ReviewFolder(recipe, records)

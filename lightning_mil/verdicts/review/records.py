@@ -26,7 +26,12 @@ class Records:
     """The log in memory, with the ids that the table has and the codes that the codebook has."""
 
     def __init__(self, stored: StoredLog, corpus: Corpus, codebook: Codebook, file: Path) -> None:
-        self.stored, self.index, self.codebook, self.file = stored, TextIndex(corpus), codebook, file
+        self.stored, self.index, self.codebook, self.file = (
+            stored,
+            TextIndex(corpus),
+            codebook,
+            file,
+        )
         self.entries: list[Entry] = []  # replaced, never changed, so any thread may read it
         self.erased: frozenset[str] = frozenset()  # of the table's people
         self._n_erasures = 0
@@ -69,8 +74,12 @@ class Records:
         """Those of tables. One that was taken before does not undo a later correction."""
         timed = [replace(self.located(each), time=each.time or NO_TIME) for each in given]
         with self.stored.transaction() as log:
-            known = {(_question(each), _second(each)): each.answer for _, each in self.catch_up(log)}
-            append_unless_erased(log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer])
+            known = {
+                (_question(each), _second(each)): each.answer for _, each in self.catch_up(log)
+            }
+            append_unless_erased(
+                log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer]
+            )
         self.catch_up()
 
     def take_earlier_release(self, wording: str) -> None:
@@ -85,7 +94,9 @@ class Records:
             spellings = [{bag, *(then for then, now in logged if now == bag)} for bag in bags]
             n_verdicts = [sum(map(log.erase, names)) for names in spellings]
         self.catch_up()
-        return [bool(n or bag in self.index.bag_ids) for bag, n in zip(bags, n_verdicts, strict=True)]
+        return [
+            bool(n or bag in self.index.bag_ids) for bag, n in zip(bags, n_verdicts, strict=True)
+        ]
 
     def export(self, is_closed_to_edits: bool = False) -> None:
         """Write the file anew, after what a user has changed in it has gone into the log.
@@ -121,18 +132,25 @@ class Records:
             present = _latest_by_question(entries)
             written = present
             if numbers:
-                written = _latest_by_question(each for each in entries if each.number <= max(numbers))
+                written = _latest_by_question(
+                    each for each in entries if each.number <= max(numbers)
+                )
             changed = [
                 replace(each, wording=each.wording or " ".join(self.codebook.get(each.code, ())))
                 for key, each in typed.items()
-                if all(key not in said or said[key].answer != each.answer for said in (written, present))
+                if all(
+                    key not in said or said[key].answer != each.answer
+                    for said in (written, present)
+                )
             ]
             deleted = [
                 replace(each, answer="withdrawn")
                 for key, each in written.items()
                 if numbers and key not in typed and present.get(key) is each
             ]
-            append_unless_erased(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
+            append_unless_erased(
+                log, [replace(each, time=time.time()) for each in (*deleted, *changed)]
+            )
         self.catch_up()
 
     def _read(self) -> list[Verdict]:

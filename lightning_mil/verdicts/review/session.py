@@ -94,10 +94,15 @@ class Review(Desk):
             questions[:] = [each for each in questions if not _has_answered(loop, reviewer, each)]
             if not questions:
                 questions += self._abandoned(loop, reviewer) or loop.next_questions(
-                    1, reviewer, [q for some in self._questions.values() for q in some], self._overlap
+                    1,
+                    reviewer,
+                    [q for some in self._questions.values() for q in some],
+                    self._overlap,
                 )
             question = questions[-1] if questions else None
-        answered = {(v.subject, v.reviewer) for v in loop.judged.verdicts if not v.is_model_labelled}
+        answered = {
+            (v.subject, v.reviewer) for v in loop.judged.verdicts if not v.is_model_labelled
+        }
         return {
             "question": question and views.question(loop.judged, question),
             "n_mine": sum(name == reviewer for _, name in answered),
@@ -179,7 +184,8 @@ class Review(Desk):
         }
 
     def people(self, status: Status | None, code: str | None, search: str, most: int) -> Json:
-        return views.people(self.loop(), status, code, search, most)
+        people = views.people(self.loop(), status, code, search, most)
+        return people | {"caution": views.caution(self._summary)}
 
     def person(self, bag: str, most_texts: int) -> Json | None:
         return views.person(self.loop(), bag, most_texts)
@@ -214,11 +220,18 @@ class Review(Desk):
 
     def _begin_without(self, erased: frozenset[str]) -> None:
         """Every text gets another place, also in the open questions."""
-        earlier, loop = self._loop, ReviewLoop.fit(self._load(erased, self.records.verdicts), self._seed)
+        earlier, loop = (
+            self._loop,
+            ReviewLoop.fit(self._load(erased, self.records.verdicts), self._seed),
+        )
         for questions in self._questions.values():
-            places = [loop.judged.place_of(earlier.verdict_on(q, q.codes[0], "skip")) for q in questions]
+            places = [
+                loop.judged.place_of(earlier.verdict_on(q, q.codes[0], "skip")) for q in questions
+            ]
             moved = zip(questions, places, strict=True)
-            questions[:] = [each._replace(place=place) for each, place in moved if place is not None]
+            questions[:] = [
+                each._replace(place=place) for each, place in moved if place is not None
+            ]
         self._loop, self._erased = loop, erased
 
     def _keep_learning(self) -> None:

@@ -4,19 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_mil.serve.desk import Json, Status
 from lightning_mil.tables.notices import shorten
 from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.loop import Question, ReviewLoop
-from lightning_mil.verdicts.summary import Summary
+from lightning_mil.verdicts.summary import AT_CHANCE, MODEL_LABELLED, UNCHECKED, Summary
 
 TEXTS_OF_CONTEXT = 2  # on each side
 TEXTS_OF_EVIDENCE = 3  # for each code
 LONGEST_CONTEXT = 400  # characters
 STATUS_OF_ANSWER = {"yes": "confirmed", "no": "dismissed"}
-GUESSED = "This ranking is a guess, until texts of both kinds have been judged by a person."
+GUESSED = "This ranking is a guess, until both a Yes and a No have been given."
 
 
 def place_of(judged: JudgedTexts, bag: str, text_id: str | None) -> int | None:
@@ -46,12 +47,18 @@ def question(judged: JudgedTexts, asked: Question) -> Json:
     }
 
 
-def people(loop: ReviewLoop, status: Status | None, code: str | None, search: str, most: int) -> Json:
+def people(
+    loop: ReviewLoop, status: Status | None, code: str | None, search: str, most: int
+) -> Json:
     judged, ranked = loop.judged, loop.ranked_people(code)
     unanswered = np.where(ranked["is_flagged"], "open", "none")
-    ranked = ranked.assign(status=np.where(ranked["answer"] == "", unanswered, ranked["answer"].map(STATUS_OF_ANSWER)))
+    ranked = ranked.assign(
+        status=np.where(ranked["answer"] == "", unanswered, ranked["answer"].map(STATUS_OF_ANSWER))
+    )
     n_flagged = int(ranked["is_flagged"].sum())
-    headline = f"{n_flagged:,} of {len(ranked):,} people {'is' if n_flagged == 1 else 'are'} flagged"
+    headline = (
+        f"{n_flagged:,} of {len(ranked):,} people {'is' if n_flagged == 1 else 'are'} flagged"
+    )
     if status:
         ranked = ranked[ranked["status"] == status]
     if search:
@@ -67,9 +74,7 @@ def people(loop: ReviewLoop, status: Status | None, code: str | None, search: st
                 "text": shorten(judged.text(texts[0]), LONGEST_CONTEXT) if texts else "",
             }
         )
-    pools = [pool for name, pool in judged.pools.items() if code in (None, name)]
-    is_checked = any(pool.n_yes and pool.n_no for pool in pools)
-    return {"people": rows, "headline": headline, "caution": "" if is_checked else GUESSED}
+    return {"people": rows, "headline": headline}
 
 
 def person(loop: ReviewLoop, bag: str, most_texts: int) -> Json | None:
@@ -103,6 +108,15 @@ def figures(summary: Summary, codes: Iterable[str]) -> Json:
     return {"remarks": summary.remarks, "estimates": estimates, "weeks": {}}
 
 
+def caution(summary: Summary) -> str:
+    """What someone must know before they act on a flag."""
+    grave = [
+        each for each in summary.remarks if each.endswith((UNCHECKED, MODEL_LABELLED, AT_CHANCE))
+    ]
+    has_model = any("texts/threshold" in metrics for metrics in summary.by_code.values())
+    return " ".join(grave) or ("" if has_model else GUESSED)
+
+
 def _telling_texts(loop: ReviewLoop, owner: int, code: str) -> list[int]:
     """The strongest ones, without those that a reviewer has answered No."""
     texts = loop.ranked_texts(owner, code)
@@ -125,7 +139,7 @@ def _bags_with(judged: JudgedTexts, words: str) -> np.ndarray:
     index, corpus = judged.index, judged.corpus
     in_name, in_text = (
         np.asarray(pc.match_substring(cells, words, ignore_case=True))
-        for cells in (index.bag_ids, corpus.texts)
+        for cells in (pa.array(index.bag_ids), corpus.texts)
     )
     return np.concatenate(
         [np.flatnonzero(in_name), corpus.owners[in_text], index.owners[index.ids == words]]

@@ -1,0 +1,179 @@
+"""A stream's queue, as the page takes it. An audit looks like an alert until it is judged."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from scipy.special import expit
+
+from lightning_mil.alerts.queue.cases import Case
+from lightning_mil.alerts.queue.live import LiveFigures, live_figures
+from lightning_mil.alerts.queue.monitor import checked_id
+from lightning_mil.alerts.queue.posts import Post
+from lightning_mil.alerts.queue.state import State
+from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
+from lightning_mil.serve.team import Team
+from lightning_mil.verdicts.log import Entry, VerdictLog
+from lightning_mil.verdicts.verdict import Verdict
+
+SECONDS_FRESH = 30  # for which the live figures stand, unless a verdict comes
+# By the column of the live figures: the heading of its weeks, and its sentence.
+RATES = {
+    "precision": ("Alerts that are right", "Between {} and {} of the alerts are right."),
+    "recall": ("Harmful people found", "It finds between {} and {} of the harmful people."),
+    "base_rate": ("People who are harmful", "Between {} and {} of all people are harmful."),
+}
+
+
+class QueueDesk(Desk):
+    is_table = False
+
+    def __init__(self, state: State) -> None:
+        self.state, self.database, self.team = state, state.database, Team()
+        with state.transaction(writes=False) as queue:
+            self.codes = {code: harm.wording or harm.name for code, harm in queue.harms.items()}
+        self._live: tuple[int, float, LiveFigures] | None = None  # the last verdict, and the time
+
+    @contextmanager
+    def reading(self) -> Iterator[VerdictLog]:
+        with self.state.transaction(writes=False) as queue:
+            yield queue.log
+
+    def record(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
+        with self.state.transaction() as queue:
+            return queue.record(decide(queue.log))
+
+    def verdicts_of(self, given: Answers, reviewer: str) -> list[Verdict]:
+        with self.state.transaction(writes=False) as queue:
+            if not (person := queue.find(checked_id(given.bag))):
+                raise OutOfTurn("That person is no longer here, so nothing was saved.")
+            cases = {case.harm: case for case in queue.cases_of(person)}
+            verdicts = [
+                queue.verdict_on(cases[code], answer, revision=given.revision)
+                for code, answer in given.answers.items()
+            ]
+            evidence = [post for case in cases.values() for post in queue.evidence_of(case)]
+            stream = queue.latest_posts(person, person.n_texts) if given.marked else []
+            posts = {post.text_id: post for post in (*stream, *evidence)}
+            if given.text_id is not None or {*given.marked} - posts.keys():
+                raise OutOfTurn("That post is no longer here, so nothing was saved.")
+            return verdicts + [
+                queue.verdict_on(cases[code], "yes", posts[text_id])
+                for code, answer in given.answers.items()
+                for text_id in dict.fromkeys(given.marked if answer == "yes" else ())
+            ]
+
+    def forget(self, bags: Sequence[str]) -> list[bool]:
+        with self.state.transaction() as queue:
+            were_known = [queue.forget(checked_id(bag)) for bag in bags]
+        self._live = None
+        self.database.scrub()
+        return were_known
+
+    def people(self, status: Status | None, code: str | None, search: str, most: int) -> Json:
+        most_cases = most * (1 if code else len(self.codes))
+        with self.state.transaction(writes=False) as queue:
+            if status == "open" and not search:
+                cases = queue.to_review(most_cases, code)
+            else:
+                cases = queue.page(
+                    "" if status == "none" else status, None, most_cases, search, code
+                )
+            n_waiting = queue.n_to_review()
+        people: dict[str, Json] = {}
+        for case in cases:
+            text = case.evidence[0]["text"] if case.evidence else ""
+            row = {"bag": case.person.bag, "score": _score_of(case), "text": text, "codes": []}
+            row = people.setdefault(case.person.bag, row | {"is_new": case.is_new})
+            row["codes"].append({"code": case.harm, "status": _status_of(case)})
+        caution = " ".join(self._live_figures(follows_verdicts=False).warnings)
+        return {
+            "people": [*people.values()],
+            "headline": f"{n_waiting:,} to review",
+            "caution": caution,
+        }
+
+    def person(self, bag: str, most_texts: int) -> Json | None:
+        with self.state.transaction(writes=False) as queue:
+            if not (person := queue.find(checked_id(bag))):
+                return None
+            cases, evidence = queue.cases_of(person), dict[int, Json]()
+            flagged = [case for case in cases if _status_of(case) in ("open", "confirmed")]
+            for case in flagged or cases:
+                raising = queue.raising_post(case) if flagged else None
+                name = f"{case.harm}: " * (len(cases) > 1)
+                for post in (*queue.evidence_of(case), *filter(None, [raising])):
+                    evidence.setdefault(post.revision, _text(post))
+                if raising:
+                    evidence[raising.revision]["remarks"].append(f"{name}Led to this review")
+            posts = queue.latest_posts(person, most_texts)
+        return {
+            "bag": person.bag,
+            "revision": person.revision,
+            "n_texts": person.n_texts,
+            "is_new": any(case.is_new for case in cases),
+            "codes": [
+                {"code": case.harm, "status": _status_of(case), "score": _score_of(case)}
+                for case in cases
+            ],
+            "evidence": [*evidence.values()],
+            "texts": [*map(_text, posts)],
+        }
+
+    def figures(self) -> Json:
+        live = self._live_figures(follows_verdicts=True)
+        with self.state.transaction(writes=False) as queue:
+            codes, promise = (
+                {harm.name: code for code, harm in queue.harms.items()},
+                queue.summary(),
+            )
+        estimates, weeks = dict[str, list[Json]](), dict[str, list[Json]]()
+        for row in live.table.to_dict("records"):
+            code, rates = codes[row["harm"]], {name: _rate(row, name) for name in RATES}
+            if row["period"] == "present":
+                estimates[code] = [_in_words(name, rate) for name, rate in rates.items() if rate]
+            elif row["period"] != "all":
+                by_heading = {RATES[name][0]: rate for name, rate in rates.items()}
+                week = {"start": str(row["period"]), "estimates": by_heading}
+                weeks.setdefault(code, []).insert(
+                    0, week | {"n_judged": row["n_judged"] + row["n_audited"]}
+                )
+        return {
+            "estimates": estimates,
+            "weeks": weeks,
+            "remarks": [*live.warnings, *live.lines, promise],
+        }
+
+    def _live_figures(self, follows_verdicts: bool) -> LiveFigures:
+        """They take a reading of every case."""
+        with self.state.transaction(writes=False) as queue:
+            last_verdict, now, known = queue.log.last_number, time.monotonic(), self._live
+            is_behind = follows_verdicts and known and known[0] != last_verdict
+            if not known or is_behind or now - known[1] > SECONDS_FRESH:
+                known = self._live = last_verdict, now, live_figures(queue)
+        return known[2]
+
+
+def _status_of(case: Case) -> str:
+    return "open" if case.is_audit else case.status or "none"
+
+
+def _score_of(case: Case) -> float | None:
+    """None while it waits for a reviewer, whom a low score would tell that it is an audit."""
+    return None if _status_of(case) == "open" else float(expit(case.logit))
+
+
+def _text(post: Post) -> Json:
+    remarks = ["Edited since"] * post.is_replaced
+    return {"id": post.text_id, "time": post.timestamp, "text": post.text, "remarks": remarks}
+
+
+def _rate(row: dict[Any, Any], name: str) -> Json | None:
+    rate = {"value": row[name], "low": row[f"{name}_low"], "high": row[f"{name}_high"]}
+    return rate if all(map(math.isfinite, rate.values())) else None
+
+
+def _in_words(name: str, rate: Json) -> Json:
+    return rate | {"sentence": RATES[name][1].format(f"{rate['low']:.0%}", f"{rate['high']:.0%}")}
