@@ -178,7 +178,7 @@ class Desk(ABC):
         if corrected is None or [*given.answers] != [corrected.code]:
             raise OutOfTurn("That verdict is no longer there, so nothing was saved.")
         answer, wording = given.answers[corrected.code], self.codes[corrected.code]
-        return [replace(corrected, answer=answer, wording=wording, probability=None)]
+        return [replace(corrected, answer=answer, wording=wording, probability=None, draw=None)]
 
 
 def standing_entries(entries: Sequence[Entry]) -> list[Entry]:

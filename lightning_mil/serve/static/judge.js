@@ -11,7 +11,8 @@ export function show(data) {
   question = data.question;
   const learning = data.is_learning ? " The model is learning\u2026" : "";
   const others = session.status.others.map(({ name }) => name).join(", ");
-  byId("counts").textContent = `${count(data.n_mine, "answer")} from you, ${data.n_all} from the team.${others && ` Also here: ${others}.`}${learning}`;
+  const counts = `${count(data.n_mine, "answer")} from you, ${data.n_all} from the team.${others && ` Also here: ${others}.`}${learning}`;
+  draw("counts", [counts, session.status.judge], () => [note(counts), note(session.status.judge.join(" "))]);
   if (!draw("question", question, () => (question ? questionInFull() : element("h1", {}, "Nothing is left to ask you.")))) return;
   pause();
   // The text stands in the middle of its context or, if it is long, from its first line on.

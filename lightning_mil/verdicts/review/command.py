@@ -59,8 +59,6 @@ def review(
     with opened_folder(recipe, path, state) as folder:
 
         def write() -> str:
-            if opened.judge:
-                opened.judge.close()
             metrics.update(folder.write_run())
             return str(path)
 

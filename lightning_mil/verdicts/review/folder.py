@@ -85,7 +85,7 @@ def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[Revi
         records = Records(stored, data.corpus, codebook, file)
         records.take(given)
         if is_earlier and file.exists():
-            records.take_earlier_release(_earlier_description(out) or _only_wording(codebook))
+            records.take_earlier_release(_earlier_wording(out, codebook))
         write_json(out / BEGUN, {"format_version": VERSIONS["review"], "has_state": bool(state)})
         records.export()
         unused = Counter(
@@ -112,12 +112,14 @@ def _check(recipe: Recipe, out: Path) -> None:
     replace(recipe, data=data.with_options(trains_on_verdicts=False)).check()
 
 
-def _earlier_description(out: Path) -> str | None:
-    """That of the folder's run, if the review was ever finished."""
-    description = (read_json(out / "run.json") or {}).get("identity", {}).get("model.description")
-    return description if isinstance(description, str) else None
-
-
-def _only_wording(codebook: Codebook) -> str:
-    """An unfinished review of the earlier release was on the first code, as far as can be known."""
+def _earlier_wording(out: Path, codebook: Codebook) -> str:
+    """Of a review in format 1, which only its run remembers."""
+    identity = (read_json(out / "run.json") or {}).get("identity", {})
+    if isinstance(description := identity.get("model.description"), str):
+        return description
+    if len(codebook) > 1:
+        raise InputError(
+            f"Nothing says which code the verdicts in {out} are on. Open it once with its one "
+            "description, and then add codes."
+        )
     return codebook.wording(next(iter(codebook)))

@@ -16,7 +16,7 @@ from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
 from lightning_mil.verdicts.finding import TextIndex, content_of, locate
 from lightning_mil.verdicts.log import Entry, StoredLog, VerdictLog
 from lightning_mil.verdicts.tables import as_verdicts, table_of, typed_verdicts
-from lightning_mil.verdicts.verdict import Subject, Verdict, latest
+from lightning_mil.verdicts.verdict import Subject, Verdict, adopted, latest
 
 AS_OF = "as_of"  # the column that says up to which verdict of the log a file was written
 NO_TIME = 0.0  # of a verdict from a table that does not say when it was given
@@ -65,10 +65,9 @@ class Records:
     def located(self, verdict: Verdict) -> Verdict:
         if (subject := self._subjects.get(verdict.subject)) is None:
             subject = self._subjects[verdict.subject] = locate(verdict, self.index)[0].subject
-        code = self._code_of(verdict)
-        if (subject, code) == (verdict.subject, verdict.code):
-            return verdict
-        return replace(verdict, bag=subject[0], text_id=subject[1], text=subject[2], code=code)
+        if subject != verdict.subject:
+            verdict = replace(verdict, bag=subject[0], text_id=subject[1], text=subject[2])
+        return adopted(verdict, self.codebook)
 
     def take(self, given: Iterable[Verdict]) -> None:
         """Those of tables. One that was taken before does not undo a later correction."""
@@ -88,7 +87,7 @@ class Records:
         self._stamp = _stamp_of(self.file)
 
     def erase(self, bags: Sequence[str]) -> list[bool]:
-        """Whether the table or the log had each. The log may spell an id as an earlier table did."""
+        """Whether the table or the log had each. The log may spell an id another way."""
         with self.stored.transaction() as log:
             logged = {(each.bag, self.located(each).bag) for each in log.verdicts()}
             spellings = [{bag, *(then for then, now in logged if now == bag)} for bag in bags]
@@ -158,17 +157,6 @@ class Records:
         earlier = dict.fromkeys([ONLY_CODE, *(each.code for each in self.verdicts)], ())
         typed = typed_verdicts(self.file, self.index, Codebook(earlier | self.codebook))
         return [self.located(each) for each in as_verdicts(typed, {})]
-
-    def _code_of(self, verdict: Verdict) -> str:
-        """A code that has been named or renamed is known by its wording."""
-        codebook = self.codebook
-        if verdict.code in codebook:
-            return verdict.code
-        wording = content_of(verdict.wording)
-        same = [code for code in codebook if content_of(codebook.wording(code)) == wording]
-        if verdict.code == ONLY_CODE and len(codebook) == 1:  # its wording is checked later
-            same = [*codebook]
-        return same[0] if len(same) == 1 else verdict.code
 
 
 def append_unless_erased(log: VerdictLog, verdicts: Sequence[Verdict]) -> list[Entry]:

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from lightning_mil.errors import InputError, first_line
 from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
 from lightning_mil.serve.team import Team
+from lightning_mil.verdicts.judge.background import BackgroundJudge
 from lightning_mil.verdicts.judge.judge import Judge
-from lightning_mil.verdicts.judge.work import BackgroundJudge
 from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.log import Entry, VerdictLog
 from lightning_mil.verdicts.loop import Question, ReviewLoop
@@ -42,7 +43,8 @@ class Review(Desk):
         """``write`` makes the run and says where it is. ``stop`` then ends the server."""
         self.records, self.database, self.team = records, records.stored.database, Team()
         self.codes = {code: records.codebook.wording(code) for code in records.codebook}
-        self.finishing = Finishing(self.team, write, stop)
+        self._writing_run = threading.Lock()  # meanwhile a language model adds no verdict
+        self.finishing = Finishing(self.team, partial(self._write_run, write), stop)
         self.judge: BackgroundJudge | None = None
         self._load, self._seed, self._overlap = load, seed, overlap
         self._lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
@@ -58,7 +60,8 @@ class Review(Desk):
 
     def start_judge(self, judge: Judge) -> None:
         def save(verdicts: list[Verdict]) -> None:
-            self._append(lambda log: verdicts)
+            with self._writing_run:
+                self._append(lambda log: verdicts)
 
         self.judge = BackgroundJudge(judge, lambda: self.loop().judged, save, self._seed)
         self.judge.start()
@@ -192,6 +195,10 @@ class Review(Desk):
 
     def figures(self) -> Json:
         return views.figures(self._summary, self.codes)
+
+    def _write_run(self, write: Callable[[], str]) -> str:
+        with self._writing_run:
+            return write()
 
     def _append(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
         with self.records.stored.transaction() as log:
