@@ -40,7 +40,8 @@ COMMANDS = {
     "review": Command(
         "Judge texts on a local page, and get a model without labelled people",
         f"{TABLE} --model.description 'Hateful attacks on people' --out DIR",
-        f"{NEW_TABLE} data.id data.thread data.parent model.description out port",
+        f"{NEW_TABLE} data.id data.thread data.parent model.description data.reworded out host "
+        "port reviewers overlap state judge judge_model",
     ),
     "suggest": Command(
         "Choose the texts most worth a verdict, as a table to fill in",

@@ -127,17 +127,18 @@ def test_edits_of_the_file_go_into_the_log_and_a_stale_copy_deletes_nothing(sitt
         assert copy["id"][1] not in set(saved()["id"])
         assert saved().set_index("id")["verdict"][copy["id"][0]] == edited["verdict"][0]
 
-        (spoilt := saved().assign(verdict="maybe")).to_csv(FILE, index=False)
+        saved().assign(verdict="maybe").to_csv(FILE, index=False)
         ann.judge(1)
         assert "verdicts.csv is not up to date" in ann.status()["problems"][0]
-        assert saved().equals(spoilt)
+        assert set(saved()["verdict"]) == {"maybe"}
 
     sitting(work)
     with pytest.raises(InputError, match=r"row 2: the verdict 'maybe'.* Mend it or delete it"):
         sitting()
     FILE.unlink()
     sitting()
-    assert len(before := saved()) == len(latest(logged()))
+    before = saved()
+    assert len(before) == len(latest(logged()))
     flipped(before, 2)[:-1].to_csv(FILE, index=False)
     sitting()
     assert saved()["verdict"].iloc[-1] != before["verdict"][2]

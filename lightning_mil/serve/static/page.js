@@ -39,7 +39,7 @@ session.refresh = async () => {
     const name = viewName(), data = await VIEWS[name].load(route());
     if (request !== latestRequest) return;
     showOnly(`${name}-view`);
-    VIEWS[name].show(data, route());
+    if (!session.isSending) VIEWS[name].show(data, route()); // the next item waits until this one is saved
     if (hasLostServer) say("");
     hasLostServer = false;
   } catch (error) {

@@ -9,6 +9,7 @@ const PEOPLE_IN_A_PAGE = 50, TEXTS_IN_A_PAGE = 20;
 const isNarrow = () => matchMedia("(max-width: 48rem)").matches;
 const statusNames = () => ({ open: session.status.is_table ? "Flagged" : "To review", confirmed: "Confirmed", dismissed: "Dismissed", none: "Not flagged" });
 const statusOf = (view) => view.status ?? (session.status.is_table ? "all" : "open");
+const likelihood = (score) => percent(score === 1 ? 1 : Math.min(score, 0.99)); // only a reviewer is certain
 let people = [], person = null, marked = new Set();
 
 export async function load(view) {
@@ -39,7 +40,7 @@ export function show({ ranking, status, opened }, view) {
     !hasSeveralCodes() && note(wordingOf(codes[0][0])),
     ranking.caution && element("p.warning", {}, ranking.caution, " ", session.status.is_table && link(address({ view: "judge" }, {}), false, "Judge texts")),
     hasSeveralCodes() && choices("code", [["", "Any kind"], ...codes], view.code ?? ""),
-    choices("status", [["all", "Everyone"], ...Object.entries(statusNames())], status),
+    choices("status", [["all", "All"], ...Object.entries(statusNames())], status),
   ]);
   draw("people", [ranking, route(), session.status.others], () => [
     element("ol", {}, people.map(personInList)),
@@ -57,7 +58,8 @@ export function show({ ranking, status, opened }, view) {
 }
 
 function statusTag({ code, status }, namesCode = hasSeveralCodes()) {
-  return element(`span.tag.${status}`, {}, namesCode && `${code}: `, statusNames()[status]);
+  const words = namesCode ? [code, ...(status === "open" ? [] : [statusNames()[status]])] : [statusNames()[status]];
+  return element(`span.tag.${status}`, {}, words.join(": "));
 }
 
 function personInList(each, index) {
@@ -71,7 +73,7 @@ function personInList(each, index) {
       viewers.length > 0 && element("span.note", {}, `with ${viewers.join(", ")}`),
       each.is_new && element("span.tag", {}, "new"),
       each.codes.filter(({ status }) => status !== "none").map((code) => statusTag(code)),
-      each.score !== null && element("span.note.score", { title: "How likely the model finds it" }, percent(each.score))),
+      each.score !== null && element("span.note.score", { title: "How likely the model finds it" }, likelihood(each.score))),
     note(each.text),
   ));
 }
@@ -107,16 +109,15 @@ function decisionRow({ code, status, score }) {
   const label = (words, key) => (code === activeCode(person) ? withKey(words, key) : words);
   const row = element("div.row.decision", {},
     element("span.grow", {}, hasSeveralCodes() ? element("b", { title: wordingOf(code) }, code) : wordingOf(code), " ",
-      statusTag({ code, status }, false), score !== null && element("span.note", {}, ` ${percent(score)} likely`)),
-    button(".yes.decides", label("Confirm", "C"), () => decide(code, "yes")),
-    button(".no.decides", label("Dismiss", "D"), () => decide(code, "no")));
+      statusTag({ code, status }, false), score !== null && element("span.note", {}, ` ${likelihood(score)} likely`)),
+    element("span.row", {},
+      button(".yes.decides", label("Confirm", "C"), () => decide(code, "yes")),
+      button(".no.decides", label("Dismiss", "D"), () => decide(code, "no"))));
   row.dataset.code = code;
   return row;
 }
 
 function textInList(text) {
-  const subject = { bag: person.bag, text_id: text.id }, shown = { ...subject, ...text };
-  const judgeOn = (code) => button(".plain", hasSeveralCodes() ? `Judge ${code}` : "Judge", () => judgeInDialog(subject, shown, code));
   return element("li", {},
     threadOf(text),
     quoted(text.text ?? "(The text was not kept.)"),
@@ -125,7 +126,13 @@ function textInList(text) {
       text.remarks.map((remark) => element("span.tag.open", {}, remark)),
       person.verdicts.filter(({ text_id }) => text_id === text.id).map(verdictTag),
       element("span.grow"),
-      session.status.is_table ? [...session.codes.keys()].map(judgeOn) : markBox(text.id)));
+      session.status.is_table ? button(".plain", "Judge", () => judgeText(text)) : markBox(text.id)));
+}
+
+async function judgeText(text) {
+  const subject = { bag: person.bag, text_id: text.id, seen: person.seen }, codes = [...session.codes.keys()];
+  const code = codes.length > 1 ? await ask("Judge it on which kind?", quoted(text.text), codes.map((each) => [each, each])) : codes[0];
+  if (code) await judgeInDialog(subject, { ...subject, ...text }, code);
 }
 
 function markBox(id) {

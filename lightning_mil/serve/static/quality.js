@@ -16,7 +16,8 @@ function estimateWithBar({ sentence, value, low, high }) {
   const bar = element("span");
   Object.assign(bar.style, { left: `${100 * low}%`, width: `${100 * (high - low)}%` });
   const title = `${range({ low, high })}. The best guess is ${percent(value)}.`;
-  return element("div.estimate", {}, sentence, element("div.range", { title }, bar));
+  const [finding, ...advice] = sentence.split(/(?<=\.) /);
+  return element("div.estimate", {}, finding, element("div.range", { title }, bar), note(advice.join(" ")));
 }
 
 function weeksOf({ weeks }) {

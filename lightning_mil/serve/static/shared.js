@@ -5,7 +5,7 @@ const ANSWERS = { yes: "Yes", no: "No", skip: "Skipped", withdrawn: "Taken back"
 const ANSWERS_ON_PEOPLE = { ...ANSWERS, yes: "Confirmed", no: "Dismissed" };
 
 export const byId = (id) => document.getElementById(id);
-export const session = { status: null, codes: new Map(), refresh: async () => {}, isSaving: false };
+export const session = { status: null, codes: new Map(), refresh: async () => {}, isSaving: false, isSending: false };
 let readyTime = 0;
 const drawn = new Map();
 
@@ -101,7 +101,7 @@ function showSaved(words, hasFailed = false) {
 // It gives the server's answer, or null if nothing was saved. `next` moves on before the page is drawn again.
 export async function save(path, body, next = () => {}) {
   if (session.isSaving) return null;
-  session.isSaving = true;
+  session.isSaving = session.isSending = true;
   pause(AFTER_DECISION);
   showSaved("Saving\u2026");
   say("");
@@ -119,6 +119,7 @@ export async function save(path, body, next = () => {}) {
     showSaved("Not saved", true);
     say(error.message);
   }
+  session.isSending = false;
   await session.refresh();
   session.isSaving = false;
   pause();
@@ -133,7 +134,7 @@ export function verdictTag(verdict) {
 }
 
 export const quoted = (text) => element("p.text", { dir: "auto" }, text);
-export const threadOf = (text) => text.thread?.length > 0 && element("div.thread", {}, note("In reply to"), text.thread.map((each) => note(each)));
+export const threadOf = (text) => text.thread?.length > 0 && element("div.thread", {}, text.thread.map((each, place) => note(!place && element("i", {}, "In reply to: "), each)));
 
 // Give or change a verdict on one text or person. `subject` is part of the request.
 export async function judgeInDialog(subject, shown, code, canWithdraw = false) {

@@ -52,7 +52,8 @@ class ReviewFolder:
 
     def _data(self, erased: Collection[str], verdicts: list[Verdict] | list[Path]) -> BagDataModule:
         """The log has taken the verdicts of the user's own files and column."""
-        data = self.recipe.data.with_arguments(verdicts=verdicts or None, instance_label=None)
+        changes = {"verdicts": verdicts} if verdicts else {"verdicts": None, "reworded": False}
+        data = self.recipe.data.with_arguments(instance_label=None, **changes)
         data = data.with_options(may_lack_labels=True, codebook=self.records.codebook)
         return data.without_bags(erased) if erased else data
 
@@ -62,6 +63,8 @@ def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[Revi
     """A new one, or one that holds a review. All is checked before anything is embedded."""
     codebook = Codebook.from_description(getattr(recipe.model, "description", None))
     data = recipe.data.with_options(may_lack_labels=True, codebook=codebook)
+    if data.verdicts is None:  # a rewording then concerns only the log
+        data = data.with_options(reworded=False)
     _check(replace(recipe, data=data), out)
     given, file = data.given_verdicts, out / VERDICTS_FILE
     with OutFolder(out, "review", data.sources()).claimed(shared=True), ExitStack() as stack:

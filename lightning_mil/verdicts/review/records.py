@@ -64,7 +64,7 @@ class Records:
 
     def located(self, verdict: Verdict) -> Verdict:
         if (subject := self._subjects.get(verdict.subject)) is None:
-            subject = self._subjects[verdict.subject] = locate(verdict, self.index)[0].subject
+            subject = self._subjects[verdict.subject] = self._subject_of(verdict)
         if subject != verdict.subject:
             verdict = replace(verdict, bag=subject[0], text_id=subject[1], text=subject[2])
         return adopted(verdict, self.codebook)
@@ -119,6 +119,13 @@ class Records:
             else:
                 self.file.unlink(missing_ok=True)
             self._exported, self._stamp = entries, _stamp_of(self.file)
+
+    def _subject_of(self, verdict: Verdict) -> Subject:
+        found, place = locate(verdict, self.index)
+        if place is not None or self.index.has_ids or verdict.text_id is None:
+            return found.subject
+        # A text of earlier tables may have had another row's number in each.
+        return self._subjects.setdefault((found.bag, "", content_of(found.text)), found.subject)
 
     def _take_edits(self) -> None:
         """A copy that was open in a spreadsheet lacks later verdicts. Those were not deleted."""
