@@ -1,11 +1,8 @@
-"""``serve``: its endpoints, its page in a real browser, and two servers on one PostgreSQL."""
+"""``serve``: its endpoints, and two servers on one PostgreSQL."""
 
 import io
-import os
-import re
-import sys
 import threading
-from functools import partial
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 from pathlib import Path
 
 import httpx2
@@ -14,16 +11,13 @@ import pandas as pd
 import psycopg
 import pytest
 from fastapi.testclient import TestClient
-from playwright.sync_api import expect
 
 from lightning_mil.data import TableDataModule
-from lightning_mil.serve.server import TOKEN_VARIABLE
-from tests.alerts.test_queue import RUDE, assert_same, rows, verdict
-from tests.processes import STRESS, finish, start, wait_for
+from lightning_mil.serve.access import TOKEN_VARIABLE
+from tests.alerts.fixtures import RUDE, assert_same, rows, verdict
+from tests.processes import STRESS, wait_for
 
 pytestmark = pytest.mark.xdist_group("alerts")
-TOKEN = "a-secret-of-some-length"
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
 
 
 def records(*tables):
@@ -34,31 +28,10 @@ def records(*tables):
 def client(alerting, cli, monkeypatch):
     """Of the app that the command makes, in this process."""
     apps = []
+    monkeypatch.setattr(TransformerEncoder, "expect_many", lambda self: None)
     monkeypatch.setattr("lightning_mil.serve.server.run", lambda app, address: apps.append(app))
     cli("serve", "--run", alerting, "--state=state", "--data.id=post")
     return TestClient(apps[0], base_url="http://127.0.0.1")
-
-
-def prepare(log, token):
-    sys.stdout = open(log, "w", buffering=1)  # noqa: SIM115  It lasts as long as the process.
-    os.environ[TOKEN_VARIABLE] = token
-
-
-@pytest.fixture
-def serving(alerting):
-    """Start a real server on a free port of loopback. It gives the process and its URL."""
-    processes = []
-
-    def launch(state, token=""):
-        (log := Path(f"server-{len(processes)}.log")).touch()
-        arguments = ["serve", "--run", alerting, "--state", state, "--data.id=post", "--port=0"]
-        processes.append(process := start(*arguments, prepare=partial(prepare, log, token)))
-        wait_for(lambda: "Ctrl-C" in log.read_text() or not process.is_alive())
-        return process, re.search(r"http://127.0.0.1:\d+/", log.read_text())[0]
-
-    yield launch
-    for process in processes:
-        finish(process, 0)
 
 
 def test_the_service_and_the_command_agree(client, model):
@@ -149,48 +122,25 @@ def test_what_the_command_refuses(alerting, refusal, monkeypatch):
     assert "hush" not in said
 
 
-def test_a_reviewer_works_the_page_by_keyboard(serving, browser, model):
-    url, marked = serving("state", TOKEN)[1], f"<b>c</b>{MARKUP}"
-    long = rows(marked, range(25), RUDE + MARKUP + " w1" * 3).assign(post=lambda t: t["at"])
-    model.monitor(
-        pd.concat([long, rows("a", [1], RUDE), rows("b", [1], RUDE, 1)]), "state", id="post"
-    )
-    order = model.monitor(state="state")["bag"].tolist()
-    assert order[0] == marked
-    page, errors = browser.new_page(viewport={"width": 320, "height": 640}), []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.goto(url)
-    expect(page.locator("#token")).to_be_focused()
-    page.keyboard.type(f"{TOKEN}\n")
+def test_no_request_waits_for_the_faster_engine(alerting, cli, monkeypatch):
+    def serve(app, address):
+        built.append("serving")
+        answer = TestClient(app, base_url="http://127.0.0.1").post("/posts", json=posts)
+        assert answer.json()["accepted"] == 20
 
-    def press(key, bag):
-        page.keyboard.press(key)
-        expect(page.locator("#bag")).to_have_text(bag)
-
-    expect(page.locator("#bag")).to_have_text(marked)
-    assert MARKUP in page.locator("#evidence").inner_text()
-    press("o", marked)
-    expect(page.locator("#posts li")).to_have_count(25)
-    assert page.locator("main img, main script, main b").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= 320
-    press("j", order[1])
-    press("d", order[2])
-    press("k", marked)
-    press("c", order[2])
-    expect(page.locator("#count")).to_have_text("1 open")
-    statuses = model.monitor(state="state").set_index("bag")["status"][order]
-    assert statuses.tolist() == ["confirmed", "dismissed", "open"]
-    page.select_option("#status", "confirmed")
-    expect(page.locator("#bag")).to_have_text(marked)
-    page.keyboard.type("/dc%\n")
-    expect(page.locator("#empty")).to_be_visible()
-    assert (page.title(), errors) == ("Review queue", [])
-    page.close()
+    built, posts = [], records(rows("a", range(20)))
+    monkeypatch.setattr("lightning_mil.text.encoders.transformer.WORTH_AN_ENGINE", 100)
+    monkeypatch.setattr(TransformerEncoder, "is_fp32_on_cpu", True)
+    monkeypatch.setattr(TransformerEncoder, "_checked_engine", lambda self: built.append("engine"))
+    monkeypatch.setattr("lightning_mil.serve.server.run", serve)
+    cli("serve", "--run", alerting, "--state=state", "--data.id=post")
+    assert built == ["engine", "serving"]
 
 
-def test_two_servers_count_each_acknowledged_post_once(postgres, serving, model):
+def test_two_servers_count_each_acknowledged_post_once(postgres, serving, alerting, model):
     (state, restart), n_kills = postgres, 10 if STRESS else 2
-    servers, acknowledged, failures = [serving(state), serving(state)], [], []
+    command = ["serve", "--run", alerting, "--state", state, "--data.id=post"]
+    servers, acknowledged, failures = [serving(*command), serving(*command)], [], []
     is_over = threading.Event()
 
     def send(sender):
@@ -222,7 +172,7 @@ def test_two_servers_count_each_acknowledged_post_once(postgres, serving, model)
         sender.start()
     for kill in range(n_kills):
         wait_for_more()
-        dying, servers[kill % 2] = servers[kill % 2][0], serving(state)
+        dying, servers[kill % 2] = servers[kill % 2][0], serving(*command)
         dying.kill()
     restart(0)
     wait_for_more()

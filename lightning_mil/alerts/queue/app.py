@@ -36,7 +36,7 @@ class Decision:
     bag: str | int
     verdict: str
     revision: int | None = None
-    harm: str | None = None  # needed if there are several, unless only one is open
+    harm: str | None = None  # needed if there are several
 
 
 def queue_app(
@@ -132,9 +132,8 @@ def queue_app(
                 try:
                     found = _known(queue, str(given.bag))
                     if verdict := monitor.verdict_of(given.verdict):
-                        case = queue.case(found, given.harm)
-                        queue.judge(case, verdict, given.revision, reviewer)
-                        cases = [queue.case(found, case.harm)]
+                        cases = [queue.case(found, given.harm)]
+                        queue.judge(cases[0], verdict, given.revision, reviewer)
                     else:
                         queue.mark_shown(cases := queue.cases_of(found))
                     people += [case.row() for case in cases]

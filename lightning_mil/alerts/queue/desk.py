@@ -9,7 +9,7 @@ from typing import Any
 from scipy.special import expit
 
 from lightning_mil.alerts.queue.cases import Case
-from lightning_mil.alerts.queue.live import LiveFigures, live_figures
+from lightning_mil.alerts.queue.live import ALL, PRESENT, RECENT, LiveFigures, live_figures
 from lightning_mil.alerts.queue.monitor import checked_id
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.state import State
@@ -132,9 +132,9 @@ class QueueDesk(Desk):
         estimates, weeks = dict[str, list[Json]](), dict[str, list[Json]]()
         for row in live.table.to_dict("records"):
             code, rates = codes[row["harm"]], {name: _rate(row, name) for name in RATES}
-            if row["period"] == "present":
+            if row["period"] == PRESENT:
                 estimates[code] = [_in_words(name, rate) for name, rate in rates.items() if rate]
-            elif row["period"] != "all":
+            elif row["period"] not in (ALL, RECENT):
                 by_heading = {RATES[name][0]: rate for name, rate in rates.items()}
                 week = {"start": str(row["period"]), "estimates": by_heading}
                 weeks.setdefault(code, []).insert(
@@ -143,7 +143,7 @@ class QueueDesk(Desk):
         return {
             "estimates": estimates,
             "weeks": weeks,
-            "remarks": [*live.warnings, *live.lines, promise],
+            "remarks": [*live.warnings, *live.lines, *promise.splitlines()],
         }
 
     def _live_figures(self, follows_verdicts: bool) -> LiveFigures:
