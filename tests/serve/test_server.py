@@ -58,8 +58,9 @@ def test_another_address_needs_a_token(monkeypatch):
     for host in ("0.0.0.0", "::", "", "moderation.example"):
         with pytest.raises(InputError, match=TOKEN_VARIABLE):
             Address(host)
-    with pytest.raises(InputError, match="16 or more"):
-        Address("0.0.0.0", token="short")
+    monkeypatch.setenv(TOKEN_VARIABLE, "short")
+    with pytest.raises(InputError, match="16 or more ASCII"):
+        Address("0.0.0.0")
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
     address = Address("0.0.0.0")
     assert TOKEN not in repr(address.access)
