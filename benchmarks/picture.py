@@ -88,8 +88,21 @@ def take_pictures(page, url):
 
 if __name__ == "__main__":
     table = forum()
-    command = [sys.executable, "-m", "lightning_mil", "review", "--data.path=posts.csv", "--out=run"]
-    command += ["--data.parent=parent", "--model.description", CODEBOOK, "--overlap=0.2", "--port=0"]
+    command = [
+        sys.executable,
+        "-m",
+        "lightning_mil",
+        "review",
+        "--data.path=posts.csv",
+        "--out=run",
+    ]
+    command += [
+        "--data.parent=parent",
+        "--model.description",
+        CODEBOOK,
+        "--overlap=0.2",
+        "--port=0",
+    ]
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         table.drop(columns="kind").to_csv(f"{folder}/posts.csv", index=False)
         server = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)

@@ -80,7 +80,9 @@ def test_a_token_names_its_reviewer_and_nobody_else_can_take_that_name(encoding,
 
     def name_of(token, stated):
         headers = {"Authorization": f"Bearer {token}", "X-Reviewer": stated}
-        answer = client.get("/name", headers=headers | {"Origin": "https://moderation.example:8443"})
+        answer = client.get(
+            "/name", headers=headers | {"Origin": "https://moderation.example:8443"}
+        )
         return answer.json() if answer.is_success else answer.status_code
 
     assert name_of("0012345678901234567890", "Bo") == "Zoë"

@@ -2,7 +2,6 @@
 
 import io
 import threading
-from lightning_mil.text.encoders.transformer import TransformerEncoder
 from pathlib import Path
 
 import httpx2
@@ -14,6 +13,7 @@ from fastapi.testclient import TestClient
 
 from lightning_mil.data import TableDataModule
 from lightning_mil.serve.access import TOKEN_VARIABLE
+from lightning_mil.text.encoders.transformer import TransformerEncoder
 from tests.alerts.fixtures import RUDE, assert_same, rows, verdict
 from tests.processes import STRESS, wait_for
 

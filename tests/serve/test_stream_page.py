@@ -175,7 +175,10 @@ def test_an_audit_two_harms_and_the_live_figures(encoder, cli, serving, sign_in)
         expect(page.locator(".decision .tag")).to_have_text(["Confirmed", "To review"])
         press(page, "d")
         expect(page.locator("#bag")).not_to_have_text("p0")
-        assert [(v.code, v.answer) for v in verdicts_in("state")] == [("rude", "yes"), ("pets", "no")]
+        assert [(v.code, v.answer) for v in verdicts_in("state")] == [
+            ("rude", "yes"),
+            ("pets", "no"),
+        ]
 
         # Someone without an alert is listed and shown as the others are.
         alerted = {each["bag"] for each in changed if each["alert"]}

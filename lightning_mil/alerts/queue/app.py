@@ -15,6 +15,7 @@ from lightning_mil.alerts.queue.intake import Intake
 from lightning_mil.alerts.queue.monitor import NEEDS_TIME, Monitor, checked_id
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.queue import ReviewQueue
+from lightning_mil.alerts.queue.swap import Permissions
 from lightning_mil.console import log_notes
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
@@ -46,13 +47,13 @@ def queue_app(
     place: str,
     options: dict[str, float],
     address: Address,
-    force: bool = False,
+    permissions: Permissions = Permissions(),  # noqa: B008  It cannot change.
 ) -> FastAPI:
     """``data`` says how rows are read, and ``options`` are the ``--alert`` ones."""
     if not data.time:
         raise InputError(NEEDS_TIME)
     intake = Intake(monitor, state := monitor.state_at(place, SECONDS_TO_WAIT), data)
-    with state.opened(options, force=force) as queue:
+    with state.opened(options, permissions=permissions) as queue:
         log_notes(queue.notes)
         log.warning("%s", queue.summary())
     if monitor.encoder:

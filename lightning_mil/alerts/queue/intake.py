@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_mil.alerts.queue.cases import Case
 from lightning_mil.alerts.queue.monitor import Monitor
-from lightning_mil.alerts.queue.people import Person
 from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.alerts.queue.state import State
 from lightning_mil.corpus.corpus import Corpus
@@ -24,7 +24,7 @@ Rows = dict[int, dict[str, Any]]  # by their numbers in a request, from 1
 class Receipt:
     refused: dict[int, str] = field(default_factory=dict)  # the reason, by the row's number
     notes: Counter[str] = field(default_factory=Counter)
-    changed: dict[int, Person] = field(default_factory=dict)
+    changed: dict[int, Case] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,9 +68,9 @@ class Intake:
         return self.data.with_options(path=Table(SOURCE, columns, [*rows])).corpus
 
     def _store(self, corpus: Corpus, receipt: Receipt) -> None:
-        scores: dict[tuple[str | None, bytes | None], float] = {}
+        scores: dict[tuple[str | None, bytes | None], tuple[float, ...]] = {}
 
-        def score(posts: Sequence[Post]) -> list[float]:
+        def score(posts: Sequence[Post]) -> list[tuple[float, ...]]:
             if unscored := [post for post in posts if (post.text, post.features) not in scores]:
                 with self.model_lock:
                     found = self.monitor.score(unscored, corpus.column_types)

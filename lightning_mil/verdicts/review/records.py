@@ -4,12 +4,15 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
+from lightning_mil.state.erasures import KindOfIds
 from lightning_mil.tables.cells import as_number
 from lightning_mil.tables.files import write_table
+from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.readers import read_table
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
@@ -50,7 +53,7 @@ class Records:
             if n_erasures < self._n_erasures:  # this transaction began before the last erasure
                 return entries
             if has_erasure := n_erasures > self._n_erasures:
-                self.erased = frozenset(log.erasures.among(self.index.bag_ids))
+                self.erased = frozenset(log.erasures.among(self.index.bag_ids, self._kind_of_ids))
                 entries, self._subjects = [], {}
             new = log.entries(entries[-1].number if entries else 0)
             if new or has_erasure:
@@ -69,6 +72,11 @@ class Records:
             verdict = replace(verdict, bag=subject[0], text_id=subject[1], text=subject[2])
         return adopted(verdict, self.codebook)
 
+    def append(self, log: VerdictLog, verdicts: Sequence[Verdict]) -> list[Entry]:
+        """Except those on erased people."""
+        erased = log.erasures.among({each.bag for each in verdicts}, self._kind_of_ids)
+        return log.append([each for each in verdicts if each.bag not in erased])
+
     def take(self, given: Iterable[Verdict]) -> None:
         """Those of tables. One that was taken before does not undo a later correction."""
         timed = [replace(self.located(each), time=each.time or NO_TIME) for each in given]
@@ -76,7 +84,7 @@ class Records:
             known = {
                 (_question(each), _second(each)): each.answer for _, each in self.catch_up(log)
             }
-            append_unless_erased(
+            self.append(
                 log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer]
             )
         self.catch_up()
@@ -120,6 +128,12 @@ class Records:
                 self.file.unlink(missing_ok=True)
             self._exported, self._stamp = entries, _stamp_of(self.file)
 
+    @cached_property
+    def _kind_of_ids(self) -> KindOfIds:
+        """A table with both ann and Ann shows that erasing one must spare the other."""
+        bags = self.index.bag_ids
+        return "id" if len({*map(id_key, bags)}) < len(bags) else None
+
     def _subject_of(self, verdict: Verdict) -> Subject:
         found, place = locate(verdict, self.index)
         if place is not None or self.index.has_ids or verdict.text_id is None:
@@ -154,9 +168,7 @@ class Records:
                 for key, each in written.items()
                 if numbers and key not in typed and present.get(key) is each
             ]
-            append_unless_erased(
-                log, [replace(each, time=time.time()) for each in (*deleted, *changed)]
-            )
+            self.append(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
         self.catch_up()
 
     def _read(self) -> list[Verdict]:
@@ -164,11 +176,6 @@ class Records:
         earlier = dict.fromkeys([ONLY_CODE, *(each.code for each in self.verdicts)], ())
         typed = typed_verdicts(self.file, self.index, Codebook(earlier | self.codebook))
         return [self.located(each) for each in as_verdicts(typed, {})]
-
-
-def append_unless_erased(log: VerdictLog, verdicts: Sequence[Verdict]) -> list[Entry]:
-    erased = log.erasures.among({each.bag for each in verdicts})
-    return log.append([each for each in verdicts if each.bag not in erased])
 
 
 def _question(verdict: Verdict) -> object:

@@ -19,7 +19,7 @@ from lightning_mil.verdicts.log import Entry, VerdictLog
 from lightning_mil.verdicts.loop import Question, ReviewLoop
 from lightning_mil.verdicts.review import views
 from lightning_mil.verdicts.review.finishing import Finishing, remove_files_with_people
-from lightning_mil.verdicts.review.records import Records, append_unless_erased
+from lightning_mil.verdicts.review.records import Records
 from lightning_mil.verdicts.verdict import Verdict
 
 log = logging.getLogger(__name__)
@@ -202,7 +202,7 @@ class Review(Desk):
 
     def _append(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
         with self.records.stored.transaction() as log:
-            entries = append_unless_erased(log, decide(log))
+            entries = self.records.append(log, decide(log))
         self._is_stale.set()
         return entries
 
