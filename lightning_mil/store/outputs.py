@@ -65,8 +65,10 @@ RIVALS = {
     "explain": {"analyze": _OF_STUDIES},
     "analyze": {"fit": ["run.json"], "compare": ["results.csv"]},
 }
-OUR_HEADER = rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts"
+OUR_HEADER = (
+    rb"(bag|group),(prediction,|[^,]*,[^,]*,)(.*,)?n_texts"
     rb"(,group|,evidence(,.*,revision(,.*)?)?)?\s*"
+)
 
 
 def spare_inputs(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
