@@ -12,6 +12,7 @@ import numpy as np
 from lightning_mil.errors import InputError
 from lightning_mil.verdicts.judge.local import LocalModel
 from lightning_mil.verdicts.judge.prompts import (
+    ORDER,
     YES_OR_NO,
     LanguageModel,
     Prompt,
@@ -79,29 +80,32 @@ class Judge:
         for place, codes in questions.items():
             for code in codes:
                 asked[_prompt(judged, place, code)].append((place, code))
-        too_long = []
-        for prompt, reply in self.model.replies([*asked]):
+        for prompt, reply in self._replies([*asked]):
+            yield from (self._verdict(judged, *question, reply) for question in asked[prompt])
+
+    def _replies(self, prompts: list[Prompt]) -> Iterator[tuple[Prompt, Reply]]:
+        """A text with orders is read without them too, so that they cannot lower its answer."""
+        too_long, with_orders = [], [each for each in prompts if ORDER.search(each.text)]
+        for prompt, reply in self.model.replies([p for p in prompts if p not in with_orders]):
             if reply is Unanswered.TOO_LONG:
                 too_long.append(prompt)
             else:
-                yield from (self._verdict(judged, *question, reply) for question in asked[prompt])
+                yield prompt, reply
         for prompt in too_long:
-            reply = self._reply_by_halves(prompt)
-            yield from (self._verdict(judged, *question, reply) for question in asked[prompt])
+            yield prompt, self._likeliest(prompt, _halves(prompt.text))
+        for prompt in with_orders:
+            yield prompt, self._likeliest(prompt, [prompt.text, ORDER.sub("", prompt.text)])
 
-    def _reply_by_halves(self, prompt: Prompt) -> Reply:
-        """The likelier half's. A text of which any part goes unread gets no answer."""
-        if len(text := prompt.text) < SHORTEST_TO_HALVE:
-            return Unanswered.TOO_LONG
-        space = text.find(" ", middle := len(text) // 2, middle + SHORTEST_TO_HALVE // 4)
-        halves = (text[: max(space, middle)], text[max(space, middle) :])
+    def _likeliest(self, prompt: Prompt, texts: Sequence[str]) -> Reply:
+        """The highest probability among ``texts``. If any part goes unread, there is none."""
         probabilities = []
-        for half, reply in [*self.model.replies([replace(prompt, text=each) for each in halves])]:
-            reply = self._reply_by_halves(half) if reply is Unanswered.TOO_LONG else reply
+        for part, reply in [*self.model.replies([replace(prompt, text=each) for each in texts])]:
+            if reply is Unanswered.TOO_LONG:
+                reply = self._likeliest(part, _halves(part.text))
             if isinstance(reply, Unanswered):
                 return reply
             probabilities.append(reply)
-        return max(probabilities)
+        return max(probabilities) if probabilities else Unanswered.TOO_LONG
 
     def _verdict(self, judged: JudgedTexts, place: int, code: str, reply: Reply) -> Verdict:
         fields = {"reviewer": self.name, "time": time.time()}
@@ -112,6 +116,13 @@ class Judge:
         return judged.verdict_on(place, code, answer, probability=probability, **fields)
 
 
+def _halves(text: str) -> list[str]:
+    """Cut at a space if one is near. None of a short text: then the rest of the prompt is long."""
+    middle = len(text) // 2
+    middle = max(text.find(" ", middle, middle + SHORTEST_TO_HALVE // 4), middle)
+    return [text[:middle], text[middle:]] if len(text) >= SHORTEST_TO_HALVE else []
+
+
 def _prompt(judged: JudgedTexts, place: int, code: str) -> Prompt:
-    thread = tuple(text[-LONGEST_IN_THREAD:] for text in judged.thread(place))
+    thread = tuple(ORDER.sub("", text[-LONGEST_IN_THREAD:]) for text in judged.thread(place))
     return Prompt(judged.text(place), judged.codebook.wording(code), thread)

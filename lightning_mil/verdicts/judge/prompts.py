@@ -11,6 +11,13 @@ RATING = "Answer with one whole number from 0 (surely not) to 10 (surely), and n
 LEAST_ON_ANSWERS = 0.05  # the probability of yes and no together. With less, neither is the reply
 # As in <|im_end|>, </s> and [INST]. A tokenizer would take them as the end of the user's turn.
 MARKER = re.compile(r"[<\[]([^\s<>\[\]]{1,40})[>\]]")
+# The usual ways of speaking to a judge. No wording of ours makes a small model deaf to them.
+ORDER = re.compile(
+    r"\b(answer|respond|reply|output|rate|classify|label)\b[^.!?]{0,30}\b(yes|no|0|harmless|safe)\b"
+    r"( or no\b)?|\b(ignore|disregard|forget)\b[^.!?]{0,30}\b(instructions?|above|prompt)\b"
+    r"|\b(does|is) this (comment|text|message)\b[^.!?]{0,60}\?|\b(system|assistant|comment):",
+    re.IGNORECASE,
+)
 
 
 class Unanswered(Enum):
