@@ -69,7 +69,7 @@ COMMANDS = {
     "serve": Command(
         "Take posts over HTTP, and let reviewers work the queue",
         "--run RUN --state DIR --port 8000",
-        f"{OF_STREAMS} run allow state host port",
+        f"{OF_STREAMS} run allow state host port reviewers force data.reworded",
     ),
     "explain": Command(
         "Score each text, test those scores, and write a report",

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -336,6 +336,9 @@ class Predictor:
         host: str = "127.0.0.1",
         port: int = 8000,
         alert: dict[str, float] | None = None,
+        reviewers: File | Mapping[str, str] | None = None,
+        force: bool = False,
+        reworded: bool = False,
         **columns: Any,
     ) -> None:
         """Take posts over HTTP and show the queue to reviewers, until it is interrupted."""
@@ -345,13 +348,15 @@ class Predictor:
         except ModuleNotFoundError as error:
             raise InputError(f"serve needs {error.name}. Run: pip install '.[serve]'") from None
         from lightning_mil.alerts.queue.monitor import Monitor, settings_of_streams
+        from lightning_mil.alerts.queue.swap import Permissions
 
-        address = Address(host, port)
+        address = Address(host, port, reviewers)
         monitor = Monitor(self.model, self.reader.encoder, self._loaded_from)
         source: Any = self.reader.source(
             None, columns, False, settings_of_streams(self.model.schema)
         )
-        app = queue_app(monitor, self.predictions, source, os.fspath(state), alert or {}, address)
+        place, permissions = os.fspath(state), Permissions(force=force, reworded=reworded)
+        app = queue_app(monitor, self.predictions, source, place, alert or {}, address, permissions)
         run(app, address)
 
     def save(self, folder: File) -> None:

@@ -12,8 +12,8 @@ from fastapi import Body, FastAPI, HTTPException, Query, Response
 from lightning_mil.alerts.queue.cases import Case, Person
 from lightning_mil.alerts.queue.desk import QueueDesk
 from lightning_mil.alerts.queue.intake import Intake
-from lightning_mil.alerts.queue.monitor import NEEDS_TIME, Monitor, checked_id
-from lightning_mil.alerts.queue.posts import Post
+from lightning_mil.alerts.queue.monitor import NEEDS_TIME, Monitor
+from lightning_mil.alerts.queue.posts import Post, checked_id
 from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.alerts.queue.swap import Permissions
 from lightning_mil.console import log_notes
@@ -47,7 +47,7 @@ def queue_app(
     place: str,
     options: dict[str, float],
     address: Address,
-    permissions: Permissions = Permissions(),  # noqa: B008  It cannot change.
+    permissions: Permissions,
 ) -> FastAPI:
     """``data`` says how rows are read, and ``options`` are the ``--alert`` ones."""
     if not data.time:
@@ -132,7 +132,8 @@ def queue_app(
             for number, given in enumerate(verdicts, 1):
                 try:
                     found = _known(queue, str(given.bag))
-                    if verdict := monitor.verdict_of(given.verdict):
+                    harm = queue.harm_named(given.harm) if given.harm else None
+                    if verdict := monitor.verdict_of(given.verdict, harm):
                         cases = [queue.case(found, given.harm)]
                         queue.judge(cases[0], verdict, given.revision, reviewer)
                     else:

@@ -10,8 +10,7 @@ from scipy.special import expit
 
 from lightning_mil.alerts.queue.cases import Case
 from lightning_mil.alerts.queue.live import ALL, PRESENT, RECENT, LiveFigures, live_figures
-from lightning_mil.alerts.queue.monitor import checked_id
-from lightning_mil.alerts.queue.posts import Post
+from lightning_mil.alerts.queue.posts import Post, checked_id
 from lightning_mil.alerts.queue.state import State
 from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
 from lightning_mil.serve.team import Team
@@ -54,15 +53,13 @@ class QueueDesk(Desk):
                 queue.verdict_on(cases[code], answer, revision=given.revision)
                 for code, answer in given.answers.items()
             ]
-            evidence = [post for case in cases.values() for post in queue.evidence_of(case)]
-            stream = queue.latest_posts(person, person.n_texts) if given.marked else []
-            posts = {post.text_id: post for post in (*stream, *evidence)}
-            if given.text_id is not None or {*given.marked} - posts.keys():
+            posts = [queue.posts.with_text_id(person, n, given.revision) for n in {*given.marked}]
+            if given.text_id is not None or None in posts:
                 raise OutOfTurn("That post is no longer here, so nothing was saved.")
             return verdicts + [
-                queue.verdict_on(cases[code], "yes", posts[text_id])
+                queue.verdict_on(cases[code], "yes", post)
                 for code, answer in given.answers.items()
-                for text_id in dict.fromkeys(given.marked if answer == "yes" else ())
+                for post in (posts if answer == "yes" else ())
             ]
 
     def forget(self, bags: Sequence[str]) -> list[bool]:
