@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_mil.evaluation.clusters import adder, crossed
 from lightning_mil.evaluation.estimates import estimate
-from lightning_mil.study.formulas import Formula, rare_categories
+from lightning_mil.study.formulas import FEWEST_PEOPLE, Formula, rare_categories
 from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.study.shares import CodedTexts, Shares, regression_on_shares
 from lightning_mil.study.variables import outcomes_in
@@ -17,6 +17,7 @@ from lightning_mil.study.variables import outcomes_in
 FEWEST_DRAWN = 20  # texts
 FEWEST_ANSWERS, FEWEST_PAIRS = 5, 10  # for a code on the right: of yes and of no, and of bags
 FEW_WITH_SEVERAL = 0.02  # of the bags. If fewer have several texts, their pairs hardly matter
+MOST_LEFT_OUT = 0.25  # of the texts, for being in rare categories
 ENDS = ["estimate", "low", "high"]
 JUDGE_MORE = "Judge more texts that suggest or review draws."
 
@@ -71,13 +72,23 @@ class CodedTable:
 
     def regression(self, formula: Formula) -> Regression:
         usable = self.having(formula.names)
-        usable._require_draws(formula)
-        people = pd.Series(usable.sampling.people)
-        is_rare, rare = rare_categories(usable.variables, people, [usable.is_drawn])
-        kept = usable.subset(np.flatnonzero(~is_rare))
-        kept._require_draws(formula)
         lacking = [name for name in usable.variables if self.variables[name].isna().any()]
         among = f"those who have {' and '.join(lacking)}" if lacking else "everyone"
+        if (n_drawn := usable.is_drawn.sum()) < FEWEST_DRAWN:
+            raise formula.error(
+                f"needs people's verdicts on {' and '.join(usable.codes)} for {FEWEST_DRAWN} texts "
+                f"that were drawn with a known chance. Among {among} there are {n_drawn}. Other "
+                f"verdicts only train the model. {JUDGE_MORE}"
+            )
+        people = pd.Series(usable.sampling.people)
+        is_rare, rare = rare_categories(usable.variables, people, [usable.is_drawn])
+        if is_rare.mean() > MOST_LEFT_OUT:
+            raise formula.error(
+                f"has {len(rare):,} categories in which under {FEWEST_PEOPLE} people have a judged "
+                f"text, such as {rare[0]}. Merge them, or judge more. Write dates as 2024-03-31."
+            )
+        kept = usable.subset(np.flatnonzero(~is_rare))
+        among += f" except those with {' or '.join(rare)}" * bool(rare)
         if not all(self.codes[name].is_covered.all() for name in usable.codes):
             among += ", in the texts that were there to be drawn"
         counts = {"n_people": len(set(kept.sampling.people)), "n_drawn": kept.is_drawn.sum()}
@@ -138,17 +149,6 @@ class CodedTable:
         clustering = -1 - np.arange(parts.max() + 1)
         clustering[parts[last]] = self.originals[last]
         return clustering
-
-    def _require_draws(self, formula: Formula) -> None:
-        if (n_drawn := self.is_drawn.sum()) < FEWEST_DRAWN:
-            having = f", among those who have {' and '.join(self.variables)}" * bool(
-                [*self.variables]
-            )
-            raise formula.error(
-                f"needs people's verdicts on {' and '.join(self.codes)} for {FEWEST_DRAWN} texts "
-                f"that were drawn with a known chance{having}. There are {n_drawn}. Other "
-                f"verdicts only train the model. {JUDGE_MORE}"
-            )
 
     def _require_pairs(self, formula: Formula, parts: np.ndarray) -> None:
         """And enough of both answers."""

@@ -22,10 +22,10 @@ from lightning_mil.study.sampling import Sampling, means_by
 from lightning_mil.study.shares import CodedTexts
 from lightning_mil.study.variables import (
     bag_columns,
-    by_date,
     changing_columns,
     label_column,
     weights_of,
+    with_dates_read,
 )
 from lightning_mil.tables.cells import fold_name
 from lightning_mil.verdicts.agreement import Agreement
@@ -66,6 +66,8 @@ class Coding:
             values = label_column(labelled, labelled.corpus, labels.index(fold_name(name)))
             of_bags[name] = values.set_axis(labelled.corpus.bags["bag"])
         self.of_bags = of_bags.loc[self.corpus.bags["bag"]].reset_index(drop=True)
+        of_instances = self.of_bags.iloc[self.corpus.owners].reset_index(drop=True)
+        self.variables, self.units = with_dates_read(of_instances.join(self.changing))
 
     @cached_property
     def loop(self) -> ReviewLoop:
@@ -80,11 +82,7 @@ class Coding:
     @cached_property
     def table(self) -> CodedTable:
         index, originals = self.loop.judged.index, self.loop.judged.blank.originals
-        sides = (self.of_bags.iloc[index.owners], self.changing.iloc[index.offsets[:-1]])
-        variables = pd.concat([side.reset_index(drop=True) for side in sides], axis=1)
-        for name, column in variables.select_dtypes("category").items():
-            if months := by_date(column.cat.categories):
-                variables[name] = column.cat.reorder_categories(months)
+        variables = self.variables.iloc[index.offsets[:-1]].reset_index(drop=True)
         codes = {}
         for code, pool in self.loop.judged.pools.items():
             scores = np.where(
@@ -159,7 +157,7 @@ class Coding:
             "n_judged_people": len({each.subject for each in of_people if each.text_id is None}),
             "n_with_pairs": int((np.bincount(pool.owners, is_drawn) > 1).sum()),
             "judges": Counter(reviewer for reviewer, _ in by_judge),
-            "has_threads": "thread" in self.corpus.instances,
+            "units": self.units,
             "changing": [*self.changing],
             "clusters": [*self.sampling.clusters],
             "has_predictors": any(self.codebook.keys() & set(f.variables) for f in self.formulas),

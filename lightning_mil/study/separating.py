@@ -9,6 +9,7 @@ from dataclasses import replace
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
+from lightning_mil.options import as_list
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.study.questions import Questions
 from lightning_mil.tables.cells import fold_name
@@ -75,7 +76,9 @@ def for_codes(data: BagDataModule, codebook: Codebook, is_labelled: bool) -> Bag
     assert isinstance(data, TableSource)
     columns = replace(data.columns, label=None, split=None)
     unlabelled = dict.fromkeys(("label", "bins", "classes", "covariates")) | {"target": "classes"}
-    return data.with_options(columns=columns, **unlabelled)
+    # Options such as --data.missing may still name these.
+    studied = (*data.study_columns, *as_list(data.label), *as_list(data.covariates))
+    return data.with_options(columns=columns, study_columns=studied, **unlabelled)
 
 
 def for_labels(recipe: Recipe, codebook: Codebook) -> Recipe:

@@ -1,5 +1,7 @@
 """A code's share along a column, such as the turn or the month, and in each group."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -8,7 +10,7 @@ from lightning_mil.evaluation.clusters import lies_within
 from lightning_mil.reports.figures import COLOURS, MARKERS, drawing
 from lightning_mil.study.coded_table import ENDS, CodedTable
 from lightning_mil.study.formulas import Formula
-from lightning_mil.study.variables import by_date
+from lightning_mil.study.variables import dates_of
 
 COLUMNS = ["formula", "code", "along", "value", "by", "group", *ENDS, "uncorrected", "n_drawn"]
 FEWEST_DRAWN, DRAWN_FOR_A_RANGE = 8, 35  # texts, for a point to be shown; and what is aimed at
@@ -62,14 +64,14 @@ def _steps(column: pd.Series, n_ranges: int) -> pd.Series:
     return np.floor(n_ranges * column.rank(pct=True).clip(upper=1 - 1e-9))
 
 
-def draw(points: pd.DataFrame) -> Axes:
+def draw(points: pd.DataFrame, units: Mapping[str, str]) -> Axes:
     """One formula's rows of ``trend``. Only numbers and dates are joined by lines."""
     code, along, by = points.iloc[0][["code", "along", "by"]]
     values, groups = points["value"], points.groupby("group", sort=False)
     names = [value for value in values.unique() if isinstance(value, str)]
     places = values.map(names.index) if names else values.astype(float)
-    is_joined, gap = not names or bool(by_date(names)), max(np.ptp(places), 1e-9) / 60
-    with drawing(along[:50], f"Share of {code[:30]}") as axes:
+    is_joined, gap = not names or dates_of(names) is not None, max(np.ptp(places), 1e-9) / 60
+    with drawing(f"{along[:30]} {units.get(along, '')}", f"Share of {code[:30]}") as axes:
         for n, (group, rows) in enumerate(groups):
             x, colour = places[rows.index] + gap * (n - (len(groups) - 1) / 2), COLOURS[n]
             axes.vlines(x, rows["low"], rows["high"], colour, alpha=0.45)
@@ -78,7 +80,9 @@ def draw(points: pd.DataFrame) -> Axes:
             axes.plot(x, rows["uncorrected"], ls=":" * is_joined, mfc="white", lw=1, **style)
         if names:
             shown = range(0, len(names), len(names) // MOST_VALUES + 1)
-            axes.set_xticks(shown, [names[n][:18] for n in shown], rotation=40, ha="right")
+            axes.set_xticks(shown, [names[n][:18] for n in shown])
+            if sum(map(len, names)) > 30:
+                axes.get_figure(root=True).autofmt_xdate(rotation=40)
             axes.set_xlim(-0.5, len(names) - 0.5)
         axes.set_ylim(bottom=0)
         if by:

@@ -14,7 +14,7 @@ from lightning_mil.options import as_list
 from lightning_mil.tables.cells import as_number, fold_name
 from lightning_mil.tables.labels import is_labelled, label_key
 
-MONTHS = ("%Y-%m", "%Y-%m-%d", "%m/%Y", "%b %Y", "%B %Y", "%b-%y", "%b", "%B")
+DATES = ("%Y-%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y", "%b", "%B", "ISO8601")
 
 
 def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
@@ -31,13 +31,25 @@ def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def by_date(names: Sequence[str]) -> list[str]:
-    """Empty unless all are months or days."""
-    for pattern in MONTHS:
-        dates = pd.to_datetime([*names], format=pattern, errors="coerce")
-        if dates.notna().all():
-            return [names[place] for place in dates.argsort()]
-    return []
+def dates_of(names: Sequence[str]) -> pd.DatetimeIndex | None:
+    """None unless all are months, or dates with the year first."""
+    parsed = (pd.to_datetime([*names], format=each, errors="coerce", utc=True) for each in DATES)
+    return next((dates for dates in parsed if dates.notna().all()), None)
+
+
+def with_dates_read(variables: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Months stay categories, in their order. Days become numbers, whose units are given too."""
+    columns, units = {}, {}
+    for name, column in variables.select_dtypes("category").items():
+        if (dates := dates_of(categories := column.cat.categories)) is None or dates.empty:
+            continue
+        if dates.is_month_start.all() and dates.is_normalized:
+            columns[name] = column.cat.reorder_categories(categories[dates.argsort()])
+        else:
+            days = (dates - (first := dates.min().normalize())) / pd.Timedelta(days=1)
+            columns[name] = np.append(days, np.nan)[column.cat.codes]
+            units[name] = f"in days since {first:%Y-%m-%d}"
+    return variables.assign(**columns), units
 
 
 def bag_columns(data: BagDataModule, names: Sequence[str]) -> pd.DataFrame:

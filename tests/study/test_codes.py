@@ -124,7 +124,8 @@ def reviewed(tmp_path_factory, encoder):
         for rude, kind in truth[["rude", "kind"]].to_numpy()
     ]
     truth = truth.assign(id=truth.index, month=np.take(MONTHS, truth["turn"] * 4 // 6))
-    truth[["id", "bag", "turn", "month", "text"]].to_csv(folder / "texts.csv", index=False)
+    truth["date"] = pd.Timestamp("2024-03-28") + pd.to_timedelta(7 * truth["turn"], "D")
+    truth[["id", "bag", "turn", "month", "date", "text"]].to_csv(folder / "texts.csv", index=False)
     people = truth.groupby("bag")[["person", "gender", "weight", "points"]].first()
     people.assign(rude=truth.groupby("bag")["rude"].max().astype(int)).to_csv(folder / "people.csv")
     (folder / "codes.yaml").write_text(yaml.safe_dump(CODEBOOK, sort_keys=False))
@@ -160,7 +161,13 @@ def test_the_command_needs_no_labels(reviewed, encoder, cli, visit, tmp_path):
         *("analyze", f"--data.path={folder}/texts.csv", f"--data.labels={folder}/people.csv"),
         *("--data.id=id", "--data.group=person", "--data.weight=weight", f"--out={out}"),
         *(f"--data.encoder={encoder}", f"--data.verdicts={folder}/round-*.csv"),
-        *(f"--concepts={folder}/codes.yaml", "--estimate", *formulas, "Rude ~ month"),
+        *(
+            f"--concepts={folder}/codes.yaml",
+            "--estimate",
+            *formulas,
+            "Rude ~ month",
+            "rude ~ date * gender",
+        ),
     )
     assert "uncorrected_estimate" in printed.out
     estimates, measures = (pd.read_csv(out / f"{name}.csv") for name in ("estimates", "measures"))
@@ -175,6 +182,8 @@ def test_the_command_needs_no_labels(reviewed, encoder, cli, visit, tmp_path):
     assert agreement["alpha"]["rude"] == 1 > agreement["alpha"]["kind"]
     assert (agreement["n_texts"] == 60).all()
     assert 0 < json.loads((out / "metrics.json").read_text())["rude/texts/share"] < 1
+    slopes = estimates.set_index("term")["estimate"]
+    assert 7 * slopes["date"] == pytest.approx(slopes["turn"])
     points = pd.read_csv(out / "trends.csv").groupby("formula")
     assert [*points.get_group("Rude ~ month")["value"]] == MONTHS
     assert set(points.get_group("rude ~ turn * gender")["group"]) == {"man", "woman"}
@@ -182,11 +191,12 @@ def test_the_command_needs_no_labels(reviewed, encoder, cli, visit, tmp_path):
     page = visit(out / "report.html")
     page.set_viewport_size({"width": 320, "height": 600})
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
-    assert page.locator("#codes img").count() == 3
+    assert page.locator("#codes img").count() == 4
     methods = " ".join(page.inner_text("#methods").split())
     for fact in ("reviewers read “awful”", "2 reviewers judged 240 texts", "1.00 for rude"):
         assert fact in methods
-    assert "240 were drawn" in methods
+    assert "all 240 were drawn" in methods
+    assert "date is in days since 2024-03-28" in methods
     assert "cross-validation" not in page.inner_text("body")
 
     cli("analyze", f"--config={out}/study.yaml", f"--out={tmp_path}/again")
@@ -260,7 +270,7 @@ def test_only_peoples_drawn_verdicts_are_the_truth(data_with, reviewed, tmp_path
     assert "model answered for 120 texts" in (tmp_path / "report.html").read_text("utf-8")
 
     chosen = data_with(verdicts=first.drop(columns=["chance", "round", "draw"]))
-    with pytest.raises(InputError, match=r"drawn with a known chance\. There are 0"):
+    with pytest.raises(InputError, match=r"drawn with a known chance\. Among everyone there are 0"):
         lightning_mil.analyze(chosen, **options)
     with pytest.warns(ModelWarning, match="has no valid share"):
         tables = lightning_mil.analyze(chosen, tmp_path, concepts=CODEBOOK)
@@ -273,6 +283,7 @@ def test_only_peoples_drawn_verdicts_are_the_truth(data_with, reviewed, tmp_path
     [
         ({}, "points ~ gender", "names no code"),
         ({}, "rude ~ gendre", "no column 'gendre'"),
+        ({"types": {"points": "category"}}, "rude ~ points", "Merge them"),
         ({}, "rude ~ Rude", "on both sides"),
         ({}, "points ~ calm + rude", "once it has verdicts"),
         ({"verdicts": None, "label": "gender"}, "gender ~ rude + calm", "once it has verdicts"),
