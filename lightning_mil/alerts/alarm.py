@@ -1,29 +1,34 @@
 """The part of a model that raises alerts on a stream."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from lightning_mil.alerts import stopping
 from lightning_mil.alerts.calibration import Calibration, Expected, burst_rates
 from lightning_mil.alerts.goal import OPERATING_OPTIONS, AlertGoal
-from lightning_mil.alerts.metrics import first_crossings
+from lightning_mil.alerts.metrics import auroc_of, first_crossings
 from lightning_mil.alerts.running import RunningScore, following
+from lightning_mil.alerts.sample import FEWEST_JUDGED, JudgedPeople, Sample
 from lightning_mil.bags import BagSet
 from lightning_mil.errors import InputError
 from lightning_mil.targets import Target
 
-EARLY_LENGTHS = 1.5  # usual lengths. A longer first test adds false alarms, and hardly any recall
+OfBags = Callable[[BagSet], np.ndarray]  # the sources' outputs on each passage alone, out of fold
+FADING_LENGTHS = 1.0  # usual lengths. A longer first test adds false alarms, and hardly any recall
 NOT_CALIBRATED = (
     "This model holds no out-of-fold scores, and its false alarms grow with a stream's length. "
     "Fit it again: the new model takes over the state."
 )
-NO_LABELS = "--alert.precision needs labels of bags, and this model learns without any."
+NO_LABELS = (
+    f"--alert.precision needs labels of bags, or {FEWEST_JUDGED} or more judged people who were "
+    "alerted or drawn at random. Judge more, and give their state in --data.state."
+)
 
 
 class StreamScores(NamedTuple):
@@ -48,14 +53,19 @@ class Alarm:
     threshold: float
     least_precision: float  # a lower bound
     n_early: float = np.inf  # how many texts count as the first
+    n_fading: int = 0  # over the last so many of those, the first test's odds fade to nothing
     burst_limit: float = np.inf
     goal: AlertGoal = field(default_factory=AlertGoal)
     calibration: Calibration | None = None
     has_labels: bool = True  # or the calibration rests on a model's own guesses of them
+    text_auroc: np.ndarray = field(default_factory=lambda: np.zeros(0))  # as ``auroc_of`` gives it
 
     @classmethod
     def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
-        """``outputs`` are of single passages, side by side, by sources that never saw their bag."""
+        """At the default operating point. ``with_goal`` sets another.
+
+        ``outputs`` are of single passages, side by side, by sources that never saw their bag.
+        """
         truth = train.targets == (label := goal.class_in(target))
         contrasts = _contrasts(outputs, target, label)
         running = RunningScore.fit(contrasts, truth, train.in_passages.owners)
@@ -65,36 +75,65 @@ class Alarm:
         evidence = running.evidence(contrasts)
         streams = np.split(evidence[train.best_passages(evidence)], train.offsets[1:-1])
         running = running.for_streams(streams, truth)
-        n_early = min(round(EARLY_LENGTHS * running.usual_length), running.horizon)
-        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_early)
+        n_usual, n_fading = int(running.usual_length), round(FADING_LENGTHS * running.usual_length)
+        alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_usual + n_fading, n_fading)
         if goal.stop == "learned":
             observed = np.concatenate([alarm._observed(stream) for stream in streams])
-            policy = stopping.learn_to_stop(
-                observed, train.offsets, truth, int(running.usual_length)
-            )
-            policy = stopping.in_log_odds(policy)
-            alarm = replace(alarm, policy=policy, n_early=running.usual_length)
+            policy = stopping.learn_to_stop(observed, train.offsets, truth, n_usual)
+            alarm = replace(alarm, policy=stopping.in_log_odds(policy))
         calibration = Calibration(
             truth,
-            np.array([alarm._early(stream)[1].max() for stream in streams]),
-            np.array([running.bursts(stream).max() for stream in streams]),
+            *alarm._peaks(streams),
             *burst_rates([streams[bag] for bag in np.flatnonzero(~truth)], running),
             int(train.sizes[~truth].sum()),
             _hashes(train.ids),
         )
-        return replace(alarm, calibration=calibration).with_goal(
-            AlertGoal.from_settings(goal.operating_options)
-        )
+        return replace(alarm, calibration=calibration).with_goal(AlertGoal())
 
     @classmethod
     def from_probabilities(
         cls, goal: AlertGoal, target: Target, outputs: np.ndarray, bags: BagSet, logits: np.ndarray
     ) -> "Alarm":
-        """For bags without labels: it is calibrated on a draw from the model's own ``logits``."""
+        """For bags without labels: it is fitted to a draw from the model's own ``logits``."""
         drawn = (logits > np.random.default_rng(0).logistic(size=len(logits))).astype(np.int64)
         drawn[[logits.argmin(), logits.argmax()]] = 0, 1  # a calibration needs both kinds
         alarm = cls.fit(goal, target, outputs, replace(bags, targets=drawn))
         return replace(alarm, has_labels=False)
+
+    def calibrated_on(
+        self, streams: list[np.ndarray], people: JudgedPeople, ids: Iterable[str] | None = None
+    ) -> "Alarm":
+        """With the base rate and the precision of a stream, from each of its people's evidence."""
+        if (before := self.calibration) is None:
+            raise InputError(NOT_CALIBRATED)
+        if not people.are_enough:
+            raise InputError(NO_LABELS)
+        hashes = np.zeros(len(streams), np.int64) if ids is None else _hashes(ids)
+        early, bursts = self._peaks(streams)
+        kept = ~np.isin(before.people, hashes) & self.has_labels & (not before.is_of_stream)
+        kept = np.flatnonzero(kept)
+        of_stream = replace(
+            before,
+            truth=np.append(people.answers == 1, before.truth[kept]),
+            early_peaks=np.append(early, before.early_peaks[kept]),
+            burst_peaks=np.append(bursts, before.burst_peaks[kept]),
+            people=np.append(hashes, before.people[kept]),
+        )
+        peaks = of_stream.peaks(AlertGoal(), self.threshold, self.burst_limit)
+        masses = people.masses(*np.split(peaks, [len(streams)]), before.truth[kept])
+        of_stream = replace(of_stream, positive=masses.positive, harmless=masses.harmless)
+        return replace(self, calibration=of_stream, has_labels=True).with_goal(self.goal)
+
+    def for_use(
+        self, goal: AlertGoal, target: Target, sample: Sample | None, outputs: OfBags
+    ) -> "Alarm":
+        """At the goal's operating point, on a ``sample`` of the stream if enough are judged."""
+        alarm = self
+        if sample and sample.people.are_enough:
+            evidence = self.text_evidence(outputs(sample.bags), target, sample.bags)
+            streams = np.split(evidence, sample.bags.offsets[1:-1])
+            alarm = self.calibrated_on(streams, sample.people, sample.bags.ids)
+        return alarm.with_goal(AlertGoal.from_settings(goal.operating_options))
 
     def with_goal(self, goal: AlertGoal) -> "Alarm":
         """The same model at another operating point."""
@@ -113,14 +152,27 @@ class Alarm:
 
     @property
     def expected(self) -> Expected | None:
-        if self.calibration is None:
+        if self.calibration is None or not self.has_labels:
             return None
         return self.calibration.expected(self.goal, self.threshold, self.burst_limit)
 
     @property
+    def held_out_auroc(self) -> tuple[float, int, int] | None:
+        """Of the people known to be positive against all others or, without labels, of texts."""
+        if self.calibration and self.has_labels:
+            peaks = self.calibration.peaks(self.goal, self.threshold, self.burst_limit)
+            return auroc_of(peaks, self.calibration.truth)
+        if not len(self.text_auroc):
+            return None
+        auroc, n_yes, n_no = self.text_auroc.tolist()
+        return auroc, int(n_yes), int(n_no)
+
+    @property
     def shift(self) -> float:
         """What the stream's base rate adds to each logit."""
-        return self.goal.shift(self.calibration.truth) if self.calibration else 0.0
+        if self.calibration is None:
+            return 0.0
+        return float(logit(self.goal.base_rate or self.calibration.base_rate)) - self.running.prior
 
     @property
     def alerting_score(self) -> float | None:
@@ -131,7 +183,7 @@ class Alarm:
     @property
     def memory(self) -> int | None:
         """How many of the latest texts the tests read, if not all."""
-        return self.running.horizon if np.isfinite(self.n_early) else None
+        return int(max(self.running.horizon, self.n_early)) if self.n_early < np.inf else None
 
     @property
     def digest(self) -> str:
@@ -141,14 +193,15 @@ class Alarm:
 
     def summary(self) -> str:
         """The operating point, in words."""
-        if (expected := self.expected) is None:
+        if self.calibration is None:
             return NOT_CALIBRATED
         score, asked = self.alerting_score, self.goal.precision
         rule = "by a learned policy" if score is None else f"at a score of {score:.4g}"
-        if not self.has_labels:
+        if (expected := self.expected) is None:
             return f"Alerts are raised {rule}. How many are right is unchecked: no bag had a label."
+        people = "the stream's people" if self.calibration.is_of_stream else "the training bags"
         wish = f"; asked for {asked:g}" if asked else ""
-        precision = "the precision is unknown, since no training bag reaches that"
+        precision = f"the precision is unknown, since none of {people} reaches that"
         if expected.precision is not None:
             precision = (
                 f"expect a precision of {expected.precision:.2f} (95% interval {expected.low:.2f} "
@@ -156,13 +209,18 @@ class Alarm:
             )
         return (
             f"Alerts are raised {rule}. At a base rate of {100 * expected.base_rate:.3g}%, "
-            f"{precision}. Of harmless people with streams like the "
-            f"training bags, {expected.harmless_alerted:.1%} are alerted. Longer streams add about "
+            f"{precision}. Of harmless people with streams like {people}, "
+            f"{expected.harmless_alerted:.1%} are alerted. Longer streams add about "
             f"{expected.false_alarms:.2g} false alarms in 1,000 harmless texts."
         )
 
     def evidence(self, outputs: np.ndarray, target: Target) -> np.ndarray:
         return self.running.evidence(_contrasts(outputs, target, self.label))
+
+    def text_evidence(self, outputs: np.ndarray, target: Target, bags: BagSet) -> np.ndarray:
+        """From the outputs on single passages. A text counts as its strongest one."""
+        evidence = self.evidence(outputs, target)
+        return np.asarray(evidence[bags.best_passages(evidence)])
 
     def held_out_logits(self, people: Iterable[str]) -> np.ndarray:
         """Each one's highest logit, out of fold, or NaN if the alarm was not fitted to them."""
@@ -178,13 +236,13 @@ class Alarm:
         return following(self.running.prior + self.shift, logits, evidence, alerts), alerts
 
     def read_on(
-        self, earlier: np.ndarray, logit: float, evidence: np.ndarray
+        self, earlier: np.ndarray, last_logit: float, evidence: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The same for more texts, from the ``logit`` so far and the last ``memory`` texts."""
+        """The same for more texts, from the logit so far and the last ``memory`` texts."""
         is_whole = self.memory is None or len(earlier) < self.memory
         tested = self._tested(np.append(earlier, evidence), is_whole)
         logits, alerts = (values[len(earlier) :] for values in tested)
-        return following(logit, logits, evidence, alerts), alerts
+        return following(last_logit, logits, evidence, alerts), alerts
 
     def score_streams(self, evidence: np.ndarray, bags: BagSet) -> StreamScores:
         each = map(self.read, np.split(evidence, bags.offsets[1:-1]))
@@ -218,15 +276,22 @@ class Alarm:
             alerts[: len(early)] |= values >= self.threshold
         return logits + self.shift, alerts
 
+    def _peaks(self, streams: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Each stream's highest value in the first test, and its highest burst."""
+        early = np.array([self._early(stream)[1].max() for stream in streams])
+        return early, np.array([self.running.bursts(stream).max() for stream in streams])
+
     def _observed(self, evidence: np.ndarray) -> np.ndarray:
         n_read = np.minimum(np.arange(len(evidence)) + 1, self.running.horizon)
         logits = self.running.logits(self.running.totals(evidence), n_read)
-        return stopping.observations(logits, evidence, n_read)
+        return stopping.observations(logits, evidence, n_read.clip(max=self.running.usual_length))
 
     def _early(self, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The logits after a stream's first texts, and the policy's values."""
         observed = self._observed(evidence[: int(min(self.n_early, len(evidence)))])
-        return observed[:, 0], observed @ self.policy
+        n_left = self.n_early - np.arange(len(observed))
+        fading = np.log(np.minimum(n_left / (self.n_fading + 1), 1))
+        return observed[:, 0] + fading, observed @ self.policy + fading
 
 
 def _contrasts(outputs: np.ndarray, target: Target, label: int) -> np.ndarray:

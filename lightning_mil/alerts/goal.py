@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from scipy import stats
 from scipy.special import expit, logit
 
 from lightning_mil.errors import InputError, suggest
@@ -75,29 +74,24 @@ class AlertGoal:
             return answers.index(answer)
         raise InputError(f"--alert.label must be one of the classes {list(target.labels)}.")
 
-    def shift(self, truth: np.ndarray) -> float:
-        """What takes log-odds from the base rate of these bags to the stream's."""
-        return float(logit(self.base_rate) - logit(truth.mean())) if self.base_rate else 0.0
-
-    def least_precision(
-        self, n_right: Any, n_false: Any, truth: np.ndarray, chance: float = ERROR_RATE
-    ) -> Any:
-        """The Clopper-Pearson bound of such alerts on these bags, at the stream's base rate."""
-        bound = np.nan_to_num(stats.beta.ppf(chance, n_right, n_false + 1))
-        return expit(logit(bound) + self.shift(truth))
+    def shift(self, base_rate: float) -> float:
+        """What takes log-odds from that base rate to the one that was asked for."""
+        return float(logit(self.base_rate) - logit(base_rate)) if self.base_rate else 0.0
 
     def require_enough(self, truth: np.ndarray) -> None:
         """Before training: could a perfect model show the precision on these bags?"""
         if not self.precision:
             return
-        if (most := self.least_precision(truth.sum(), 0, truth)) < self.precision:
-            raise InputError(f"{self.shortfall(most, truth)} Label more people, or ask for less.")
+        most = expit(logit(ERROR_RATE ** (1 / truth.sum())) + self.shift(truth.mean()))
+        if most < self.precision:
+            shortfall = self.shortfall(most, truth.sum(), (~truth).sum())
+            raise InputError(f"{shortfall} Label more people, or ask for less.")
 
-    def shortfall(self, most: float, truth: np.ndarray) -> str:
+    def shortfall(self, most: float, n_positive: int, n_others: int) -> str:
         rate = f" at a base rate of {self.base_rate:g}" if self.base_rate else ""
         return (
             f"The training data cannot support alerts with a precision of {self.precision:g}{rate}"
-            f": its {truth.sum():,} positive and {(~truth).sum():,} other bags support at most "
+            f": its {n_positive:,} positive and {n_others:,} other bags support at most "
             f"{np.floor(100 * most) / 100:g}."
         )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.special import expit
+from scipy.stats import rankdata
 
 
 def first_crossings(values: np.ndarray, offsets: np.ndarray, threshold: float) -> np.ndarray:
@@ -33,3 +34,10 @@ def alert_scores(delays: np.ndarray, truth: np.ndarray, sizes: np.ndarray) -> di
         of_errors = (alerted & ~truth).sum() * truth.mean() + (truth & ~alerted).sum()
         scores[f"erde_{deadline}"] = (of_errors + expit(hits - deadline).sum()) / len(truth)
     return {name: float(value) for name, value in scores.items()}
+
+
+def auroc_of(scores: np.ndarray, truth: np.ndarray) -> tuple[float, int, int] | None:
+    """With the numbers of positives and of others that it rests on, if there are both."""
+    if not ((n_yes := int(truth.sum())) and (n_no := len(truth) - n_yes)):
+        return None
+    return float((rankdata(scores)[truth].mean() - (n_yes + 1) / 2) / n_no), n_yes, n_no

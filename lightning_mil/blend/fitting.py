@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.sample import Sample
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import FROZEN, Blend, side_by_side
 from lightning_mil.blend.conformal import Conformal
@@ -59,6 +61,7 @@ def fit_blend(
     reads_texts: bool,
     calibrates: bool,
     alert: AlertGoal | None,
+    sample: Sample | None = None,
 ) -> Blend:
     """On all training bags, unless a network has seen those: validation must say what it adds."""
     out_of_fold, alarm = networks.out_of_fold if networks else None, None
@@ -72,7 +75,9 @@ def fit_blend(
         of_network = network(train, np.arange(len(train)))
         mixed = mixing.on_training_bags(of_network, network)
         if alert:
-            alarm = Alarm.fit(alert, target, mixing.of_single_texts(network), train)
+            alone = partial(mixing.of_single_texts, network)
+            alarm = Alarm.fit(alert, target, alone(train), train)
+            alarm = alarm.for_use(alert, target, sample, alone)
         if networks and networks.frozen:
             carried = mixing.carried_by(of_network, mixed)
             mixed = mixing.with_tuned(mixed.blend, networks.frozen, networks.draws, carried)
@@ -154,19 +159,25 @@ class _Mixing:
 
         return self._cross_validated(parts, draws, fit_on, without)
 
-    def of_single_texts(self, network: OfTrainingBags) -> np.ndarray:
-        """The out-of-fold outputs on each training passage alone, of all that read no selection."""
-        ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
-        outputs = self.train.each_passage_alone(network)
-        return np.hstack([outputs, *map(self._rescaled, ridges)])
+    def of_single_texts(self, network: OfTrainingBags, bags: BagSet) -> np.ndarray:
+        """The out-of-fold outputs on each passage alone, of all that read no selection."""
+        origins = pd.Index(self.train.ids).get_indexer(bags.ids)
+        # Any fold has left out a bag that is no training bag.
+        origins = np.where(origins < 0, np.arange(len(bags)) % len(self.train), origins)
 
-    def _rescaled(self, ridge: CrossFitted) -> np.ndarray:
+        def alone(read: OfTrainingBags) -> np.ndarray:
+            return bags.each_passage_alone(lambda texts, owners: read(texts, origins[owners]))
+
+        ridges = (ridge for ridge in self.ridges.values() if not ridge.part.reads_selection)
+        of_ridges = (self._rescaled(ridge, alone(ridge.out_of_fold)) for ridge in ridges)
+        return np.hstack([alone(network), *of_ridges])
+
+    def _rescaled(self, ridge: CrossFitted, outputs: np.ndarray) -> np.ndarray:
         """Out-of-fold scores vary less than the final ridge's, so rescale them.
 
         Otherwise a threshold would let more false alarms through than planned.
         """
-        val, outputs = self.val, self.train.each_passage_alone(ridge.out_of_fold)
-        if len(val.rows) < 2:
+        if len((val := self.val).rows) < 2:
             return outputs
         final = val.each_passage_alone(lambda texts, _: ridge.part.outputs(texts))
         of_folds = val.each_passage_alone(

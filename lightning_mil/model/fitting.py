@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.sample import Sample
 from lightning_mil.bags import BagSet
 from lightning_mil.blend.fitting import Networks, fit_blend
 from lightning_mil.blend.linear import fit_on_selection, fit_part, inputs_for
@@ -38,10 +39,9 @@ def fit_blends(
     val: BagSet,
     features_saw_labels: bool,
     given: Mapping[str, CrossFitted],
+    samples: Mapping[str, Sample],
 ) -> None:
     """``given`` has, by target, the part that has learned from verdicts."""
-    if not isinstance(goals, Mapping):  # TODO: until finishing.py passes goals_of(...)
-        goals = {model.first.target.name: goals} if goals else {}
     if part_names:
         log.info("Fitting the blend: %s", ", ".join(part_names))
     elif not train.covariates and all(target.labels for target in model.targets):
@@ -72,7 +72,7 @@ def fit_blends(
             if "witnesses" in names and (witnesses := fit_witnesses(passages, target, has_encoder)):
                 parts["witnesses"] = witnesses
             alert = goals.get(target.name)
-            if of_verdicts := given.get(target.name) or given.get(VERDICTS):  # TODO: by name only
+            if of_verdicts := given.get(target.name):
                 parts[VERDICTS] = of_verdicts
             if alert and networks and not networks.out_of_fold:
                 raise InputError(NO_ALERTS)
@@ -82,6 +82,7 @@ def fit_blends(
                 reads_texts,
                 "calibration" in names,
                 alert,
+                samples.get(target.name),
             )
             target_model.blend = fit_blend(parts, networks, target, *sides_and_options)
 

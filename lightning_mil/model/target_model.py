@@ -155,9 +155,8 @@ class TargetModel(nn.Module):
         )
 
     def text_evidence(self, bags: BagSet) -> np.ndarray:
-        """What each text, read alone, adds to its bag's running score: its strongest passage."""
-        evidence = self.alarm.evidence(self.single_text_outputs(bags), self.target)
-        return np.asarray(evidence[bags.best_passages(evidence)])
+        """What each text, read alone, adds to its bag's running score."""
+        return self.alarm.text_evidence(self.single_text_outputs(bags), self.target, bags)
 
     def score_streams(self, bags: BagSet) -> StreamScores:
         """Read each bag as a stream."""

@@ -3,14 +3,20 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.stats import rankdata
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.goal import AlertGoal
+from lightning_mil.alerts.metrics import auroc_of
+from lightning_mil.alerts.sample import UNJUDGED, JudgedPeople, Sample
+from lightning_mil.bags import BagSet
 from lightning_mil.blend.blend import Blend
 from lightning_mil.blend.mix import Mix
 from lightning_mil.blend.part import CrossFitted
+from lightning_mil.corpus.source import BagSource
+from lightning_mil.corpus.state import StateSource
 from lightning_mil.data.view import DataView
 from lightning_mil.model.bag_model import BagModel
 from lightning_mil.model.ensemble import EnsembleNetwork
@@ -21,6 +27,7 @@ from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.learning import FOLDS, FittedScorers
 from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.pool import Pool
+from lightning_mil.verdicts.verdict import standing
 
 POLICY_SCALE = 0.5  # of the scorer's logits, so that a policy which starts from them still explores
 
@@ -70,18 +77,38 @@ class VerdictFit:
         folds = learned.folds[learned.pool.first_texts[self.places]]
         return CrossFitted(part, held_out, replace(part, scorer=learned.of_folds), folds)
 
-    def blend_alone(self, alert: AlertGoal | None) -> Blend:
+    def blend_alone(self, alert: AlertGoal | None, sample: Sample | None) -> Blend:
         """Without labels of bags, no mix can be learned: the one part's log-odds stand."""
         learned, zeros = self.learned, np.zeros(2)
-        part, bags = learned.part(np.eye(2)[self.sought_class]), learned.pool.bags
+        part = learned.answered_part(np.eye(2)[self.sought_class])
         mix = Mix(np.eye(2), zeros, zeros, decision_shift=np.array([0.0, learned.decision_shift]))
-        alarm = None
-        if alert:
-            outputs = bags.each_passage_alone(lambda passages, _: part.outputs(passages))
-            alarm = Alarm.from_probabilities(
-                alert, self.target, outputs, bags, learned.bag_logits[:, 0]
-            )
-        return Blend(mix, {VERDICTS: learned.answered_part(part.direction)}, alarm=alarm)
+        return Blend(mix, {VERDICTS: part}, alarm=alert and self._alarm(alert, sample))
+
+    def _alarm(self, goal: AlertGoal, sample: Sample | None) -> Alarm:
+        learned, pool = self.learned, self.learned.pool
+        logits = np.select(
+            [pool.bag_verdicts < 0, pool.bag_verdicts >= 0.5],
+            [learned.bag_logits[:, 0], np.inf],
+            -np.inf,
+        )
+        outputs = self._held_out_alone(pool.bags)
+        alarm = Alarm.from_probabilities(goal, self.target, outputs, pool.bags, logits)
+        if len(judged := pool.judged):
+            auroc = auroc_of(learned.held_out_text_logits[judged], pool.verdicts[judged] >= 0.5)
+            alarm = replace(alarm, text_auroc=np.array(auroc or []))
+        return alarm.for_use(goal, self.target, sample, self._held_out_alone)
+
+    def _held_out_alone(self, bags: BagSet) -> np.ndarray:
+        """The outputs on each passage. A person with a verdict is read by a scorer without it."""
+        pool, fitted = self.learned.pool, self.cross_fitted()
+        origins = pd.Index(pool.bags.ids).get_indexer(bags.ids)
+        is_judged = np.bincount(pool.owners, pool.is_read)[origins] > 0
+
+        def read(passages: BagSet, owners: np.ndarray) -> np.ndarray:
+            held_out = fitted.out_of_fold(passages, origins[owners])
+            return np.where(is_judged[owners, None], held_out, fitted.part.outputs(passages))
+
+        return bags.each_passage_alone(read)
 
     @torch.no_grad()
     def start_policies(self, network: EnsembleNetwork) -> None:
@@ -94,6 +121,40 @@ class VerdictFit:
                 weights, bias = scorers.weights[:, fold], scorers.bias[fold]
                 policy.score.weight.copy_(torch.from_numpy(POLICY_SCALE * weights * scale))
                 policy.score.bias.fill_(POLICY_SCALE * (bias + mean @ weights))
+
+
+def samples_of(data: DataView) -> dict[str, Sample]:
+    """By target: a state's people or, without labels, a table's. Every rank must call it."""
+    source, split = data.source, data.split
+    if isinstance(source, StateSource) and source.state:
+        return {
+            name: Sample(data.with_features(corpus, corpus.as_bags()), people)
+            for name, (corpus, people) in source.samples().items()
+        }
+    if split.has_labels or not source.has_verdicts:
+        return {}
+    codes = targets_of_codes(source.codebook, split.targets.names)
+    return {name: Sample(data.all_bags, _drawn(source, code)) for code, name in codes.items()}
+
+
+def has_judged_people(source: BagSource) -> bool:
+    """Whether enough are judged on any code to tell the alerts' precision. This embeds nothing."""
+    if isinstance(source, StateSource) and source.state:
+        return any(people.are_enough for _, people in source.samples().values())
+    return source.has_verdicts and any(_drawn(source, code).are_enough for code in source.codebook)
+
+
+def _drawn(source: BagSource, code: str) -> JudgedPeople:
+    """The people of a table without labels, of whom a review may have drawn some."""
+    on_people = [
+        (each.bag, float(each.answer == "yes"), each.draw.chance if each.draw else np.nan)
+        for each in standing(source.given_verdicts)
+        if each.code == code and each.text_id is None and each.is_decided
+    ]
+    table = pd.DataFrame(on_people, columns=["bag", "share", "chance"]).groupby("bag").mean()
+    shares, chances = table.reindex(source.split.corpus.bags["bag"]).to_numpy(float).T
+    answers = np.where(np.isnan(shares), UNJUDGED, shares >= 0.5)
+    return JudgedPeople(answers, np.zeros(len(answers), bool), chances, np.ones(len(answers)))
 
 
 def _with_other_bags(pool: Pool, labelled: np.ndarray, their_folds: np.ndarray) -> np.ndarray:

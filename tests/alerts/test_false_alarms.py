@@ -12,6 +12,7 @@ from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.calibration import threshold_for
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.alerts.metrics import first_crossings
+from lightning_mil.alerts.sample import Masses
 from lightning_mil.targets import Target
 from tests.corpora import random_bags
 
@@ -34,7 +35,8 @@ def fitted(n_bags=1200, seed=0, goal=None, **kind):
     sizes = [1 + random.poisson(14 if bag % 2 else 4) for bag in range(n_bags)]
     each = [scores(random, size, 0.3 * (bag % 2), **kind) for bag, size in enumerate(sizes)]
     outputs = as_outputs(np.concatenate(each))
-    return Alarm.fit(AlertGoal(**goal or {}), TARGET, outputs, random_bags(sizes, 1))
+    goal = AlertGoal(**goal or {})
+    return Alarm.fit(goal, TARGET, outputs, random_bags(sizes, 1)).with_goal(goal)
 
 
 def alerted(alarm, own):
@@ -110,7 +112,7 @@ def test_a_precision_is_kept_on_new_streams_or_said_to_be_out_of_reach():
         known, new = random.normal(size=(2, 8000)) + 0.7 * truth[bags.owners]
         try:
             threshold = threshold_for(
-                AlertGoal(precision=0.85), known.reshape(-1, 20).max(1), truth
+                AlertGoal(precision=0.85), known.reshape(-1, 20).max(1), Masses.from_truth(truth)
             )
         except InputError:
             continue

@@ -12,12 +12,13 @@ from lightning_mil.alerts.goal import goals_of
 from lightning_mil.blend.blend import Blend
 from lightning_mil.cluster import ranks
 from lightning_mil.errors import ModelWarning
+from lightning_mil.evidence.cautions import unchecked
 from lightning_mil.model.bag_model import Status
 from lightning_mil.model.fitting import fit_blends
 from lightning_mil.tasks.callbacks.averaging import replace_averages
 from lightning_mil.tasks.callbacks.best_epoch import restore_best
 from lightning_mil.tasks.callbacks.schedule import is_over
-from lightning_mil.verdicts.summary import UNCHECKED
+from lightning_mil.verdicts.fitting import samples_of
 
 
 class Finishing(Callback):
@@ -81,18 +82,20 @@ def fit_blends_of(trainer: Trainer, task: Any) -> None:
     """Only the first process fits them."""
     data, verdicts = task.data, task.verdict_fits if task.blend_parts else {}
     goals = goals_of(task.alert, task.model.targets)
+    samples = samples_of(data) if goals else {}
     if not trainer.is_global_zero:
         return
     if verdicts and not data.split.has_labels:
         for model in task.model:
-            model.blend = verdicts[model.target.name].blend_alone(goals.get(model.target.name))
-        if task.model.provenance.is_unchecked:
-            warnings.warn(UNCHECKED, ModelWarning, stacklevel=2)
+            name = model.target.name
+            model.blend = verdicts[name].blend_alone(goals.get(name), samples.get(name))
+        for message in unchecked(task.model):
+            warnings.warn(message, ModelWarning, stacklevel=2)
         return
     train, val = data.bags("train"), data.bags("val")
     features_saw_labels = data.encoder_trained_on.among(train) > 0
     given = {name: fit.cross_fitted() for name, fit in verdicts.items()}
-    fit_blends(task.model, task.blend_parts, goals, train, val, features_saw_labels, given)
+    fit_blends(task.model, task.blend_parts, goals, train, val, features_saw_labels, given, samples)
 
 
 def _save_again(trainer: Trainer, saver: ModelCheckpoint) -> None:
