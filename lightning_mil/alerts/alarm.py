@@ -198,7 +198,7 @@ class Alarm:
         score, asked = self.alerting_score, self.goal.precision
         rule = "by a learned policy" if score is None else f"at a score of {score:.4g}"
         if (expected := self.expected) is None:
-            return f"Alerts are raised {rule}. How many are right is unchecked: no bag had a label."
+            return f"Alerts are raised {rule}. No precision is promised: no bag had a label."
         people = "the stream's people" if self.calibration.is_of_stream else "the training bags"
         wish = f"; asked for {asked:g}" if asked else ""
         precision = f"the precision is unknown, since none of {people} reaches that"
@@ -230,9 +230,9 @@ class Alarm:
         peaks = calibration.peaks(self.goal, self.threshold, self.burst_limit) + self.shift
         return np.asarray(pd.Series(peaks).groupby(calibration.people).max().reindex(keys))
 
-    def read(self, evidence: np.ndarray, is_whole: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """After each text of a stream: the score's logit, and whether that calls for an alert."""
-        logits, alerts = self._tested(evidence, is_whole)
+        logits, alerts = self._tested(evidence, is_whole=True)
         return following(self.running.prior + self.shift, logits, evidence, alerts), alerts
 
     def read_on(

@@ -21,6 +21,7 @@ from lightning_mil.verdicts.codebook import Codebook
 from lightning_mil.verdicts.verdict import Verdict
 
 OF_THE_SPLIT = [option for option, derived in DEPENDENTS.items() if "split" in derived]
+OF_JUDGING = ["bag", "code", "answer", "was_alerted", "chance", "weight"]
 PRESUMED_FOR_EACH_JUDGED, FEWEST_PRESUMED = 3, 100
 
 
@@ -90,7 +91,7 @@ class StateSource(TableSource):
     @property
     def hashes(self) -> dict[str, str]:
         """For a run's identity: of the table alone, and of how the state's people were judged."""
-        people = pd.util.hash_pandas_object(self.stream.people, index=False).sum()
+        people = pd.util.hash_pandas_object(self.stream.people[OF_JUDGING], index=False).sum()
         return {"data.table": self._table.corpus.fingerprint, "data.state": str(people)}
 
     def codebook_for(self, description: Any) -> Codebook:

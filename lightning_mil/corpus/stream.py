@@ -13,7 +13,6 @@ from lightning_mil.corpus.corpus import Corpus
 from lightning_mil.errors import InputError
 from lightning_mil.tables.ids import matching
 from lightning_mil.tables.notices import notice
-from lightning_mil.text.encoders.cache import text_keys
 from lightning_mil.verdicts.finding import content_of
 from lightning_mil.verdicts.verdict import Verdict, standing
 
@@ -24,7 +23,7 @@ BLANKS = {"b": False, "i": 0, "f": 0.0}  # by the kind of a column that only the
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    people: pd.DataFrame  # a row for each person and code, in the order of their ids' hashes
+    people: pd.DataFrame  # a row for each person and code, in a lasting random order
     posts: pd.DataFrame  # in order of time. Of a judged person, those that the verdict is about
     verdicts: list[Verdict]  # on people and on posts
     labels: dict[str, str]  # for each code, the class that the state alerts on
@@ -48,7 +47,7 @@ class Stream:
         ]
         sizes = posts["bag"].value_counts()
         people = people[people["bag"].isin(sizes.index)]
-        people = people.iloc[text_keys(people["bag"]).argsort(kind="stable")]
+        people = people.sort_values("lot", kind="stable")
         weights = _sample(people, sizes, {each.bag for each in verdicts})
         people = people.assign(weight=people["bag"].map(weights)).dropna(subset="weight")
         posts = posts[posts["bag"].isin(weights.index)].sort_values(["bag", "time"], kind="stable")
