@@ -25,6 +25,7 @@ class EncoderChoice:
     layers: Layers | None = "last"
     passages: bool | None = False
     by_sentence: bool = False  # its passages are single sentences
+    shortest_sentence: int = 20  # in bytes. A shorter one joins the next
 
     def require_identity(self, found: str) -> None:
         if self.identity not in (None, found):

@@ -103,6 +103,7 @@ class BagSource(KeepsArguments):
     may_lack_labels = False  # for a model that can learn from a description or verdicts alone
     codebook = Codebook.from_description(None)  # that model's
     verdicts: Any = None
+    state: str | None = None
     reworded = False
     erased: frozenset[str] = frozenset()  # bags of the table that must not be read
     optional_columns: frozenset[str] = frozenset()  # roles that a model names, not the user
@@ -217,6 +218,9 @@ class BagSource(KeepsArguments):
     @property
     def has_verdicts(self) -> bool:
         return self.verdicts is not None
+
+    def codebook_for(self, description: Any) -> Codebook:
+        return Codebook.from_description(description)
 
     @cached_property
     def given_verdicts(self) -> list[Verdict]:

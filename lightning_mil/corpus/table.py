@@ -92,6 +92,7 @@ class TableSource(BagSource):
         parent: The column of what a text answers: that text itself, or its ``id``. Neither this nor
             a thread is counted against the author.
         reworded: Keep verdicts that were given on another wording of their code.
+        state: The folder or URL of a state of ``monitor``. Its posts and verdicts train too.
     """
 
     whole_types: ColumnTypes | None = None  # for a piece, those of the table that it is from
@@ -126,6 +127,7 @@ class TableSource(BagSource):
         thread: str | None = None,
         parent: str | None = None,
         reworded: bool = False,
+        state: str | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(TableSource, locals())
@@ -138,7 +140,7 @@ class TableSource(BagSource):
         self.header, self.encoding = header, encoding
         self.missing, self.types, self.time_format = missing, types or {}, time_format
         self.sheet, self.id, self.verdicts = sheet, id, verdicts
-        self.thread, self.parent, self.reworded = thread, parent, reworded
+        self.thread, self.parent, self.reworded, self.state = thread, parent, reworded, state
         self.features = features.split(",") if isinstance(features, str) else features or []
         text = text or (None if features else "text")
         self.columns = Columns(bag, text, label, None, split_column, subgroup, context, witness)

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 OPTIONS_OF_TRAINING = (
     *(name for name in ENCODER_OPTIONS if name != "precision"),
     *("target", "bins", "batch_size", "folds", "fold", "seed", "split_column", "split_by_time"),
-    *("instance_label", "verdicts", "reworded"),
+    *("instance_label", "verdicts", "reworded", "state"),
 )
 
 

@@ -12,6 +12,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelSummary, ProgressBar, Timer
 from pytorch_lightning.plugins import Precision
 
+from lightning_mil.corpus.state import StateSource
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.options import as_list, parameters_of
@@ -38,6 +39,8 @@ def data_identity(data: BagDataModule) -> Identity:
     hashes = {f"data.{role}": digest for role, digest in split.corpus.further_hashes.items()}
     if "verdict" in data.corpus.instances and len(data.corpus) > len(split.corpus):
         hashes["data.verdicts"] = data.corpus.fingerprint  # bags without a label may have some
+    if isinstance(data, StateSource) and data.state:
+        hashes |= data.hashes
     return dict(json.loads(json.dumps(identity | hashes, default=plain)))
 
 

@@ -80,6 +80,7 @@ class Model:
         settings = self.settings
         texts = texts[: settings["max_texts"]]
         if rule := settings.get("passages"):
+            rule = {"shortest_sentence": 60} | rule  # as earlier exports had it
             texts = [t[a:b] for t in texts for a, b in pairwise(PassageRule(**rule).edges(t))]
         cut = [(settings["prompt"] + text)[: settings["max_characters"]] for text in texts]
         encoded = [list(self.tokenizer.encode(text).ids) for text in cut]

@@ -114,6 +114,8 @@ def upgrade_state(state: dict[str, Tensor], options: Mapping[str, Any], task: st
         name, network = _task_with(options, state)
         stands_alone = state.get("model.target_models.0.blend.verdicts.stands_alone", False)
         described |= {"task": task or f"lightning_mil.tasks.{name}", "network": network}
+        if (encoder := described["schema"].get("encoder")) and encoder.get("by_sentence"):
+            encoder["shortest_sentence"] = 60
         state[DESCRIPTION] = as_tensor(described | {"version": 5, "has_labels": not stands_alone})
 
 

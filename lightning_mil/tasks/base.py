@@ -40,7 +40,6 @@ from lightning_mil.tasks.callbacks.finishing import Finishing, fit_blends_of
 from lightning_mil.tasks.callbacks.progress import Limits, Phase, Progress
 from lightning_mil.tasks.callbacks.schedule import Preparation, TrainingSchedule
 from lightning_mil.tasks.steps.epoch_log import EpochLog
-from lightning_mil.verdicts.codebook import Codebook
 from lightning_mil.verdicts.fitting import VerdictFit
 
 CALLBACKS = (KeepBestEpoch, TrainingSchedule, Finishing)
@@ -214,7 +213,7 @@ class BagTask(LightningModule):
         """If it can learn without labels of bags, a copy of the data with its codebook."""
         if self.needs_bag_labels or (self.description is None and not data.has_verdicts):
             return data
-        codebook = Codebook.from_description(self.description)
+        codebook = data.codebook_for(self.description)
         return data.with_options(may_lack_labels=True, codebook=codebook)
 
     def build(self, schema: Schema, seed: int = 0, members: int | None = None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from pytorch_lightning.callbacks import LearningRateFinder
 
 from lightning_mil.alerts.goal import goals_of
+from lightning_mil.corpus.state import StateSource
 from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.model.fitting import NO_ALERTS, NO_READER
@@ -47,6 +48,8 @@ def check_task(task: Any, data: BagDataModule, section: str = "model") -> None:
         if task.members == 1 or not task.blend_parts:
             raise InputError(NO_ALERTS)
         goals, trained = goals_of(task.alert, split.targets), split.truth[split.splits == "train"]
+        if isinstance(data, StateSource) and data.state:
+            return data.check_goals(goals)
         for target, (_, truth) in zip(split.targets, split.targets.truths(trained), strict=True):
             if goal := goals.get(target.name):
                 sought = goal.class_in(target)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 # In bytes of UTF-8, which say more about the number of tokens than characters do.
 LONGEST_PASSAGE = 360
 TYPICAL_SHARE = 0.7  # of the longest, which leaves room to reach a sentence's end
-SHORTEST_SENTENCE = 60  # a shorter one says little alone, and joins the next
+SHORTEST_SENTENCE = 20  # a shorter one joins the next. Joining longer ones waters a remark down
 # Where a passage may end, best first: after a sentence, after a clause, after a word.
 BREAKS = (
     re.compile(
@@ -24,13 +24,16 @@ class PassageRule(NamedTuple):
 
     longest: int
     by_sentence: bool = False  # then a remark shares no passage with harmless words
+    shortest_sentence: int = SHORTEST_SENTENCE
 
     def edges(self, text: str) -> list[int]:
         """Where each passage starts, and where the last ends. Together they are the whole text."""
         if self.by_sentence and len(text.encode()) > self.longest:
             starts = [
                 first + start
-                for first, last in pairwise([*_sentence_starts(text), len(text)])
+                for first, last in pairwise(
+                    [*_sentence_starts(text, self.shortest_sentence), len(text)]
+                )
                 for start in _equal_parts(text[first:last], self.longest // 2)
             ]
         else:
@@ -40,10 +43,10 @@ class PassageRule(NamedTuple):
         return [0, *starts[1:], len(text)]
 
 
-def _sentence_starts(text: str) -> list[int]:
+def _sentence_starts(text: str, shortest: int) -> list[int]:
     starts = [0]
-    for found in BREAKS[0].finditer(text, 0, len(text) - SHORTEST_SENTENCE // 2):
-        if len(text[starts[-1] : found.end()].encode()) >= SHORTEST_SENTENCE:
+    for found in BREAKS[0].finditer(text, 0, len(text) - shortest // 2):
+        if len(text[starts[-1] : found.end()].encode()) >= shortest:
             starts.append(found.end())
     return starts
 

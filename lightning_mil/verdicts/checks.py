@@ -10,6 +10,7 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError, ModelWarning
 from lightning_mil.options import refuse_ignored
 from lightning_mil.verdicts.answers import are_labels_of, pool_corpus
+from lightning_mil.verdicts.fitting import has_judged_people
 from lightning_mil.verdicts.summary import one_kind
 from lightning_mil.verdicts.verdict import standing
 
@@ -81,7 +82,7 @@ def _refuse_unused(task: Any, data: BagDataModule) -> None:
             "Name a column of classes for each code in --data.label, or give --data.label null to "
             "learn from the codebook alone. analyze takes codes beside other labels."
         )
-    if task.alert and task.alert.get("precision"):
+    if task.alert and task.alert.get("precision") and not has_judged_people(data):
         raise InputError(alarm.NO_LABELS)
     check_data(data)
     unused = [*task.network_options, "members", "blend", "interval"]

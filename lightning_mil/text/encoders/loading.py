@@ -43,7 +43,7 @@ def load_encoder(
         encoder = TransformerEncoder(name, choice.token_pooling or "mean", *options)
     if choice.passages or (choice.passages is None and choice.max_length is None):
         longest = min(LONGEST_PASSAGE, BYTES_PER_TOKEN * encoder.max_length)
-        encoder.passage_rule = PassageRule(longest, choice.by_sentence)
+        encoder.passage_rule = PassageRule(longest, choice.by_sentence, choice.shortest_sentence)
     chosen = _for_choice(encoder, choice)
     if encoder.skips_final_norm and choice.identity not in (None, chosen.identity):
         normed = _for_choice(encoder.with_final_norm(), choice)
