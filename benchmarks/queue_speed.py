@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -17,9 +18,9 @@ from common import RESULTS, forum, options, record
 
 import lightning_mil
 from lightning_mil.alerts.queue.monitor import Monitor
-from lightning_mil.alerts.queue.people import Person
+from lightning_mil.alerts.queue.posts import Post
 from lightning_mil.cli.main import main
-from lightning_mil.state.database import people, posts
+from lightning_mil.state.tables import cases, posts
 from lightning_mil.tables.files import write_table
 
 SIZES, POSTS_EACH, ROUNDS = {"few": 100, "many": 100_000}, 5, 30
@@ -30,18 +31,19 @@ def fill(monitor, place, n_people, texts):
     with monitor.state_at(place, 60).opened({}) as queue:
         for start in range(0, n_people, 10_000):
             numbers = range(start + 1, min(start + 10_000, n_people) + 1)
-            counts = {"n_texts": POSTS_EACH, "revision": POSTS_EACH}
+            admitted = queue.cases.admit([f"u{n}" for n in numbers])
+            for person in admitted:
+                person.n_texts = person.revision = POSTS_EACH
+                person.first_time, person.last_time = 1, POSTS_EACH
+            queue.cases.save_people(admitted)
             rows = [
-                vars(Person(n, f"u{n}", f"u{n}", logit=-n / n_people, **counts)) for n in numbers
-            ]
-            queue.connection.execute(people.insert(), rows)
-            rows = [
-                {"person": n, "revision": k, "time": k, "when": str(k), "id": f"old{k}", "part": 0}
-                | {"tie": 0, "evidence": -0.2, "versions": [], "text": texts[(n + k) % len(texts)]}
+                asdict(Post(k, 0, str(k), texts[(n + k) % len(texts)], id=f"old{k}"))
+                | {"person": n, "revision": k, "first_revision": k, "evidence": [-0.2]}
                 for n in numbers
                 for k in range(1, POSTS_EACH + 1)
             ]
             queue.connection.execute(posts.insert(), rows)
+        queue.connection.execute(cases.update().values(audit="possible", logit=-cases.c.lot))
 
 
 def timed(call, *arguments):
