@@ -92,8 +92,9 @@ cases = sa.Table(
     sa.Column("marked", sa.JSON),
     sa.Column("lot", sa.Double),
     sa.Column("audit", sa.Text),
+    sa.Column("was_drawn", sa.Boolean),
     sa.Column("chance", sa.Double),
-    sa.Column("audited_at", sa.Double),
+    sa.Column("audited_in", sa.Integer),
     sa.Index("cases_by_score", "status", "logit", "number"),
     sa.Index("cases_by_lot", "audit", "lot"),
 )

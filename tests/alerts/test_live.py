@@ -70,7 +70,7 @@ def test_the_live_figures_come_by_week_and_say_when_a_promise_is_broken(alerting
     assert "32 of 32 alerts are judged, and 8 people without one are audited" in said.err
     live = pd.read_csv("l.csv", index_col="period")
     periods = ["all", "2024-04-01", "2024-04-08"]
-    assert live.loc[periods, "precision"].tolist() == [0.5, 1, 0]
+    assert live.loc[periods, "precision"].tolist() == pytest.approx([0.5, 1, 0])
     assert live.loc["all", ["recall", "base_rate"]].tolist() == pytest.approx([1, 16 / 92])
     assert live.loc["all", "recall_low"] < 0.5
     moved = pd.DataFrame(send(alert={"base_rate": 0.4}).attrs["live"]).set_index("period")

@@ -34,7 +34,7 @@ def fitted(table, seed=0, label="label"):
 
 
 def relabelled(table, labels):
-    return table.assign(label=np.repeat(labels, 6))
+    return table.assign(label=np.repeat(np.array(labels), 6))
 
 
 @pytest.fixture(scope="module")

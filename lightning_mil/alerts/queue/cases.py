@@ -56,8 +56,9 @@ class Case:
     marked: list[dict[str, Any]] = field(default_factory=list)  # the posts with an answer
     lot: float | None = None  # its lasting random number: the lowest are drawn first
     audit: str = ""  # "possible", "waiting", or neither
-    chance: float | None = None  # with which it was last drawn for an audit
-    audited_at: float | None = None
+    was_drawn: bool = False  # for an audit, at any time
+    chance: float | None = None  # of its last audit that was judged
+    audited_in: int | None = None  # the number of that verdict
     harm_name: str = ""  # this and the next are the harm's, and are not stored
     harm_place: int = 0
 
@@ -115,8 +116,26 @@ class Case:
             for (revision, text_id), votes in by_post.items()
             if (answer := _majority(votes)) != "tied"
         ]
-        drawn = [each for each in verdicts if each.draw and each.text_id is None]
-        self.audited_at = drawn[-1].time if drawn and self.answer else None
+        audits = [(n, each.draw.chance) for n, each in history if each.draw and not each.text_id]
+        self.audited_in, self.chance = audits[-1] if audits and self.answer else (None, None)
+
+    def is_changed_by(self, verdict: Verdict, history: Sequence[Entry], is_dated: bool) -> bool:
+        """Not if its reviewer has given it before, or has judged the person on later posts.
+
+        It ``is_dated`` if the reviewer has said which revision they saw.
+        """
+        earlier = [
+            each
+            for each in standing(entry.verdict for entry in history)
+            # A verdict without a name speaks for all.
+            if each.subject == verdict.subject and verdict.reviewer in ("", each.reviewer)
+        ]
+        last = max((each.revision or 0 for each in earlier), default=0)
+        if last > (verdict.revision or 0):
+            return False
+        is_waiting = self.status == "open" or self.is_audit
+        is_on_more = last < (verdict.revision or 0) and (is_dated or is_waiting)
+        return is_on_more or {each.answer for each in earlier} != {verdict.answer}
 
     def withdraw_open_alert(self) -> None:
         if self.answer not in ("yes", "tied"):
@@ -124,7 +143,7 @@ class Case:
 
     def derive_status(self) -> None:
         has_grown = self.person.revision >= GROWTH_FOR_ANOTHER_AUDIT * self.judged_revision
-        is_due = not self.answer or (self.answer == "no" and bool(self.audited_at) and has_grown)
+        is_due = not self.answer or (self.answer == "no" and bool(self.chance) and has_grown)
         self.audit = (self.audit or "possible") if is_due and not self.alerts else ""
         if self.answer == "yes":
             self.status = "confirmed"

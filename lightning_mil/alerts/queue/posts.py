@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 
 from lightning_mil.corpus.timeline import LONGEST_ID
 from lightning_mil.errors import InputError
+from lightning_mil.tables.ids import without_decimals
 from lightning_mil.tables.times import EPOCH_SECONDS, SAME_MOMENT
 
 MINUTE = 60  # seconds. Exports round times to this, or to the second
@@ -40,6 +41,11 @@ class Post:
 def text_id_of(row_id: str | None, revision: int, part: int) -> str:
     """What a verdict calls a post."""
     return (row_id or f"#{revision}") + f"#{part + 1}" * bool(part)
+
+
+def spellings_of(cell: str) -> list[str]:
+    """What an id may have been before it went through ``alerts.csv`` and a spreadsheet."""
+    return [*dict.fromkeys([cell, cell.removeprefix("'"), without_decimals(cell)])]
 
 
 def checked_id(cell: str) -> str:

@@ -13,16 +13,15 @@ from lightning_mil.alerts.queue.audits import Work
 from lightning_mil.alerts.queue.cases import ANSWERS, Case, Decision, Person
 from lightning_mil.alerts.queue.cases_table import BY_LOT, BY_SCORE, IS_AUDIT, IS_OPEN, CasesTable
 from lightning_mil.alerts.queue.harms import Harm
-from lightning_mil.alerts.queue.posts import Post
+from lightning_mil.alerts.queue.posts import Post, spellings_of
 from lightning_mil.alerts.queue.posts_table import STORED, Change, PostsTable, Scorer
-from lightning_mil.errors import InputError, suggest
+from lightning_mil.errors import InputError
 from lightning_mil.state.erasures import KindOfIds
 from lightning_mil.state.tables import cases, people, posts
 from lightning_mil.tables.cells import fold_name
-from lightning_mil.tables.ids import without_decimals
 from lightning_mil.verdicts.draws import Draw
 from lightning_mil.verdicts.log import Entry, VerdictLog
-from lightning_mil.verdicts.verdict import Answer, Verdict, standing
+from lightning_mil.verdicts.verdict import Answer, Verdict
 
 OF_ERASED = "texts of erased people left out"
 Streams = Mapping[str, Sequence[Post]]  # by bag
@@ -46,19 +45,19 @@ class ReviewQueue:
     def said_of(self, harm: Harm, sentence: str) -> str:
         return f"{harm.name}: {sentence}" if len(self.harms) > 1 else sentence
 
-    def harm_named(self, name: str) -> Harm:
+    def harm_named(self, name: str | None) -> Harm:
+        """If there is only one, it needs no name."""
         for harm in self.harms.values():
-            if fold_name(name) in map(fold_name, (harm.code, harm.name, harm.target)):
+            spellings = map(fold_name, (harm.code, harm.name, harm.target))
+            if fold_name(name) in spellings if name else len(self.harms) == 1:
                 return harm
         names = [harm.name for harm in self.harms.values()]
-        raise InputError(f"the queue has no harm {name[:40]!r}. {suggest(name, names)}")
+        raise InputError(f"say which harm it is about, in `harm`: one of {names}.")
 
     # People.
 
     def find(self, bag: str) -> Person | None:
-        """By an id that may have been through ``alerts.csv`` and a spreadsheet."""
-        spellings = [bag, bag.removeprefix("'"), without_decimals(bag)]
-        known = self.cases.spelt_like(spellings)
+        known = self.cases.spelt_like(spellings := spellings_of(bag))
         if found := next((known[each] for each in spellings if each in known), None):
             return found
         if known and not self.erased_among([bag]):
@@ -88,11 +87,7 @@ class ReviewQueue:
         return self.cases.by_bag([person])[person.bag]
 
     def case(self, person: Person, harm: str | None = None) -> Case:
-        """The harm needs no name if there is only one."""
-        if not harm and len(self.harms) > 1:
-            names = [each.name for each in self.harms.values()]
-            raise InputError(f"say which harm it is about, in `harm`: one of {names}.")
-        return self.cases_of(person)[self.harm_named(harm).place if harm else 0]
+        return self.cases_of(person)[self.harm_named(harm).place]
 
     def page(
         self,
@@ -154,11 +149,11 @@ class ReviewQueue:
     def rebuild(self, codes: Collection[str]) -> None:
         """The cases of these harms, from the log and the posts. No alert is raised or withdrawn."""
         for some in self.cases.everyones() if codes else ():
-            history = self._history({case.person.bag for case in some})
+            history = self.history({case.person.bag for case in some})
             self.cases.note_held_out(some)
             for case in (case for case in some if case.harm in codes):
                 case.follow(history[case.person.bag, case.harm])
-                if case.answer and not (case.n_judged_alerts or case.audited_at):
+                if case.answer and not (case.n_judged_alerts or case.chance):
                     self.assessment(case).recover_alert()
                 self.assessment(case).of_all_posts(since=np.inf)
             self.cases.save(some)
@@ -171,11 +166,9 @@ class ReviewQueue:
             case.audit = ""
         drawn: list[Case] = []
         if (n_lacking := n_due - len(waiting)) > 0:
-            drawn = self.cases.where(cases.c.audit == "possible", BY_LOT, n_lacking + 1)
-            # Whoever's lot is below that of the first one left over is drawn.
-            chance = drawn.pop().lot if len(drawn) > n_lacking else 1.0
-            for case in drawn:
-                case.audit, case.chance, case.is_new = "waiting", chance, True
+            drawn = self.cases.where(cases.c.audit == "possible", BY_LOT, n_lacking)
+        for case in drawn:
+            case.audit, case.was_drawn, case.is_new = "waiting", True, True
         for case in (moved := [*surplus, *drawn]):
             self.assessment(case).of_all_posts(since=np.inf)
         self.cases.save(moved)
@@ -274,8 +267,8 @@ class ReviewQueue:
         known = {(bag, case.harm): case for bag, some in found.items() for case in some}
         for bag, code in {(verdict.bag, verdict.code) for verdict in verdicts} - known.keys():
             raise InputError(f"The state has no {bag[:40]!r} with the harm {code[:40]!r}.")
-        drawn = [_with_draw(each, known[each.bag, each.code], work) for each in verdicts]
-        entries, history = self.log.append(drawn, seen), self._history(bags)
+        drawn = self._with_draws(verdicts, [known[each.bag, each.code] for each in verdicts])
+        entries, history = self.log.append(drawn, seen), self.history(bags)
         judged = {key: known[key] for key in ((each.bag, each.code) for each in verdicts)}
         n_alerts = n_audits = 0
         for key, case in judged.items():
@@ -289,18 +282,6 @@ class ReviewQueue:
         self._keep([*judged.values()])
         return entries
 
-    def is_news(self, case: Case, verdict: Verdict, says_revision: bool = True) -> bool:
-        """Not if its reviewer has given it before, or has judged the person on later posts."""
-        verdicts = [entry.verdict for entry in self.history_of(case)]
-        same = [each for each in standing(verdicts) if each.subject == verdict.subject]
-        # A verdict without a name speaks for all.
-        same = [each for each in same if not verdict.reviewer or each.reviewer == verdict.reviewer]
-        if not same or (last := max(each.revision or 0 for each in same)) > (verdict.revision or 0):
-            return not same
-        is_current = last == verdict.revision or not (says_revision or case.alert or case.is_audit)
-        is_repeat = all(each.answer == verdict.answer for each in same)
-        return not (is_repeat and (is_current or (case.answer == "yes" and not says_revision)))
-
     def judge(
         self, case: Case, decision: Decision, revision: int | None = None, reviewer: str = ""
     ) -> bool:
@@ -308,23 +289,40 @@ class ReviewQueue:
         verdict = self.verdict_on(
             case, ANSWERS[decision], revision=revision, reviewer=reviewer, settles=not reviewer
         )
-        if is_news := self.is_news(case, verdict, revision is not None):
+        history = self.history([verdict.bag])[verdict.bag, verdict.code]
+        if is_news := case.is_changed_by(verdict, history, revision is not None):
             self.record([verdict])
             vars(case).update(vars(self.changed[case.number]))
         return is_news
 
-    def history_of(self, case: Case) -> list[Entry]:
-        return self._history([case.person.bag])[case.person.bag, case.harm]
+    def history(self, bags: Iterable[str]) -> dict[tuple[str, str], list[Entry]]:
+        """The log's entries on each case of these people, by bag and code."""
+        history = defaultdict(list)
+        for entry in self.log.about(bags):
+            history[entry.verdict.bag, entry.verdict.code].append(entry)
+        return history
 
     @property
     def _work(self) -> Work:
         return Work(*self.log.settings.get("work", ()))
 
-    def _history(self, bags: Iterable[str]) -> dict[tuple[str, str], list[Entry]]:
-        history = defaultdict(list)
-        for entry in self.log.about(bags):
-            history[entry.verdict.bag, entry.verdict.code].append(entry)
-        return history
+    def _with_draws(self, verdicts: Sequence[Verdict], judged: list[Case]) -> list[Verdict]:
+        """An audit keeps its draw if it was called off after a reviewer had been shown it."""
+        lots = [
+            case.lot
+            if case.audit and case.was_drawn and each.is_decided and not each.text_id
+            else None
+            for each, case in zip(verdicts, judged, strict=True)
+        ]
+        if not any(lots):
+            return [*verdicts]
+        # Anyone with a lot below that of the next one to audit would have been reached by now.
+        is_next = cases.c.audit.in_(["possible", "waiting"]) & (
+            cases.c.lot > max(filter(None, lots))
+        )
+        chance = self.connection.scalar(sa.select(sa.func.min(cases.c.lot)).where(is_next)) or 1.0
+        draw = Draw(chance, self._work.n_audits)
+        return [replace(v, draw=draw) if lot else v for v, lot in zip(verdicts, lots, strict=True)]
 
     def _of_harm(self, name: str | None) -> Any:
         return cases.c.harm == self.harm_named(name).code if name else sa.true()
@@ -361,9 +359,3 @@ def _keeps_old(change: Change, of_person: list[Case]) -> bool:
         or (case.status in ("open", "confirmed") and case.evidence_in(old) > 0)
         for case in of_person
     )
-
-
-def _with_draw(verdict: Verdict, case: Case, work: Work) -> Verdict:
-    """Also if the audit has been called off since a reviewer was shown it."""
-    is_audit = case.audit and case.chance and verdict.is_decided and verdict.text_id is None
-    return replace(verdict, draw=Draw(case.chance or 0, work.n_audits)) if is_audit else verdict

@@ -49,7 +49,7 @@ def judged_people(connection: Any) -> pd.DataFrame:
     ``answer`` is yes, no or empty, and is about the posts up to ``revision``. ``chance`` is that of
     coming before a reviewer: 1 with an alert, that of the draw for an audit, and otherwise NaN.
     """
-    columns = cases.c["number", "lot", "answer", "audited_at", "peak", "held_out"]
+    columns = cases.c["number", "lot", "answer", "chance", "audited_in", "peak", "held_out"]
     first_alert = cases.c.alerts[0]
     query = sa.select(
         *(people.c.bag, cases.c.harm.label("code"), cases.c.judged_revision.label("revision")),
@@ -58,20 +58,28 @@ def judged_people(connection: Any) -> pd.DataFrame:
         first_alert["revision"].as_integer().label("alert_revision"),
     ).join(people, people.c.number == cases.c.person)
     table = _frame(connection, query.order_by(cases.c.number))
-    numbers = ["lot", "audited_at", "peak", "held_out", "time", "alert_time", "alert_revision"]
+    numbers = [
+        "lot",
+        "chance",
+        "audited_in",
+        "peak",
+        "held_out",
+        "time",
+        "alert_time",
+        "alert_revision",
+    ]
     table = table.astype(dict.fromkeys(numbers, float))
     was_alerted = table["alert_time"].notna()
     is_undecided = (table["answer"] == "tied") | (table["revision"] < table["alert_revision"])
-    # An audit would have come about with any lot up to the highest that was reached from then on.
-    audits = table[table["audited_at"].notna() & ~was_alerted]
-    latest_first = audits.sort_values(["audited_at", "lot"], ascending=False)
+    # Someone whom one audit passed over could have been reached by a later one.
+    latest_first = table["chance"][table["audited_in"].dropna().sort_values().index[::-1]]
     return table.assign(
         answer=table["answer"].mask(is_undecided, ""),
         was_alerted=was_alerted,
-        chance=latest_first["lot"].cummax().reindex(table.index).mask(was_alerted, 1.0),
+        chance=latest_first.cummax().reindex(table.index).mask(was_alerted, 1.0),
         time=table["alert_time"].fillna(table["time"]),
         peak=table["held_out"].fillna(table["peak"]),
-    ).drop(columns=["audited_at", "held_out", "alert_time", "alert_revision"])
+    ).drop(columns=["audited_in", "held_out", "alert_time", "alert_revision"])
 
 
 def _contents(connection: Any, name: str) -> StateContents:

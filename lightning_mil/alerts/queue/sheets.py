@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_mil.alerts.queue.cases import ANSWERS, Case, Decision, answer_on_person
 from lightning_mil.alerts.queue.harms import Harm
-from lightning_mil.alerts.queue.posts import checked_id
+from lightning_mil.alerts.queue.posts import checked_id, spellings_of
 from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.errors import InputError, NoTexts
 from lightning_mil.tables.cells import Table
-from lightning_mil.tables.ids import id_key, without_decimals
+from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.tables.readers import read_table
+from lightning_mil.verdicts.log import Entry
 from lightning_mil.verdicts.verdict import Answer, Verdict, standing
 
 WORDS_OF_VERDICTS = {"confirmed": True, "confirm": True, "dismissed": False, "dismiss": False}
@@ -35,6 +36,12 @@ class SheetRow:
     is_status: bool
     last_verdict: int | None
     was_waiting: bool | None
+
+
+class Typed(NamedTuple):
+    row: SheetRow
+    case: Case
+    verdict: Verdict
 
 
 def decision_in(word: str, harm: Harm) -> Decision | None:
@@ -95,18 +102,39 @@ def _whole_number(cell: str, name: str) -> int | None:
     return int(id_key(cell)) if cell else None
 
 
+class _Cases:
+    """Those that a sheet is about, with their histories, fetched at once."""
+
+    def __init__(self, queue: ReviewQueue, rows: Sequence[SheetRow]) -> None:
+        bags = {spelling for row in rows for spelling in spellings_of(row.bag)}
+        self.queue, self.by_bag = queue, queue.cases.by_bag(queue.cases.spelt_like(bags).values())
+        self.histories = queue.history(self.by_bag)
+
+    def find(self, row: SheetRow) -> Case | None:
+        for bag in (bag for bag in spellings_of(row.bag) if bag in self.by_bag):
+            return self.by_bag[bag][self.queue.harm_named(row.harm).place]
+        self.queue.find(row.bag)  # it refuses another spelling of an id
+        return None
+
+    def history(self, case: Case) -> list[Entry]:
+        return self.histories[case.person.bag, case.harm]
+
+    def is_erased(self, row: SheetRow) -> bool:
+        return bool(self.queue.erased_among(spellings_of(row.bag)))
+
+
 def record_sheet(queue: ReviewQueue, rows: Sequence[SheetRow]) -> list[SheetRow]:
     """The rows on people whom the state does not know are left over."""
-    unknown, given = [], dict[tuple[Any, ...], list[tuple[SheetRow, Case, Verdict]]]()
+    cases, unknown, given = _Cases(queue, rows), [], dict[tuple[str, ...], list[Typed]]()
     for row in rows:
         try:
-            if person := queue.find(row.bag):
-                case = queue.case(person, row.harm)
-                queue.notes[GIVEN_BEFORE] += not (typed := [*_typed_in(row, case, queue)])
+            if case := cases.find(row):
+                typed = [*_typed_in(row, case, cases)]
+                queue.notes[GIVEN_BEFORE] += not typed
                 for verdict in typed:
                     question = verdict.bag, verdict.code, verdict.text_id or ""
-                    given.setdefault(question, []).append((row, case, verdict))
-            elif queue.erased_among([row.bag.removeprefix("'"), row.bag]):
+                    given.setdefault(question, []).append(Typed(row, case, verdict))
+            elif cases.is_erased(row):
                 queue.notes[OF_ERASED] += 1
             else:
                 unknown.append(row)
@@ -115,7 +143,7 @@ def record_sheet(queue: ReviewQueue, rows: Sequence[SheetRow]) -> list[SheetRow]
     verdicts = []
     for question in sorted(given):
         for row, case, verdict in _last_words(given[question]):
-            is_news = queue.is_news(case, verdict, row.revision is not None)
+            is_news = case.is_changed_by(verdict, cases.history(case), row.revision is not None)
             verdicts += [verdict] * is_news
             what = "posts judged" if verdict.text_id else f"people {_decision(verdict)}"
             queue.notes[what if is_news else GIVEN_BEFORE] += 1
@@ -128,12 +156,10 @@ def _decision(verdict: Verdict) -> str:
     return "confirmed" if verdict.answer == "yes" else "dismissed"
 
 
-def _last_words(
-    given: list[tuple[SheetRow, Case, Verdict]],
-) -> list[tuple[SheetRow, Case, Verdict]]:
+def _last_words(given: list[Typed]) -> list[Typed]:
     """Each reviewer's on one question. The order of the rows means nothing."""
-    last: dict[str, tuple[SheetRow, Case, Verdict]] = {}
-    for row, case, verdict in sorted(given, key=lambda each: each[2].revision or 0):
+    last: dict[str, Typed] = {}
+    for row, case, verdict in sorted(given, key=lambda each: each.verdict.revision or 0):
         for other_row, _, other in last.values():
             are_two = verdict.reviewer and other.reviewer and verdict.reviewer != other.reviewer
             if (
@@ -145,13 +171,13 @@ def _last_words(
                     f"{row.place} contradicts {other_row.place} on {row.bag[:40]!r}. Delete one of "
                     "them, or name two reviewers in a column `reviewer`."
                 )
-        last[verdict.reviewer] = row, case, verdict
+        last[verdict.reviewer] = Typed(row, case, verdict)
     return [last[reviewer] for reviewer in sorted(last)]
 
 
-def _typed_in(row: SheetRow, case: Case, queue: ReviewQueue) -> Iterator[Verdict]:
+def _typed_in(row: SheetRow, case: Case, cases: _Cases) -> Iterator[Verdict]:
     """The verdicts in a row, without what ``monitor`` wrote there, or has taken from it before."""
-    history = queue.history_of(case)
+    queue, history = cases.queue, cases.history(case)
     last = float("inf") if row.last_verdict is None else row.last_verdict
     before = [entry.verdict for entry in history if entry.number <= last]
     since = [entry.verdict for entry in history if entry.number > last]
@@ -178,7 +204,7 @@ def _gist(verdict: Verdict) -> object:
 
 
 def _post_named(text_id: str, case: Case, row: SheetRow, queue: ReviewQueue) -> Any:
-    for spelling in dict.fromkeys([text_id, text_id.removeprefix("'"), without_decimals(text_id)]):
+    for spelling in spellings_of(text_id):
         if post := queue.posts.with_text_id(case.person, spelling, row.revision):
             return post
     raise InputError(f"{row.bag[:40]!r} has no post {text_id[:40]!r}, or has edited it since.")
@@ -193,23 +219,25 @@ def spare_typed_verdicts(output: Path, queue: ReviewQueue) -> None:
     if table is None or not (table.find("bag") and table.find("status")):
         return
     advice = "Rename the file and give it as --verdicts, or choose another --output."
-    for row in read_sheet(table, "bag", [*queue.harms.values()]):
-        if _is_unsaved(row, queue):
+    cases = _Cases(queue, rows := read_sheet(table, "bag", [*queue.harms.values()]))
+    for row in rows:
+        if _is_unsaved(row, cases):
             raise InputError(f"{row.place} has a verdict that would be overwritten. {advice}")
 
 
-def _is_unsaved(row: SheetRow, queue: ReviewQueue) -> bool:
+def _is_unsaved(row: SheetRow, cases: _Cases) -> bool:
     # The file may be of another state, or of harms that are gone. A status there had a verdict.
     is_typed = not (row.is_status and row.last_verdict)
     try:
-        if not (person := queue.find(row.bag)):
-            return is_typed and not queue.erased_among([row.bag.removeprefix("'"), row.bag])
-        if (case := queue.case(person, row.harm)).last_verdict is None and row.last_verdict:
-            return is_typed
+        case = cases.find(row)
     except InputError:
         return is_typed
+    if not case:
+        return is_typed and not cases.is_erased(row)
+    if row.last_verdict and row.last_verdict not in dict(cases.history(case)):
+        return is_typed
+    given = {(each.subject, each.answer) for _, each in cases.history(case)}
     try:
-        given = {(each.subject, each.answer) for _, each in queue.history_of(case)}
-        return any((each.subject, each.answer) not in given for each in _typed_in(row, case, queue))
+        return any((each.subject, each.answer) not in given for each in _typed_in(row, case, cases))
     except InputError:
         return True

@@ -24,6 +24,7 @@ from lightning_mil.errors import InputError
 from lightning_mil.state.database import Database, StateError, settings_in
 from lightning_mil.state.formats import is_current, make_current
 from lightning_mil.state.tables import calibrated
+from lightning_mil.verdicts.log import VerdictLog
 
 log = logging.getLogger(__name__)
 MOST_UNJUDGED = 5000  # that stand for all others in a calibration
@@ -104,7 +105,8 @@ class State:
 
     def _stored_harms(self, connection: Any) -> dict[str, dict[str, Any]]:
         """By code, in the order of the model's harms."""
-        if "harms" not in (settings := settings_in(connection)) and len(settings) > 1:
+        settings = settings_in(connection)
+        if "harms" not in settings and (len(settings) > 1 or VerdictLog(connection).last_number):
             raise InputError(f"{self.database.name} holds a review. Choose another --state.")
         return dict(settings.get("harms", {}))
 
