@@ -37,7 +37,7 @@ def live_figures(queue: ReviewQueue) -> LiveFigures:
     for code, harm in queue.harms.items():
         periods = _periods(people[people["code"] == code], settings[code].get("since"))
         figures = {period: _figures(some) for period, some in periods}
-        if expected := harm.alarm.expected if harm.alarm.has_labels else None:
+        if expected := harm.alarm.expected:
             for period in figures.keys() & PERIODS_IN_WORDS.keys():
                 figures[period] |= {"promised_precision": expected.precision}
                 figures[period] |= {"promised_recall": expected.recall}

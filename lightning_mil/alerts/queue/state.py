@@ -20,6 +20,7 @@ from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.alerts.queue.reading import judged_people
 from lightning_mil.alerts.queue.swap import Permissions, Swap
 from lightning_mil.alerts.queue.trial import Trial
+from lightning_mil.alerts.sample import JudgedPeople
 from lightning_mil.errors import InputError
 from lightning_mil.state.database import Database, StateError, settings_in
 from lightning_mil.state.formats import is_current, make_current
@@ -158,8 +159,6 @@ def _old_point(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _calibrate(queue: ReviewQueue, harm: Harm, alarm: Alarm) -> str:
     """Store an alarm that knows its precision from the state's people. Its name is returned."""
-    from lightning_mil.alerts.sample import JudgedPeople
-
     people = judged_people(queue.connection)
     people = people[people["code"] == harm.code].sort_values("lot")
     is_other = (people["answer"] == "") & ~people["was_alerted"]
@@ -170,7 +169,7 @@ def _calibrate(queue: ReviewQueue, harm: Harm, alarm: Alarm) -> str:
     judged = JudgedPeople(
         people["answer"].map({"yes": 1, "no": 0, "": -1}).to_numpy(),
         people["was_alerted"].to_numpy(),
-        people["chance"].mask(people["was_alerted"]).to_numpy(),
+        people["chance"].to_numpy(),
         people["weight"].to_numpy(),
     )
     checked = alarm.calibrated_on([queue.assessment(c).judged_evidence() for c in cases], judged)

@@ -55,7 +55,7 @@ class Trial:
         if not (trial.gain and trial.gain.low > 0):
             others = people[people["answer"] != "yes"].nsmallest(MOST_UNJUDGED, "lot")
             trial._look_for_confirmed(pd.concat([judged[judged["answer"] == "yes"], others]))
-            trial._check_without_verdicts(getattr(harm.alarm, "held_out_auroc", None))
+            trial._check_without_verdicts(harm.alarm.held_out_auroc)
         return trial
 
     def summary(self) -> str:
