@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,21 +12,23 @@ from sklearn.metrics import roc_auc_score
 
 from lightning_mil.data import BagDataModule
 from lightning_mil.data.view import DataView
+from lightning_mil.options import as_list
+from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.study import trends
 from lightning_mil.study.coded_table import ENDS, FEWEST_DRAWN, CodedTable, Regression
 from lightning_mil.study.formulas import FEWEST_PEOPLE
 from lightning_mil.study.questions import Questions
 from lightning_mil.study.report import Study
 from lightning_mil.study.sampling import Sampling, means_by
+from lightning_mil.study.separating import for_codes, placement_of
 from lightning_mil.study.shares import CodedTexts
 from lightning_mil.study.variables import (
     bag_columns,
     changing_columns,
-    label_column,
+    label_columns,
     weights_of,
     with_dates_read,
 )
-from lightning_mil.tables.cells import fold_name
 from lightning_mil.verdicts.agreement import Agreement
 from lightning_mil.verdicts.answers import are_labels_of, pool_corpus
 from lightning_mil.verdicts.checks import check_codebook
@@ -36,37 +37,32 @@ from lightning_mil.verdicts.loop import ReviewLoop
 
 
 class Coding:
-    """Making it reads and checks the verdicts and the formulas' columns. It embeds nothing.
-
-    Its model learns from the verdicts on everyone and from no label, and the model of the labels
-    never sees its scores.
-    """
+    """Making it reads and checks the verdicts and the formulas' columns. It embeds nothing."""
 
     def __init__(
-        self, unlabelled: DataView, labelled: BagDataModule | None, questions: Questions
+        self, recipe: Recipe, questions: Questions, labelled: BagDataModule | None
     ) -> None:
-        """``labelled`` is the same table with its labels, if it has any."""
-        self.codebook, self.labelled, weight = questions.codebook, labelled, questions.weight
-        self.formulas = formulas = questions.formulas_of_codes
-        labels = [fold_name(each.name) for each in labelled.outcomes] if labelled else []
-        names = [n for each in formulas for n in each.names if n not in self.codebook]
-        columns = [name for name in dict.fromkeys(names) if fold_name(name) not in labels]
-        self.data = data = unlabelled.source.with_options(text_columns=(*columns,))
-        check_codebook(data)
-        self.view, self.corpus = replace(unlabelled, source=data), data.split.corpus
-        self.verdicts, self.changing = data.given_verdicts, changing_columns(self.corpus)
-        steady = [name for name in columns if name not in self.changing]
-        of_bags = bag_columns(
-            unlabelled.source, [*dict.fromkeys([*steady, *filter(None, [weight])])]
+        """``labelled`` is the data of the study's labels, if it has any."""
+        self.codebook, self.formulas = questions.codebook, questions.formulas_of_codes
+        unlabelled, self.labelled = for_codes(recipe.data, self.codebook, bool(labelled)), labelled
+        names = dict.fromkeys(
+            n for each in self.formulas for n in each.names if n not in self.codebook
         )
-        self.sampling = Sampling.from_corpus(self.corpus, weights_of(self.corpus, of_bags, weight))
-        of_bags = of_bags[steady]
-        for name in (name for name in names if fold_name(name) in labels):
-            assert labelled
-            values = label_column(labelled, labelled.corpus, labels.index(fold_name(name)))
-            of_bags[name] = values.set_axis(labelled.corpus.bags["bag"])
-        self.of_bags = of_bags.loc[self.corpus.bags["bag"]].reset_index(drop=True)
-        of_instances = self.of_bags.iloc[self.corpus.owners].reset_index(drop=True)
+        labels = label_columns(labelled, [*names]) if labelled else {}
+        columns = [name for name in names if name not in labels]
+        self.data = data = unlabelled.with_options(text_columns=(*columns,))
+        check_codebook(data)
+        neutral_terms = recipe.model.neutral_terms_for(data)
+        self.view = DataView(data, placement_of(recipe), neutral_terms=neutral_terms)
+        self.corpus, self.verdicts = data.split.corpus, data.given_verdicts
+        self.changing = changing_columns(self.corpus)
+        steady = [name for name in columns if name not in self.changing]
+        of_bags = bag_columns(unlabelled, [*steady, *as_list(questions.weight)])
+        weights = weights_of(self.corpus, of_bags, questions.weight)
+        self.sampling = Sampling.from_corpus(self.corpus, weights)
+        of_bags = of_bags[steady].assign(**labels).loc[self.corpus.bags["bag"]]
+        self.of_bags = of_bags.reset_index(drop=True)
+        of_instances = of_bags.iloc[self.corpus.owners].reset_index(drop=True)
         self.variables, self.units = with_dates_read(of_instances.join(self.changing))
 
     @cached_property
@@ -85,9 +81,8 @@ class Coding:
         variables = self.variables.iloc[index.offsets[:-1]].reset_index(drop=True)
         codes = {}
         for code, pool in self.loop.judged.pools.items():
-            scores = np.where(
-                pool.verdicts >= 0, pool.verdicts, expit(self.loop.scorers[code].text_logits)
-            )
+            scores = expit(self.loop.scorers[code].text_logits)
+            scores[pool.judged] = pool.verdicts[pool.judged]
             codes[code] = CodedTexts.from_sample(self.loop.sample(code), scores)
         sampling = self.sampling.subset(index.owners)
         return CodedTable(codes, variables, index.owners, originals, sampling)
@@ -95,27 +90,19 @@ class Coding:
     def study(self) -> Study:
         """A bag's measure is the mean of people's answers and, for its other texts, of scores."""
         regressions = [self.table.regression(formula) for formula in self.formulas]
-        points = [trends.trend(self.table, formula) for formula in self.formulas]
+        points = [point for each in self.formulas for point in trends.points(self.table, each)]
         tables = {"codes": pd.DataFrame(map(self._about, self.codebook))}
         scores = np.column_stack([code.scores for code in self.table.codes.values()])
         shares = pd.DataFrame(means_by(self.table.owners, scores), columns=[*self.codebook])
         tables["measures"] = self.corpus.bags[["bag"]].join(shares)
         tables["agreement"] = Agreement(self.verdicts).table()
-        for name, parts in {
-            "estimates": [table for table, _ in regressions],
-            "trends": points,
-        }.items():
-            if parts := [part for part in parts if len(part)]:
-                tables[name] = pd.concat(parts, ignore_index=True)
+        if regressions:
+            tables["estimates"] = pd.concat([each.table for each in regressions], ignore_index=True)
+        if points:
+            tables["trends"] = pd.DataFrame(points, columns=trends.COLUMNS)
         cautions = [*dict.fromkeys(self._cautions(tables["codes"], regressions))]
-        return Study(
-            self.corpus,
-            (),
-            tables,
-            self.loop.summary().metrics,
-            {"coding": self._facts()},
-            cautions,
-        )
+        metrics, facts = self.loop.summary().metrics, {"coding": self._facts()}
+        return Study(self.corpus, (), tables, metrics, facts, cautions)
 
     def _cautions(self, codes: pd.DataFrame, regressions: Sequence[Regression]) -> Iterator[str]:
         for code in self.codebook:
@@ -148,7 +135,6 @@ class Coding:
         return {
             "codebook": self.codebook,
             "n_texts": len(pool),
-            "n_bags": len(self.corpus),
             "n_people": len(set(self.sampling.people)),
             "n_reviewers": len({each.reviewer for each in of_people}),
             "has_names": all(each.reviewer for each in of_people),
@@ -174,8 +160,5 @@ class Coding:
                 row["auroc"] = roc_auc_score(is_yes, drawn.predictions, sample_weight=drawn.weights)
         table = table if n_drawn >= FEWEST_DRAWN else self.table
         row["uncorrected"] = np.average(table.codes[code].scores, weights=table.weights)
-        return row | {
-            "n_judged": (answers >= 0).sum(),
-            "n_yes": (answers > 0.5).sum(),
-            "n_drawn": n_drawn,
-        }
+        counts = {"n_judged": (answers >= 0).sum(), "n_yes": (answers > 0.5).sum()}
+        return row | counts | {"n_drawn": n_drawn}

@@ -16,7 +16,7 @@ from lightning_mil.evidence.decisions import cut_off
 from lightning_mil.recipes.recipe import Recipe
 from lightning_mil.runs.cells import SplitResult
 from lightning_mil.study import findings, splitting
-from lightning_mil.study.comparisons import Comparison
+from lightning_mil.study.language import Language
 from lightning_mil.study.questions import Questions
 from lightning_mil.tables.labels import is_labelled
 from lightning_mil.tables.notices import NOTICE
@@ -60,9 +60,8 @@ def data_facts(view: DataView, questions: Questions) -> dict[str, Any]:
     }
 
 
-def label_facts(
-    recipe: Recipe, view: DataView, comparisons: Sequence[Comparison], tests: Sequence[SplitResult]
-) -> dict[str, Any]:
+def label_facts(recipe: Recipe, language: Language, tests: Sequence[SplitResult]) -> dict[str, Any]:
+    view, comparisons = language.view, language.comparisons
     data, corpus, targets = recipe.data, view.split.corpus, view.split.targets
     read, task, notes = view.source.corpus, recipe.model, +corpus.notes
     size = None if "bag_size" in task.ignored_options() else task.options.get("bag_size")
@@ -93,6 +92,8 @@ def label_facts(
         "resamples": RESAMPLES,
         "comparisons": {(each.target.name, each.level): each for each in comparisons},
         "clusters": [*comparisons[0].sampling.clusters] if comparisons else [],
+        "n_themes": len(language.themes.names),
+        "planned": [measure.name for measure in language.measures],
         "thresholds": (findings.FEWEST_USERS, findings.LEAST_SHARE, findings.MOST_TERMS),
     }
 

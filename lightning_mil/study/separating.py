@@ -6,8 +6,11 @@ of a code that is named after a label, and then leaves its held-out people out, 
 
 from dataclasses import replace
 
+from lightning_mil.cluster.trainers import make_trainer
+from lightning_mil.cluster.workers import ONE_DEVICE
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.data import BagDataModule
+from lightning_mil.data.view import Placement
 from lightning_mil.errors import InputError
 from lightning_mil.options import as_list
 from lightning_mil.recipes.recipe import Recipe
@@ -20,17 +23,27 @@ from lightning_mil.verdicts.tables import as_sources
 from lightning_mil.verdicts.verdict import Verdict
 
 
+def with_study_columns(recipe: Recipe, questions: Questions) -> Recipe:
+    """The study reads its weights and the formulas' columns, and neither model does."""
+    names = [*as_list(questions.weight), *(n for each in questions.formulas for n in each.names)]
+    return replace(recipe, data=recipe.data.with_options(weight=None, study_columns=(*names,)))
+
+
+def placement_of(recipe: Recipe) -> Placement:
+    return Placement(make_trainer(recipe.trainer | ONE_DEVICE).strategy.root_device)
+
+
 def has_labels(recipe: Recipe) -> bool:
     """Without verdicts, a table that lacks them is refused later."""
     if not recipe.data.has_verdicts:
         return True
-    data = with_optional_label(recipe.data)
+    data = _with_optional_label(recipe.data)
     if not (codebook := Codebook.from_description(recipe.model.description)).is_named:
         return not lacks_labels(data.corpus, data.outcomes, codebook)
     return any(any(cells) for cells in data.corpus.labels.values())
 
 
-def with_optional_label(data: BagDataModule) -> BagDataModule:
+def _with_optional_label(data: BagDataModule) -> BagDataModule:
     """A second table may be there for its other columns."""
     return (
         data.with_options(optional_columns=frozenset({"label"})) if data.label == "label" else data
@@ -70,7 +83,7 @@ def _columns_of_verdicts(data: BagDataModule) -> set[str]:
 
 def for_codes(data: BagDataModule, codebook: Codebook, is_labelled: bool) -> BagDataModule:
     """All bags, without labels, since those would hold some out."""
-    data = with_optional_label(data).with_options(may_lack_labels=True, codebook=codebook)
+    data = _with_optional_label(data).with_options(may_lack_labels=True, codebook=codebook)
     if not is_labelled:
         return data
     assert isinstance(data, TableSource)

@@ -1,6 +1,7 @@
 """A code's share along a column, such as the turn or the month, and in each group."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,50 +12,38 @@ from lightning_mil.reports.figures import COLOURS, MARKERS, drawing
 from lightning_mil.study.coded_table import ENDS, CodedTable
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.variables import dates_of
+from lightning_mil.tables.cells import as_text
 
 COLUMNS = ["formula", "code", "along", "value", "by", "group", *ENDS, "uncorrected", "n_drawn"]
 FEWEST_DRAWN, DRAWN_FOR_A_RANGE = 8, 35  # texts, for a point to be shown; and what is aimed at
 MOST_VALUES, MOST_GROUPS = 12, 4
 
 
-def trend(table: CodedTable, formula: Formula) -> pd.DataFrame:
-    """Empty unless a code is on the left, and only columns are on the right."""
-    if formula.outcome not in table.codes or table.codes.keys() & set(formula.variables):
-        return pd.DataFrame(columns=COLUMNS)
+def points(table: CodedTable, formula: Formula) -> Iterator[tuple[Any, ...]]:
+    """Rows of trends.csv. There are none unless the only code is on the left."""
+    if table.codes.keys() & set(formula.variables) or not formula.variables:
+        return
     table, code = table.having(formula.names), formula.outcome
     columns = table.variables
 
-    def is_a_course(name: str) -> tuple[bool, bool, int]:
+    def merit_as_axis(name: str) -> tuple[bool, bool, int]:
         changes = not lies_within(table.owners, columns[name].to_numpy())
         return changes, columns[name].dtype == float, columns[name].nunique()
 
-    along, *others = sorted(formula.variables, key=is_a_course, reverse=True) or [""]
-    if not along:
-        return pd.DataFrame(columns=COLUMNS)
+    along, *others = sorted(formula.variables, key=merit_as_axis, reverse=True)
     by = next((name for name in others if columns[name].nunique() <= MOST_GROUPS), "")
     groups = columns[by] if by else pd.Series("", columns.index)
-    n_ranges = np.clip(
-        table.is_drawn.sum() // (DRAWN_FOR_A_RANGE * groups.nunique()), 3, MOST_VALUES
-    )
-    steps, rows = _steps(columns[along], n_ranges), []
-    for (step, group), texts in steps.groupby([steps, groups], observed=True):
+    n_ranges = table.is_drawn.sum() // (DRAWN_FOR_A_RANGE * groups.nunique())
+    steps = _steps(columns[along], np.clip(n_ranges, 3, MOST_VALUES))
+    for (value, group), texts in steps.groupby([steps, groups], observed=True):
         point = table.subset(texts.index.to_numpy())
-        if (n_drawn := point.is_drawn.sum()) >= FEWEST_DRAWN:
-            is_number, weights = columns[along].dtype == float, point.weights
-            value = (
-                np.average(point.variables[along], weights=weights).round(9) if is_number else step
-            )
-            uncorrected = np.average(point.codes[code].scores, weights=weights)
-            about = (
-                formula.text,
-                code,
-                along,
-                value,
-                by,
-                f"{group:g}" if isinstance(group, float) else group,
-            )
-            rows.append((*about, *point.of_code(code)[:, 0], uncorrected, n_drawn))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        if (n_drawn := point.is_drawn.sum()) < FEWEST_DRAWN:
+            continue
+        if not isinstance(value, str):
+            value = np.average(point.variables[along], weights=point.weights).round(9)
+        about = (formula.text, code, along, value, by, as_text(group))
+        uncorrected = np.average(point.codes[code].scores, weights=point.weights)
+        yield *about, *point.of_code(code)[:, 0], uncorrected, n_drawn
 
 
 def _steps(column: pd.Series, n_ranges: int) -> pd.Series:
@@ -64,10 +53,10 @@ def _steps(column: pd.Series, n_ranges: int) -> pd.Series:
     return np.floor(n_ranges * column.rank(pct=True).clip(upper=1 - 1e-9))
 
 
-def draw(points: pd.DataFrame, units: Mapping[str, str]) -> Axes:
-    """One formula's rows of ``trend``. Only numbers and dates are joined by lines."""
-    code, along, by = points.iloc[0][["code", "along", "by"]]
-    values, groups = points["value"], points.groupby("group", sort=False)
+def draw(trend: pd.DataFrame, units: Mapping[str, str]) -> Axes:
+    """One formula's rows of ``points``. Only numbers and dates are joined by lines."""
+    code, along, by = trend.iloc[0][["code", "along", "by"]]
+    values, groups = trend["value"], trend.groupby("group", sort=False)
     names = [value for value in values.unique() if isinstance(value, str)]
     places = values.map(names.index) if names else values.astype(float)
     is_joined, gap = not names or dates_of(names) is not None, max(np.ptp(places), 1e-9) / 60

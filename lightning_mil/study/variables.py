@@ -83,6 +83,18 @@ def label_column(data: BagDataModule, corpus: Corpus, place: int) -> pd.Series:
     return pd.Series(values, np.flatnonzero(has_label)).reindex(range(len(corpus)))
 
 
+def label_columns(data: BagDataModule, names: Sequence[str]) -> dict[str, pd.Series]:
+    """Those of the names that are labels, by bag id."""
+    places = {fold_name(outcome.name): place for place, outcome in enumerate(data.outcomes)}
+    return {
+        name: label_column(data, data.corpus, places[fold_name(name)]).set_axis(
+            data.corpus.bags["bag"]
+        )
+        for name in names
+        if fold_name(name) in places
+    }
+
+
 def outcomes_in(column: pd.Series) -> dict[str, np.ndarray]:
     """The number itself, or an indicator of each class. Of two classes, only the second."""
     if not isinstance(column.dtype, pd.CategoricalDtype):

@@ -11,7 +11,7 @@ import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
-from lightning_mil.study.analyze import with_size_controlled
+from lightning_mil.study.validation import with_size_controlled
 from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import filler, plain_trainer, point_data, points, streams
 
