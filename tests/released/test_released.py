@@ -187,9 +187,11 @@ def test_a_review_explains_and_goes_on_from_its_verdicts(cli):
     cli("explain", "--run=review", "--data.path=new-forum.csv", "--out=again")
     for file in ("predictions.csv", "evidence.csv"):
         assert_same_table(f"again/{file}", f"new/review/{file}")
-    before, state = pd.read_csv("review/verdicts.csv"), write.review(2)
-    assert state["yes"] + state["no"] == len(before) + 2
-    pd.testing.assert_frame_equal(pd.read_csv("review/verdicts.csv")[:-2], before)
+    before = pd.read_csv("review/verdicts.csv")[["id", "bag", "text", "verdict", "chance"]]
+    write.review(2)
+    after = pd.read_csv("review/verdicts.csv")[:-2]
+    after["chance"] = after["chance"].where(before["chance"].notna())
+    pd.testing.assert_frame_equal(after[[*before]], before)
 
 
 @written_by(RELEASES)

@@ -22,6 +22,7 @@ from lightning_mil.cli.main import main
 from lightning_mil.data import TableDataModule
 from lightning_mil.tasks import ReinforcedMIL
 from tests import corpora
+from tests.serve.fixtures import Reviewer
 from tests.verdicts import worlds
 
 HOME = Path("/released")
@@ -169,23 +170,13 @@ def judged_forum():
 
 
 def review(n_verdicts):
-    """Judge so many more texts rightly, and finish. The page's last state is returned."""
-    states = []
+    """Judge so many more texts rightly, and finish."""
 
     def judge(app, address):
-        client = TestClient(app, base_url=f"http://127.0.0.1:{address.port}")
-        states.append(client.get("/state").json())
-        for _ in range(n_verdicts):
-            shown = states[-1]["shown"]
-            answer = {
-                "place": shown["place"],
-                "answer": "yes" if "awful" in shown["text"] else "no",
-            }
-            states.append(client.post("/verdict", json=answer).raise_for_status().json())
+        Reviewer(TestClient(app, base_url="http://127.0.0.1")).judge(n_verdicts)
 
     with mock.patch("lightning_mil.serve.server.run", judge):
         run(*REVIEW)
-    return states[-1]
 
 
 def write_review():

@@ -1,6 +1,7 @@
 """A harm: one thing that a queue alerts on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.model.bag_model import BagModel
@@ -19,9 +20,10 @@ class Harm:
     place: int  # in a post's evidence
 
     @property
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> dict[str, Any]:
         """What a state remembers of it."""
-        return {name: getattr(self, name) for name in ("name", "target", "label", "wording")}
+        names = {name: getattr(self, name) for name in ("name", "target", "label", "wording")}
+        return names | {"auroc": (held_out := self.alarm.held_out_auroc) and held_out[0]}
 
     @property
     def rule(self) -> str:

@@ -125,7 +125,10 @@ class Swap:
             else:
                 before, place = _of(self._people, code), [*self._earlier["harms"]].index(code)
                 evidence = np.stack([self._evidence[0][:, place], self._evidence[1][:, harm.place]])
-            trials.append(trial := Trial.from_people(harm, before, _of(people, code), evidence))
+            auroc = self._earlier["harms"].get(code, {"auroc": 0.5}).get("auroc")
+            trials.append(
+                trial := Trial.from_people(harm, before, _of(people, code), evidence, auroc)
+            )
             trial.n_opened = sum(each[1] == code for each in now_open - self._open)
             trial.n_closed = sum(c == code and n not in judged for n, c in self._open - now_open)
         return trials

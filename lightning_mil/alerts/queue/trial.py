@@ -15,8 +15,11 @@ from lightning_mil.targets import Target
 
 MOST_UNJUDGED = 2000  # that stand for all others
 SHARE_OF_STRONG_POSTS, LEAST_STRONG_POSTS = 0.05, 5
-AGREES, CONTRADICTS = 0.8, 0.4  # the AUROC with which it finds the present model's strongest posts
-USEFUL_AUROC = 0.75
+AGREES, CONTRADICTS = 0.7, 0.4  # the AUROC with which it finds the present model's strongest posts
+# In standard errors. The alarm is fitted to the held-out outputs, which is worth about two.
+PROOF = 4.5
+OTHER_LABELS_MARGIN = 0.1  # by which two good models' AUROCs may differ, each on its own labels
+TYPICAL_AUROC = 0.85  # for a present model that does not know its own
 YES_OR_NO = Target.from_stored(["no", "yes"])
 
 
@@ -41,9 +44,17 @@ class Trial:
 
     @classmethod
     def from_people(
-        cls, harm: Harm, before: pd.DataFrame, after: pd.DataFrame, evidence: np.ndarray
+        cls,
+        harm: Harm,
+        before: pd.DataFrame,
+        after: pd.DataFrame,
+        evidence: np.ndarray,
+        present_own: float | None,
     ) -> "Trial":
-        """``judged_people`` under each model, and ``(2, posts)``: the evidence that each gives."""
+        """``judged_people`` under each model, and ``(2, posts)``: the evidence that each gives.
+
+        ``present_own`` is the present model's held-out AUROC on its own labels.
+        """
         people = after.join(before.set_index("bag")["peak"].rename("present"), "bag", how="inner")
         people = people.dropna(subset=["present", "peak"])
         judged = people[people["answer"] != ""]
@@ -55,7 +66,7 @@ class Trial:
         if not (trial.gain and trial.gain.low > 0):
             others = people[people["answer"] != "yes"].nsmallest(MOST_UNJUDGED, "lot")
             trial._look_for_confirmed(pd.concat([judged[judged["answer"] == "yes"], others]))
-            trial._check_without_verdicts(harm.alarm.held_out_auroc)
+            trial._check_without_verdicts(harm.alarm.held_out_auroc, present_own or TYPICAL_AUROC)
         return trial
 
     def summary(self) -> str:
@@ -95,17 +106,19 @@ class Trial:
                 f"against {present:.2f})."
             )
 
-    def _check_without_verdicts(self, held_out: tuple[float, int, int] | None) -> None:
-        """A model that its own training does not vouch for must resemble the present one."""
+    def _check_without_verdicts(
+        self, held_out: tuple[float, int, int] | None, present: float
+    ) -> None:
+        """A model that its own labels do not vouch for must resemble the present one."""
         is_proven = False
         if held_out:
             auroc, n_yes, n_no = held_out
             luck = np.sqrt((n_yes + n_no + 1) / (12 * n_yes * n_no))  # its standard error at chance
-            is_proven = auroc - 3 * luck > 0.5
-            is_useless = auroc + 2 * luck < USEFUL_AUROC or self.agreement is None
-            if auroc - 2 * luck <= 0.5 and is_useless:
+            is_proven = auroc - 0.5 > PROOF * luck
+            margin = 0 if self.agreement is None else OTHER_LABELS_MARGIN
+            if not is_proven and auroc + luck + margin < present:
                 self.objections.append(
-                    f"On its own held-out labels it is no better than chance (AUROC {auroc:.2f})."
+                    f"On its own held-out labels it may be no better than chance (AUROC {auroc:.2f})."
                 )
         if self.agreement is not None and self.agreement < (CONTRADICTS if is_proven else AGREES):
             self.objections.append(
