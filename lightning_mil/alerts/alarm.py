@@ -61,19 +61,32 @@ class Alarm:
     text_auroc: np.ndarray = field(default_factory=lambda: np.zeros(0))  # as ``auroc_of`` gives it
 
     @classmethod
-    def fit(cls, goal: AlertGoal, target: Target, outputs: np.ndarray, train: BagSet) -> "Alarm":
+    def fit(
+        cls,
+        goal: AlertGoal,
+        target: Target,
+        outputs: np.ndarray,
+        train: BagSet,
+        guesses: np.ndarray | None = None,
+    ) -> "Alarm":
         """At the default operating point. ``with_goal`` sets another.
 
         ``outputs`` are of single passages, side by side, by sources that never saw their bag.
+        For bags without labels, ``guesses`` has the model's own probability of each.
         """
-        truth = train.targets == (label := goal.class_in(target))
+        label, has_labels = goal.class_in(target), guesses is None
+        truth = train.targets == label if guesses is None else _drawn(guesses)
+        chances = truth * 1.0 if guesses is None else guesses
         contrasts = _contrasts(outputs, target, label)
-        running = RunningScore.fit(contrasts, truth, train.in_passages.owners)
+        running = RunningScore.fit(contrasts, chances, train.in_passages.owners)
         if train.passages:  # a text counts as its strongest passage, which only a first fit tells
             strongest = train.best_passages(running.evidence(contrasts))
-            running = RunningScore.fit(contrasts[strongest], truth, train.owners)
-        evidence = running.evidence(contrasts)
-        streams = np.split(evidence[train.best_passages(evidence)], train.offsets[1:-1])
+            running = RunningScore.fit(contrasts[strongest], chances, train.owners)
+        evidence, n_passages = running.evidence(contrasts), np.diff(train.passage_offsets)
+        is_harmless = ~truth[train.owners]
+        of_harmless = evidence[is_harmless.repeat(n_passages)], n_passages[is_harmless]
+        running = running.for_passages(*of_harmless)
+        streams = np.split(running.of_texts(evidence, n_passages), train.offsets[1:-1])
         running = running.for_streams(streams, truth)
         n_usual, n_fading = int(running.usual_length), round(FADING_LENGTHS * running.usual_length)
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_usual + n_fading, n_fading)
@@ -88,17 +101,9 @@ class Alarm:
             int(train.sizes[~truth].sum()),
             _hashes(train.ids),
         )
-        return replace(alarm, calibration=calibration).with_goal(AlertGoal())
-
-    @classmethod
-    def from_probabilities(
-        cls, goal: AlertGoal, target: Target, outputs: np.ndarray, bags: BagSet, logits: np.ndarray
-    ) -> "Alarm":
-        """For bags without labels: it is fitted to a draw from the model's own ``logits``."""
-        drawn = (logits > np.random.default_rng(0).logistic(size=len(logits))).astype(np.int64)
-        drawn[[logits.argmin(), logits.argmax()]] = 0, 1  # a calibration needs both kinds
-        alarm = cls.fit(goal, target, outputs, replace(bags, targets=drawn))
-        return replace(alarm, has_labels=False)
+        if not has_labels:
+            calibration = replace(calibration, positive=chances[None], harmless=1 - chances[None])
+        return replace(alarm, calibration=calibration, has_labels=has_labels).with_goal(AlertGoal())
 
     def calibrated_on(
         self, streams: list[np.ndarray], people: JudgedPeople, ids: Iterable[str] | None = None
@@ -218,9 +223,8 @@ class Alarm:
         return self.running.evidence(_contrasts(outputs, target, self.label))
 
     def text_evidence(self, outputs: np.ndarray, target: Target, bags: BagSet) -> np.ndarray:
-        """From the outputs on single passages. A text counts as its strongest one."""
-        evidence = self.evidence(outputs, target)
-        return np.asarray(evidence[bags.best_passages(evidence)])
+        """From the outputs on single passages."""
+        return self.running.of_texts(self.evidence(outputs, target), np.diff(bags.passage_offsets))
 
     def held_out_logits(self, people: Iterable[str]) -> np.ndarray:
         """Each one's highest logit, out of fold, or NaN if the alarm was not fitted to them."""
@@ -297,6 +301,12 @@ class Alarm:
 def _contrasts(outputs: np.ndarray, target: Target, label: int) -> np.ndarray:
     """``(texts, sources)``: how far each source prefers this class to the others."""
     return target.centred(outputs.reshape(len(outputs), -1, target.n_outputs))[..., label]
+
+
+def _drawn(chances: np.ndarray) -> np.ndarray:
+    truth = chances > np.random.default_rng(0).random(len(chances))
+    truth[[chances.argmin(), chances.argmax()]] = False, True  # a calibration needs both kinds
+    return np.asarray(truth)
 
 
 def _hashes(ids: Iterable[str]) -> np.ndarray:

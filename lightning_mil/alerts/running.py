@@ -1,6 +1,6 @@
 """What each text says of its writer, and how that adds up along a stream."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,12 @@ STYLE_DEVIATIONS = 2  # between people. One harmless person in 40 lies above tha
 # The weights' prior: a few telling texts count most. The last two are not fitted, since the
 # number of a person's texts must not stand in for what they say. Stored models may have others.
 PRIOR = {"gain": 1.0, "threshold": 2.0, "drift": 0.0, "bias": 0.0, "by_length": 0.0, "damping": 0.0}
+# The deviations of those, of each source's weight in what is telling, and of its diffuse weight.
+DEVIATIONS = (2**0.5, 0.3, 0.1)
+LEAST_GAIN = 0.3
+PASSAGE_COUNTS = 2 ** np.arange(13)
+LUCK_MARGIN = 1.3  # a long text's luck comes at once, so it is likelier to reach a threshold
+PLAIN_GROWTH, GROWTH_DEVIATION = 0.5, 0.15  # at a half, the texts' evidence simply adds up
 
 
 @dataclass(frozen=True)
@@ -32,27 +38,48 @@ class RunningScore:
     growth: float = 0.0  # of a total's weight with the number of texts, less the damping
     allowance: float = 0.0  # the evidence in each text that a burst leaves to a person's style
     ceiling: float = np.inf  # the most evidence that one text brings to a burst
+    # What the strongest passage of a harmless text gains by chance, for each of ``PASSAGE_COUNTS``.
+    luck: np.ndarray = field(default_factory=lambda: np.zeros(len(PASSAGE_COUNTS)))
 
     @classmethod
     def fit(cls, outputs: np.ndarray, truth: np.ndarray, owners: np.ndarray) -> "RunningScore":
-        """Only the evidence. ``outputs`` is ``(texts, sources)``, and ``owners`` are their bags."""
+        """Only the evidence. ``outputs`` is ``(texts, sources)``, and ``owners`` are their bags.
+
+        ``truth`` may be a probability. No weight is negative: with few positive people, chance
+        would turn a source round.
+        """
         centre, spread, n_sources = np.median(outputs, 0), outputs.std(0) + 1e-9, outputs.shape[1]
         used = np.random.default_rng(0).random(len(owners)) < MOST_TEXTS_TO_FIT / len(owners)
         inputs, is_positive = _standard(outputs[used], centre, spread), truth[owners[used]]
-        share = logit(truth[owners].mean())  # what is left of a logit is then the ratio
+        counts = np.bincount(owners)[owners[used]] ** -0.5  # one person's texts are much alike
+        share = logit(counts @ is_positive / counts.sum())  # what is left of a logit is the ratio
         prior = np.r_[[*PRIOR.values()], np.full(n_sources, n_sources**-0.5), np.zeros(n_sources)]
         prior[[*PRIOR].index("bias")] = logit(truth.mean())
 
         def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
             logits, excess = _evidence(weights, inputs) + share, _excess(weights, inputs)
-            errors = expit(logits) - is_positive
+            errors = counts * (expit(logits) - is_positive)
             of_excess = errors * _named(weights)["gain"] * expit(excess)
             of_named = [errors @ np.logaddexp(0, excess), -of_excess.sum(), errors.sum(), 0, 0, 0]
             gradient = np.r_[of_named, of_excess @ inputs, errors @ inputs]
-            return _log_loss(logits, is_positive).sum(), gradient
+            return counts @ _log_loss(logits, is_positive), gradient
 
-        weights = posterior_mode(cost, prior, np.full(len(prior), 2**0.5), maxiter=200)
+        deviations = np.repeat(DEVIATIONS, [len(PRIOR), n_sources, n_sources])
+        lowest = np.repeat([LEAST_GAIN, -np.inf, 0], [1, len(PRIOR) - 1, 2 * n_sources])
+        weights = posterior_mode(cost, prior, deviations, lowest, maxiter=200)
         return cls(centre, spread, weights, SHORTEST_HORIZON)
+
+    def for_passages(self, harmless: np.ndarray, n_passages: np.ndarray) -> "RunningScore":
+        """From the evidence of harmless texts' passages, and how many each text has.
+
+        A harmless text of any length then has no higher mean likelihood ratio than those texts.
+        """
+        texts = np.maximum.reduceat(harmless, n_passages.cumsum() - n_passages)
+        ranks = np.linspace(0, 1, len(harmless) + 1)
+        ratios = np.exp(np.sort(harmless))
+        of_strongest = [np.diff(ranks**count) @ ratios for count in PASSAGE_COUNTS]
+        luck = np.log(of_strongest / np.exp(texts).mean())
+        return replace(self, luck=LUCK_MARGIN * luck.clip(min=0).round(9))
 
     def for_streams(self, streams: list[np.ndarray], truth: np.ndarray) -> "RunningScore":
         """With the other settings, as these streams of evidence call for."""
@@ -64,9 +91,8 @@ class RunningScore:
         is_positive = truth.repeat(np.minimum(sizes, typical_length))
         # At each length, the classes weigh as they do overall. Long bags may be mostly positive.
         shares = (np.bincount(n_read, is_positive)[1:] / np.bincount(n_read)[1:])[n_read - 1]
-        weight = (
-            np.where(is_positive, truth.mean() * (1 - shares), (1 - truth.mean()) * shares) / n_read
-        )
+        weight = np.where(is_positive, (1 - shares) / (1 - truth.mean()), shares / truth.mean())
+        weight /= n_read
 
         allowance = _allowance([streams[bag] for bag in np.flatnonzero(~truth)])
         ceiling = _ceiling(np.concatenate(streams), truth.repeat(sizes))
@@ -76,9 +102,11 @@ class RunningScore:
 
         def cost(growth: float) -> float:
             logits = replace(sized, growth=growth).logits(totals, n_read)
-            return float(weight @ _log_loss(logits, is_positive))
+            penalty = ((growth - PLAIN_GROWTH) / GROWTH_DEVIATION) ** 2 / 2
+            return float(weight @ _log_loss(logits, is_positive) + penalty)
 
-        return replace(sized, growth=minimize_scalar(cost, bounds=(-0.5, 1), method="bounded").x)
+        best = minimize_scalar(cost, bounds=(-0.5, PLAIN_GROWTH), method="bounded")
+        return replace(sized, growth=best.x)
 
     @property
     def prior(self) -> float:
@@ -87,6 +115,12 @@ class RunningScore:
 
     def evidence(self, outputs: np.ndarray) -> np.ndarray:
         return _evidence(self.weights, _standard(outputs, self.centre, self.spread))
+
+    def of_texts(self, evidence: np.ndarray, n_passages: np.ndarray) -> np.ndarray:
+        """From that of their passages: the strongest, less the luck of so many tries."""
+        strongest = np.maximum.reduceat(evidence, n_passages.cumsum() - n_passages)
+        luck = np.interp(np.log(n_passages), np.log(PASSAGE_COUNTS), self.luck)
+        return np.asarray(strongest - luck)
 
     def totals(self, evidence: np.ndarray) -> np.ndarray:
         """After each text of a stream. Past the horizon, old texts are forgotten at that rate."""

@@ -35,12 +35,17 @@ class Stream:
         """``state`` is what ``read_state`` gives."""
         people, posts = state.people, state.posts
         judged = people[people["answer"] != ""]
-        seen_until = posts["bag"].map(judged.groupby("bag")["revision"].max()).fillna(np.inf)
-        is_kept = posts["text"].notna() | posts["features"].notna()
-        posts = posts[is_kept & (posts["revision"] <= seen_until)]
+        posts = _as_seen(posts[posts["text"].notna() | posts["features"].notna()], judged)
+        cleared = {*judged.query("answer == 'no'")[["bag", "code"]].itertuples(index=False)}
         logged = standing(state.verdicts)
         wordings = {(each.bag, each.code): each.wording for each in logged if each.text_id is None}
-        verdicts = [each for each in logged if each.text_id is not None]
+        # A confirmation that was corrected leaves its marks in the log.
+        verdicts = [
+            each
+            for each in logged
+            if each.text_id is not None
+            and not (each.answer == "yes" and (each.bag, each.code) in cleared)
+        ]
         verdicts += [
             Verdict(bag, answer, code, reviewer="state", wording=wordings.get((bag, code), ""))
             for bag, code, answer in judged[["bag", "code", "answer"]].itertuples(index=False)
@@ -92,6 +97,15 @@ class Stream:
             raise InputError(f"The state holds {held}, and the table does not.")
         contents = map(content_of, self.posts["text"]) if table.features is None else vectors
         return [*zip(self.posts["bag"], contents, strict=True)]
+
+
+def _as_seen(posts: pd.DataFrame, judged: pd.DataFrame) -> pd.DataFrame:
+    """Each post's last version before the verdict. A yes may also rest on an earlier one."""
+    seen_until = posts["bag"].map(judged.groupby("bag")["revision"].max()).fillna(np.inf)
+    posts = posts[posts["revision"] <= seen_until]
+    versions = posts["revision"].groupby([posts["bag"], posts["first_revision"]], dropna=False)
+    is_confirmed = posts["bag"].isin(judged["bag"][judged["answer"] == "yes"])
+    return posts[is_confirmed | (posts["revision"] == versions.transform("max"))]
 
 
 def _subjects_of(table: Corpus) -> list[tuple[str, Any]]:

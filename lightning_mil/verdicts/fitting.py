@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import expit
 from scipy.stats import rankdata
 
 from lightning_mil.alerts.alarm import Alarm
@@ -29,6 +30,7 @@ from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.verdict import standing
 
+SUREST_GUESS = 1e-4
 POLICY_SCALE = 0.5  # of the scorer's logits, so that a policy which starts from them still explores
 
 
@@ -86,13 +88,12 @@ class VerdictFit:
 
     def _alarm(self, goal: AlertGoal, sample: Sample | None) -> Alarm:
         learned, pool = self.learned, self.learned.pool
-        logits = np.select(
-            [pool.bag_verdicts < 0, pool.bag_verdicts >= 0.5],
-            [learned.bag_logits[:, 0], np.inf],
-            -np.inf,
+        has_yes = np.bincount(pool.owners, pool.verdicts >= 0.5) > 0
+        guesses = np.where(
+            pool.bag_verdicts < 0, expit(learned.bag_logits[:, 0]), pool.bag_verdicts
         )
-        outputs = self._held_out_alone(pool.bags)
-        alarm = Alarm.from_probabilities(goal, self.target, outputs, pool.bags, logits)
+        guesses = np.maximum(guesses, has_yes).clip(SUREST_GUESS, 1 - SUREST_GUESS)
+        alarm = Alarm.fit(goal, self.target, self._held_out_alone(pool.bags), pool.bags, guesses)
         if len(judged := pool.judged):
             auroc = auroc_of(learned.held_out_text_logits[judged], pool.verdicts[judged] >= 0.5)
             alarm = replace(alarm, text_auroc=np.array(auroc or []))
