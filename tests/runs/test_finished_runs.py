@@ -3,10 +3,15 @@ import pytest
 
 import lightning_mil
 from lightning_mil import InputError
+from lightning_mil.tasks import ReinforcedMIL
 from tests.corpora import point_data, points
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_mil.ModelWarning")
 TABLE = points(300, size=6)
+
+
+def fit(file, out):
+    lightning_mil.fit(point_data(file), out, ReinforcedMIL(members=0))
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +23,7 @@ def runs(tmp_path_factory):
     tables["relabelled"] = TABLE.assign(label=1 - TABLE["label"])
     for name, table in tables.items():
         table.to_parquet(file := folder / f"{name}.parquet")
-        lightning_mil.fit(point_data(file), folder / name, blend=["linear"])
+        fit(file, folder / name)
     return {name: folder / name for name in tables}
 
 
@@ -46,8 +51,7 @@ def test_no_run_is_scored_on_a_bag_that_another_has_learned(runs):
 
 
 def test_without_a_table_they_share_their_test_bags(runs):
-    blend = ["witnesses"]
-    lightning_mil.fit(point_data(runs["good"].with_suffix(".parquet")), "other", blend=blend)
+    fit(runs["good"].with_suffix(".parquet"), "other")
     summary = lightning_mil.compare(None, "out", runs=[runs["good"], "other"])
     assert set(summary["n_bags"]) == {len(held_out(runs["good"]))}
 
@@ -62,7 +66,8 @@ def test_what_would_flatter_a_run_is_refused(runs, refusal):
     assert "flatter" in refused(runs["early"], table, "--data.overlap=allow")
     assert "two or more different" in refused(runs["good"] / ".." / "good")
     assert "no effect" in refused(runs["early"], table, "--folds=5")
-    TABLE[~TABLE["bag"].isin(sorted(held_out(runs["good"]))[4:])].to_csv("few.csv", index=False)
-    assert "people are new to all" in refused(runs["early"], "--data.path=few.csv")
+    few = point_data(TABLE[~TABLE["bag"].isin(sorted(held_out(runs["good"]))[4:])])
+    with pytest.raises(InputError, match="people are new to all"):
+        lightning_mil.compare(few, "out", runs=[runs["good"], runs["early"]])
     with pytest.raises(InputError, match="not trained again"):
         lightning_mil.compare(None, "out", "tfidf", runs=[runs["good"], runs["early"]])

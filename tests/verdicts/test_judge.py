@@ -124,17 +124,29 @@ def test_a_kill_and_a_rerun_pay_for_nothing_twice(chat, command, cli):
         return finds_awful(request)
 
     chat.play, process = stall_after_13, start(*command, "--n=30")
-    wait_for(lambda: os.path.exists("by-model.csv") and len(pd.read_csv("by-model.csv")) == 13)
+    latest = Path(".by-model.csv.latest.csv")
+    wait_for(lambda: latest.exists() and len(pd.read_csv(latest)) == 13)
     os.kill(process.pid, signal.SIGKILL)
     finish(process)
     is_killed.set()
     chat.play, chat.requests = finds_awful, []
     cli(*command, "--n=30")
     assert len(chat.texts) == 17
+    assert not latest.exists()
     assert sorted(pd.read_csv("by-model.csv")["text"]) == sorted(answered + chat.texts)
     chat.requests.clear()
     cli(*command, "--n=30")
     assert chat.requests == []
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx", "parquet", "jsonl"])
+def test_any_text_in_any_format_is_asked_about_once(chat, suggest, ending):
+    texts = ["=1+1", "007", "Привет", 'a,"b"\nc', "NA", "'quoted", "2020-01-01", "😀", "-", "-"]
+    table = pd.DataFrame({"post": [f"00{n}" for n in range(10)], "bag": "=a", "text": texts})
+    for n in (5, 20, 20):
+        sheet = suggest(n, f"by-model.{ending}", CODES, table=table)
+    assert len(sheet) == 9
+    assert len(chat.texts) == 18
 
 
 @pytest.mark.parametrize(
@@ -156,9 +168,9 @@ def test_a_lasting_fault_stops_it_and_is_no_answer(chat, suggest, monkeypatch, f
         return fault or time.sleep(3) or finds_awful(request)
 
     chat.play = fail_after_5
-    with monkeypatch.context() as briefly, pytest.raises(InputError, match=f"{cause}.*goes on"):
-        briefly.setattr(server, "RETRIES", 0)
-        briefly.setattr(server, "SECONDS_TO_WAIT", 60 if fault else 2)
+    monkeypatch.setattr(server, "RETRIES", 0)
+    monkeypatch.setattr(server, "SECONDS_TO_WAIT", 60 if fault else 2)
+    with pytest.raises(InputError, match=f"{cause}.*goes on"):
         suggest(30)
     assert sorted(pd.read_csv("by-model.csv")["text"]) == sorted(chat.texts[:5])
     assert len(chat.texts) <= 5 + server.REQUESTS_AT_ONCE

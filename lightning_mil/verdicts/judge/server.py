@@ -16,7 +16,7 @@ from lightning_mil.verdicts.judge.prompts import Prompt, Reply, Unanswered
 
 log = logging.getLogger(__name__)
 KEY_VARIABLE = "LIGHTNING_MIL_JUDGE_KEY"
-REQUESTS_AT_ONCE, RETRIES, SECONDS_TO_WAIT = 4, 5, 120.0
+REQUESTS_AT_ONCE, RETRIES, SECONDS_TO_WAIT = 4, 8, 120.0
 TRIAL = Prompt("Good morning, all!", "A greeting")
 # Servers share no code for these two faults, so their words have to tell.
 OVER_CONTEXT = re.compile(r"context.(length|size|window)|too (long|large)|maximum.*tokens", re.I)
@@ -47,7 +47,7 @@ class ServerModel:
 
         def reply_to(prompt: Prompt) -> tuple[Prompt, Reply] | None:
             try:
-                return None if faults else (prompt, self._ask(prompt, form))
+                return None if faults else (prompt, self._ask(prompt, form, RETRIES))
             except InputError as fault:
                 faults.append(fault)
                 return None
@@ -62,7 +62,7 @@ class ServerModel:
         """The first in which it answers a text of ours. So a wrong key costs no user's text."""
         for form in FORMS:
             try:
-                if isinstance(self._ask(TRIAL, form), float):
+                if isinstance(self._ask(TRIAL, form, retries=1), float):
                     log.info("It answers with %s.", form.name)
                     return form
                 fault = self._fault("gives neither log-probabilities of yes and no, nor a rating")
@@ -70,13 +70,13 @@ class ServerModel:
                 fault = rejection
         raise fault
 
-    def _ask(self, prompt: Prompt, form: Form) -> Reply:
+    def _ask(self, prompt: Prompt, form: Form, retries: int) -> Reply:
         import openai
 
         messages = [{"role": "user", "content": prompt.worded(form.instruction)}]
         # No fault is raised within a handler, where it would keep the request, and so the key.
         try:
-            completion = self._client.chat.completions.create(
+            completion = self._client.with_options(max_retries=retries).chat.completions.create(
                 model=self.name, messages=messages, **form.options
             )
             return form.read(completion.choices[0])
@@ -117,7 +117,6 @@ class ServerModel:
             base_url=self.url,
             api_key="unused",
             http_client=transport,
-            max_retries=RETRIES,
             timeout=SECONDS_TO_WAIT,
         )
 
