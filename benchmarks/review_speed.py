@@ -1,7 +1,7 @@
 """How soon a reviewer gets the next text, with 100,000 texts and four reviewers at once.
 
-``review`` runs in a process of its own, on SQLite, and retrains without a pause. Each reviewer makes
-the page's requests, and takes half a second for a text, which is as fast as the page allows.
+``review`` runs in a process of its own, on SQLite, and retrains without a pause. Each reviewer
+makes the page's requests, and takes half a second for a text, which is as fast as the page allows.
 The features are those of Toxic-5, some of them used twice with a little noise.
 """
 
@@ -13,12 +13,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import httpx2
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 from common import options, record
 from reviews import World
@@ -69,6 +69,11 @@ def review(url, name, truth):
     return seconds
 
 
+def cpu_seconds(pid):
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 def speed(world, work):
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
@@ -79,11 +84,10 @@ def speed(world, work):
     try:
         while not (url := re.search(r"http://\S+", printed.read_text())) and server.is_alive():
             time.sleep(0.5)
-        process = psutil.Process(server.pid)
-        process.cpu_percent()
+        start, before = time.perf_counter(), cpu_seconds(server.pid)
         with ThreadPoolExecutor(len(REVIEWERS)) as pool:
             seconds = [*pool.map(lambda name: review(url[0], name, truth[rows]), REVIEWERS)]
-        used = process.cpu_percent() / 100
+        used = (cpu_seconds(server.pid) - before) / (time.perf_counter() - start)
     finally:
         server.kill()
     shares = {"median": 0.5, "95th percentile": 0.95, "slowest": 1}

@@ -82,7 +82,12 @@ class QueueDesk(Desk):
         people: dict[str, Json] = {}
         for case in cases:
             text = case.evidence[0]["text"] if case.evidence else ""
-            row = {"bag": case.person.bag, "score": _score_of(case), "text": text, "codes": []}
+            row = {
+                "bag": case.person.bag,
+                "score": _score_of(case, [case]),
+                "text": text,
+                "codes": [],
+            }
             row = people.setdefault(case.person.bag, row | {"is_new": case.is_new})
             row["codes"].append({"code": case.harm, "status": _status_of(case)})
         caution = " ".join(self._live_figures(follows_verdicts=False).warnings)
@@ -112,7 +117,7 @@ class QueueDesk(Desk):
             "n_texts": person.n_texts,
             "is_new": any(case.is_new for case in cases),
             "codes": [
-                {"code": case.harm, "status": _status_of(case), "score": _score_of(case)}
+                {"code": case.harm, "status": _status_of(case), "score": _score_of(case, cases)}
                 for case in cases
             ],
             "evidence": [*evidence.values()],
@@ -157,9 +162,9 @@ def _status_of(case: Case) -> str:
     return "open" if case.is_audit else case.status or "none"
 
 
-def _score_of(case: Case) -> float | None:
-    """None while it waits for a reviewer, whom a low score would tell that it is an audit."""
-    return None if _status_of(case) == "open" else float(expit(case.logit))
+def _score_of(case: Case, of_person: Sequence[Case]) -> float | None:
+    """None while the person waits for a reviewer, whom a low score would tell it is an audit."""
+    return None if "open" in map(_status_of, of_person) else float(expit(case.logit))
 
 
 def _text(post: Post) -> Json:
