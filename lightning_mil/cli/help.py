@@ -29,7 +29,8 @@ COMMANDS = {
     "fit": Command(
         "Train a model, test it once, and write a run folder",
         f"{TABLE} --data.label party --out RUN",
-        f"{TRAINING} model.description data.verdicts alert.label {OF_STREAMS} out hide_text",
+        f"{TRAINING} model.description data.verdicts data.state alert.label {OF_STREAMS} out "
+        "hide_text",
     ),
     "analyze": Command(
         "Run a whole study: cross-validation, controls, findings, a report",
@@ -173,6 +174,7 @@ RECIPE_OPTIONS = {
     "data.encoder": "A transformers model's name or folder.",
     "data.time": "The column of turn numbers or dates, which orders each bag.",
     "data.id": "The column of the rows' own ids.",
+    "data.state": "A state of monitor, whose posts and verdicts train too.",
     "data.verdicts": "Tables of suggest or review, with their verdicts filled in.",
     "data.instance_label": "A mostly empty column of verdicts on single texts.",
     "data.reworded": "Keep verdicts that were given on another wording of their code.",

@@ -11,6 +11,7 @@ from fastapi import HTTPException
 from starlette.datastructures import Headers
 
 from lightning_mil.errors import InputError
+from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.readers import read_table
 
 TOKEN_VARIABLE = "LIGHTNING_MIL_TOKEN"
@@ -67,7 +68,7 @@ class Access:
         name = " ".join(unquote(headers.get("x-reviewer", "")).split())
         if name and not _is_name(name):
             raise HTTPException(401, f"A name has up to {LONGEST_NAME} printable characters.")
-        if name.casefold() in map(str.casefold, self.tokens):
+        if label_key(name) in map(label_key, self.tokens):
             raise HTTPException(401, f"{name} has a token of their own, and must send that.")
         return name
 
@@ -105,7 +106,7 @@ def _tokens_in(reviewers: Reviewers | None) -> dict[str, str]:
         table = read_table(reviewers, ("reviewer", "token"))
         rows = zip(table.names("reviewer"), table.names("token"), strict=True)
         pairs = [row for row in rows if any(row)]
-    names = [name.casefold() for name, _ in pairs]
+    names = [label_key(name) for name, _ in pairs]
     if not (names and all(map(_is_name, names))) or len(set(names)) < len(names):
         raise InputError(
             f"--reviewers must name each reviewer once, in 1 to {LONGEST_NAME} characters."

@@ -24,7 +24,7 @@ MOST_SHOWN = 100_000  # rows of a list that a reviewer has lengthened
 
 
 async def _reviewer_of(request: Request) -> str:
-    return str(request.state.reviewer)
+    return str(request.app.state.team.name_of(request.state.reviewer))
 
 
 Reviewer = Annotated[str, Depends(_reviewer_of)]
@@ -36,6 +36,7 @@ Listed = Body(embed=True, max_length=MOST_ROWS)
 def desk_app(desk: Desk, address: Address) -> FastAPI:
     """With all that a table and a stream share."""
     app = guarded_app(address)
+    app.state.team = desk.team
     app.include_router(_page_of(desk), prefix="/page", include_in_schema=False)
 
     @app.exception_handler(StateError)

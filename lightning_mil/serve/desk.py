@@ -18,7 +18,6 @@ from lightning_mil.verdicts.verdict import Answer, Verdict, standing
 Json = dict[str, Any]
 Status = Literal["open", "confirmed", "dismissed", "none"]
 Whose = Literal["team", "mine", "model"]
-ENTRIES_AT_ONCE = 60
 
 
 class OutOfTurn(InputError):
@@ -224,10 +223,13 @@ def _what_was_decided(verdict: Verdict, is_recent: bool) -> str:
 
 
 def _latest_first(log: VerdictLog, search: str, reviewer: str | None) -> Iterator[Entry]:
-    before = None
-    while some := log.search(search, reviewer, before, ENTRIES_AT_ONCE):
+    """It reads more and more at once, since a caller may need only the first few."""
+    before, most = None, 4
+    while some := log.search(search, reviewer, before, most):
         yield from some
-        before = some[-1].number
+        if len(some) < most:
+            return
+        before, most = some[-1].number, 4 * most
 
 
 def _last_act(log: VerdictLog, reviewer: str) -> list[Entry]:

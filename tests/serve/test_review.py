@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from fastapi.testclient import TestClient
 import lightning_mil
 from lightning_mil import InputError
 from lightning_mil.data import TableDataModule
+from lightning_mil.tables.folders import LEDGER
 from lightning_mil.verdicts.judge.judge import Judge
 from lightning_mil.verdicts.log import StoredLog
 from lightning_mil.verdicts.loop import ReviewLoop
@@ -98,7 +100,7 @@ def test_undo_goes_back_through_corrections_and_sittings(sitting):
         return states
 
     def undo(client):
-        ann = Reviewer(client, "Ann")
+        ann = Reviewer(client, "ANN")
         for state in states[-2::-1]:
             assert not ann.undo().json()["is_asked_again"]
             assert sorted(saved()[["id", "verdict"]].values.tolist()) == sorted(
@@ -150,9 +152,11 @@ def test_it_goes_on_with_next_months_table(sitting, columns):
     january, february = forum(5, size=4), forum(5, size=4, seed=1)
     january.loc[: len(ODD_TEXTS) - 1, "text"] = ODD_TEXTS
     sitting(judging(20), january, data=columns)
-    verdicts = logged()
+    verdicts, appended = logged(), saved()
     assert len(verdicts) >= 18
-    for table in (february, january[::-1], february, pd.concat([february, january])):
+    sitting(table=january, data=columns)
+    assert saved().drop(columns="as_of").equals(appended.drop(columns="as_of"))
+    for table in (february, january[::-1], february):
         sitting(table=table, data=columns)
         assert logged() == verdicts
     asked = sitting(judging(99), pd.concat([february, january]), data=columns)
@@ -175,6 +179,7 @@ def test_given_verdicts_are_taken_once_and_can_be_corrected(sitting):
 
 
 def test_a_changed_description_stops_and_an_added_code_is_unjudged(sitting):
+    sitting = partial(sitting, table=forum(4, size=3))
     sitting(judging(10))
     with pytest.raises(InputError, match=r"answer 'awful'.* now 'lovely'.*reworded"):
         sitting(description="lovely")
@@ -182,7 +187,7 @@ def test_a_changed_description_stops_and_an_added_code_is_unjudged(sitting):
     codebook = {"rude": "awful", "other": "w1"}
     sitting(description=codebook)
     assert (set(saved()["rude"]), set(saved()["other"])) == ({"yes", "no"}, {""})
-    asked = sitting(judging(200, words=codebook), description=codebook)
+    asked = sitting(judging(99, words=codebook), description=codebook)
     assert sum(each["codes"] == ["other"] for each in asked) == 10
 
 
@@ -278,7 +283,10 @@ def test_a_judge_works_ahead_and_is_compared_with_the_team(sitting):
     assert saved().query("reviewer == 'a-model'")["verdict"].str.match("model-labelled").all()
 
 
-def test_what_is_refused(sitting, run):
+def test_what_is_refused(sitting):
+    (run := Path("run")).mkdir()
+    (run / "run.json").write_text("{}")
+    (run / LEDGER).write_text('{"format_version": 1, "files": ["run.json"]}')
     Path("verdicts.csv").write_text("mine")
     sitting(judging(1))
     for options, cause in (

@@ -30,8 +30,9 @@ class QueueDesk(Desk):
     is_table = False
 
     def __init__(self, state: State) -> None:
-        self.state, self.database, self.team = state, state.database, Team()
+        self.state, self.database = state, state.database
         with state.transaction(writes=False) as queue:
+            self.team = Team(each.reviewer for each in queue.log.verdicts())
             self.codes = {code: harm.wording or harm.name for code, harm in queue.harms.items()}
         self._live: tuple[int, float, LiveFigures] | None = None  # the last verdict, and the time
 

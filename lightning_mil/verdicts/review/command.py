@@ -55,21 +55,14 @@ def review(
             raise InputError("The description is given twice: as an argument, and as the model's.")
         model = model.with_options(description=codebook.description)
     recipe, path = Recipe(data, model, convnet, trainer or {}), Path(out).expanduser()
-    metrics: dict[str, float] = {}
     with opened_folder(recipe, path, state) as folder:
-
-        def write() -> str:
-            metrics.update(folder.write_run())
-            return str(path)
-
         stop = partial(signal.raise_signal, signal.SIGINT)  # as Ctrl-C does
-        opened = Review(folder.records, folder.load, write, stop, data.seed, overlap)
-        with closing(opened), suppress(KeyboardInterrupt):
+        with closing(opened := Review(folder, stop, overlap)), suppress(KeyboardInterrupt):
             if judging:
                 opened.start_judge(judging)
             run(review_app(opened, address), address)
         if folder.records.entries:
-            print(f"The verdicts are in {folder.records.file}. The same command goes on from them.")
-        if not metrics:
-            write()
-    return metrics
+            print(f"The verdicts are in {folder.sheet.file}. The same command goes on from them.")
+        if not opened.metrics:
+            opened.write_run()
+    return opened.metrics

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.log import StoredLog
 from lightning_mil.verdicts.review.finishing import write_run
 from lightning_mil.verdicts.review.records import Records
+from lightning_mil.verdicts.review.sheet import VerdictSheet
 from lightning_mil.verdicts.verdict import Verdict, latest
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ BEGUN = "review.json"
 class ReviewFolder:
     recipe: Recipe
     records: Records
+    sheet: VerdictSheet
 
-    def load(self, erased: Collection[str], verdicts: list[Verdict]) -> JudgedTexts:
+    def load(self) -> JudgedTexts:
         """The table's texts, with their features. A changed wording is refused."""
-        data = self._data(erased, verdicts)
+        data = self._data(self.records.verdicts)
         if not (data.codebook.has_sentences or data.given_verdicts):
             raise InputError("Say in --model.description which texts are sought.")
         judged = JudgedTexts.from_data(DataView(data), only_judged=False)
@@ -44,18 +46,17 @@ class ReviewFolder:
         return judged
 
     def write_run(self) -> dict[str, float]:
-        records = self.records
-        records.catch_up()
-        records.export()
-        data = self._data(records.erased, [records.file] if records.file.exists() else [])
-        return write_run(replace(self.recipe, data=data).untrained(), records.file.parent)
+        self.sheet.write()
+        file = self.sheet.file
+        data = self._data([file] if file.exists() else [])
+        return write_run(replace(self.recipe, data=data).untrained(), file.parent)
 
-    def _data(self, erased: Collection[str], verdicts: list[Verdict] | list[Path]) -> BagDataModule:
+    def _data(self, verdicts: list[Verdict] | list[Path]) -> BagDataModule:
         """The log has taken the verdicts of the user's own files and column."""
         changes = {"verdicts": verdicts} if verdicts else {"verdicts": None, "reworded": False}
         data = self.recipe.data.with_arguments(instance_label=None, **changes)
         data = data.with_options(may_lack_labels=True, codebook=self.records.codebook)
-        return data.without_bags(erased) if erased else data
+        return data.without_bags(self.records.erased)
 
 
 @contextmanager
@@ -85,24 +86,26 @@ def opened_folder(recipe: Recipe, out: Path, state: str | None) -> Iterator[Revi
             raise InputError(f"The log of {out} is in {where}, or choose another --out.")
         stored = StoredLog(state or out)
         stack.callback(stored.database.engine.dispose)
-        records = Records(stored, data.corpus, codebook, file)
+        sheet = VerdictSheet(file, records := Records(stored, data.corpus, codebook))
         records.take(given)
         if is_earlier and file.exists():
-            records.take_earlier_release(_earlier_wording(out, codebook))
+            sheet.take_format_1(_earlier_wording(out, codebook))
         write_json(out / BEGUN, {"format_version": VERSIONS["review"], "has_state": bool(state)})
-        records.export()
+        sheet.write()
         unused = Counter(
             each.code for each in latest(records.verdicts) if each.code not in codebook
         )
         for code, n in unused.items():
             log.warning("The codebook has no %r, so %s verdicts on it are kept unused.", code, n)
-        yield ReviewFolder(recipe, records)
+        yield ReviewFolder(recipe, records, sheet)
 
 
 def _check(recipe: Recipe, out: Path) -> None:
     data = recipe.data
     if not isinstance(data, TableDataModule) or recipe.model.needs_bag_labels:
         raise InputError("review takes a table in --data.path, and the default model.")
+    if data.state is not None:
+        raise InputError("review takes no --data.state. A state's queue is worked with serve.")
     for command in ("review", "fit"):
         OutFolder(out, command, data.sources()).check()
     is_review = (out / VERDICTS_FILE).exists() or (out / BEGUN).exists()

@@ -1,47 +1,32 @@
-"""A review's verdicts: the log, as it applies to the present table, and its ``verdicts.csv``."""
+"""A review's verdicts: the log, as it applies to the present table and codebook."""
 
 import threading
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from lightning_mil.corpus.corpus import Corpus
-from lightning_mil.errors import InputError
 from lightning_mil.state.erasures import KindOfIds
-from lightning_mil.tables.cells import as_number
-from lightning_mil.tables.files import write_table
 from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import label_key
-from lightning_mil.tables.readers import read_table
-from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
+from lightning_mil.verdicts.codebook import Codebook
 from lightning_mil.verdicts.finding import TextIndex, content_of, locate
 from lightning_mil.verdicts.log import Entry, StoredLog, VerdictLog
-from lightning_mil.verdicts.tables import as_verdicts, table_of, typed_verdicts
-from lightning_mil.verdicts.verdict import Subject, Verdict, adopted, latest
+from lightning_mil.verdicts.verdict import Subject, Verdict, adopted
 
-AS_OF = "as_of"  # the column that says up to which verdict of the log a file was written
 NO_TIME = 0.0  # of a verdict from a table that does not say when it was given
 
 
 class Records:
     """The log in memory, with the ids that the table has and the codes that the codebook has."""
 
-    def __init__(self, stored: StoredLog, corpus: Corpus, codebook: Codebook, file: Path) -> None:
-        self.stored, self.index, self.codebook, self.file = (
-            stored,
-            TextIndex(corpus),
-            codebook,
-            file,
-        )
+    def __init__(self, stored: StoredLog, corpus: Corpus, codebook: Codebook) -> None:
+        self.stored, self.index, self.codebook = stored, TextIndex(corpus), codebook
         self.entries: list[Entry] = []  # replaced, never changed, so any thread may read it
         self.erased: frozenset[str] = frozenset()  # of the table's people
         self._n_erasures = 0
         self._subjects: dict[Subject, Subject] = {}
-        self._exported: list[Entry] | None = None
-        self._stamp: tuple[int, ...] | None = None  # of the file, when it was last written here
-        self._reading, self._exporting = threading.Lock(), threading.Lock()
+        self._reading = threading.Lock()
 
     def catch_up(self, log: VerdictLog | None = None) -> list[Entry]:
         """Another server may write to the same log."""
@@ -82,17 +67,12 @@ class Records:
         timed = [replace(self.located(each), time=each.time or NO_TIME) for each in given]
         with self.stored.transaction() as log:
             known = {
-                (_question(each), _second(each)): each.answer for _, each in self.catch_up(log)
+                (question_of(each), _second(each)): each.answer for _, each in self.catch_up(log)
             }
             self.append(
-                log, [v for v in timed if known.get((_question(v), _second(v))) != v.answer]
+                log, [v for v in timed if known.get((question_of(v), _second(v))) != v.answer]
             )
         self.catch_up()
-
-    def take_earlier_release(self, wording: str) -> None:
-        """Its file was the only store, and did not say what was asked."""
-        self.take(replace(each, wording=each.wording or wording) for each in self._read())
-        self._stamp = _stamp_of(self.file)
 
     def erase(self, bags: Sequence[str]) -> list[bool]:
         """Whether the table or the log had each. The log may spell an id another way."""
@@ -104,29 +84,6 @@ class Records:
         return [
             bool(n or bag in self.index.bag_ids) for bag, n in zip(bags, n_verdicts, strict=True)
         ]
-
-    def export(self, is_closed_to_edits: bool = False) -> None:
-        """Write the file anew, after what a user has changed in it has gone into the log.
-
-        With ``is_closed_to_edits``, a file that cannot be read is replaced all the same.
-        """
-        with self._exporting:
-            if _stamp_of(self.file) != self._stamp:
-                try:
-                    self._take_edits()
-                except InputError as error:
-                    if not is_closed_to_edits:
-                        advice = "Mend it or delete it. The log has every verdict of the page."
-                        raise type(error)(f"{error} {advice}") from None
-                self._exported = None
-            if (entries := self.entries) is self._exported:
-                return
-            table = table_of((entry.verdict for entry in entries), self.codebook)
-            if entries:
-                write_table(self.file, table.assign(**{AS_OF: entries[-1].number}))
-            else:
-                self.file.unlink(missing_ok=True)
-            self._exported, self._stamp = entries, _stamp_of(self.file)
 
     @cached_property
     def _kind_of_ids(self) -> KindOfIds:
@@ -141,44 +98,8 @@ class Records:
         # A text of earlier tables may have had another row's number in each.
         return self._subjects.setdefault((found.bag, "", content_of(found.text)), found.subject)
 
-    def _take_edits(self) -> None:
-        """A copy that was open in a spreadsheet lacks later verdicts. Those were not deleted."""
-        if not (self.file.exists() and self.file.stat().st_size):
-            return
-        table, typed = read_table(self.file), {_question(each): each for each in self._read()}
-        numbers = [*filter(None, map(as_number, table.names(AS_OF)))] if table.find(AS_OF) else []
-        with self.stored.transaction() as log:
-            entries = self.catch_up(log)
-            present = _latest_by_question(entries)
-            written = present
-            if numbers:
-                written = _latest_by_question(
-                    each for each in entries if each.number <= max(numbers)
-                )
-            changed = [
-                replace(each, wording=each.wording or " ".join(self.codebook.get(each.code, ())))
-                for key, each in typed.items()
-                if all(
-                    key not in said or said[key].answer != each.answer
-                    for said in (written, present)
-                )
-            ]
-            deleted = [
-                replace(each, answer="withdrawn")
-                for key, each in written.items()
-                if numbers and key not in typed and present.get(key) is each
-            ]
-            self.append(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
-        self.catch_up()
 
-    def _read(self) -> list[Verdict]:
-        """The file's verdicts, also on codes that the codebook no longer has."""
-        earlier = dict.fromkeys([ONLY_CODE, *(each.code for each in self.verdicts)], ())
-        typed = typed_verdicts(self.file, self.index, Codebook(earlier | self.codebook))
-        return [self.located(each) for each in as_verdicts(typed, {})]
-
-
-def _question(verdict: Verdict) -> object:
+def question_of(verdict: Verdict) -> object:
     """What stays the same when a verdict passes through a spreadsheet."""
     subject = verdict.bag, verdict.text_id, content_of(verdict.text)
     return subject, verdict.code, label_key(verdict.reviewer), verdict.settles
@@ -186,12 +107,3 @@ def _question(verdict: Verdict) -> object:
 
 def _second(verdict: Verdict) -> int:
     return round(verdict.time or NO_TIME)
-
-
-def _latest_by_question(entries: Iterable[Entry]) -> dict[object, Verdict]:
-    return {_question(each): each for each in latest(entry.verdict for entry in entries)}
-
-
-def _stamp_of(file: Path) -> tuple[int, ...] | None:
-    found = file.stat() if file.exists() else None
-    return found and (found.st_ino, found.st_size, found.st_mtime_ns)

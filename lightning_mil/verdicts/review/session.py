@@ -4,28 +4,25 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 
 from lightning_mil.errors import InputError, first_line
 from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
 from lightning_mil.serve.team import Team
+from lightning_mil.store.outputs import VERDICTS_FILE
 from lightning_mil.verdicts.judge.background import BackgroundJudge
 from lightning_mil.verdicts.judge.judge import Judge
-from lightning_mil.verdicts.judged import JudgedTexts
 from lightning_mil.verdicts.log import Entry, VerdictLog
 from lightning_mil.verdicts.loop import Question, ReviewLoop
 from lightning_mil.verdicts.review import views
 from lightning_mil.verdicts.review.finishing import Finishing, remove_files_with_people
-from lightning_mil.verdicts.review.records import Records
+from lightning_mil.verdicts.review.folder import ReviewFolder
 from lightning_mil.verdicts.verdict import Verdict
 
 log = logging.getLogger(__name__)
 SECONDS_RESERVED = 60  # for which a question waits for a reviewer who has stopped looking at it
-# The table without these people, and with these verdicts.
-Loader = Callable[[Collection[str], list[Verdict]], JudgedTexts]
 
 
 class Review(Desk):
@@ -33,27 +30,26 @@ class Review(Desk):
 
     def __init__(
         self,
-        records: Records,
-        load: Loader,
-        write: Callable[[], str],
+        folder: ReviewFolder,
         stop: Callable[[], None],
-        seed: int = 0,
         overlap: float = 0.0,
     ) -> None:
-        """``write`` makes the run and says where it is. ``stop`` then ends the server."""
-        self.records, self.database, self.team = records, records.stored.database, Team()
+        """``stop`` ends the server, once the team has finished."""
+        self.folder, self.records = folder, (records := folder.records)
+        self.team = Team(each.reviewer for each in records.verdicts)
+        self.database, self.metrics = records.stored.database, dict[str, float]()
         self.codes = {code: records.codebook.wording(code) for code in records.codebook}
         self._writing_run = threading.Lock()  # meanwhile a language model adds no verdict
-        self.finishing = Finishing(self.team, partial(self._write_run, write), stop)
+        self.finishing = Finishing(self.team, self.write_run, stop)
         self.judge: BackgroundJudge | None = None
-        self._load, self._seed, self._overlap = load, seed, overlap
+        self._seed, self._overlap = folder.recipe.data.seed, overlap
         self._lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
         self._problems: dict[str, str] = {}  # by their source
         self._questions = defaultdict[str, list[Question]](list)  # each reviewer sees their last
         self._last_looks: dict[str, float] = {}
         self._entries = self._learned_from = records.catch_up()
         self._erased = records.erased
-        self._loop = ReviewLoop.fit(load(self._erased, records.verdicts), seed)
+        self._loop = ReviewLoop.fit(folder.load(), self._seed)
         self._summary = self._loop.summary()
         self._learner = threading.Thread(target=self._keep_learning, daemon=True)
         self._learner.start()
@@ -65,6 +61,12 @@ class Review(Desk):
 
         self.judge = BackgroundJudge(judge, lambda: self.loop().judged, save, self._seed)
         self.judge.start()
+
+    def write_run(self) -> str:
+        """It says where the run is, and keeps its ``metrics``."""
+        with self._writing_run:
+            self.metrics = self.folder.write_run()
+        return str(self.folder.sheet.file.parent)
 
     def close(self) -> None:
         self._is_closed = True
@@ -170,8 +172,8 @@ class Review(Desk):
         if self.finishing.is_writing:
             raise OutOfTurn("The model is being written, so nobody was erased.")
         were_known = self.records.erase(bags)
-        remove_files_with_people(self.records.file.parent)
-        self.records.export(is_closed_to_edits=True)
+        remove_files_with_people(self.folder.sheet.file.parent)
+        self.folder.sheet.write(drops_edits=True)
         self.loop()
         self.database.scrub()
         return were_known
@@ -196,10 +198,6 @@ class Review(Desk):
     def figures(self) -> Json:
         return views.figures(self._summary, self.codes)
 
-    def _write_run(self, write: Callable[[], str]) -> str:
-        with self._writing_run:
-            return write()
-
     def _append(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
         with self.records.stored.transaction() as log:
             entries = self.records.append(log, decide(log))
@@ -209,11 +207,10 @@ class Review(Desk):
     def _export(self) -> None:
         """The verdict is saved already, so a file that cannot be written only gets a warning."""
         try:
-            self.records.catch_up()
-            self.records.export()
+            self.folder.sheet.keep_up()
             self._problems.pop("export", None)
         except (InputError, OSError) as error:
-            self._problems["export"] = f"{self.records.file.name} is not up to date. {error}"
+            self._problems["export"] = f"{VERDICTS_FILE} is not up to date. {error}"
 
     def _abandoned(self, loop: ReviewLoop, reviewer: str) -> list[Question]:
         """A question that was drawn must get an answer, or the estimates would lean."""
@@ -227,10 +224,7 @@ class Review(Desk):
 
     def _begin_without(self, erased: frozenset[str]) -> None:
         """Every text gets another place, also in the open questions."""
-        earlier, loop = (
-            self._loop,
-            ReviewLoop.fit(self._load(erased, self.records.verdicts), self._seed),
-        )
+        earlier, loop = self._loop, ReviewLoop.fit(self.folder.load(), self._seed)
         for questions in self._questions.values():
             places = [
                 loop.judged.place_of(earlier.verdict_on(q, q.codes[0], "skip")) for q in questions
