@@ -310,32 +310,27 @@ class Predictor:
         from lightning_mil.alerts.queue.swap import Permissions
 
         place, reader = None if state is None else os.fspath(state), self.reader
-        written, judged, figures = (
-            Path(f).expanduser() if f else None for f in (output, labelled, live)
-        )
+        files = {"output": output, "labelled": labelled, "live": live}
         request = MonitorRequest(
             *(place, verdicts, as_list(forget), changed, alert or {}),
-            *(written, judged, figures, Permissions(dry_run, force, reworded)),
+            permissions=Permissions(dry_run, force, reworded),
+            **{name: Path(file).expanduser() for name, file in files.items() if file},
         )
-        streams = settings_of_streams(self.model.schema)
+        streams, pieces = settings_of_streams(self.model.schema, columns), None
         if table is None and state:
-            inputs, pieces = (
-                Inputs(reader, reader.source(None, columns, False, streams), False),
-                None,
-            )
+            inputs = Inputs(reader, reader.source(None, columns, False, streams), False)
         else:
             pieces = (inputs := reader.inputs(table, columns, defaults=streams)).pieces()
         request.spare(inputs.files())
-        return Monitor(self.model, reader.encoder, self._loaded_from).run(
-            pieces, request, inputs.cache_dir
-        )
+        monitor = Monitor(self.model, reader.encoder, self._loaded_from)
+        return monitor.run(pieces, request, inputs.cache_dir)
 
     def serve(
         self,
         state: File,
         host: str = "127.0.0.1",
         port: int = 8000,
-        alert: dict[str, float] | None = None,
+        alert: dict[str, Any] | None = None,
         reviewers: File | Mapping[str, str] | None = None,
         force: bool = False,
         reworded: bool = False,
@@ -352,9 +347,8 @@ class Predictor:
 
         address = Address(host, port, reviewers)
         monitor = Monitor(self.model, self.reader.encoder, self._loaded_from)
-        source: Any = self.reader.source(
-            None, columns, False, settings_of_streams(self.model.schema)
-        )
+        streams = settings_of_streams(self.model.schema, columns)
+        source: Any = self.reader.source(None, columns, False, streams)
         place, permissions = os.fspath(state), Permissions(force=force, reworded=reworded)
         app = queue_app(monitor, self.predictions, source, place, alert or {}, address, permissions)
         run(app, address)

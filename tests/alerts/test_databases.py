@@ -67,7 +67,7 @@ def check_any_text(place, model, send):
     ]
     given[0] = replace(given[0], reviewer="Zoë", draw=Draw(np.float32(0.25), np.int64(3), 9, "ab"))
     table = rows("Ярослав", range(4), RUDE).assign(text=lambda t: t["text"] + " " + texts)
-    send(table, place)
+    send(table.assign(at=[f"2024-03-01 10:0{n}\0" for n in range(4)]), place)
     assert send(None, place, verdicts=verdict("Ярослав", "yes"))["status"].item() == "confirmed"
     state = Monitor(model.model, model.reader.encoder).state_at(place, 5)
     with state.transaction() as queue:
@@ -172,3 +172,15 @@ def test_readers_of_sqlite_go_on_during_a_large_write():
         reader.database.check()
         with reader.transaction(writes=False) as log:
             assert log.last_number == 2
+
+
+def test_an_erasure_sees_what_only_vacuum_knows(postgres):
+    """A prepared transaction holds the rows back, and is no session."""
+    url, restart = postgres
+    execute(url, "ALTER SYSTEM SET max_prepared_transactions = 1")
+    restart(0)
+    stored = with_secret(url)
+    execute(url, "BEGIN", "SELECT txid_current()", "PREPARE TRANSACTION 'held'")
+    with pytest.raises(BytesRemain, match="long transaction"):
+        erase(stored)
+    assert has_bytes(url)

@@ -309,6 +309,8 @@ def test_what_is_refused(alerting, run, model, send, refusal):
         "has no '7', but it has '007'": {"forget": "7"},
         "--forget has no effect": {"table": table, "forget": "a", "state": None},
         "--alert.label has no effect": {"alert": {"label": "calm"}},
+        "--data.thread has no effect": {"table": table, "thread": "at"},
+        "--dry_run has no effect": {"table": table, "dry_run": True, "state": None},
         "folder or a postgresql": {"state": "mysql://"},
     }
     for cause, options in refused.items():

@@ -132,7 +132,7 @@ def of_verdicts(encoder, description):
     return task.predictor()
 
 
-def test_a_model_of_verdicts_learns_its_precision_and_keeps_its_wording(encoder):
+def test_a_model_of_verdicts_learns_its_precision_and_keeps_its_wording(encoder, cli):
     model = of_verdicts(encoder, worlds.DESCRIPTION)
     table = worlds.forum(200, seed=1).assign(at=lambda t: t.index, label=lambda t: t["truth"])
     table["bag"] = "new" + table["bag"].astype(str)
@@ -146,4 +146,8 @@ def test_a_model_of_verdicts_learns_its_precision_and_keeps_its_wording(encoder)
     reworded = of_verdicts(encoder, f"{worlds.DESCRIPTION} w1")
     with pytest.raises(InputError, match=r"give --data\.reworded true"):
         reworded.monitor(None, "state", force=True)
-    assert reworded.monitor(None, "state", reworded=True).attrs["trial"]
+    reworded.save("reworded")
+    assert (
+        "takes over"
+        in cli("monitor", "--run=reworded", "--state=state", "--data.reworded=true").err
+    )

@@ -42,8 +42,9 @@ class Assessment:
     def of_all_posts(self, since: float = -np.inf) -> None:
         """Posts from before ``since`` have had their chance to raise an alert."""
         case, stored = self.case, self._stored()
-        judged = self.judged_evidence(stored)
-        case.peak = float(self.alarm.read(judged)[0].max()) if len(judged) else None
+        if has_verdicts := bool(case.answer or case.marked):
+            judged = self.judged_evidence(stored)
+            case.peak = float(self.alarm.read(judged)[0].max()) if len(judged) else None
         stream = self._counted([post for post in stored if post.revision > case.dismissed_revision])
         if not stream:
             case.logit, case.evidence = self.alarm.running.prior + self.alarm.shift, []
@@ -54,6 +55,7 @@ class Assessment:
         evidence[is_harmless] = np.minimum(evidence[is_harmless], 0)
         evidence[is_harmful] = np.maximum(evidence[is_harmful], 0)
         logits, alerts = self.alarm.read(evidence)
+        case.peak = case.peak if has_verdicts else float(logits.max())
         logits = np.maximum(logits, np.where(is_harmful.cumsum(), LEAST_LOGIT_IF_MARKED, -np.inf))
         alerts = is_harmful | (alerts & np.array([post.time >= since for post in stream]))
         self._take_alerts(stream, logits, alerts, stored)

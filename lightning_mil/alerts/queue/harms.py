@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.model.bag_model import BagModel
+from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
 
 
@@ -44,7 +45,8 @@ def harms_of(model: BagModel) -> list[Harm]:
     for place, (target, target_model) in enumerate(model.harms.items()):
         alarm, classes = target_model.alarm, tuple(target_model.target.labels)
         label = classes[alarm.label]
-        code, name = (target, target) if is_named else (ONLY_CODE, label)
+        code = target if is_named else ONLY_CODE
+        name = target if is_named or label_key(label) in YES_OR_NO else label
         wording = codebook.wording(code) if code in codebook else ""
         harms.append(Harm(code, name, target, label, classes, wording, alarm, place))
     return harms

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import islice, pairwise
@@ -48,13 +48,16 @@ from lightning_mil.tables.notices import listed, notice
 from lightning_mil.tables.partials import scratch_folder
 from lightning_mil.tables.times import in_unit, is_likely_date
 from lightning_mil.text.encoders.encoder import Encoder
+from lightning_mil.verdicts.codebook import ONLY_CODE
 
 log = logging.getLogger(__name__)
 NEEDS_TIME = "A state needs each text's time. Name its column in --data.time."
 
 
-def settings_of_streams(schema: Schema) -> dict[str, Any]:
+def settings_of_streams(schema: Schema, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every text is read, and the ids are needed: row numbers would join different people."""
+    for name in (name for name in ("thread", "parent") if given.get(name)):
+        raise InputError(f"--data.{name} has no effect: a queue shows each post by itself.")
     columns = {name: schema.table.get(name) for name in ("time", "id")}
     return columns | {"bag": schema.table.get("bag") or "bag", "max_texts": None, "covariates": []}
 
@@ -107,7 +110,7 @@ class Monitor:
         self.models, self.harms = [*model.harms.values()], harms_of(model)
         self.encoder, self.schema, self.loaded_from = encoder, model.schema, run
         self.features = list(self.schema.table.get("features") or [])
-        self.label = ", ".join(harm.name for harm in self.harms)
+        self.label = ", ".join(h.label if h.code == ONLY_CODE else h.name for h in self.harms)
 
     def state_at(self, place: str | Path, seconds_to_wait: float, may_create: bool = True) -> State:
         database = database_at(place, seconds_to_wait, may_create)

@@ -14,6 +14,7 @@ from lightning_mil.tables.cells import Table
 from lightning_mil.tables.ids import id_key
 from lightning_mil.tables.labels import YES_OR_NO, label_key
 from lightning_mil.tables.readers import read_table
+from lightning_mil.verdicts.codebook import ONLY_CODE
 from lightning_mil.verdicts.log import Entry
 from lightning_mil.verdicts.verdict import Answer, Verdict, standing
 
@@ -60,7 +61,7 @@ def read_sheet(source: Any, bag_column: str, harms: Sequence[Harm]) -> list[Shee
         table = read_table(source, ["bag", bag_column, "verdict", "status", "revision"])
     except NoTexts:
         return []
-    by_harm = [harm.code for harm in harms if harm.code == harm.name and table.find(harm.code)]
+    by_harm = [harm.code for harm in harms if harm.code != ONLY_CODE and table.find(harm.code)]
     columns = {"": table.require("verdict", "status", *by_harm)}
     if columns[""] in map(table.find, by_harm):
         columns = {code: code for code in by_harm}

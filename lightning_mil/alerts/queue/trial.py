@@ -118,7 +118,7 @@ class Trial:
             margin = 0 if self.agreement is None else OTHER_LABELS_MARGIN
             if not is_proven and auroc + luck + margin < present:
                 self.objections.append(
-                    f"On its own held-out labels it may be no better than chance (AUROC {auroc:.2f})."
+                    f"On its own labels it may be no better than chance (AUROC {auroc:.2f})."
                 )
         if self.agreement is not None and self.agreement < (CONTRADICTS if is_proven else AGREES):
             self.objections.append(
