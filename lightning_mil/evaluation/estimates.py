@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_mil.evaluation.least_squares import LeastSquares
-from lightning_mil.evaluation.margins import measured_variance, score_margins, t_margins
+from lightning_mil.evaluation.margins import margins_of_these, measured_variance, score_margins, t_margins
 
 
 class Estimate(NamedTuple):
@@ -45,7 +45,8 @@ def estimate(
         clusters: Columns of ids, such as people. Errors may go together where rows share one.
         left_out: The rows whose answer showed that they are outside the population of interest.
             Some unanswered rows are too, and the estimate is of those that are not.
-        of_these: Whether the value is that of exactly these rows, had each an answer.
+        of_these: For a plain share, with probabilities as predictions: whether it is that of
+            exactly these rows, had each an answer.
         is_share: Whether answers lie from 0 to 1 and are nearly all at an end, like reviewers'.
     """
     ones, answers = np.ones(len(answers)), np.asarray(answers, float)
@@ -75,21 +76,25 @@ def estimate(
     )
     unanswered = 1 - is_answered.mean()
     prediction_weight = float(np.clip(slope * unanswered, 0, 1))
-    predictions = predictions * (prediction_weight and prediction_weight / unanswered)
+    given, predictions = predictions, predictions * (prediction_weight and prediction_weight / unanswered)
 
     values = kept.coefficients(answers)
     values += everyone.coefficients(predictions) - answered.coefficients(predictions)
+    errors = kept.residuals(answers - predictions)
+    if of_these:
+        least = np.nansum(answers) / len(answers)
+        values = values.clip(least, least + unanswered)
+        ends = values + margins_of_these(values[0], answers, errors, given, chances)[:, None]
+        low, high = ends.clip(least, least + unanswered)
+        return Estimate(values, low, high, prediction_weight)
     parts = [(kept, answers), (answered, -predictions), (everyone, predictions)]
     parts = [(fit, fit.residuals(outcomes)) for fit, outcomes in parts]
-    errors = kept.residuals(answers - predictions)
     is_share = is_share or np.isin(answers[is_kept], (0, 1)).all()
     probabilities = _probabilities(kept, answers[is_kept], (answers - errors)[is_kept])
     margins = np.zeros((2, len(values)))
     for term, influence in enumerate(kept.influence):
         whole = sum(fit.scores(term, residuals) for fit, residuals in parts)
         scores = np.c_[whole, kept.scores(term, errors)]
-        if of_these:  # the predictions are all known, and so is an answered row's own error
-            scores = np.c_[scores[:, 1], scores[:, 1]] * np.sqrt(1 - chances)[:, None]
         variance = measured_variance(kept, unweighted, term, scores, clusters)
         if is_share:
             margins[:, term] = score_margins(

@@ -14,6 +14,9 @@ Z = float(special.ndtri(QUANTILE))
 # A variance that is measured on few rows is often too small. So it is pulled towards a model's,
 # which counts for this many yes answers, or for this many degrees of freedom.
 BINOMIAL_PRIOR, POOLED_PRIOR = 2.0, 3.0
+# The predictions' variance counts for so many errors, and at least this share of it stands.
+ERRORS_PRIOR, LEAST_EFFECT = 4.0, 0.8
+FAR = 40.0  # a shift of log-odds that leaves no doubt
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,42 @@ def score_margins(
         return shift(unit * 10**power)
 
     return np.array([margin(sign / np.linalg.norm(influence)) for sign in (-1, 1)])
+
+
+def margins_of_these(
+    share: float, answers: np.ndarray, errors: np.ndarray, predictions: np.ndarray, chances: np.ndarray
+) -> np.ndarray:
+    """For the share of yes among exactly these rows: a score interval, as in ``score_margins``.
+
+    The variance at each end is that of the predictions, with their log-odds shifted to give that
+    share. So the rare rows with a low chance count as the model expects, drawn with a yes or not.
+    """
+    is_answered = ~np.isnan(answers)
+    weights, floor = 1 / chances[is_answered], min(0.5 / is_answered.sum(), 0.1)
+    squares = weights * (weights - 1 + 1e-9) / weights.sum() ** 2  # a row's own error is known
+    logits = special.logit(predictions.clip(floor, 1 - floor))
+
+    def share_at(shift: float) -> float:
+        return float(special.expit(logits + shift).mean())
+
+    def variances_at(shift: float) -> np.ndarray:
+        probabilities = special.expit(logits[is_answered] + shift)
+        return np.asarray(squares * probabilities * (1 - probabilities))
+
+    centre = optimize.brentq(lambda s: share_at(s) - np.clip(share, 1e-9, 1 - 1e-9), -FAR, FAR)
+    expected = variances_at(centre)
+    prior = ERRORS_PRIOR * squares @ expected / expected.sum()
+    design_effect = (squares @ errors[is_answered] ** 2 + prior) / (expected.sum() + prior)
+    factor = special.stdtrit(is_answered.sum(), QUANTILE) ** 2 * max(design_effect, LEAST_EFFECT)
+
+    def excess(shift: float) -> float:
+        return (share_at(shift) - share) ** 2 - factor * float(variances_at(shift).sum())
+
+    ends = [
+        optimize.brentq(excess, centre, far, xtol=1e-4) if excess(far) > 0 > excess(centre) else far
+        for far in (-FAR, FAR)
+    ]
+    return np.array([share_at(end) - share for end in ends])
 
 
 def _tilted(probabilities: np.ndarray, tilts: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def flag_rates(
         if n_answered < 2:
             return None
         found = estimate(
-            answers[rows], predictions[rows], chances=chances[rows], of_these=True, is_share=True
+            answers[rows], predictions[rows], chances=chances[rows], of_these=True
         )
         return _inside(*(float(each[0]) for each in found[:3]))
 

@@ -15,7 +15,7 @@ from lightning_mil.verdicts.scorer import FeatureSpace
 EVEN_SHARES, LONG_TABLE = (0.1, 0.5), (20, 250)
 # A text's worth is a power of its answer's variance. A high one finds the first texts with a yes,
 # and 0.5 would be best for an estimate alone (Neyman's allocation).
-FIRST_POWER, LAST_POWER, ENOUGH_YES = 3.0, 0.6, 16
+FIRST_POWER, LAST_POWER, ENOUGH_YES = 2.5, 0.55, 15
 SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
 SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
 DRAWS_TO_COME = 100
@@ -35,7 +35,7 @@ def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
 
 def worth_of_people(probabilities: np.ndarray, is_flagged: np.ndarray) -> np.ndarray:
     """For one code. The flagged, who tell the precision, get as much as all the others."""
-    probabilities = probabilities.clip(0.01, 0.95)
+    probabilities = probabilities.clip(0.05, 0.9)
     worth = np.sqrt(probabilities * (1 - probabilities))
     return np.asarray(worth / np.bincount(is_flagged, worth)[is_flagged.astype(int)])
 

@@ -72,8 +72,13 @@ class FittedScorers:
 
     @cached_property
     def held_out_text_logits(self) -> np.ndarray:
-        """Each text's, judged or not, by the scorer that left out its fold."""
-        return np.asarray(self._text_logits[np.arange(len(self.pool)), 2 + self.folds])
+        """Each text's, judged or not, by the scorer that left out its fold, or a judged copy's."""
+        pool, folds = self.pool, self.folds.copy()
+        of_copies = np.full(len(pool), -1)
+        of_copies[pool.originals[pool.judged]] = folds[pool.judged]
+        is_copy = (pool.verdicts < 0) & (of_copies[pool.originals] >= 0)
+        folds[is_copy] = of_copies[pool.originals[is_copy]]
+        return np.asarray(self._text_logits[np.arange(len(pool)), 2 + folds])
 
     @cached_property
     def _text_logits(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The loop of a review: a model draws the questions, and their answers train and test it."""
 
+from lightning_mil.evaluation.clusters import crossed
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -59,7 +60,10 @@ class ReviewLoop:
         ranks = [judged.index.positions, *(rows[name] for name in rows.filter(["time", "id"]))]
         ranks = [pd.to_numeric(each, errors="coerce") for each in ranks]
         orders = [np.argsort(np.asarray(each, float), kind="stable") for each in ranks]
-        texts = Population(pool.texts.bag_keys, pool.originals, orders, earlier_pools)
+        # The same words may mean something else in another thread.
+        kinds = crossed(pool.originals, *(rows[name].to_numpy() for name in rows.filter(["thread"])))
+        originals = np.unique(kinds, return_index=True)[1][kinds]
+        texts = Population(pool.texts.bag_keys, originals, orders, earlier_pools)
         people = Population(
             pool.bags.bag_keys,
             np.arange(len(pool.bags)),

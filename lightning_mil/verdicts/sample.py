@@ -12,7 +12,8 @@ from lightning_mil.verdicts.population import Population
 from lightning_mil.verdicts.verdict import Verdict
 
 FEWEST_DRAWS = 10
-EARLY_DRAWS = 100  # they count for less, since they seek a yes rather than a fair picture
+# The first draws of texts count for less, since they seek a yes rather than a fair picture.
+EARLY_DRAWS, FIRST_IMPORTANCE = 100, 0.12
 MANY_SKIPS = 0.1
 # Why draws are left out, or may mislead.
 FAULTS = OTHER_TABLE, ROUNDED, LOPSIDED, SKIPPED = "other_table", "rounded", "lopsided", "skipped"
@@ -49,7 +50,9 @@ class Sample:
         n_drawn = sum(len(draws) for draws, _ in tables)
         faults[OTHER_TABLE] = sum(each.draw is not None for each in asked) - n_drawn
         draws_by_row = sum((len(draws) * rows for draws, rows in tables), np.zeros(len(population)))
-        weights, answers = _weights(population, asked, tables), _answers(population, placed)
+        are_texts = any(verdict.text_id is not None for _, verdict in placed)
+        weights = _weights(population, asked, tables, FIRST_IMPORTANCE if are_texts else 1)
+        answers = _answers(population, placed)
         is_answered, is_covered = ~np.isnan(answers), draws_by_row >= FEWEST_DRAWS
         if is_answered.all():
             weights, is_covered, faults = np.ones(len(population)), is_answered, {}
@@ -144,7 +147,7 @@ def _tables(population: Population, asked: list[Asked]) -> list[tuple[list[Asked
 
 
 def _weights(
-    population: Population, asked: list[Asked], tables: list[tuple[list[Asked], np.ndarray]]
+    population: Population, asked: list[Asked], tables: list[tuple[list[Asked], np.ndarray]], first_importance: float
 ) -> np.ndarray:
     """Each draw gives an unbiased total: the rows asked before it, plus its own over its chance
     (Des Raj, 1956). A row's weight is its part in a weighted mean of those totals.
@@ -169,7 +172,7 @@ def _weights(
         n_before = rounds.searchsorted(their_rounds)
         # As the table runs out, a draw errs less, and counts for more (Farquhar et al., 2021).
         share_left = (1 - n_before / (draws[0].draw.n_rows or n_rows)).clip(min=0.01)  # type: ignore[union-attr]
-        importance = np.interp(n_before, (0, EARLY_DRAWS), (0.35, 1)) ** 2 / share_left**2
+        importance = np.interp(n_before, (0, EARLY_DRAWS), (first_importance**0.5, 1)) ** 2 / share_left**2
         later = np.append(importance[::-1].cumsum()[::-1], 0)
         is_here = rows >= 0
         of_draw = np.zeros(n_rows)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr, ndtri
 from scipy.stats import mannwhitneyu
 
 from lightning_mil.evaluation.intervals import Score
@@ -27,8 +27,8 @@ MODEL_LABELLED = (
     "model's mistakes. Judge some texts yourself to learn how good it is."
 )
 AT_CHANCE = (
-    "So far the model does no better than chance on the verdicts that it has not seen, so do not "
-    "act on its flags. Judge more texts, and check that reviewers answer the same question."
+    "So far the model is at chance: on verdicts that it has not seen, it does no better than luck "
+    "could. Do not act on its flags. Judge more texts, and check that the question is clear."
 )
 WIDTH = 0.2  # of an interval
 SIGNIFICANCE = 0.01
@@ -122,7 +122,9 @@ def _against_chance(scorers: FittedScorers, pool: Pool) -> dict[str, float]:
     yes, no = logits[shares >= 0.5], logits[(shares >= 0) & (shares < 0.5)]
     if not (len(yes) and len(no)):
         return {}
-    return {"verdicts/p_at_chance": float(mannwhitneyu(yes, no, alternative="greater").pvalue)}
+    p_value = mannwhitneyu(yes, no, alternative="greater").pvalue
+    # Two texts that are alike by luck each help to score the other, which doubles the variance.
+    return {"verdicts/p_at_chance": float(ndtr(ndtri(p_value) / np.sqrt(2)))}
 
 
 @dataclass(frozen=True)
@@ -213,9 +215,10 @@ def _remarks(metrics: dict[str, float]) -> Iterator[str]:
     n_yes, n_no = int(metrics["verdicts/yes"]), int(metrics["verdicts/no"])
     if not (n_yes or n_no):
         yield MODEL_LABELLED if metrics.get("verdicts/model_labelled") else UNCHECKED
-        return
-    is_at_chance = metrics.get("verdicts/p_at_chance", 0) > SIGNIFICANCE
-    yield one_kind(n_yes, n_no) or (AT_CHANCE if is_at_chance else _progress(metrics))
+    elif metrics.get("verdicts/p_at_chance", 0) > SIGNIFICANCE:
+        yield AT_CHANCE
+    else:
+        yield one_kind(n_yes, n_no) or _progress(metrics)
     if "verdicts/alpha" in metrics:
         alpha, low, high = _score(metrics, "verdicts/alpha")
         advice = " That is low: discuss the disagreements." * (alpha < LOW_AGREEMENT)
