@@ -10,7 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_mil.evaluation.least_squares import LeastSquares
-from lightning_mil.evaluation.margins import margins_of_these, measured_variance, score_margins, t_margins
+from lightning_mil.evaluation.margins import (
+    margins_of_these,
+    measured_variance,
+    score_margins,
+    t_margins,
+)
 
 
 class Estimate(NamedTuple):
@@ -76,7 +81,10 @@ def estimate(
     )
     unanswered = 1 - is_answered.mean()
     prediction_weight = float(np.clip(slope * unanswered, 0, 1))
-    given, predictions = predictions, predictions * (prediction_weight and prediction_weight / unanswered)
+    given, predictions = (
+        predictions,
+        predictions * (prediction_weight and prediction_weight / unanswered),
+    )
 
     values = kept.coefficients(answers)
     values += everyone.coefficients(predictions) - answered.coefficients(predictions)

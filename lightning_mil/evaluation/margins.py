@@ -118,7 +118,11 @@ def score_margins(
 
 
 def margins_of_these(
-    share: float, answers: np.ndarray, errors: np.ndarray, predictions: np.ndarray, chances: np.ndarray
+    share: float,
+    answers: np.ndarray,
+    errors: np.ndarray,
+    predictions: np.ndarray,
+    chances: np.ndarray,
 ) -> np.ndarray:
     """For the share of yes among exactly these rows: a score interval, as in ``score_margins``.
 

@@ -23,9 +23,7 @@ def flag_rates(
             return Score(*[float(answers[rows].sum() / max(n_answered, 1))] * 3)
         if n_answered < 2:
             return None
-        found = estimate(
-            answers[rows], predictions[rows], chances=chances[rows], of_these=True
-        )
+        found = estimate(answers[rows], predictions[rows], chances=chances[rows], of_these=True)
         return _inside(*(float(each[0]) for each in found[:3]))
 
     is_flagged = np.asarray(is_flagged, bool)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from lightning_mil.verdicts.judge.weighing import soft_answers
-from lightning_mil.verdicts.learning import FittedScorers
+from lightning_mil.verdicts.learning import SURPRISES_MEAN, FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
 
@@ -29,7 +29,8 @@ def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
     n_yes = scorers.pool.n_yes + soft_answers(scorers.pool)[1].sum()
     power = np.interp(n_yes, (0, ENOUGH_YES), (FIRST_POWER, LAST_POWER))
     probabilities = expit(scorers.text_logits.clip(-30, 30))
-    worth = (probabilities * (1 - probabilities)) ** power
+    noise = max(scorers.surprises - 2 * SURPRISES_MEAN, 0)
+    worth = (probabilities * (1 - probabilities) + noise) ** power
     return np.asarray(worth / worth.sum())
 
 

@@ -13,7 +13,6 @@ from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
     BIAS_MEAN,
-    WRONG_VERDICTS,
     AnsweredScorer,
     Examples,
     FeatureSpace,
@@ -29,6 +28,8 @@ ANSWERED_LOGIT = 12.0  # of a passage with a yes, and less than zero by as much 
 LATEST_SHARE = 0.25  # of the verdicts, whose effect shows whether more would help
 # Priors of the calibration. A regularised scorer is too unsure, so the slope is over 1.
 LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
+# A high mean would take every yes of a rare code for a reviewer's slip.
+SURPRISES_MEAN, SURPRISES_DEVIATION = 0.005, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class FittedScorers:
     pool: Pool
     scorers: Scorer
     folds: np.ndarray  # of the texts
+    surprises: float = 0.0  # the share of answers that go against a sure score
 
     @classmethod
     def fit(
@@ -49,8 +51,8 @@ class FittedScorers:
         learns_from[_latest(pool), 1] = False
         examples = Examples.from_pool(pool, space)
         raw = cls(pool, fit_scorers(examples, space, learns_from), folds)
-        slope, shift = raw._calibration(examples.subset(examples.is_checked), space)
-        return replace(raw, scorers=raw.scorers.rescaled(slope, shift))
+        slope, shift, surprises = raw._calibration(examples.subset(examples.is_checked), space)
+        return replace(raw, scorers=raw.scorers.rescaled(slope, shift), surprises=surprises)
 
     @property
     def scorer(self) -> Scorer:
@@ -120,6 +122,10 @@ class FittedScorers:
     def held_out_bag_flags(self) -> np.ndarray:
         return self.held_out_logits + self.decision_shift > 0
 
+    def chance_of_yes(self, logits: np.ndarray) -> np.ndarray:
+        """That a reviewer says yes, rightly or not."""
+        return np.asarray(self.surprises + (1 - 2 * self.surprises) * expit(logits))
+
     def part(self, direction: np.ndarray) -> VerdictPart:
         return VerdictPart(self.scorer, self.spread, direction)
 
@@ -138,13 +144,13 @@ class FittedScorers:
         answered = {"answered_keys": by_key.index.to_numpy(), "answered_logits": by_key.to_numpy()}
         return VerdictPart(AnsweredScorer(**vars(self.scorer) | answered), self.spread, direction)
 
-    def _calibration(self, checked: Examples, space: FeatureSpace) -> tuple[float, float]:
-        """Platt's slope and shift, from verdicts that each scorer left out.
+    def _calibration(self, checked: Examples, space: FeatureSpace) -> tuple[float, float, float]:
+        """Platt's slope and shift, and the surprises, from verdicts that each scorer left out.
 
         A text is chosen by its score and not by its verdict, so the verdicts need no weights here.
         """
         if not len(checked.sizes):  # the prior's slope, which leaves an average text its score
-            return np.exp(LOG_SLOPE_MEAN), BIAS_MEAN * (1 - np.exp(LOG_SLOPE_MEAN))
+            return np.exp(LOG_SLOPE_MEAN), BIAS_MEAN * (1 - np.exp(LOG_SLOPE_MEAN)), 0.0
         scorers, folds = self.of_folds, self.folds[checked.texts].repeat(checked.sizes)[:, None]
         each = checked.inputs @ (scorers.weights * space.scale[:, None]).astype(np.float32)
         logits = np.take_along_axis(each + space.mean @ scorers.weights + scorers.bias, folds, 1)
@@ -155,10 +161,10 @@ class FittedScorers:
             calibrated = np.exp(log_slope) * logits + shift
             return verdict_loss(checked.sizes, calibrated, checked.shares, weights, wrong)[0]
 
-        means = np.array([LOG_SLOPE_MEAN, 0.0, logit(2 * WRONG_VERDICTS)])
-        deviations = np.array([LOG_SLOPE_DEVIATION, SHIFT_DEVIATION, 1.0])
-        log_slope, shift, _ = posterior_mode(loss, means, deviations, has_gradient=False)
-        return float(np.exp(log_slope)), float(shift)
+        means = np.array([LOG_SLOPE_MEAN, 0.0, logit(2 * SURPRISES_MEAN)])
+        deviations = np.array([LOG_SLOPE_DEVIATION, SHIFT_DEVIATION, SURPRISES_DEVIATION])
+        log_slope, shift, odds = posterior_mode(loss, means, deviations, has_gradient=False)
+        return float(np.exp(log_slope)), float(shift), float(expit(odds) / 2)
 
 
 def _even_folds(pool: Pool) -> np.ndarray:

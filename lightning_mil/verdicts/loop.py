@@ -1,6 +1,5 @@
 """The loop of a review: a model draws the questions, and their answers train and test it."""
 
-from lightning_mil.evaluation.clusters import crossed
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
+from lightning_mil.evaluation.clusters import crossed
 from lightning_mil.verdicts.choosing import (
     catch_up,
     draw_rows,
@@ -61,7 +60,9 @@ class ReviewLoop:
         ranks = [pd.to_numeric(each, errors="coerce") for each in ranks]
         orders = [np.argsort(np.asarray(each, float), kind="stable") for each in ranks]
         # The same words may mean something else in another thread.
-        kinds = crossed(pool.originals, *(rows[name].to_numpy() for name in rows.filter(["thread"])))
+        kinds = crossed(
+            pool.originals, *(rows[name].to_numpy() for name in rows.filter(["thread"]))
+        )
         originals = np.unique(kinds, return_index=True)[1][kinds]
         texts = Population(pool.texts.bag_keys, originals, orders, earlier_pools)
         people = Population(
@@ -95,7 +96,6 @@ class ReviewLoop:
         open_questions: Iterable[Question] = (),
         overlap: float = 0.0,
         n_people: int | None = None,
-        is_judge: bool = False,
     ) -> list[Question]:
         """``n`` of them, or as many as are left.
 
@@ -105,16 +105,14 @@ class ReviewLoop:
             open_questions: Those that anybody is now being asked.
             overlap: The share of questions that go to a second reviewer as well.
             n_people: How many are about whole people. By default one in ten, once there is a model.
-            is_judge: Whether a language model answers. Its texts stay open for people.
         """
         open_questions = [*open_questions]
         questions = [*islice(self._second_opinions(reviewer, overlap, open_questions), n)]
         if n_people is None:
-            n_people = 0 if is_judge else self._people_due(n - len(questions), open_questions)
-        judge = reviewer if is_judge else None
-        people = [*islice(self._drawn(True, judge, open_questions), n_people)]
+            n_people = self._people_due(n - len(questions), open_questions)
+        people = [*islice(self._drawn(True, open_questions), n_people)]
         n_texts = max(n - len(questions) - len(people), 0)
-        return [*questions, *islice(self._drawn(False, judge, open_questions), n_texts), *people]
+        return [*questions, *islice(self._drawn(False, open_questions), n_texts), *people]
 
     def verdict_on(self, question: Question, code: str, answer: Answer, **fields: Any) -> Verdict:
         verdict_on = self.judged.verdict_on_bag if question.is_person else self.judged.verdict_on
@@ -130,12 +128,13 @@ class ReviewLoop:
         return ranked_texts(self.scorers[code], self.judged.pools[code], bag)
 
     def sample(self, code: str) -> Sample:
-        predictions = expit(self.scorers[code].held_out_text_logits)
-        return Sample.from_verdicts(self.texts, self._of_people[False, code], predictions)
+        scorers = self.scorers[code]
+        predictions = scorers.chance_of_yes(scorers.held_out_text_logits)
+        return Sample.from_verdicts(self.texts, self._by_code[False, code], predictions)
 
     def sample_of_people(self, code: str) -> Sample:
         predictions = self._predicted_people(code)[0]
-        return Sample.from_verdicts(self.people, self._of_people[True, code], predictions)
+        return Sample.from_verdicts(self.people, self._by_code[True, code], predictions)
 
     def summary(self, width: float = WIDTH) -> Summary:
         """It says how many more verdicts would narrow each interval to ``width``."""
@@ -151,33 +150,32 @@ class ReviewLoop:
         """Each one's probability, given the answers on their texts too; and the model's flag."""
         scorers, pool = self.scorers[code], self.judged.pools[code]
         has_yes = np.bincount(pool.owners, pool.verdicts > 0.5) > 0
-        return np.maximum(expit(scorers.held_out_logits), has_yes), scorers.held_out_bag_flags
+        return np.maximum(
+            scorers.chance_of_yes(scorers.held_out_logits), has_yes
+        ), scorers.held_out_bag_flags
 
     @cached_property
     def _placed(self) -> list[tuple[int, Verdict]]:
-        """Each verdict with its place, or with -1 if this table lacks its subject."""
-        places = map(self.judged.place_of, verdicts := self.judged.verdicts)
+        """People's verdicts, each with its place, or with -1 if this table lacks its subject."""
+        verdicts = [each for each in self.judged.verdicts if not each.is_model_labelled]
+        places = map(self.judged.place_of, verdicts)
         return [(-1 if p is None else p, v) for p, v in zip(places, verdicts, strict=True)]
 
     @cached_property
-    def _of_people(self) -> dict[tuple[bool, str], list[tuple[int, Verdict]]]:
-        """By whether they are on a person, and by code. No language model's is among them."""
+    def _by_code(self) -> dict[tuple[bool, str], list[tuple[int, Verdict]]]:
+        """By whether they are on a person, and by code."""
         placed = defaultdict(list)
         for place, verdict in self._placed:
-            if not verdict.is_model_labelled:
-                placed[verdict.text_id is None, verdict.code].append((place, verdict))
+            placed[verdict.text_id is None, verdict.code].append((place, verdict))
         return placed
 
-    def _drawn(
-        self, is_person: bool, judge: str | None, open_questions: list[Question]
-    ) -> Iterator[Question]:
+    def _drawn(self, is_person: bool, open_questions: list[Question]) -> Iterator[Question]:
         population, codes = self.people if is_person else self.texts, [*self.judged.codebook]
         on_screen = [each for each in open_questions if each.is_person == is_person]
         answered = defaultdict(set, {population.originals[q.place]: {*codes} for q in on_screen})
         rounds = [each.draw.round for each in on_screen if each.draw]
         for place, verdict in self._placed:
-            is_theirs = verdict.reviewer == judge or not verdict.is_model_labelled
-            if is_theirs and (verdict.text_id is None) == is_person:
+            if (verdict.text_id is None) == is_person:
                 rounds += [verdict.draw.round] if verdict.draw else []
                 answered[population.originals[place] if place >= 0 else -1].add(verdict.code)
         answered.pop(-1, None)
@@ -187,7 +185,7 @@ class ReviewLoop:
             population.originals,
             np.zeros(len(population), int) if is_person else self.judged.blank.owners,
             np.array([row for row in answered if len(answered[row]) == len(codes)], int),
-            np.random.default_rng([self.seed, first_round, is_person, judge is None]),
+            np.random.default_rng([self.seed, first_round, is_person]),
         )
         for round_, (row, chance) in enumerate(draws, first_round):
             unanswered = (c for c in codes if c not in answered[population.originals[row]])
@@ -199,7 +197,7 @@ class ReviewLoop:
         """They go by a question's round alone, so that the agreement is of a fair sample."""
         answers = defaultdict(list)
         for place, verdict in self._placed if overlap else ():
-            if place >= 0 and not verdict.is_model_labelled:
+            if place >= 0:
                 answers[place, verdict.text_id is None].append(verdict)
         for subject in open_questions:
             answers.pop((subject.place, subject.is_person), None)
@@ -212,7 +210,7 @@ class ReviewLoop:
 
     def _people_due(self, n: int, open_questions: list[Question]) -> int:
         """Among the next ``n`` questions."""
-        asked = dict.fromkeys(v.subject for v in self.judged.verdicts if not v.is_model_labelled)
+        asked = dict.fromkeys(verdict.subject for _, verdict in self._placed)
         has_model = any(each.pool.n_yes and each.pool.n_no for each in self.scorers.values())
         if not has_model or len(asked) < TEXTS_BEFORE_PEOPLE or len(self.people) == len(self.texts):
             return 0

@@ -26,6 +26,7 @@ class Pool:
     rounds: np.ndarray  # how many texts had been asked about when it was drawn, or -1
     n_reviewers: np.ndarray  # the people who said yes or no
     guesses: np.ndarray  # a language model's probability of a yes, or NaN
+    judges: np.ndarray  # the name of the model that made each guess
     bag_verdicts: np.ndarray  # as ``verdicts``, on whole bags
     earlier: "Pool | None" = None  # judged texts that this table lacks. They only train
 
@@ -39,7 +40,7 @@ class Pool:
         _, firsts, kinds = np.unique(texts.bag_keys, return_index=True, return_inverse=True)
         people, n = pd.factorize(bags.groups, sort=True)[0][owners], len(texts)
         blank = (np.full(n, UNJUDGED, float), np.full(n, -1), np.zeros(n, int))
-        others = np.full(n, np.nan), np.full(len(bags), UNJUDGED, float)
+        others = np.full(n, np.nan), np.full(n, "", object), np.full(len(bags), UNJUDGED, float)
         return cls(bags, texts, owners, people, firsts[kinds], *blank, *others)
 
     def __len__(self) -> int:
@@ -86,7 +87,7 @@ class Pool:
 
     def with_answers(self, located: Iterable[tuple[int, Verdict]]) -> "Pool":
         """A blank pool with these verdicts, each at the place of its text or its bag."""
-        names = ("verdicts", "rounds", "n_reviewers", "guesses", "bag_verdicts")
+        names = ("verdicts", "rounds", "n_reviewers", "guesses", "judges", "bag_verdicts")
         pool = replace(self, **{name: getattr(self, name).copy() for name in names})
         answers = defaultdict(list)
         for place, verdict in located:
@@ -94,7 +95,7 @@ class Pool:
             if not verdict.is_model_labelled:
                 answers[is_on_text, place].append(verdict.answer)
             elif is_on_text and verdict.answer != "skip":
-                pool.guesses[place] = verdict.probability
+                pool.guesses[place], pool.judges[place] = verdict.probability, verdict.reviewer
             if is_on_text and verdict.draw and not verdict.is_model_labelled:
                 pool.rounds[place] = verdict.draw.round
         for (is_on_text, place), given in answers.items():

@@ -24,7 +24,7 @@ def ranked_people(by_code: Mapping[str, tuple[FittedScorers, Pool]]) -> pd.DataF
 
 def ranked_texts(scorers: FittedScorers, pool: Pool, bag: int) -> pd.DataFrame:
     places = np.arange(*pool.owners.searchsorted([bag, bag + 1]))
-    majority, logits = _of_texts(pool)[places], scorers.text_logits[places]
+    majority, logits = _of_texts(pool, places), scorers.text_logits[places]
     scores = np.where(majority == 0, expit(logits), majority > 0)
     table = pd.DataFrame({"place": places, "score": scores, "answer": ANSWERS[majority + 1]})
     return table.iloc[np.lexsort((-logits, -majority))].reset_index(drop=True)
@@ -32,7 +32,7 @@ def ranked_texts(scorers: FittedScorers, pool: Pool, bag: int) -> pd.DataFrame:
 
 def _people(scorers: FittedScorers, pool: Pool) -> pd.DataFrame:
     """A verdict on a person stands over those on their texts."""
-    of_texts, of_bags = _of_texts(pool), _majority(pool.bag_verdicts)
+    of_texts, of_bags = _of_texts(pool, np.arange(len(pool))), _majority(pool.bag_verdicts)
     is_cleared = (of_texts < 0)[pool.texts.in_passages.owners, None]
     passage_logits = np.where(is_cleared, -np.inf, scorers.passage_logits[:, :1])
     logits = scorers.spread.bag_logits(pool.bags.in_passages, passage_logits)[:, 0]
@@ -52,11 +52,11 @@ def _people(scorers: FittedScorers, pool: Pool) -> pd.DataFrame:
     )
 
 
-def _of_texts(pool: Pool) -> np.ndarray:
+def _of_texts(pool: Pool, places: np.ndarray) -> np.ndarray:
     """A text that nobody has judged has the answer on its author's copies of it."""
-    majority, copies = _majority(pool.verdicts), crossed(pool.originals, pool.owners)
-    of_copies = np.sign(np.bincount(copies, majority))[copies]
-    return np.where(pool.verdicts >= 0, majority, of_copies).astype(int)
+    shares, copies = pool.verdicts[places], crossed(pool.originals[places], pool.owners[places])
+    of_copies = np.sign(np.bincount(copies, _majority(shares)))[copies]
+    return np.where(shares >= 0, _majority(shares), of_copies).astype(int)
 
 
 def _majority(shares: np.ndarray) -> np.ndarray:

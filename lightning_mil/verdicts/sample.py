@@ -147,7 +147,10 @@ def _tables(population: Population, asked: list[Asked]) -> list[tuple[list[Asked
 
 
 def _weights(
-    population: Population, asked: list[Asked], tables: list[tuple[list[Asked], np.ndarray]], first_importance: float
+    population: Population,
+    asked: list[Asked],
+    tables: list[tuple[list[Asked], np.ndarray]],
+    first_importance: float,
 ) -> np.ndarray:
     """Each draw gives an unbiased total: the rows asked before it, plus its own over its chance
     (Des Raj, 1956). A row's weight is its part in a weighted mean of those totals.
@@ -172,7 +175,9 @@ def _weights(
         n_before = rounds.searchsorted(their_rounds)
         # As the table runs out, a draw errs less, and counts for more (Farquhar et al., 2021).
         share_left = (1 - n_before / (draws[0].draw.n_rows or n_rows)).clip(min=0.01)  # type: ignore[union-attr]
-        importance = np.interp(n_before, (0, EARLY_DRAWS), (first_importance**0.5, 1)) ** 2 / share_left**2
+        importance = (
+            np.interp(n_before, (0, EARLY_DRAWS), (first_importance**0.5, 1)) ** 2 / share_left**2
+        )
         later = np.append(importance[::-1].cumsum()[::-1], 0)
         is_here = rows >= 0
         of_draw = np.zeros(n_rows)
