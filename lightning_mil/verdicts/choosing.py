@@ -29,7 +29,7 @@ def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
     n_yes = scorers.pool.n_yes + soft_answers(scorers.pool)[1].sum()
     power = np.interp(n_yes, (0, ENOUGH_YES), (FIRST_POWER, LAST_POWER))
     probabilities = expit(scorers.text_logits.clip(-30, 30))
-    noise = max(scorers.surprises - 2 * SURPRISES_MEAN, 0)
+    noise = max(scorers.surprises - SURPRISES_MEAN, 0)
     worth = (probabilities * (1 - probabilities) + noise) ** power
     return np.asarray(worth / worth.sum())
 

@@ -29,7 +29,7 @@ LATEST_SHARE = 0.25  # of the verdicts, whose effect shows whether more would he
 # Priors of the calibration. A regularised scorer is too unsure, so the slope is over 1.
 LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
 # A high mean would take every yes of a rare code for a reviewer's slip.
-SURPRISES_MEAN, SURPRISES_DEVIATION = 0.005, 1.5
+SURPRISES_MEAN, SURPRISES_DEVIATION = 0.01, 1.5
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,9 @@ INSTANCES_AT_ONCE, INSTANCES_TO_MEASURE = 2048, 8192
 FEATURES_DEVIATION = 2.0
 DESCRIPTION_MEAN, DESCRIPTION_DEVIATION = 0.5, 0.5
 BIAS_MEAN, BIAS_DEVIATION = -3.0, 3.0
-WRONG_VERDICTS = 0.06  # the share that is expected, so that no single one can bend the model
+# The shares that are expected, so that no single one can bend the model. A guess is a language
+# model's, or that an unread text is harmless.
+WRONG_VERDICTS, WRONG_GUESSES = 0.02, 0.06
 UNREAD_TEXTS, UNREAD_WEIGHT = 500, 0.1  # random unread texts count a little, as harmless
 
 
@@ -156,7 +158,11 @@ class Examples(NamedTuple):
 
 
 def verdict_loss(
-    sizes: np.ndarray, logits: np.ndarray, shares: np.ndarray, weights: np.ndarray, wrong: float
+    sizes: np.ndarray,
+    logits: np.ndarray,
+    shares: np.ndarray,
+    weights: np.ndarray,
+    wrong: float | np.ndarray,
 ) -> tuple[float, np.ndarray]:
     """Minus the log-likelihood of verdicts on texts, and its gradient by their passages' logits.
 
@@ -172,6 +178,7 @@ def verdict_loss(
 def fit_scorers(examples: Examples, space: FeatureSpace, learns_from: np.ndarray) -> Scorer:
     """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
     inputs, weights = examples.inputs, examples.weights[:, None] * learns_from[examples.texts]
+    wrong = np.where(examples.is_checked, WRONG_VERDICTS, WRONG_GUESSES)[:, None]
     width, ones = len(space.mean), np.ones(learns_from.shape[1])
     # A row for each feature, then for the description and for the bias.
     values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, BIAS_MEAN], ones)
@@ -185,9 +192,7 @@ def fit_scorers(examples: Examples, space: FeatureSpace, learns_from: np.ndarray
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         slopes, bias = unpacked(values)
         logits = inputs @ slopes.astype(np.float32) + bias
-        total, by_logit = verdict_loss(
-            examples.sizes, logits, examples.shares, weights, WRONG_VERDICTS
-        )
+        total, by_logit = verdict_loss(examples.sizes, logits, examples.shares, weights, wrong)
         by_slope = (by_logit.T.astype(np.float32) @ inputs).T
         by_value = damped(space.damping, by_slope)
         return total, np.vstack([by_value, space.description @ by_slope, by_logit.sum(0)])
