@@ -69,3 +69,10 @@ def test_people_s_verdicts_decide_its_bias():
     for cut in (0.5, 3):
         texts, shares, _ = soft_answers(pool_with(logits, GUESSED[::4], logits > cut))
         assert shares.mean() == pytest.approx((logits[texts] > cut).mean(), abs=0.05)
+
+
+def test_a_poor_judge_fades_beside_a_good_one():
+    is_poor = np.arange(len(TRUTH)) % 2 == 0
+    pool = pool_with(np.where(is_poor, 4 * NOISE, 3 * TRUTH + NOISE), APART)
+    texts, _, weights = soft_answers(replace(pool, judges=np.where(is_poor, "poor", "good")))
+    assert weights[is_poor[texts]].sum() < 0.1 * weights[~is_poor[texts]].sum()

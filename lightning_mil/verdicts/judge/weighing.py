@@ -14,14 +14,23 @@ PRIOR_MEANS, PRIOR_DEVIATIONS = np.array([1.2, 0.0]), np.array([0.8, 1.5])
 SLOPE_BY_CHANCE, SLOPE_OF_A_GOOD_JUDGE = 0.3, 0.9  # its weight grows from 0 to 1 between these
 VERDICTS_TO_HALVE = 200  # its errors do not average out, so it counts less as people judge more
 GUESSES_TO_EXTEND = 1000
+NO_ANSWERS = np.zeros(0, int), np.zeros(0), np.zeros(0)
 
 
 def soft_answers(pool: Pool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The texts that only the model has judged, each one's share of yes, and its weight."""
-    guessed, judged = np.flatnonzero(~np.isnan(pool.guesses)), pool.judged
+    """The texts that only a model has judged, each one's share of yes, and its weight."""
+    guessed = np.flatnonzero(~np.isnan(pool.guesses))
+    names = pool.judges[guessed]
+    by_judge = [_of_one_judge(pool, guessed[names == name]) for name in np.unique(names)]
+    texts, shares, weights = map(np.concatenate, zip(NO_ANSWERS, *by_judge, strict=True))
+    return texts, shares, weights
+
+
+def _of_one_judge(pool: Pool, guessed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    judged = pool.judged
     logits = logit(pool.guesses[guessed].clip(SUREST, 1 - SUREST))
     if len(set(logits)) < 2:  # they rank nothing
-        return guessed[:0], logits[:0], logits[:0]
+        return NO_ANSWERS
     scores = _scores(logits)
     # The sought texts are the rarer kind. So the more its clusters overlap, the higher the cut.
     cut, weight = (scores - np.sign(scores)).std(), 1.0
