@@ -161,5 +161,6 @@ def _case_of(person: Row, posts: list[Row]) -> Row:
         judged, revision = person["judged_revision"], raising["revision"]
         seen = max(revision, judged + 1) if case["status"] == "open" else min(revision, judged)
         case["alerts"] = [alert | {"post": revision, "revision": seen}]
+        case |= {"alert_time": alert["at"], "alert_revision": seen}
         case["peak"] = max(person["logit"], float(logit(min(alert["score"], 1 - 1e-12))))
     return case

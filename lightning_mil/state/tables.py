@@ -85,6 +85,8 @@ cases = sa.Table(
     sa.Column("peak", sa.Double),
     sa.Column("held_out", sa.Double),
     sa.Column("alerts", sa.JSON),
+    sa.Column("alert_time", sa.Double),
+    sa.Column("alert_revision", sa.Integer),
     sa.Column("evidence", sa.JSON),
     sa.Column("answer", sa.Text),
     sa.Column("judged_revision", sa.Integer),

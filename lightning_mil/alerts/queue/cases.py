@@ -49,6 +49,8 @@ class Case:
     peak: float | None = None  # the model's highest logit: on the judged posts, if there are any
     held_out: float | None = None  # the same out of fold, if the model was fitted to this person
     alerts: list[dict[str, Any]] = field(default_factory=list)  # each as it was raised
+    alert_time: float | None = None  # of the first, for queries
+    alert_revision: int | None = None
     evidence: list[dict[str, Any]] = field(default_factory=list)
     answer: str = ""  # of the reviewers together: yes, no, tied, or none
     judged_revision: int = 0  # it is about the posts up to this one
@@ -142,6 +144,8 @@ class Case:
             self.alerts = self.alerts[: self.n_judged_alerts]
 
     def derive_status(self) -> None:
+        first = self.alerts[0] if self.alerts else {}
+        self.alert_time, self.alert_revision = first.get("at"), first.get("revision")
         has_grown = self.person.revision >= GROWTH_FOR_ANOTHER_AUDIT * self.judged_revision
         is_due = not self.answer or (self.answer == "no" and bool(self.chance) and has_grown)
         self.audit = (self.audit or "possible") if is_due and not self.alerts else ""

@@ -50,12 +50,10 @@ def judged_people(connection: Any) -> pd.DataFrame:
     coming before a reviewer: 1 with an alert, that of the draw for an audit, and otherwise NaN.
     """
     columns = cases.c["number", "lot", "answer", "chance", "audited_in", "peak", "held_out"]
-    first_alert = cases.c.alerts[0]
     query = sa.select(
         *(people.c.bag, cases.c.harm.label("code"), cases.c.judged_revision.label("revision")),
         *(*columns, people.c.first_time.label("time")),
-        first_alert["at"].as_float().label("alert_time"),
-        first_alert["revision"].as_integer().label("alert_revision"),
+        *cases.c["alert_time", "alert_revision"],
     ).join(people, people.c.number == cases.c.person)
     table = _frame(connection, query.order_by(cases.c.number))
     numbers = [
