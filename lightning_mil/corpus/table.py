@@ -149,8 +149,8 @@ class TableSource(BagSource):
 
     def check(self) -> None:
         reasons = {}
-        if self.verdicts is None:
-            reasons["reworded"] = "--data.verdicts names no table"
+        if not self.has_verdicts:
+            reasons["reworded"] = "no verdicts are given"
         if not self.time:
             reasons["day_first"] = reasons["time_format"] = "--data.time names no column of dates"
         elif self.time_format:
