@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit
+from scipy.special import expit, logit
 from scipy.stats import rankdata
 
 from lightning_mil.alerts.alarm import Alarm
@@ -30,7 +30,7 @@ from lightning_mil.verdicts.part import VERDICTS
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.verdict import standing
 
-SUREST_GUESS = 1e-4
+SUREST_GUESS, LEAST_BASE_RATE = 1e-4, 0.01
 POLICY_SCALE = 0.5  # of the scorer's logits, so that a policy which starts from them still explores
 
 
@@ -88,11 +88,15 @@ class VerdictFit:
 
     def _alarm(self, goal: AlertGoal, sample: Sample | None) -> Alarm:
         learned, pool = self.learned, self.learned.pool
-        has_yes = np.bincount(pool.owners, pool.verdicts >= 0.5) > 0
-        guesses = np.where(
-            pool.bag_verdicts < 0, expit(learned.bag_logits[:, 0]), pool.bag_verdicts
+        logits, has_yes = (
+            learned.bag_logits[:, 0],
+            np.bincount(pool.owners, pool.verdicts >= 0.5) > 0,
         )
-        guesses = np.maximum(guesses, has_yes).clip(SUREST_GUESS, 1 - SUREST_GUESS)
+        # A scorer may take a few yeses for reviewers' slips, and would then never alert.
+        least = logit(np.clip(has_yes.mean(), LEAST_BASE_RATE, 0.5))
+        logits = logits + max(least - logit(expit(logits).mean()), 0)
+        guesses = np.where(pool.bag_verdicts < 0, expit(logits), pool.bag_verdicts)
+        guesses = guesses.clip(SUREST_GUESS, 1 - SUREST_GUESS)
         alarm = Alarm.fit(goal, self.target, self._held_out_alone(pool.bags), pool.bags, guesses)
         if len(judged := pool.judged):
             auroc = auroc_of(learned.held_out_text_logits[judged], pool.verdicts[judged] >= 0.5)
