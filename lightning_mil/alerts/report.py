@@ -63,7 +63,7 @@ def _chart(alarm: Alarm, scores: np.ndarray, evidence: np.ndarray, delay: int) -
         "line": " ".join(f"{x:.1f},{y:.1f}" for x, y in spots[drawn]),
         "moves": [
             {"place": n, "before": line[n - 1], "score": line[n], "spot": spots[n].round(1)}
-            | {"raises": line[n] > line[n - 1]}
+            | {"raises": bool(evidence[n - 1] > 0 or line[n] > line[n - 1])}
             for n in marked.tolist()
         ],
     }

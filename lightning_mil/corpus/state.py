@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import pandas as pd
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.alerts.sample import UNJUDGED, JudgedPeople
 from lightning_mil.corpus.corpus import Corpus
+from lightning_mil.corpus.groups import has_ids
 from lightning_mil.corpus.source import DEPENDENTS
 from lightning_mil.corpus.splits import SplitCorpus
 from lightning_mil.corpus.stream import Stream
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
+from lightning_mil.tables.folders import files_of
 from lightning_mil.targets import Target
 from lightning_mil.verdicts.answers import require_same_wording, targets_of_codes
 from lightning_mil.verdicts.codebook import Codebook
@@ -34,11 +37,15 @@ class StateSource(TableSource):
     def stream(self) -> Stream:
         from lightning_mil.alerts.queue.reading import read_state
 
+        assert self.state is not None
         return Stream.from_state(read_state(self.state))
 
     @property
     def has_verdicts(self) -> bool:
         return self.state is not None or super().has_verdicts
+
+    def sources(self) -> list[Path]:
+        return [*super().sources(), *files_of(self.state)]
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -47,6 +54,8 @@ class StateSource(TableSource):
         if self.covariates:
             raise InputError("A state holds no covariates. Leave out --data.covariates.")
         self._table = self.with_options(state=None)
+        if self.path is None or not has_ids(self._table.corpus):
+            raise InputError("--data.state needs the first table too, with its --data.bag.")
         return self.stream.added_to(self._table.corpus)
 
     @cached_property

@@ -87,9 +87,11 @@ class StoredRun:
             raise InputError(f"{run / 'splits.csv'} is missing or damaged. Restore it.") from error
         corpus = source.labelled
         bags = pd.Index(as_spreadsheet_text(corpus.bags["bag"]))
-        if not bags.is_unique or sorted(bags) != sorted(table["bag"]):
+        if has_state := "data.state" in identity:  # it has grown since, and adds no test bag
+            table = table[table["bag"].isin(bags)].reset_index(drop=True)
+        if not bags.is_unique or not (has_state or sorted(bags) == sorted(table["bag"])):
             raise other
-        if ((order := bags.get_indexer(table["bag"])) != np.arange(len(order))).any():
+        if not np.array_equal(order := bags.get_indexer(table["bag"]), np.arange(len(bags))):
             corpus = corpus.subset(order)
         names = corpus.bags["group"]
         groups = table["group"].map(dict(zip(as_spreadsheet_text(names), names, strict=True)))
@@ -97,6 +99,10 @@ class StoredRun:
             corpus = replace(corpus, bags=corpus.bags.assign(group=groups))
         truth = targets.encode(source.labels_of(corpus))
         split = SplitCorpus(corpus, targets, truth, table["split"].to_numpy(object))
+        if has_state:
+            if source.corpus.fingerprint != identity["data.table"]:
+                raise other
+            return split
         texts = corpus.further_hashes.get("text")
         if split.fingerprint != identity["data"] or identity.get("data.text", texts) != texts:
             raise other

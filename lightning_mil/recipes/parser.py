@@ -1,5 +1,6 @@
 """Recipes from command lines and YAML, through LightningCLI."""
 
+import re
 import warnings
 from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,8 @@ from lightning_mil.store.yamls import as_arguments, config_argument, find_yaml
 from lightning_mil.tables.folders import files_of
 
 RECIPE_KEYS = ("seed_everything", "data", "model", "blend", "convnet", "alert", "trainer")
-PATH_KEYS = ("path", "labels", "verdicts", "ages", "encoder", "cache_dir")
+PATH_KEYS = ("path", "labels", "verdicts", "state", "ages", "encoder", "cache_dir")
+PASSWORD = re.compile(r"(?P<user>://[^:/]*):.*(?=@)|(?<=[?&])(?:ssl)?password=[^&]*&?")  # in a URL
 ALERT_OPTIONS: tuple[tuple[str, Any, str], ...] = (
     ("label", str | bool | int, "The class to alert on early."),
     ("precision", float, "The share of alerts that must be right. By default, the best F1."),
@@ -114,6 +116,8 @@ class RecipeParser(LightningCLI):
             arguments = dumped[section].get("init_args", {})
             for key in arguments.keys() & PATH_KEYS:
                 arguments[key] = _absolute(arguments[key])
+        if state := (of_data := dumped["data"].get("init_args", {})).get("state"):
+            of_data["state"] = PASSWORD.sub(lambda found: found["user"] or "", state)
         if isinstance(limit := self.config.trainer.max_time, dict):  # it is dumped as a string
             dumped["trainer"]["max_time"] = limit
         return {key: dumped[key] for key in RECIPE_KEYS}

@@ -1,18 +1,20 @@
 """The operating point, on streams of invented scores."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import expit
 
 from lightning_mil import InputError
 from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.calibration import threshold_for
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.alerts.metrics import first_crossings
-from lightning_mil.alerts.sample import Masses
+from lightning_mil.alerts.sample import UNJUDGED, JudgedPeople, Masses
 from lightning_mil.targets import Target
 from tests.corpora import random_bags
 
@@ -153,3 +155,96 @@ def test_a_burst_is_the_best_run_within_the_horizon(alarm, evidence):
         for end in range(len(own))
     ]
     np.testing.assert_allclose(running.bursts(own), expected, atol=1e-9)
+
+
+EVIDENCE = st.lists(
+    st.sampled_from([-2.0, -0.4, -0.05, 0.0, 0.05, 0.6, 4.0]), min_size=1, max_size=90
+)
+
+
+def variants_of(alarm):
+    """Also as earlier releases stored it: with a first test that ends at once, or never."""
+    yield from (alarm, alarm.with_options({"false_alarms": 1, "base_rate": 0.02}))
+    yield replace(alarm, n_early=6, n_fading=0, running=replace(alarm.running, growth=0.8))
+    yield replace(alarm, n_early=np.inf, n_fading=0, burst_limit=np.inf, calibration=None)
+
+
+@given(EVIDENCE)
+def test_a_score_moves_only_the_way_of_each_post(alarm, evidence):
+    evidence = np.array(evidence)
+    for each in variants_of(alarm):
+        logits, alerts = each.read(evidence)
+        moves = np.diff(logits, prepend=each.running.prior + each.shift)
+        assert (moves >= np.minimum(evidence, 0) - 1e-9).all()
+        assert (moves[(evidence <= 0) & ~alerts] <= 0).all()
+        is_over = logits >= each.threshold + each.shift
+        assert (np.maximum.accumulate(is_over) == np.maximum.accumulate(alerts)).all()
+
+
+@given(EVIDENCE, EVIDENCE)
+def test_reading_on_gives_the_scores_of_the_whole_stream(alarm, earlier, later):
+    for each in variants_of(alarm):
+        logits, alerts = each.read(np.array(earlier + later))
+        recent = np.array(earlier[-(each.memory or len(earlier)) :])
+        found = each.read_on(recent, logits[len(earlier) - 1], np.array(later))
+        np.testing.assert_allclose(found[0], logits[len(earlier) :], atol=1e-9)
+        assert found[1].tolist() == alerts[len(earlier) :].tolist()
+
+
+def test_no_count_of_harmless_posts_makes_a_step_in_what_a_harmful_one_does(alarm):
+    def largest_step(alarm):
+        streams = (np.r_[np.full(n, -0.02), 2.0] for n in range(4 * USUAL))
+        return np.abs(np.diff([expit(alarm.read(each)[0][-1]) for each in streams])).max()
+
+    assert largest_step(alarm) < 0.2 < largest_step(replace(alarm, n_fading=0))
+
+
+def test_a_long_harmless_post_is_no_evidence_and_a_hidden_remark_is(alarm):
+    def evidence_of_posts(n_sentences, hidden=0.0):
+        sentences = np.random.default_rng(0).normal(size=(500, n_sentences))
+        sentences[:, 0] += hidden
+        evidence = alarm.evidence(as_outputs(sentences.ravel()), TARGET)
+        return alarm.running.of_texts(evidence, np.full(500, n_sentences))
+
+    for n_sentences in (3, 30, 300):
+        harmless = evidence_of_posts(n_sentences)
+        assert np.exp(harmless).mean() < 1.1 * np.exp(evidence_of_posts(1)).mean()
+        assert np.median(evidence_of_posts(n_sentences, 5.0)) > np.quantile(harmless, 0.95)
+
+
+def test_shuffled_labels_flatter_no_held_out_score():
+    random, bags = np.random.default_rng(0), random_bags([6] * 100, 1)
+    alarms = (
+        Alarm.fit(AlertGoal(), TARGET, random.normal(size=(600, 10)), bags) for _ in range(20)
+    )
+    assert np.mean([alarm.held_out_auroc[0] for alarm in alarms]) < 0.54
+
+
+def test_a_stream_in_which_only_suspects_are_judged_gets_an_honest_promise():
+    """Another model chose them, and a few audits are drawn from the rest."""
+    random, alarm = np.random.default_rng(5), fitted(200, strength=2.0)
+
+    def people(n):
+        truth = random.random(n) < 0.05
+        own = [scores(random, 10, 0.3 * is_positive, strength=2.0) for is_positive in truth]
+        return truth, own, [alarm.evidence(as_outputs(each), TARGET) for each in own]
+
+    fresh_truth, _, fresh = people(6000)
+    early, bursts = alarm._peaks(fresh)
+    holds, rates = [], []
+    for _ in range(12):
+        truth, own, streams = people(800)
+        suspicion = np.max(own, 1) + 0.5 * random.normal(size=800)
+        was_alerted, is_audit = suspicion > np.quantile(suspicion, 0.93), random.random(800) < 0.02
+        answers = np.where(was_alerted | is_audit, truth, UNJUDGED)
+        judged = JudgedPeople(answers, was_alerted, np.where(is_audit, 0.02, np.nan), np.ones(800))
+        checked = alarm.calibrated_on(streams, judged)
+        is_alerted = (early >= checked.threshold) | (bursts >= checked.burst_limit)
+        holds.append(
+            checked.expected.low <= fresh_truth[is_alerted].mean() <= checked.expected.high
+        )
+        rates.append(checked.expected.base_rate)
+    assert np.mean(holds) >= 0.9
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.015)
+    with pytest.raises(InputError, match="10 or more judged people"):
+        alarm.calibrated_on(streams, replace(judged, answers=np.full(800, UNJUDGED)))

@@ -1,8 +1,8 @@
-{
+for (const section of document.querySelectorAll("section.alerts")) {
   const IN_A_PAGE = 20;
-  const [search, alerted, count, more] = ["alert-search", "alerted-only", "alert-count", "alert-more"].map((id) => document.getElementById(id));
-  const printed = document.querySelector("#alerts .printed");
-  const streams = [...document.querySelectorAll("#alerts details")].map((element) => ({
+  const [search, alerted, count, more] = ["alert-search", "alerted-only", "alert-count", "alert-more"].map((id) => section.querySelector(`[id^="${id}"]`));
+  const printed = section.querySelector(".printed");
+  const streams = [...section.querySelectorAll("details")].map((element) => ({
     element,
     texts: [...element.querySelectorAll("[data-searched]")].map((each) => each.textContent.normalize()),
   }));

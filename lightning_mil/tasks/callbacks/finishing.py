@@ -20,6 +20,11 @@ from lightning_mil.tasks.callbacks.best_epoch import restore_best
 from lightning_mil.tasks.callbacks.schedule import is_over
 from lightning_mil.verdicts.fitting import samples_of
 
+FEW_LABELLED = (
+    "Only {:,} of {:,} people have a label. If they were judged because they were suspected, the "
+    "alerts will be far worse than promised. Leave them out, and give their state in --data.state."
+)
+
 
 class Finishing(Callback):
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
@@ -92,6 +97,9 @@ def fit_blends_of(trainer: Trainer, task: Any) -> None:
         for message in unchecked(task.model):
             warnings.warn(message, ModelWarning, stacklevel=2)
         return
+    n_labelled, n_people = len(data.split.corpus), len(data.source.corpus)
+    if goals and not samples and n_labelled < n_people / 2:
+        warnings.warn(FEW_LABELLED.format(n_labelled, n_people), ModelWarning, stacklevel=2)
     train, val = data.bags("train"), data.bags("val")
     features_saw_labels = data.encoder_trained_on.among(train) > 0
     given = {name: fit.cross_fitted() for name, fit in verdicts.items()}
