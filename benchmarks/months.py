@@ -195,10 +195,10 @@ def cached(score):
     )
 
 
-def run(given, name, seeds=SEEDS, kinds=("verdicts", "labels")):
+def run(given, name, seeds=SEEDS):
     for seed in seeds:
         world = World.draw(given.data, name, seed)
-        for kind in kinds:
+        for kind in ("verdicts", "labels"):
             for row in months(world, kind, given.work / f"months-{name}-{kind}-{seed}"):
                 yield {"seed": seed, "start": kind} | row
         everyone = world.table.loc[world.table["month"] < FRESH, [*POSTS, "label"]]

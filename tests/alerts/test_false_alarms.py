@@ -72,10 +72,7 @@ def shares_alerted_with_styles():
     return np.array(each)
 
 
-MISSED = pytest.mark.xfail(strict=True, reason="a known limit, which docs/alerts.md states")
-
-
-@pytest.mark.parametrize(("times", "bound"), [pytest.param(10, 0.03, marks=MISSED), (30, 0.1)])
+@pytest.mark.parametrize(("times", "bound"), [(10, 0.03), (30, 0.1)])
 def test_people_with_a_lasting_style_stay_bounded(times, bound):
     shares = shares_alerted_with_styles()
     assert (shares[:, times * USUAL - 1] <= shares[:, USUAL - 1] + bound).all()

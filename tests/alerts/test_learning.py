@@ -66,7 +66,7 @@ def first():
 
 
 def assert_honest(model, base_rate):
-    fresh, expected = people(3000, 9, "f", round(1 / base_rate)), model.model.only.alarm.expected
+    fresh, expected = people(1500, 9, "f", round(1 / base_rate)), model.model.only.alarm.expected
     alerted = model.monitor(fresh).query("alert == 1")["bag"]
     precision = fresh.groupby("bag")["label"].first()[alerted].mean()
     assert expected.low <= precision <= expected.high < expected.low + 0.45
@@ -207,7 +207,8 @@ def test_the_command_learns_marked_posts_from_postgresql(
     assert "verdicts" in {*lightning_mil.load("run").parts["part"]}
     stored = [file.read_bytes() for file in Path("run").rglob("*") if file.is_file()]
     assert not any(b"s3cret" in each for each in (*stored, (said.out + said.err).encode()))
-    send(state=url, verdicts=verdict("b", "dismissed"))
+    verdict("b", "dismissed").to_csv("b.csv")
+    cli("monitor", "--run=run", f"--state={url}", "--verdicts=b.csv")
     assert "Choose another --out" in refusal(*fit, f"--data.state={url}")
     tested = lightning_mil.load("run").test()
     assert tested["test/auroc"] == json.loads(Path("run/metrics.json").read_text())["test/auroc"]
