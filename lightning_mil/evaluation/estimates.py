@@ -92,7 +92,9 @@ def estimate(
     if of_these:
         least = np.nansum(answers) / len(answers)
         values = values.clip(least, least + unanswered)
-        ends = values + margins_of_these(values[0], answers, errors, given, chances)[:, None]
+        ends = (
+            values + margins_of_these(values[0], answers, errors, given, chances, clusters)[:, None]
+        )
         low, high = ends.clip(least, least + unanswered)
         return Estimate(values, low, high, prediction_weight)
     parts = [(kept, answers), (answered, -predictions), (everyone, predictions)]

@@ -15,7 +15,8 @@ Z = float(special.ndtri(QUANTILE))
 # which counts for this many yes answers, or for this many degrees of freedom.
 BINOMIAL_PRIOR, POOLED_PRIOR = 2.0, 3.0
 # The predictions' variance counts for so many errors, and at least this share of it stands.
-ERRORS_PRIOR, LEAST_EFFECT = 4.0, 0.8
+ERRORS_PRIOR, LEAST_EFFECT = 4.0, 0.9
+ANSWERS_FOR_A_DEGREE = 3  # of freedom: most answers are as predicted, and tell little of the errors
 FAR = 40.0  # a shift of log-odds that leaves no doubt
 
 
@@ -123,6 +124,7 @@ def margins_of_these(
     errors: np.ndarray,
     predictions: np.ndarray,
     chances: np.ndarray,
+    clusters: Sequence[np.ndarray],
 ) -> np.ndarray:
     """For the share of yes among exactly these rows: a score interval, as in ``score_margins``.
 
@@ -130,8 +132,11 @@ def margins_of_these(
     share. So the rare rows with a low chance count as the model expects, drawn with a yes or not.
     """
     is_answered = ~np.isnan(answers)
-    weights, floor = 1 / chances[is_answered], min(0.5 / is_answered.sum(), 0.1)
-    squares = weights * (weights - 1 + 1e-9) / weights.sum() ** 2  # a row's own error is known
+    weights, n_answers = 1 / chances[is_answered], is_answered.sum()
+    together = crossed(*clusters)[is_answered] if clusters else np.arange(n_answers)
+    # Less 1, since an answered row's own error is known.
+    squares = weights * (np.bincount(together, weights)[together] - 1 + 1e-9) / weights.sum() ** 2
+    floor = min(0.5 / n_answers, 0.1)
     logits = special.logit(predictions.clip(floor, 1 - floor))
 
     def share_at(shift: float) -> float:
@@ -145,7 +150,8 @@ def margins_of_these(
     expected = variances_at(centre)
     prior = ERRORS_PRIOR * squares @ expected / expected.sum()
     design_effect = (squares @ errors[is_answered] ** 2 + prior) / (expected.sum() + prior)
-    factor = special.stdtrit(is_answered.sum(), QUANTILE) ** 2 * max(design_effect, LEAST_EFFECT)
+    degrees = max(len(set(together)) / ANSWERS_FOR_A_DEGREE, 2)
+    factor = special.stdtrit(degrees, QUANTILE) ** 2 * max(design_effect, LEAST_EFFECT)
 
     def excess(shift: float) -> float:
         return (share_at(shift) - share) ** 2 - factor * float(variances_at(shift).sum())

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, stdtrit
 from sklearn.metrics import roc_auc_score
 
 from lightning_mil.verdicts.verdict import Verdict, latest, standing
@@ -81,7 +82,9 @@ def krippendorff_alpha(counts: np.ndarray) -> tuple[float, float, float]:
     shapes = np.append(frequencies, np.full(len(PRIOR_COUNTS), PRIOR_WEIGHT))
     resampled = np.random.default_rng(0).dirichlet(shapes, RESAMPLES) * shapes.sum()
     value = float(_alpha(kinds, frequencies))
-    low, high = np.quantile(_alpha(np.vstack([kinds, PRIOR_COUNTS]), resampled), [0.025, 0.975])
+    # A bootstrap is too narrow where few subjects have the rarer answer (Hesterberg, 2015).
+    tail = ndtr(stdtrit(np.count_nonzero(counts, 0).min(), 0.025))
+    low, high = np.quantile(_alpha(np.vstack([kinds, PRIOR_COUNTS]), resampled), [tail, 1 - tail])
     return value, min(float(low), value), max(float(high), value)
 
 

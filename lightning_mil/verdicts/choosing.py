@@ -19,7 +19,7 @@ FIRST_POWER, LAST_POWER, ENOUGH_YES = 2.5, 0.55, 15
 SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
 SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
 DRAWS_TO_COME = 100
-NEAR_COPY = 0.8  # the cosine of standardised features
+NEAR_COPY = 0.9  # the cosine of standardised features
 PROBES, FLOOD = 100, 0.05  # near copies that hold more than this share of the worth are a flood
 TEXTS_AT_ONCE = 4096
 
@@ -36,7 +36,6 @@ def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
 
 def worth_of_people(probabilities: np.ndarray, is_flagged: np.ndarray) -> np.ndarray:
     """For one code. The flagged, who tell the precision, get as much as all the others."""
-    probabilities = probabilities.clip(0.05, 0.9)
     worth = np.sqrt(probabilities * (1 - probabilities))
     return np.asarray(worth / np.bincount(is_flagged, worth)[is_flagged.astype(int)])
 

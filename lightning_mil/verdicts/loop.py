@@ -28,6 +28,7 @@ from lightning_mil.verdicts.summary import WIDTH, Summary, metrics_of
 from lightning_mil.verdicts.verdict import Answer, Verdict
 
 TEXTS_BEFORE_PEOPLE, TEXTS_BETWEEN_PEOPLE = 40, 9
+SUREST_OF_A_PERSON = (0.03, 0.95)  # small errors on their many texts add up
 
 
 class Question(NamedTuple):
@@ -150,9 +151,8 @@ class ReviewLoop:
         """Each one's probability, given the answers on their texts too; and the model's flag."""
         scorers, pool = self.scorers[code], self.judged.pools[code]
         has_yes = np.bincount(pool.owners, pool.verdicts > 0.5) > 0
-        return np.maximum(
-            scorers.chance_of_yes(scorers.held_out_logits), has_yes
-        ), scorers.held_out_bag_flags
+        probabilities = np.maximum(scorers.chance_of_yes(scorers.held_out_logits), has_yes)
+        return probabilities.clip(*SUREST_OF_A_PERSON), scorers.held_out_bag_flags
 
     @cached_property
     def _placed(self) -> list[tuple[int, Verdict]]:

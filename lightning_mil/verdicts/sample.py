@@ -63,7 +63,7 @@ class Sample:
             elif weights[is_covered & ~is_answered].sum() > MANY_SKIPS * total:
                 faults[SKIPPED] = sum(each.row >= 0 and ~is_answered[each.row] for each in asked)
         # An answer cannot stand for less than its own row, so such a one counts with that chance.
-        counts = np.random.default_rng(0).random(len(weights))[population.originals] < weights
+        counts = population.keys % 1000 / 1000 < weights
         return cls(
             np.where(counts & is_covered, answers, np.nan),
             predictions,

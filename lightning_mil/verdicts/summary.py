@@ -99,7 +99,7 @@ def metrics_of(
     for rows, (sample, is_flagged) in flags.items():
         metrics |= {f"{rows}/{fault}": count for fault, count in sample.faults.items()}
         metrics[f"{rows}/covered"] = int(sample.is_covered.sum())
-        columns = sample.answers, sample.predictions, is_flagged, sample.chances
+        columns = sample.answers, sample.predictions, is_flagged, sample.chances, sample.originals
         for name, rate in flag_rates(*(each[sample.is_covered] for each in columns)).items():
             if name == "share" or (pool.n_yes and pool.n_no):
                 metrics |= rate.named(f"{rows}/{name}")

@@ -25,7 +25,10 @@ def test_alpha_is_that_of_krippendorffs_example():
     [(code, alpha, low, high, n_texts)] = agreement.table().to_numpy()
     assert (code, round(alpha, 3), n_texts) == ("verdict", 0.095, 10)
     assert low < 0 < alpha < high < 1
-    assert agreement.reviewers()[["n", "share_yes"]].to_numpy().tolist() == [[11, 3 / 11], [11, 5 / 11]]
+    assert agreement.reviewers()[["n", "share_yes"]].to_numpy().tolist() == [
+        [11, 3 / 11],
+        [11, 5 / 11],
+    ]
 
 
 def test_the_interval_covers_with_a_rare_code_and_missing_answers():

@@ -40,7 +40,9 @@ def test_every_row_comes_once_and_no_copy_does(seed, n_asked):
     _, firsts, kinds = np.unique(random.integers(40, size=60), True, True)
     originals, asked = firsts[kinds], random.integers(60, size=n_asked)
     worth = random.random(60) ** 30 * (random.random(60) < 0.5)
-    rows, chances = zip(*draw_rows(worth, originals, np.arange(60) // 5, asked, random), strict=True)
+    rows, chances = zip(
+        *draw_rows(worth, originals, np.arange(60) // 5, asked, random), strict=True
+    )
     assert sorted(originals[[*rows]]) == sorted(set(firsts) - set(originals[asked]))
     assert chances[-1] == pytest.approx(1)
 
@@ -58,7 +60,9 @@ def test_a_row_is_drawn_as_often_as_its_chance_says():
 
 def test_some_draws_are_second_texts_however_many_people_there_are():
     rows, random = np.arange(20_000), np.random.default_rng(0)
-    drawn = [row for row, _ in islice(draw_rows(rows * 0 + 1, rows, rows // 4, NOTHING, random), 300)]
+    drawn = [
+        row for row, _ in islice(draw_rows(rows * 0 + 1, rows, rows // 4, NOTHING, random), 300)
+    ]
     assert 1 - len({row // 4 for row in drawn}) / 300 == pytest.approx(SECOND_TEXTS, abs=0.05)
 
 
@@ -69,10 +73,13 @@ def test_one_person_and_one_flood_do_not_fill_the_table():
     bags.features[flood], worth[flood] = bags.features[100] + 0.1 * bags.features[flood], 100
     pool, space = Pool.from_bags(bags, bags.rows), FeatureSpace.from_bags(bags, False, None)
     worth = without_floods(pool, space, worth)
-    draws = draw_rows(worth, pool.originals, pool.owners, NOTHING, random)
-    texts = np.array([row for row, _ in islice(draws, 20)])
-    assert np.isin(texts, flood).sum() <= 4
-    assert 0 < (texts < 100).sum() < 10
+    tables = [
+        [*islice(draw_rows(worth, pool.originals, pool.owners, NOTHING, random), 20)]
+        for _ in range(20)
+    ]
+    texts = np.array(tables)[..., 0]
+    assert np.isin(texts, flood).mean() < 0.2  # they are a quarter of the texts, and the likeliest
+    assert 0 < (texts < 100).mean() < 0.3
 
 
 def test_first_the_likeliest_and_then_the_least_certain(blank, loop):
@@ -170,5 +177,7 @@ def test_a_perfect_sample_claims_no_perfect_model():
 def test_when_every_text_is_judged_the_figures_are_exact():
     loop = reviewed(loop_on(table := vectors(10, 10)), table, 100)
     metrics = loop.summary().metrics
-    assert metrics["texts/share_low"] == metrics["texts/share_high"] == truths(loop, table)[0].mean()
+    assert (
+        metrics["texts/share_low"] == metrics["texts/share_high"] == truths(loop, table)[0].mean()
+    )
     assert not loop.next_questions(5, n_people=0)

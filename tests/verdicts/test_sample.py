@@ -72,9 +72,9 @@ def with_chosen_texts(loop, n_before):
     ],
 )
 def test_the_weights_count_the_table_without_bias(review, loop):
-    samples = [review(unjudged(loop, seed)).sample("verdict") for seed in range(40)]
+    samples = [review(unjudged(loop, seed)).sample("verdict") for seed in range(60)]
     totals = [np.nansum(sample.answers / sample.chances) for sample in samples]
-    assert np.mean(totals) == pytest.approx(OLD["truth"].sum(), rel=0.12)
+    assert np.mean(totals) == pytest.approx(OLD["truth"].sum(), rel=0.15)  # 3 standard errors
 
 
 @pytest.mark.parametrize(
@@ -87,19 +87,25 @@ def test_the_weights_count_the_table_without_bias(review, loop):
         (pd.concat([NEW.eval("id = -id"), OLD]), 1000),
         (pd.concat([OLD, NEW]).sample(frac=1, random_state=0), 1000),  # told by the ids
         (pd.concat([OLD[400:], NEW]), 600),
-        (pd.concat([OLD[:500], NEW.eval("id = -id")[:500], OLD[500:], NEW[500:]]), 1000),
+        (
+            pd.concat([OLD, NEW.assign(id=NEW["id"] * (-1) ** NEW.index)]).sample(
+                frac=1, random_state=0
+            ),
+            0,
+        ),
         (NEW, 0),
     ],
-    ids=["sorted", "shrunk", "edited", "appended", "prepended", "mixed", "rolled", "inside", "other"],
+    ids=["sorted", "shrunk", "edited", "appended", "prepended", "mixed", "rolled", "lost", "other"],
 )
 def test_a_draw_knows_its_table(table, n_covered, loop):
     changed = loop_on(table, loop.judged.verdicts)
     sample, summary = changed.sample("verdict"), changed.summary()
     is_old = np.isin(changed.judged.index.ids.astype(int), OLD["id"])
-    if not sample.is_covered.any():
-        assert n_covered == 0 or len(table) == 2000 and table["id"].iloc[500] < 0
+    if not n_covered:
         assert "texts/share" not in summary.metrics
-        assert "200 verdicts are on texts that were drawn from another table" in str(summary.remarks)
+        assert "200 verdicts are on texts that were drawn from another table" in str(
+            summary.remarks
+        )
         return
     assert sample.is_covered[is_old].sum() == n_covered
     assert sample.is_covered[~is_old].sum() <= 3
@@ -133,15 +139,21 @@ def test_a_sheet_of_which_only_the_highest_scores_are_judged_gives_no_estimates(
 
 
 def test_many_skips_are_named(loop):
-    verdicts = [replace(v, answer="skip") if v.draw.round % 3 == 0 else v for v in loop.judged.verdicts]
+    verdicts = [
+        replace(v, answer="skip") if v.draw.round % 3 == 0 else v for v in loop.judged.verdicts
+    ]
     assert "67 drawn texts were skipped" in str(loop.with_verdicts(verdicts).summary().remarks)
 
 
 def test_the_verdicts_that_it_asks_for_give_the_width(loop):
     def width(n):
         loops = [unjudged(loop, seed) for seed in range(8)]
-        found = [answered(each, OLD, each.next_questions(n, n_people=0)).summary() for each in loops]
-        return np.mean([f.metrics["texts/share_high"] - f.metrics["texts/share_low"] for f in found])
+        found = [
+            answered(each, OLD, each.next_questions(n, n_people=0)).summary() for each in loops
+        ]
+        return np.mean(
+            [f.metrics["texts/share_high"] - f.metrics["texts/share_low"] for f in found]
+        )
 
     first = width(100)
     assert width(round(draws_for_width(100, len(OLD), first, first / 2))) < 0.55 * first
