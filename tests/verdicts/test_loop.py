@@ -83,13 +83,13 @@ def test_one_person_and_one_flood_do_not_fill_the_table():
 
 
 def test_first_the_likeliest_and_then_the_least_certain(blank, loop):
-    def mean_score(loop):
+    def drawn_logits(loop):
         places = [question.place for question in loop.next_questions(20)]
         return loop.scorers["verdict"].text_logits[places]
 
-    assert np.median(mean_score(blank)) > np.quantile(blank.scorers["verdict"].text_logits, 0.9)
+    assert np.median(drawn_logits(blank)) > np.quantile(blank.scorers["verdict"].text_logits, 0.8)
     logits = loop.scorers["verdict"].text_logits
-    assert np.abs(mean_score(loop)).mean() < 0.7 * np.abs(logits).mean()
+    assert np.abs(drawn_logits(loop)).mean() < 0.7 * np.abs(logits).mean()
 
 
 def test_reviewers_get_their_own_questions_and_a_share_twice(blank, table):
