@@ -122,10 +122,11 @@ def test_edits_of_the_file_go_into_the_log_and_a_stale_copy_deletes_nothing(sitt
         ann.judge(5)
         copy = saved()
         ann.judge(2)
-        edited = flipped(copy, 0).drop(index=1)[::-1]
+        edited = flipped(copy, 0).drop(index=1)[::-1].assign(text="All of them were retyped")
         edited.to_csv(FILE, index=False, sep=";", encoding="utf-8-sig")
         ann.judge(1)
         assert len(saved()) == 7
+        assert "retyped" not in FILE.read_text()
         assert copy["id"][1] not in set(saved()["id"])
         assert saved().set_index("id")["verdict"][copy["id"][0]] == edited["verdict"][0]
 

@@ -158,14 +158,14 @@ def test_an_audit_two_harms_and_the_live_figures(encoder, cli, serving, sign_in)
     data = ["--data.path=posts.csv", "--data.id=post", "--data.time=at", "--data.encoder", encoder]
     model = [f"--model.description={{{codebook}}}", "--alert.label=1"]
     cli("fit", *data, "--data.verdicts=verdicts.csv", *model, "--out=run")
-    _, url = serving("serve", "--run=run", "--state=state")
+    _, url = serving("serve", "--run=run", "--state=state", token=SHARED_TOKEN)
     both = RUDE + f" {words['pets']}" * 4
     endings = [both, *np.resize([RUDE, "", "", f" {words['pets']}" * 4, ""], 79)]
     times = (MONDAY + WEEK * (n % 2) + np.arange(2) for n in range(80))
     posts = pd.concat(map(rows, (f"p{n}" for n in range(80)), times, endings, range(80)))
-    with http(url) as client:
+    with http(url, SHARED_TOKEN) as client:
         changed = client.post("posts", json=records(posts)).json()["people"]
-        page = sign_in(url, "Ann")
+        page = sign_in(url, "Ann", SHARED_TOKEN)
 
         # Each harm of a person gets its own decision.
         page.locator("#people a", has=page.get_by_text("p0", exact=True)).click()

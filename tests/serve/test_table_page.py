@@ -89,7 +89,13 @@ def test_two_reviewers_go_from_an_empty_folder_through_a_kill_to_a_model(review,
     expect(ann.locator("#notices")).to_contain_text("No new model was written. All 1 verdicts are")
 
     # A verdict that was acknowledged outlives a kill, and one that was not is shown as not saved.
+    held = []
+    ann.route(re.compile("/answers"), lambda route: held.append(route), times=1)
     press(ann, right_key(ann))
+    expect(ann.locator("#saved")).to_have_text("Saving…")
+    while not held:
+        ann.wait_for_timeout(20)
+    held[0].continue_()
     wait_for_count(ann, 2)
     process.kill()
     process.join()
@@ -244,3 +250,7 @@ def test_three_codes_are_judged_by_number_keys_with_the_thread(review, serving, 
     expect(page.locator("#people li .tag").first).to_have_text("walks")
     expect(page.locator("#evidence")).to_contain_text(words["walks"])
     expect(page.locator(".decision")).to_have_count(3)
+    page.locator("#evidence").get_by_role("button", name="Judge").first.click()
+    choose(page, "pets")
+    choose(page, "Yes")
+    expect(page.locator("#evidence")).to_contain_text("pets: Yes · Ann")

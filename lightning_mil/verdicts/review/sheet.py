@@ -3,6 +3,7 @@
 import csv
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -92,7 +93,7 @@ class VerdictSheet:
         records, table = self.records, read_table(self.file)
         numbers = map(as_number, table.names(AS_OF)) if table.find(AS_OF) else ()
         as_of = max(filter(None, numbers), default=None)
-        typed = {question_of(each): each for each in self._read()}
+        typed = {question_of(each): each for each in self._with_logged_texts(self._read())}
         with records.stored.transaction() as log:
             entries = records.catch_up(log)
             present = _by_question(entries)
@@ -109,6 +110,18 @@ class VerdictSheet:
                 if as_of and key not in typed and present.get(key) == each
             ]
             records.append(log, [replace(each, time=time.time()) for each in (*deleted, *changed)])
+
+    def _with_logged_texts(self, typed: list[Verdict]) -> list[Verdict]:
+        """A row whose text was changed, as by a spelling checker, is still about the same text."""
+        texts = defaultdict(set)
+        for _, each in self.records.entries:
+            texts[each.bag, each.text_id, each.reviewer].add(each.text)
+        return [
+            replace(each, text=min(logged))
+            if each.time and len(logged := texts[each.bag, each.text_id, each.reviewer]) == 1
+            else each
+            for each in typed
+        ]
 
     def _read(self) -> list[Verdict]:
         """Its verdicts, also on codes that the codebook no longer has."""
