@@ -224,7 +224,7 @@ def test_three_codes_are_judged_by_number_keys_with_the_thread(review, serving, 
     page = sign_in(url, "Ann")
     go(page, "Judge")
     for n, keys in enumerate(["13", "122", ""], 1):
-        thread = page.inner_text(".thread")
+        thread = page.inner_text("#card .thread")
         for key in (*keys, "Enter"):
             press(page, key)
         wait_for_count(page, n)

@@ -11,12 +11,16 @@ const statusNames = () => ({ open: session.status.is_table ? "Flagged" : "To rev
 const statusOf = (view) => view.status ?? (session.status.is_table ? "all" : "open");
 const likelihood = (score) => percent(score === 1 ? 1 : Math.min(score, 0.99)); // only a reviewer is certain
 let people = [], person = null, marked = new Set();
+let following = null; // after a decision: the people below in the list, and then those above
+addEventListener("hashchange", () => { following = null; });
 
 export async function load(view) {
   // A search finds a person under any status.
   const status = view.search && !view.status ? "all" : statusOf(view);
   const ranking = await call("page/people", { status: status === "all" ? "" : status, code: view.code, search: view.search, limit: view.limit ?? PEOPLE_IN_A_PAGE });
-  const bag = view.bag ?? (isNarrow() ? undefined : firstFree(ranking.people)?.bag);
+  const open = ranking.people.filter(({ codes }) => codes.some((each) => each.status === "open"));
+  const next = following && firstFree([...following.flatMap((bag) => open.filter((each) => each.bag === bag)), ...open]);
+  const bag = next?.bag ?? view.bag ?? (isNarrow() ? undefined : firstFree(ranking.people)?.bag);
   const opened = bag && (await call("page/person", { bag, limit: view.texts ?? TEXTS_IN_A_PAGE }).catch((error) => {
     if (error.status !== 404) throw error;
   }));
@@ -32,8 +36,9 @@ export function show({ ranking, status, opened }, view) {
   if (isAnother || opened?.revision !== person?.revision || activeCode(opened) !== activeCode(person)) pause();
   [people, person] = [ranking.people, opened];
   // The first person stays open when the ranking changes.
-  if (person && !view.bag) history.replaceState(null, "", address({ bag: person.bag }));
-  byId("people-view").classList.toggle("has-person", Boolean(view.bag));
+  if (person && person.bag !== view.bag) history[following ? "pushState" : "replaceState"](null, "", address({ bag: person.bag, texts: "" }));
+  following = null;
+  byId("people-view").classList.toggle("has-person", Boolean(route().bag));
   byId("headline").textContent = ranking.headline;
   const codes = [...session.codes.keys()].map((code) => [code, code]);
   draw("filters", [route(), status, ranking.caution], () => [
@@ -148,12 +153,10 @@ function decide(code, answer) {
   if (!person || person.bag !== route().bag || !isReady()) return;
   const { bag, revision, seen, codes } = person, place = people.findIndex((each) => each.bag === bag);
   const open = codes.filter(({ status }) => status === "open").map((each) => each.code);
-  const rest = [...people.slice(place + 1), ...people.slice(0, Math.max(place, 0))];
-  const following = firstFree(rest.filter((each) => each.codes.some(({ status }) => status === "open")));
   const body = { bag, revision, seen, answers: { [code]: answer }, marked: answer === "yes" ? [...marked] : [] };
   save("page/answers", body, () => {
     marked = new Set();
-    if (following && open.length === 1 && open[0] === code) history.pushState(null, "", address({ bag: following.bag, texts: "" }));
+    if (open.length === 1 && open[0] === code) following = [...people.slice(place + 1), ...people].map((each) => each.bag);
   });
 }
 
