@@ -1,6 +1,6 @@
 """The rows that questions are drawn from, and which of them an earlier table had too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 from lightning_mil.verdicts.draws import Draw
 
 BITS = 64  # of a fingerprint, which is a Bloom filter of about as many rows
+NOTICED = 1 / 3  # the share of a slice's new rows whose bit is not set
 EDITED_SHARE = 0.005  # of the rows: so many may differ, and it still counts as the same table
 UNLIKELY = 1e-4
 
@@ -30,15 +31,13 @@ class Population:
         return Draw(float(f"{chance:.6g}"), round_, len(self), f"{np.bitwise_or.reduce(bits):016x}")
 
     def new_rows(self, draw: Draw) -> np.ndarray:
-        """Some of the rows that its table lacked: of its slice's, about one in three."""
+        """Some of the rows that its table lacked."""
         rows, bits = self._slice(draw.n_rows or 1, draw.round)
         return np.asarray(rows[(bits & np.uint64(int(draw.fingerprint, 16))) == 0])
 
-    def drawn_from(self, draws: Sequence[Draw], drawn: np.ndarray) -> np.ndarray | None:
-        """A mask of rows that the table of these draws had, or None if that cannot be told.
-
-        ``drawn`` are the rows that they gave.
-        """
+    def drawn_from(self, by_row: Mapping[int, Draw]) -> np.ndarray | None:
+        """A mask of rows that the table of these draws had, or None if that cannot be told."""
+        draws, drawn = [*by_row.values()], np.array([*by_row])
         n_rows = draws[0].n_rows
         if n_rows is None:
             return self._without_untouched_end(drawn)
@@ -52,7 +51,7 @@ class Population:
                 return mask
         is_tested = self._mask(np.concatenate([self._slice(n_rows, d.round)[0] for d in draws]))
         for mask in [np.ones(len(self), bool), *map(self._mask, starts)]:
-            is_alike = 3 * is_new[mask].sum() <= max(EDITED_SHARE * is_tested[mask].sum(), 3)
+            is_alike = is_new[mask].sum() <= max(NOTICED * EDITED_SHARE * is_tested[mask].sum(), 1)
             if mask[drawn].all() and is_alike and mask.sum() <= (1 + EDITED_SHARE) * n_rows:
                 return mask
         return None

@@ -24,6 +24,16 @@ class Asked(NamedTuple):
     draw: Draw | None
 
 
+class TableDraws(NamedTuple):
+    """The draws from the table as it once was, in the order of their rounds."""
+
+    rounds: np.ndarray
+    rows: np.ndarray  # -1 for one that has since been removed
+    chances: np.ndarray
+    n_rows: int  # that it had
+    had_row: np.ndarray  # a mask of the present rows
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """Of one code. Each array has a value for every row of the population."""
@@ -47,9 +57,9 @@ class Sample:
         """``placed`` has each of people's verdicts with its row, or -1, in the order given."""
         asked, faults = _without_rounded(_first_questions(population, placed))
         tables = _tables(population, asked)
-        n_drawn = sum(len(draws) for draws, _ in tables)
+        n_drawn = sum(len(table.rows) for table in tables)
         faults[OTHER_TABLE] = sum(each.draw is not None for each in asked) - n_drawn
-        draws_by_row = sum((len(draws) * rows for draws, rows in tables), np.zeros(len(population)))
+        draws_by_row = sum((len(t.rows) * t.had_row for t in tables), np.zeros(len(population)))
         are_texts = any(verdict.text_id is not None for _, verdict in placed)
         weights = _weights(population, asked, tables, FIRST_IMPORTANCE if are_texts else 1)
         answers = _answers(population, placed)
@@ -125,8 +135,8 @@ def _without_rounded(asked: list[Asked]) -> tuple[list[Asked], dict[str, int]]:
     return kept, {ROUNDED: is_rounded * len(chances)}
 
 
-def _tables(population: Population, asked: list[Asked]) -> list[tuple[list[Asked], np.ndarray]]:
-    """The draws from each earlier table, and a mask of the present rows that it had."""
+def _tables(population: Population, asked: list[Asked]) -> list[TableDraws]:
+    """Without the draws from a table of which it cannot be told which present rows it had."""
     by_size: dict[int | None, list[tuple[int, Draw]]] = {}
     for row, draw in asked:
         if draw:
@@ -134,58 +144,56 @@ def _tables(population: Population, asked: list[Asked]) -> list[tuple[list[Asked
     tables = []
     for n_rows, questions in by_size.items():
         present = {row: draw for row, draw in questions if row >= 0}
-        rows = population.drawn_from([*present.values()], np.array([*present])) if present else None
-        if rows is not None:
-            # A draw of a row that has since been removed still counts: it found nothing here.
-            draws = [
-                Asked(row, draw)
-                for row, draw in questions
-                if row >= 0 or not n_rows or rows[population.new_rows(draw)].sum() <= 1
-            ]
-            tables.append((draws, rows))
+        if not present or (had_row := population.drawn_from(present)) is None:
+            continue
+        # A draw of a row that has since been removed still counts: it found nothing here.
+        draws = sorted(
+            (draw.round, row, draw.chance)
+            for row, draw in questions
+            if row >= 0 or not n_rows or had_row[population.new_rows(draw)].sum() <= 1
+        )
+        rounds, rows, chances = map(np.array, zip(*draws, strict=True))
+        tables.append(TableDraws(rounds, rows, chances, n_rows or len(population), had_row))
     return tables
 
 
 def _weights(
-    population: Population,
-    asked: list[Asked],
-    tables: list[tuple[list[Asked], np.ndarray]],
-    first_importance: float,
+    population: Population, asked: list[Asked], tables: list[TableDraws], first_importance: float
 ) -> np.ndarray:
     """Each draw gives an unbiased total: the rows asked before it, plus its own over its chance
     (Des Raj, 1956). A row's weight is its part in a weighted mean of those totals.
     """
     n_rows, originals = len(population), population.originals
-    drawn = {each.row for draws, _ in tables for each in draws}
-    rounds = np.sort([each.draw.round for draws, _ in tables for each in draws if each.draw])
-    # A round counts all earlier questions, which tells when those without a draw were known.
-    n_others_before = np.maximum.accumulate(rounds - rounds.searchsorted(rounds))
-    others = np.array([each.row for each in asked if each.row >= 0 and each.row not in drawn], int)
-    known_from = np.full(n_rows, np.inf)
-    first_draws = n_others_before.searchsorted(np.arange(len(others)), "right")
-    known_from[originals[others]] = np.append(rounds, np.inf)[first_draws]
-    for row, draw in (each for draws, _ in tables for each in draws):
-        if draw and row >= 0:
-            known_from[originals[row]] = draw.round + 1
+    rounds = np.sort([round_ for table in tables for round_ in table.rounds])
+    known_from = _known_from(population, asked, tables, rounds)
     sums, totals = np.zeros(n_rows), np.full(n_rows, 1e-300)
-    known = np.flatnonzero(np.isfinite(known_from[originals]))
-    for draws, had_row in tables:
-        cells = np.array([(draw.round, row, draw.chance) for row, draw in draws if draw])
-        their_rounds, rows, chances = cells[cells[:, 0].argsort()].T
-        n_before = rounds.searchsorted(their_rounds)
+    for table in tables:
+        n_before, is_here = rounds.searchsorted(table.rounds), table.rows >= 0
+        importance = np.interp(n_before, (0, EARLY_DRAWS), (first_importance**0.5, 1)) ** 2
         # As the table runs out, a draw errs less, and counts for more (Farquhar et al., 2021).
-        share_left = (1 - n_before / (draws[0].draw.n_rows or n_rows)).clip(min=0.01)  # type: ignore[union-attr]
-        importance = (
-            np.interp(n_before, (0, EARLY_DRAWS), (first_importance**0.5, 1)) ** 2 / share_left**2
-        )
-        later = np.append(importance[::-1].cumsum()[::-1], 0)
-        is_here = rows >= 0
-        of_draw = np.zeros(n_rows)
-        of_draw[originals[rows[is_here].astype(int)]] = (importance / chances)[is_here]
-        as_known = later[their_rounds.searchsorted(known_from[originals[known]])]
-        sums[known] += had_row[known] * (of_draw[originals[known]] + as_known)
-        totals += had_row * later[0]
+        importance /= (1 - n_before / table.n_rows).clip(min=0.01) ** 2
+        from_here_on = np.append(importance[::-1].cumsum()[::-1], 0)
+        parts = from_here_on[table.rounds.searchsorted(known_from)]
+        parts[originals[table.rows[is_here]]] += (importance / table.chances)[is_here]
+        sums += table.had_row * parts[originals]
+        totals += table.had_row * from_here_on[0]
     return sums / totals
+
+
+def _known_from(
+    population: Population, asked: list[Asked], tables: list[TableDraws], rounds: np.ndarray
+) -> np.ndarray:
+    """For each original, the first round in which it was no longer there to be drawn."""
+    drawn = {row: round_ for t in tables for row, round_ in zip(t.rows, t.rounds, strict=True)}
+    drawn.pop(-1, None)
+    others = [each.row for each in asked if each.row >= 0 and each.row not in drawn]
+    # A round counts all earlier questions, which tells when those without a draw were asked.
+    n_others_before = np.maximum.accumulate(rounds - rounds.searchsorted(rounds))
+    next_draws = n_others_before.searchsorted(np.arange(len(others)), "right")
+    known_from = np.full(len(population), np.inf)
+    known_from[population.originals[others]] = np.append(rounds, np.inf)[next_draws]
+    known_from[population.originals[[*drawn]]] = np.add([*drawn.values()], 1)
+    return known_from
 
 
 def _answers(population: Population, placed: Sequence[tuple[int, Verdict]]) -> np.ndarray:

@@ -15,6 +15,7 @@ from lightning_mil.verdicts.agreement import Agreement
 from lightning_mil.verdicts.codebook import ONLY_CODE
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
+from lightning_mil.verdicts.ranking import ranked_people
 from lightning_mil.verdicts.sample import FAULTS, FEWEST_DRAWS, Sample, remarks_on_draws
 from lightning_mil.verdicts.verdict import Verdict
 
@@ -40,10 +41,10 @@ ROWS = {"bags": "people", "texts": "texts"}  # in a metric's key, and in words
 FIGURES = {
     "bags/precision": ("precision on people", "{} of every 10 people it flags would get a yes."),
     "bags/recall": ("recall on people", "It finds {} of every 10 people who would get a yes."),
-    "bags/share": ("share of positive people", "{} of all people would get a yes."),
+    "bags/share": ("share of positive people", "{} of the people would get a yes."),
     "texts/precision": ("precision on texts", "{} of every 10 texts it flags would get a yes."),
     "texts/recall": ("recall on texts", "It finds {} of every 10 texts that would get a yes."),
-    "texts/share": ("share of positive texts", "{} of all texts would get a yes."),
+    "texts/share": ("share of positive texts", "{} of the texts would get a yes."),
 }
 
 
@@ -74,7 +75,7 @@ def metrics_of(
     scorers: FittedScorers, pool: Pool, verdicts: Sequence[Verdict], texts: Sample, people: Sample
 ) -> dict[str, float]:
     """Of one code. ``pool`` may have later verdicts than the scorers have learned from."""
-    n_flagged = int((scorers.bag_logits[:, 0] + scorers.decision_shift > 0).sum())
+    n_flagged = int(ranked_people({ONLY_CODE: (scorers, pool)})["is_flagged"].sum())
     metrics: dict[str, float] = {
         "verdicts/yes": pool.n_yes,
         "verdicts/no": pool.n_no,
@@ -190,10 +191,11 @@ class Summary:
         else:
             ends = str(math.floor(10 * low)), str(math.ceil(10 * high))
         reach = ends[0] if ends[0] == ends[1] else f"between {ends[0]} and {ends[1]}"
-        sentence = FIGURES[key][1].format(reach)
+        sentence, n_all = FIGURES[key][1].format(reach), metrics[f"{rows}/all"]
+        if (n_rows := metrics.get(f"{rows}/covered", n_all)) < n_all:
+            sentence = f"Among the {n_rows:,.0f} earlier {ROWS[rows]} alone: {sentence}"
         n_draws = metrics.get("verdicts/drawn_people" if rows == "bags" else "verdicts/drawn")
         if n_draws and high - low > self.width:
-            n_rows = metrics.get(f"{rows}/covered", metrics[f"{rows}/all"])
             n_more = draws_for_width(n_draws, n_rows, high - low, self.width) - n_draws
             sentence += (
                 f" About {max(float(f'{n_more:.2g}'), 1):,.0f} more verdicts on {ROWS[rows]} would "
