@@ -246,8 +246,8 @@ def test_three_codes_are_judged_by_number_keys_with_the_thread(review, serving, 
     expect(page.locator("#text")).to_be_visible()
     assert saved()[["id", *words]].iloc[-1].tolist() == ["", "no", "yes", "no"]
     go(page, "People")
-    page.locator("#filters").get_by_text("walks").click()
-    expect(page.locator("#people li .tag").first).to_have_text("walks")
+    page.locator("#filters a", has_text="walks").click()
+    expect(page.locator("#people li .tag").first).to_contain_text("walks")
     expect(page.locator("#evidence")).to_contain_text(words["walks"])
     expect(page.locator(".decision")).to_have_count(3)
     page.locator("#evidence").get_by_role("button", name="Judge").first.click()

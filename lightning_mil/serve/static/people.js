@@ -87,7 +87,7 @@ function personInList(each, index) {
 function activeCode(of) {
   const codes = of?.codes ?? [], open = codes.filter(({ status }) => status === "open");
   const chosen = (some) => some.find(({ code }) => code === route().code);
-  return (chosen(open) ?? open[0] ?? chosen(codes) ?? codes.find(({ status }) => status !== "none") ?? codes[0])?.code;
+  return (chosen(open) ?? open[0] ?? chosen(codes) ?? codes.find(({ status }) => status === "confirmed") ?? codes[0])?.code;
 }
 
 function personInFull() {
@@ -114,7 +114,7 @@ function decisionRow({ code, status, score }) {
   const label = (words, key) => (code === activeCode(person) ? withKey(words, key) : words);
   const row = element("div.row.decision", {},
     element("span.grow", {}, hasSeveralCodes() ? element("b", { title: wordingOf(code) }, code) : wordingOf(code), " ",
-      statusTag({ code, status }, false), score !== null && element("span.note", {}, ` ${likelihood(score)} likely`)),
+      statusTag({ code, status }, false), score !== null && ["open", "none"].includes(status) && element("span.note", {}, ` ${likelihood(score)} likely`)),
     element("span.row", {},
       button(".yes.decides", label("Confirm", "C"), () => decide(code, "yes")),
       button(".no.decides", label("Dismiss", "D"), () => decide(code, "no"))));

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LOOKS = 0.2
 SECONDS_TO_TELL_PAGES = 3  # between the written model and the server's end
 LAST_FILE = "metrics.json"  # it marks a run as whole
-FILES_WITH_PEOPLE = ("predictions.csv", "evidence.csv", "report.html", "splits.csv", "data.json")
+FILES_WITH_PEOPLE = (
+    *("predictions.csv", "evidence.csv", "groups.csv", "splits.csv"),
+    *("data.json", "report.html"),
+)
 
 
 class Finishing:
@@ -84,7 +87,8 @@ class Finishing:
 def write_run(recipe: Recipe, out: Path) -> dict[str, float]:
     """Fit a model. Only once it is whole does it replace that of an earlier sitting."""
     recipe.check()
-    with partial_path(out, "run") as new, partial_path(out, "earlier") as earlier:
+    with partial_path(out, "run") as scratch, partial_path(out, "earlier") as earlier:
+        new = scratch / out.resolve().name  # which becomes the report's title
         metrics = fit_run(recipe, new, hides_text(out) or None) or {}
         earlier.mkdir()
         with OutFolder(out, "fit", recipe.data.sources()).claimed():

@@ -90,7 +90,7 @@ def person(loop: ReviewLoop, bag: str, most_texts: int) -> Json | None:
     flagged = [each for each in codes if each["status"] in ("open", "confirmed")]
     for code in (each["code"] for each in flagged or [max(codes, key=lambda each: each["score"])]):
         for place in _telling_texts(loop, owner, code):
-            evidence.setdefault(place, []).extend([code] * (len(codes) > 1))
+            evidence.setdefault(place, []).extend([code] * (len(flagged) > 1))
     texts = judged.index.texts_of(owner)
     return {
         "bag": bag,
