@@ -52,6 +52,14 @@ def test_a_newcomer_is_audited_again_once_they_have_written_much_more(send):
     assert done.loc["c0-0", ["is_audit", "status"]].tolist() == [0, "dismissed"]
 
 
+def test_a_queue_that_nothing_checks_says_so(alerting, send, cli):
+    assert send(week_of(0, 0, 200))["to_review"].isna().all()
+    assert (
+        "nothing checks what the model misses"
+        in cli("monitor", "--run", alerting, "--state=state").err
+    )
+
+
 def test_audits_that_were_passed_over_do_not_bury_the_alerts():
     work = Work().after(400, 0)
     assert work.n_audits_due(8) == 3

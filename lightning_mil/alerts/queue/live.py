@@ -22,6 +22,11 @@ COLUMNS = [
 ALL, PRESENT, RECENT = "all", "present", "recent"
 RECENT_SECONDS = 28 * 24 * 3600
 PERIODS_IN_WORDS = {PRESENT: "At this model and operating point", RECENT: "In the last four weeks"}
+MANY_PEOPLE = 200
+NO_ALERTS = (
+    "None of the latest {:,} people has an alert. Audits follow alerts, so nothing checks what "
+    "the model misses. Choose a lower operating point, or train on more labels."
+)
 
 
 class LiveFigures(NamedTuple):
@@ -42,6 +47,8 @@ def live_figures(queue: ReviewQueue) -> LiveFigures:
                 figures[period] |= {"promised_precision": expected.precision}
                 figures[period] |= {"promised_recall": expected.recall}
             warnings += [queue.said_of(harm, each) for each in _broken_promises(harm, figures)]
+        if not figures[PRESENT]["n_alerts"] and figures[PRESENT]["n_people"] >= MANY_PEOPLE:
+            warnings.append(queue.said_of(harm, NO_ALERTS.format(figures[PRESENT]["n_people"])))
         rows += [{"harm": harm.name, "period": period} | row for period, row in figures.items()]
         lines.append(queue.said_of(harm, f"So far, {_in_words(figures[ALL])}"))
         if figures[PRESENT]["n_people"] < figures[ALL]["n_people"]:

@@ -256,6 +256,11 @@ class Monitor:
             write_table(call.output, table)
         if call.labelled and not call.permissions.dry_run:
             write_table(call.labelled, self.labelled_table(queue))
+            log.warning(
+                "%s holds mostly people who were suspected, so a model that is fitted on it "
+                "promises too much. Fit with --data.state instead.",
+                call.labelled,
+            )
         queue.mark_shown(shown)
         return table
 
