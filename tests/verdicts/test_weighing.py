@@ -76,3 +76,8 @@ def test_a_poor_judge_fades_beside_a_good_one():
     pool = pool_with(np.where(is_poor, 4 * NOISE, 3 * TRUTH + NOISE), APART)
     texts, _, weights = soft_answers(replace(pool, judges=np.where(is_poor, "poor", "good")))
     assert weights[is_poor[texts]].sum() < 0.1 * weights[~is_poor[texts]].sum()
+
+
+@pytest.mark.parametrize("judged", [(), NO[-40:]], ids=["no person", "no yes yet"])
+def test_a_random_judge_counts_for_nothing_before_people_can_tell(judged):
+    assert not len(soft_answers(pool_with(NOISE, judged))[0])

@@ -13,7 +13,9 @@ SHARPNESS = 3.0  # of the soft answers, in logits for a score of 1
 PRIOR_MEANS, PRIOR_DEVIATIONS = np.array([1.2, 0.0]), np.array([0.8, 1.5])
 SLOPE_BY_CHANCE, SLOPE_OF_A_GOOD_JUDGE = 0.3, 0.9  # its weight grows from 0 to 1 between these
 VERDICTS_TO_HALVE = 200  # its errors do not average out, so it counts less as people judge more
-GUESSES_TO_EXTEND = 1000
+GUESSES_TO_FIT = 1000
+# Scores that the features do not predict can teach nothing. It takes many to be sure of that.
+LEAST_CORRELATION, ENOUGH_SCORES = 0.25, 50
 NO_ANSWERS = np.zeros(0, int), np.zeros(0), np.zeros(0)
 
 
@@ -32,10 +34,17 @@ def _of_one_judge(pool: Pool, guessed: np.ndarray) -> tuple[np.ndarray, np.ndarr
     if len(set(logits)) < 2:  # they rank nothing
         return NO_ANSWERS
     scores = _scores(logits)
+    if (imitation := _Imitation(pool, guessed, scores)).is_hopeless():
+        return NO_ANSWERS
     # The sought texts are the rarer kind. So the more its clusters overlap, the higher the cut.
     cut, weight = (scores - np.sign(scores)).std(), 1.0
     if len(judged):
-        slope, shift = _regression(_scores_of(judged, pool, guessed, scores), pool.verdicts[judged])
+        by_original = np.full(len(pool), np.nan)
+        by_original[pool.originals[guessed]] = scores
+        of_judged = by_original[pool.originals[judged]]
+        # Few texts are judged by both, unless it is asked again. A poor judge must fade before.
+        of_judged = np.where(np.isnan(of_judged), imitation.scores_of(judged), of_judged)
+        slope, shift = _regression(of_judged, pool.verdicts[judged])
         trust = np.interp(slope, (SLOPE_BY_CHANCE, SLOPE_OF_A_GOOD_JUDGE), (0, 1))
         cut = -shift / max(slope, SLOPE_OF_A_GOOD_JUDGE)
         weight = trust**2 / (1 + len(judged) / VERDICTS_TO_HALVE)
@@ -63,28 +72,35 @@ def _regression(scores: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return posterior_mode(loss, PRIOR_MEANS, PRIOR_DEVIATIONS, has_gradient=False)
 
 
-def _scores_of(
-    texts: np.ndarray, pool: Pool, guessed: np.ndarray, scores: np.ndarray
-) -> np.ndarray:
-    """The judge's score of each text or, if it has not read one, what its other scores suggest.
+class _Imitation:
+    """A ridge regression of a judge's scores on the texts' features."""
 
-    Few texts are judged by both, unless it is asked again. Until then a ridge regression on the
-    features stands in for it, so that a poor judge fades all the same.
-    """
-    by_original = np.full(len(pool), np.nan)
-    by_original[pool.originals[guessed]] = scores
-    found = by_original[pool.originals[texts]]
-    if (is_unread := np.isnan(found)).any():
-        some = np.argsort(pool.texts.bag_keys[guessed], kind="stable")[:GUESSES_TO_EXTEND]
-        known, unread = _features(pool, guessed[some]), _features(pool, texts[is_unread])
-        centre, scale = known.mean(0), (known.std(0) + 1e-6) * np.sqrt(known.shape[1])
-        known, unread = (known - centre) / scale, (unread - centre) / scale
-        weights = known.T @ np.linalg.solve(known @ known.T + np.eye(len(some)), scores[some])
-        spread = scores.std() / ((known @ weights).std() + 1e-9)
-        found[is_unread] = (scores.mean() + spread * unread @ weights).clip(
-            min(scores), max(scores)
+    def __init__(self, pool: Pool, guessed: np.ndarray, scores: np.ndarray) -> None:
+        some = np.argsort(pool.texts.bag_keys[guessed], kind="stable")[:GUESSES_TO_FIT]
+        self.pool, self.scores, features = pool, scores[some], _features(pool, guessed[some])
+        self.centre = features.mean(0)
+        self.scale = (features.std(0) + 1e-6) * np.sqrt(features.shape[1])
+        self.inputs = (features - self.centre) / self.scale
+        self.inverse = np.linalg.inv(self.inputs @ self.inputs.T + np.eye(len(some)))
+        self.deviations = self.scores - self.scores.mean()
+        self.duals = self.inverse @ self.deviations
+
+    def is_hopeless(self) -> bool:
+        """By leave-one-out predictions. A few rare answers of yes count as few scores."""
+        n_scores = (self.deviations**2).sum() ** 2 / ((self.deviations**4).sum() + 1e-12)
+        if n_scores < ENOUGH_SCORES:
+            return False
+        left_out = self.deviations - self.duals / self.inverse.diagonal()
+        return bool(np.corrcoef(left_out, self.deviations)[0, 1] < LEAST_CORRELATION)
+
+    def scores_of(self, texts: np.ndarray) -> np.ndarray:
+        """Stretched to the spread of the judge's own."""
+        weights, scores = self.inputs.T @ self.duals, self.scores
+        weights *= scores.std() / ((self.inputs @ weights).std() + 1e-9)
+        predicted = (
+            scores.mean() + (_features(self.pool, texts) - self.centre) / self.scale @ weights
         )
-    return np.asarray(found)
+        return np.asarray(predicted.clip(scores.min(), scores.max()))
 
 
 def _features(pool: Pool, texts: np.ndarray) -> np.ndarray:
