@@ -51,6 +51,8 @@ class Review(Desk):
         self._erased = records.erased
         self._loop = ReviewLoop.fit(folder.load(), self._seed)
         self._summary = self._loop.summary()
+        for index in (records.index, self._loop.judged.index):
+            index.texts_named("", "")  # or the first verdict would wait for the index of ids
         self._learner = threading.Thread(target=self._keep_learning, daemon=True)
         self._learner.start()
 
