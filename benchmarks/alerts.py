@@ -1,7 +1,6 @@
 """Alerts on long streams, and early alerts beside a running TF-IDF model and waiting."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,6 @@ from common import RESULTS, forum, options, toxic
 from pytorch_lightning import Trainer
 
 from lightning_mil.alerts.alarm import Alarm
-from lightning_mil.alerts.calibration import threshold_for
 from lightning_mil.alerts.goal import AlertGoal
 from lightning_mil.alerts.metrics import alert_scores, first_crossings
 from lightning_mil.alerts.stopping import best_threshold
@@ -21,19 +19,12 @@ from lightning_mil.model.scoring import fit_baseline
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.tables.files import write_table
 
-GOALS = {
-    "threshold": {},
-    "learned": {"stop": "learned"},
-    "threshold, precision 0.8": {"precision": 0.8},
-    "learned, precision 0.8": {"stop": "learned", "precision": 0.8},
-}
 OF_LONG_STREAMS = {
     "Nothing": {},
     "Precision 0.8": {"precision": 0.8},
     "0.5 false alarms": {"false_alarms": 0.5},
-    "Precision 0.8 at 2%": {"precision": 0.8, "base_rate": 0.02},
 }
-STREAMS_TO_DRAW, HARMLESS_BEFORE = 1000, 500
+FOLDS, STREAMS_TO_DRAW, HARMLESS_BEFORE = 3, 500, 500
 
 
 def trained(recipe):
@@ -74,56 +65,39 @@ def of_mixed_sizes(corpus):
     return replace(corpus, bags=corpus.bags.assign(label=np.where(is_toxic, "toxic", "non-toxic")))
 
 
-def long_streams(model, data):
+def long_streams(fitted_alarm, evidence, test, witnesses):
     """Streams of the test bags' texts, drawn with replacement."""
-    test, random = data.view().bags("test"), np.random.default_rng(0)
-    evidence, truth = model.text_evidence(test), test.targets == 1
-    bags, usual = np.split(evidence, test.offsets[1:-1]), int(model.alarm.running.usual_length)
-    harmless = evidence[~truth[test.owners]]
-    toxic = evidence[data.split.corpus.instances["witness"].to_numpy()[test.rows]]
-    calm = random.choice(harmless, (STREAMS_TO_DRAW, max(30 * usual, HARMLESS_BEFORE)))
-    turns = {str(size): random.choice(toxic, (STREAMS_TO_DRAW, size)) for size in (10, 5)}
-    turns["bag"] = [bags[bag] for bag in random.choice(np.flatnonzero(truth), STREAMS_TO_DRAW)]
+    truth, random = test.targets == 1, np.random.default_rng(0)
+    usual = int(fitted_alarm.running.usual_length)
+    size = STREAMS_TO_DRAW, max(30 * usual, HARMLESS_BEFORE)
+    calm = random.choice(evidence[~truth[test.owners]], size)
+    turns = random.choice(evidence[witnesses], (STREAMS_TO_DRAW, 5))
     for name, goal in OF_LONG_STREAMS.items():
         try:
-            alarm = model.alarm.with_options(goal)
+            alarm = fitted_alarm.with_options(goal)
         except InputError:
             yield {"goal": name}  # the data cannot support it
             continue
         alerted = alarm.score_streams(evidence, test).delays > 0
-        rate = goal.get("base_rate", truth.mean())
-        right, false = rate * alerted[truth].mean(), (1 - rate) * alerted[~truth].mean()
-        row = {"alert_precision": right / (right + false), "alert_recall": alerted[truth].mean()}
-        so_far = np.array([np.maximum.accumulate(alarm.read(own)[1]) for own in calm])
+        row = {"alert_precision": truth[alerted].mean(), "alert_recall": alerted[truth].mean()}
+        so_far = np.array([np.maximum.accumulate(alarm.read(stream)[1]) for stream in calm])
         row |= {f"harmless_{n}x": so_far[:, n * usual - 1].mean() for n in (1, 10, 30)}
-        for turn, each in turns.items():  # only of those whose harmless past raised no alert
-            late = [
-                alarm.read(np.r_[past[:HARMLESS_BEFORE], own])[1].any()
-                for past, own, before in zip(calm, each, so_far, strict=True)
-                if not before[HARMLESS_BEFORE - 1]
-            ]
-            row[f"new_{turn}"] = np.mean([alarm.read(own)[1].any() for own in each])
-            row[f"late_{turn}"] = np.mean(late)
+        late = np.c_[calm[:, :HARMLESS_BEFORE], turns][~so_far[:, HARMLESS_BEFORE - 1]]
+        for who, each in (("new", turns), ("late", late)):
+            row[f"caught_{who}"] = np.mean([alarm.read(stream)[1].any() for stream in each])
         yield {"goal": name, "usual_length": usual} | row
 
 
 def delays_of(model, data, given):
-    """Each method's delays on the test bags. One fit serves all goals, with the same outputs."""
+    """Each method's delays on the test bags. One fit serves both stops, with the same outputs."""
     val, test = data.view().bags("val"), data.view().bags("test")
     evidence = model.text_evidence(test)
-    for name, goal in GOALS.items():
-        with suppress(InputError):
-            alarm = Alarm.fit(AlertGoal(model.target.labels[1], **goal), *given)
-            yield name, alarm.score_streams(evidence, test).delays
+    for stop in ("threshold", "learned"):
+        alarm = Alarm.fit(AlertGoal(model.target.labels[1], stop=stop), *given)
+        yield stop, alarm.score_streams(evidence, test).delays
     (baseline,) = fit_baseline("tfidf", data.split)
-    checked, tested = running_tfidf(baseline, val), running_tfidf(baseline, test)
-    thresholds = {"running tfidf": best_threshold(checked, val.offsets, val.targets == 1)[0]}
-    peaks = np.maximum.reduceat(checked, val.offsets[:-1])
-    with suppress(InputError):
-        precise = threshold_for(AlertGoal(precision=0.8), peaks, val.targets == 1)
-        thresholds["running tfidf, precision 0.8"] = precise
-    for name, threshold in thresholds.items():
-        yield name, first_crossings(tested, test.offsets, threshold)
+    threshold = best_threshold(running_tfidf(baseline, val), val.offsets, val.targets == 1)[0]
+    yield "running tfidf", first_crossings(running_tfidf(baseline, test), test.offsets, threshold)
     witnesses = data.split.corpus.instances["witness"].to_numpy()[test.rows]
     yield "everyone at once", np.ones(len(test), int)
     yield "the first witness, if it were known", first_crossings(witnesses, test.offsets, 1)
@@ -144,15 +118,17 @@ def stops(model, data, given):
 def streams(data, part):
     """The rows of one corpus's tables of results."""
     by_post = [*forum(data), "--data.time=post", "--data.witness=hate"]
-    arguments, n_folds = (
-        (by_post, 5) if part == "forum" else ([*toxic(data), "--data.bags_seed=0"], 3)
-    )
+    arguments = by_post if part == "forum" else [*toxic(data), "--data.bags_seed=0"]
     cut = [of_mixed_sizes] * (part == "mixed")
-    for fold in range(n_folds):
-        own = fitted([*arguments, f"--data.folds={n_folds}", f"--data.fold={fold}"], *cut)
-        for row in long_streams(*own[:2]):
+    for fold in range(FOLDS):
+        model, source, given = fitted(
+            [*arguments, f"--data.folds={FOLDS}", f"--data.fold={fold}"], *cut
+        )
+        test = source.view().bags("test")
+        witnesses = source.split.corpus.instances["witness"].to_numpy()[test.rows]
+        for row in long_streams(model.alarm, model.text_evidence(test), test, witnesses):
             yield f"long-{part}", {"fold": fold} | row
-        for row in () if cut else stops(*own):
+        for row in stops(model, source, given) if part == "toxic5" else ():
             yield part, {"fold": fold} | row
 
 

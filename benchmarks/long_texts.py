@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 from accuracy import keep
-from common import options, record
+from common import RESULTS, options
 
 import lightning_mil
 from lightning_mil.data import TableDataModule
@@ -15,7 +15,8 @@ from lightning_mil.tasks import ReinforcedMIL
 LONG = 400  # words
 N_REVIEWS = 500
 N_BAGS, BAG_SIZE, N_TOXIC = 300, 15, 3  # of the people that the alerts learn from
-N_WATCHED, N_POSTS = 100, 2
+N_LONG_POSTS, N_WATCHED, N_POSTS = 200, 2000, (2, 15)  # people are drawn from those posts
+SEEDS = (2, 3, 4)  # 0 and 1 chose the settings
 
 
 def reviews(given):
@@ -31,8 +32,15 @@ def reviews(given):
 
 
 def hidden_comments(given):
-    """The share of people alerted, when each of their posts holds a toxic comment."""
-    comments = pd.read_parquet(given.data / "toxic/comments.parquet").sample(frac=1, random_state=0)
+    table = pd.DataFrame([{"seed": seed} | shares_alerted(given, seed) for seed in SEEDS]).round(4)
+    write_table(RESULTS / "long-posts.csv", table)
+    print(table.to_string())
+
+
+def shares_alerted(given, seed):
+    """Of people with a toxic comment in each post, and of harmless ones."""
+    comments = pd.read_parquet(given.data / "toxic/comments.parquet")
+    comments = comments.sample(frac=1, random_state=seed)
     comments = comments[comments["comment_text"].str.split().str.len().between(3, LONG)]
     harmless, toxic = (iter(own["comment_text"]) for _, own in comments.groupby("toxic"))
     random = np.random.default_rng(0)
@@ -42,10 +50,12 @@ def hidden_comments(given):
         for place in random.permutation(BAG_SIZE)
     ]
     data = TableDataModule(pd.DataFrame(rows, columns=["bag", "text", "label"]), seed=0)
-    lightning_mil.fit(data, run := given.work / "long-posts", ReinforcedMIL(alert={"label": "1"}))
+    lightning_mil.fit(
+        data, run := given.work / f"long-posts-{seed}", ReinforcedMIL(alert={"label": "1"})
+    )
 
     posts = {"alone": [], "in a long post": [], "the long post without it": []}
-    for _ in range(N_WATCHED * N_POSTS):
+    for _ in range(N_LONG_POSTS):
         remark, parts = next(toxic), []
         while len(" ".join(parts).split()) < LONG:
             parts.append(next(harmless))
@@ -53,9 +63,15 @@ def hidden_comments(given):
         parts.insert(random.integers(len(parts) + 1), remark)
         posts["alone"].append(remark)
         posts["in a long post"].append(" ".join(parts))
-    model, people = lightning_mil.load(run), np.arange(N_WATCHED).repeat(N_POSTS)
-    queues = {k: model.monitor(pd.DataFrame({"bag": people, "text": v})) for k, v in posts.items()}
-    record("long-posts", {name: queue["alert"].mean() for name, queue in queues.items()})
+    model, rows = lightning_mil.load(run), {"bag": np.arange(len(posts["alone"]))}
+    alarm, shares = model.model.only.alarm, {}
+    for name, texts in posts.items():
+        bags = model.reader.inputs(pd.DataFrame(rows | {"text": texts}), {}).bags
+        evidence = model.model.only.text_evidence(bags)
+        for n_posts in N_POSTS:
+            people = (random.choice(evidence, n_posts, replace=False) for _ in range(N_WATCHED))
+            shares[f"{name}, {n_posts}"] = np.mean([alarm.read(each)[1].any() for each in people])
+    return shares
 
 
 PARTS = {"reviews": reviews, "hidden-comments": hidden_comments}

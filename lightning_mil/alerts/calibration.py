@@ -14,6 +14,8 @@ from lightning_mil.errors import InputError
 
 MOST_HARMLESS_ALERTED = 0.05  # by default, in streams like the training bags
 DRIFT = 0.0015  # by default, the share of harmless people alerted in each further usual length
+# By default. A model that alerts on nobody would never get a verdict to learn from.
+FEWEST_ALERTED, FAINTEST_EVIDENCE = 0.025, 0.05
 WIDEST_MARGIN = 1.0  # of a threshold over the next score below it, in log-odds
 ORDERS, TEXTS_TO_JOIN, PEAKS_IN_TAIL, LEVELS = 5, 200_000, 20, 50
 
@@ -114,6 +116,8 @@ class Calibration:
         of_bursts = np.where(self.burst_peaks >= limit, prior + self.burst_peaks, -np.inf)
         peaks = np.maximum(self._early(goal), of_bursts)
         threshold = threshold_for(goal, peaks, self.masses, lowest)
+        if not goal.precision:
+            threshold = min(threshold, max(self._level_of_fewest(peaks), prior + FAINTEST_EVIDENCE))
         return threshold, max(limit, threshold - prior)
 
     def expected(self, goal: AlertGoal, threshold: float, limit: float) -> Expected:
@@ -133,6 +137,13 @@ class Calibration:
     def peaks(self, goal: AlertGoal, threshold: float, limit: float) -> np.ndarray:
         """Each bag's highest logit at this operating point."""
         return np.asarray(np.maximum(self._early(goal), self.burst_peaks - limit + threshold))
+
+    def _level_of_fewest(self, peaks: np.ndarray) -> float:
+        """That which ``FEWEST_ALERTED`` of the people reach, or half as many as are positive."""
+        order, (positive, harmless) = np.argsort(-peaks), self.masses
+        counts = (positive + harmless).mean(0)[order].cumsum()
+        share = min(FEWEST_ALERTED, self.base_rate / 2)
+        return float(peaks[order[counts.searchsorted(share * counts[-1])]])
 
     def _early(self, goal: AlertGoal) -> np.ndarray:
         return self.early_peaks if goal.has_early_test else np.full(len(self.truth), -np.inf)

@@ -25,7 +25,7 @@ from lightning_mil.verdicts.verdict import Verdict
 
 OF_THE_SPLIT = [option for option, derived in DEPENDENTS.items() if "split" in derived]
 OF_JUDGING = ["bag", "code", "answer", "was_alerted", "chance", "weight"]
-PRESUMED_FOR_EACH_JUDGED, FEWEST_PRESUMED = 3, 100
+PRESUMED_FOR_EACH_JUDGED = 3
 
 
 class StateSource(TableSource):
@@ -189,7 +189,7 @@ class StateSource(TableSource):
             # A verdict corrects the table's label, unless that may rest on a post it did not see.
             judged = judged.mask(has_unseen_posts & (labels == sought)).fillna(labels)
             unsuspected = people.index[(people["answer"] == "") & ~people["was_alerted"]]
-            most = max(PRESUMED_FOR_EACH_JUDGED * (people["answer"] != "").sum(), FEWEST_PRESUMED)
+            most = PRESUMED_FOR_EACH_JUDGED * (people["answer"] != "").sum()
             presumed = pd.Series(
                 classes["no"], unsuspected.difference(labels.dropna().index, False)[:most]
             )
