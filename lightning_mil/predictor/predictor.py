@@ -310,12 +310,9 @@ class Predictor:
         from lightning_mil.alerts.queue.swap import Permissions
 
         place, reader = None if state is None else os.fspath(state), self.reader
-        files = {"output": output, "labelled": labelled, "live": live}
-        request = MonitorRequest(
-            *(place, verdicts, as_list(forget), changed, alert or {}),
-            permissions=Permissions(dry_run, force, reworded),
-            **{name: Path(file).expanduser() for name, file in files.items() if file},
-        )
+        files = (Path(file).expanduser() if file else None for file in (output, labelled, live))
+        request = MonitorRequest(place, verdicts, as_list(forget), changed, alert or {}, *files)  # type: ignore[arg-type]
+        request = replace(request, permissions=Permissions(dry_run, force, reworded))
         streams, pieces = settings_of_streams(self.model.schema, columns), None
         if table is None and state:
             inputs = Inputs(reader, reader.source(None, columns, False, streams), False)

@@ -35,7 +35,7 @@ class Erasures:
         return replace(self, connection=None, digests=digests)
 
     def add(self, bag: str) -> None:
-        digests = {self._digest(_key(bag, kind)) for kind in ("id", "name", None)}  # type: ignore[arg-type]
+        digests = {self._digest(_key(bag, kind)) for kind in ("id", "name", None)}
         self.connection.execute(erased.delete().where(erased.c.digest.in_(digests)))
         self.connection.execute(erased.insert(), [{"digest": digest} for digest in digests])
 

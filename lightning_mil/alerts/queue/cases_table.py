@@ -38,8 +38,8 @@ class CasesTable:
         found, query = [], _JOINED.where(condition).order_by(*order).limit(most)
         for row in self.connection.execute(query):
             values = dict(zip(cases.c.keys(), row, strict=False))
-            person = Person(**dict(zip(people.c.keys(), row[len(values) :], strict=True)))
-            found.append(self._named(Case(**values | {"person": person})))
+            values["person"] = Person(**dict(zip(people.c.keys(), row[len(values) :], strict=True)))
+            found.append(self._named(Case(**values)))
         return found
 
     def numbers(self, condition: Any, order: Sequence[Any], most: int | None = None) -> list[int]:

@@ -255,7 +255,7 @@ class ReviewQueue:
         person, harm = case.person, self.harms[case.harm]
         if revision is not None and not 0 < revision <= person.revision:
             raise InputError(f"{person.bag[:40]!r} has revisions from 1 to {person.revision}.")
-        seen = {"revision": revision or person.revision}
+        seen: dict[str, Any] = {"revision": revision or person.revision}
         if post:
             fields |= {"text_id": post.text_id, "text": post.text or "", "revision": post.revision}
         return Verdict(person.bag, answer, harm.code, wording=harm.wording, **seen | fields)

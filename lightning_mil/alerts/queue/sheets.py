@@ -126,7 +126,7 @@ class _Cases:
 
 def record_sheet(queue: ReviewQueue, rows: Sequence[SheetRow]) -> list[SheetRow]:
     """The rows on people whom the state does not know are left over."""
-    cases, unknown, given = _Cases(queue, rows), [], dict[tuple[str, ...], list[Typed]]()
+    cases, unknown, given = _Cases(queue, rows), [], dict[tuple[str, str, str], list[Typed]]()
     for row in rows:
         try:
             if case := cases.find(row):
