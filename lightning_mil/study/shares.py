@@ -10,10 +10,11 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 from lightning_mil.evaluation.clusters import adder, crossed
 from lightning_mil.evaluation.estimates import estimate
+from lightning_mil.evaluation.margins import QUANTILE, Z
 from lightning_mil.verdicts.sample import Sample
 
 TINY = 1e-150  # in place of a divisor of 0
@@ -135,13 +136,16 @@ def _ratio_margins(
         estimate(values, weights=weights, clusters=clusters)
         for values in (numerators - slope * denominators, denominators, explained)
     )
+    margin = (top.high - top.low)[0] / 2  # a few heavy answers make its skew, which tells nothing
+    # The fewer people make up its variance, the less sure that is (Satterthwaite, 1946).
+    squares = (first - slope * second) ** 2 + TINY
+    margin *= special.stdtrit(2 * squares.sum() ** 2 / (squares @ squares), QUANTILE) / Z
     least = max(known.low[0], 0) ** 2 / max(known.value[0], TINY)  # by Cauchy and Schwarz
-    below = min((bottom.value - bottom.low)[0], 1 - min(least, 1))
+    below = max(min((bottom.value - bottom.low)[0], 1 - least), 0)
     # On a log scale, since a sample of few pairs often lacks those in which both say yes.
     above = np.expm1(min((bottom.high - bottom.value)[0], 10))
-    low = _lower_end(-slope, (top.value - top.low)[0], below, above)
-    high = -_lower_end(slope, (top.high - top.value)[0], below, above)
-    return np.asarray(slope + np.array([low, high]))
+    ends = _lower_end(-slope, margin, below, above), -_lower_end(slope, margin, below, above)
+    return np.asarray(slope + np.array(ends))
 
 
 def _lower_end(ratio: float, margin: float, below: float, above: float) -> float:
