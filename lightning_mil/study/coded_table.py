@@ -85,7 +85,7 @@ class CodedTable:
         if is_rare.mean() > MOST_LEFT_OUT:
             raise formula.error(
                 f"has {len(rare):,} categories in which under {FEWEST_PEOPLE} people have a judged "
-                f"text, such as {rare[0]}. Merge them, or judge more. Write dates as 2024-03-31."
+                f"text, such as {rare[0]}. Merge them, or judge more texts."
             )
         kept = usable.subset(np.flatnonzero(~is_rare))
         among += f" except those with {' or '.join(rare)}" * bool(rare)

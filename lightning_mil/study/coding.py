@@ -63,7 +63,9 @@ class Coding:
         of_bags = of_bags[steady].assign(**labels).loc[self.corpus.bags["bag"]]
         self.of_bags = of_bags.reset_index(drop=True)
         of_instances = of_bags.iloc[self.corpus.owners].reset_index(drop=True)
-        self.variables, self.units = with_dates_read(of_instances.join(self.changing))
+        self.variables, self.units = with_dates_read(
+            of_instances.join(self.changing), getattr(data, "day_first", None)
+        )
 
     @cached_property
     def loop(self) -> ReviewLoop:
@@ -144,6 +146,9 @@ class Coding:
             "n_with_pairs": int((np.bincount(pool.owners, is_drawn) > 1).sum()),
             "judges": Counter(reviewer for reviewer, _ in by_judge),
             "units": self.units,
+            "months": [
+                n for n, c in self.variables.select_dtypes("category").items() if c.cat.ordered
+            ],
             "changing": [*self.changing],
             "clusters": [*self.sampling.clusters],
             "has_predictors": any(self.codebook.keys() & set(f.variables) for f in self.formulas),

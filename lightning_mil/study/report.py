@@ -121,8 +121,9 @@ class Study:
     def _trends(self, drawn: dict[str, bytes]) -> Iterator[tuple[str, dict[str, Any]]]:
         points = self.tables.get("trends", pd.DataFrame(columns=["formula"]))
         for number, (formula, rows) in enumerate(points.groupby("formula", sort=False), 1):
+            coding = self.facts["coding"]
             figure = drawn[f"trend-{number}.svg"] = figures.svg(
-                trends.draw(rows, self.facts["coding"]["units"])
+                trends.draw(rows, coding["units"], coding["months"])
             )
             yield formula, rows.iloc[0].to_dict() | {"image": figures.inline(figure)}
 

@@ -1,6 +1,6 @@
 """A code's share along a column, such as the turn or the month, and in each group."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from lightning_mil.evaluation.clusters import lies_within
 from lightning_mil.reports.figures import COLOURS, MARKERS, drawing
 from lightning_mil.study.coded_table import ENDS, CodedTable
 from lightning_mil.study.formulas import Formula
-from lightning_mil.study.variables import dates_of
 from lightning_mil.tables.cells import as_text
 
 COLUMNS = ["formula", "code", "along", "value", "by", "group", *ENDS, "uncorrected", "n_drawn"]
@@ -53,13 +52,13 @@ def _steps(column: pd.Series, n_ranges: int) -> pd.Series:
     return np.floor(n_ranges * column.rank(pct=True).clip(upper=1 - 1e-9))
 
 
-def draw(trend: pd.DataFrame, units: Mapping[str, str]) -> Axes:
-    """One formula's rows of ``points``. Only numbers and dates are joined by lines."""
+def draw(trend: pd.DataFrame, units: Mapping[str, str], months: Collection[str]) -> Axes:
+    """One formula's rows of ``points``. Only numbers and months are joined by lines."""
     code, along, by = trend.iloc[0][["code", "along", "by"]]
     values, groups = trend["value"], trend.groupby("group", sort=False)
     names = [value for value in values.unique() if isinstance(value, str)]
     places = values.map(names.index) if names else values.astype(float)
-    is_joined, gap = not names or dates_of(names) is not None, max(np.ptp(places), 1e-9) / 60
+    is_joined, gap = not names or along in months, max(np.ptp(places), 1e-9) / 60
     with drawing(f"{along[:30]} {units.get(along, '')}", f"Share of {code[:30]}") as axes:
         for n, (group, rows) in enumerate(groups):
             x, colour = places[rows.index] + gap * (n - (len(groups) - 1) / 2), COLOURS[n]

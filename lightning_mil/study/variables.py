@@ -12,9 +12,11 @@ from lightning_mil.data import BagDataModule
 from lightning_mil.errors import InputError
 from lightning_mil.options import as_list
 from lightning_mil.tables.cells import as_number, fold_name
+from lightning_mil.tables.column_types import BadCell, ColumnType
 from lightning_mil.tables.labels import is_labelled, label_key
+from lightning_mil.tables.times import dates_in, day_comes_first, read_times
 
-DATES = ("%Y-%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y", "%b", "%B", "ISO8601")
+MONTHS = ("%Y-%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%y", "%b", "%B")
 
 
 def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
@@ -31,20 +33,32 @@ def as_variables(cells: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def dates_of(names: Sequence[str]) -> pd.DatetimeIndex | None:
-    """None unless all are months, or dates with the year first."""
-    parsed = (pd.to_datetime([*names], format=each, errors="coerce", utc=True) for each in DATES)
-    return next((dates for dates in parsed if dates.notna().all()), None)
+def dates_of(name: str, cells: list[str], day_first: bool | None) -> pd.DatetimeIndex | None:
+    """None unless all are months, or all are dates."""
+    for pattern in MONTHS:
+        if (months := pd.to_datetime(cells, format=pattern, errors="coerce")).notna().all():
+            return months
+    if len(dates := dates_in(cells)) < len(cells):
+        return None
+    try:
+        column = ColumnType("time", day_first=day_comes_first(dates, day_first))
+        return pd.to_datetime(read_times(cells, column), unit="s")
+    except BadCell as bad:
+        cause = bad.cause.partition(". ")[0].removesuffix(".")
+        raise InputError(f"{bad.cell!r} in {name!r} {cause}. Write dates as 2024-03-31.") from None
 
 
-def with_dates_read(variables: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
+def with_dates_read(
+    variables: pd.DataFrame, day_first: bool | None
+) -> tuple[pd.DataFrame, dict[str, str]]:
     """Months stay categories, in their order. Days become numbers, whose units are given too."""
     columns, units = {}, {}
     for name, column in variables.select_dtypes("category").items():
-        if (dates := dates_of(categories := column.cat.categories)) is None or dates.empty:
+        categories = column.cat.categories
+        if (dates := dates_of(name, [*categories], day_first)) is None or dates.empty:
             continue
         if dates.is_month_start.all() and dates.is_normalized:
-            columns[name] = column.cat.reorder_categories(categories[dates.argsort()])
+            columns[name] = column.cat.reorder_categories(categories[dates.argsort()], ordered=True)
         else:
             days = (dates - (first := dates.min().normalize())) / pd.Timedelta(days=1)
             columns[name] = np.append(days, np.nan)[column.cat.codes]

@@ -15,6 +15,7 @@ from lightning_mil.study.coded_table import CodedTable
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.sampling import Sampling
 from lightning_mil.study.shares import CodedTexts
+from lightning_mil.study.variables import with_dates_read
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.verdicts.judged import JudgedTexts
 from tests.corpora import filler
@@ -113,6 +114,21 @@ def test_a_code_on_the_right_needs_bags_with_two_judged_texts():
     assert len(table.regression(Formula("rude ~ gender")).table) == 2
     with pytest.raises(InputError, match=r"10 bags with two judged texts.*There are 0"):
         table.regression(Formula("points ~ rude"))
+
+
+@pytest.mark.parametrize("pattern", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y"])
+def test_days_are_numbers_and_months_are_categories_in_their_order(pattern):
+    def read(*dates, pattern=pattern):
+        cells = pd.to_datetime([*dates]).strftime(pattern)
+        return with_dates_read(pd.DataFrame({"day": pd.Categorical(cells)}), None)
+
+    days, units = read("2024-02-03", "2024-01-15", None)
+    np.testing.assert_array_equal(days["day"], [19, 0, np.nan])
+    assert units == {"day": "in days since 2024-01-15"}
+    months = read("2024-04-01", "2023-12-01", pattern="%b %Y")[0]
+    assert [*months["day"].cat.categories] == ["Dec 2023", "Apr 2024"]
+    with pytest.raises(InputError, match="may have the day or the month first"):
+        read("2024-02-03", "2024-01-04", pattern="%d/%m/%Y")
 
 
 @pytest.fixture(scope="module")
