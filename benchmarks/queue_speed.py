@@ -74,6 +74,7 @@ def serving(run, place):
 def measure(run, places, texts, work):
     """The ways take turns on the same texts, so that a busy machine slows them alike."""
     reader = lightning_mil.load(run).reader
+    reader.encoder.expect_many()  # as the service does
     monitor, random, ids = (
         Monitor(reader.model, reader.encoder),
         np.random.default_rng(0),
