@@ -21,14 +21,15 @@ from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import ReinforcedMIL
 
 SEEDS, MONTHS, BASE_RATE, FIRST_PEOPLE = (0, 1, 2), 6, 0.05, 200
-PEOPLE_IN_A_MONTH = {"forum": 220, "toxic": 300}
+PEOPLE_IN_A_MONTH = {"forum": 220, "toxic": 240}
 DESCRIPTIONS = {
     "forum": "Hateful attacks on people",
     "toxic": "A rude, insulting or hateful comment",
 }
 ENCODING = {"forum": {}, "toxic": {"max_length": 96}}
+EPOCHS = 4  # of the network, which would take most of the time
 ROUNDS = (30, 50, 60, 60)  # of the first 200 verdicts
-TOXIC_PEOPLE, OTHER_PEOPLE, COMMENTS, TOXIC_COMMENTS = 600, 3400, 10, 2
+TOXIC_PEOPLE, OTHER_PEOPLE, COMMENTS, TOXIC_COMMENTS = 400, 2800, 10, 2
 FRESH = MONTHS + 1  # the month of those who are only tested on
 START, DAY = 1_700_000_000, 24 * 3600
 POSTS = ["bag", "id", "time", "text"]
@@ -94,7 +95,8 @@ class World:
         return TableDataModule(table, **reading | more)
 
     def fitted(self, table, description=None, **more):
-        task = ReinforcedMIL(alert={}, description=description)
+        training = {} if description else {"epochs": EPOCHS}
+        task = ReinforcedMIL(alert={}, description=description, **training)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         with without_epochs():
             Trainer(devices=1, enable_model_summary=False, **quiet).fit(
