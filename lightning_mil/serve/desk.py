@@ -72,7 +72,7 @@ class Desk(ABC):
 
     @abstractmethod
     def figures(self) -> Json:
-        """The ``remarks``, and by code the ``estimates`` and their ``weeks``."""
+        """The ``remarks``, any ``details``, and by code the ``estimates`` and their ``weeks``."""
 
     @abstractmethod
     def forget(self, bags: Sequence[str]) -> list[bool]:

@@ -38,4 +38,4 @@ def quality_of(desk: Desk) -> Json:
             ],
         }
         views.append(view)
-    return {"codes": views, "remarks": figures["remarks"]}
+    return {"codes": views, "remarks": figures["remarks"], "details": figures.get("details", [])}

@@ -142,10 +142,12 @@ def test_edits_of_the_file_go_into_the_log_and_a_stale_copy_deletes_nothing(sitt
     sitting()
     before = saved()
     assert len(before) == len(latest(logged()))
-    flipped(before, 2)[:-1].to_csv(FILE, index=False)
+    flipped(before, 2)[:-1].assign(note="On " + before["id"]).to_csv(FILE, index=False)
     sitting()
     assert saved()["verdict"].iloc[-1] != before["verdict"][2]
     assert set(saved()["id"]) == set(before["id"][:-1])
+    sitting(judging(1))
+    assert saved()["note"].tolist() == [*("On " + saved()["id"][:-1]), ""]
 
 
 @pytest.mark.parametrize("columns", [{"id": "post"}, {"id": None}])

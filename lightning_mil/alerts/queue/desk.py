@@ -18,6 +18,10 @@ from lightning_mil.verdicts.log import Entry, VerdictLog
 from lightning_mil.verdicts.verdict import Verdict
 
 SECONDS_FRESH = 30  # for which the live figures stand, unless a verdict comes
+AUDITS = (
+    "Up to one in five of those to review is an audit: someone without an alert, drawn at random. "
+    "Their verdicts show how many harmful people the alerts miss, so judge them like the others."
+)
 # By the column of the live figures: the heading of its weeks, and its sentence.
 RATES = {
     "precision": ("Alerts that are right", "Between {} and {} of the alerts are right."),
@@ -146,7 +150,8 @@ class QueueDesk(Desk):
         return {
             "estimates": estimates,
             "weeks": weeks,
-            "remarks": [*live.warnings, *live.lines, *promise.splitlines()],
+            "remarks": [*live.warnings, AUDITS],
+            "details": [*live.lines, *promise.splitlines()],
         }
 
     def _live_figures(self, follows_verdicts: bool) -> LiveFigures:

@@ -113,8 +113,9 @@ function personInFull() {
 function decisionRow({ code, status, score }) {
   const label = (words, key) => (code === activeCode(person) ? withKey(words, key) : words);
   const row = element("div.row.decision", {},
-    element("span.grow", {}, hasSeveralCodes() ? element("b", { title: wordingOf(code) }, code) : wordingOf(code), " ",
-      statusTag({ code, status }, false), score !== null && ["open", "none"].includes(status) && element("span.note", {}, ` ${likelihood(score)} likely`)),
+    element("span.grow", {}, hasSeveralCodes() ? element("b", {}, code) : wordingOf(code), " ",
+      statusTag({ code, status }, false), score !== null && ["open", "none"].includes(status) && element("span.note", {}, ` ${likelihood(score)} likely`),
+      hasSeveralCodes() && note(wordingOf(code))),
     element("span.row", {},
       button(".yes.decides", label("Confirm", "C"), () => decide(code, "yes")),
       button(".no.decides", label("Dismiss", "D"), () => decide(code, "no"))));

@@ -61,7 +61,8 @@ export function show(data) {
   const judge = session.status.judge ?? [], paragraphs = (lines) => lines.map((line) => element("p", {}, line));
   draw("quality-view", [data, judge], () => [
     data.codes.map(codeInFull),
-    element("section", { id: "remarks" }, element("h2", {}, "How far to trust this"), paragraphs(data.remarks), note("Each range is a 95% interval, and each bar runs from none to all.")),
+    element("section", { id: "remarks" }, element("h2", {}, "How far to trust this"), paragraphs(data.remarks),
+      note("Each range is a 95% interval, and each bar runs from none to all."), data.details.map((line) => note(line))),
     judge.length > 0 && element("section", { id: "judge" }, element("h2", {}, "The language model"), paragraphs(judge)),
   ]);
 }

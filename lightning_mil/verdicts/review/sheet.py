@@ -11,8 +11,9 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_mil.errors import InputError
-from lightning_mil.tables.cells import as_number
+from lightning_mil.tables.cells import as_number, as_text
 from lightning_mil.tables.files import write_table
+from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.readers import read_table
 from lightning_mil.tables.writers import as_spreadsheet_text
 from lightning_mil.verdicts.codebook import ONLY_CODE, Codebook
@@ -29,6 +30,7 @@ class VerdictSheet:
         self.file, self.records, self._lock = file, records, threading.RLock()
         self._written: list[Entry] = []
         self._columns: list[str] = []
+        self._added: dict[str, dict[object, str]] = {}  # the user's own columns, by row
         self._stamp: tuple[int, ...] | None = None  # of the file, when it was last written here
 
     def keep_up(self) -> None:
@@ -84,7 +86,11 @@ class VerdictSheet:
 
     def _table(self, verdicts: Iterable[Verdict], entries: list[Entry]) -> pd.DataFrame:
         codes = dict.fromkeys([*self.records.codebook, *(each.code for _, each in entries)])
-        return table_of(verdicts, codes).assign(**{AS_OF: entries[-1].number})
+        table = table_of(verdicts, codes).assign(**{AS_OF: entries[-1].number})
+        rows = [*zip(table["bag"], table["id"], map(label_key, table["reviewer"]), strict=True)]
+        for name, cells in self._added.items():
+            table[name] = [cells.get(row, "") for row in rows]
+        return table
 
     def _take_edits(self) -> None:
         """A copy that was open in a spreadsheet lacks later verdicts. Those were not deleted."""
@@ -124,10 +130,25 @@ class VerdictSheet:
         ]
 
     def _read(self) -> list[Verdict]:
-        """Its verdicts, also on codes that the codebook no longer has."""
-        records = self.records
+        """Its verdicts, also on codes that the codebook no longer has. Added columns are kept."""
+        records, table = self.records, read_table(self.file)
         earlier = dict.fromkeys([ONLY_CODE, *(each.code for _, each in records.catch_up())], ())
-        typed = typed_verdicts(self.file, records.index, Codebook(earlier | records.codebook))
+        typed = typed_verdicts(
+            self.file, records.index, codes := Codebook(earlier | records.codebook)
+        )
+        rows = {
+            each.place: (verdict.bag, verdict.text_id or "", label_key(verdict.reviewer))
+            for each in typed
+            for verdict in [records.located(each.verdict)]
+        }
+        ours = {*map(table.find, [*table_of([], codes), AS_OF])}
+        self._added = {
+            name: {
+                rows.get(table.place(n)): as_text(cell) for n, cell in enumerate(table.cells(name))
+            }
+            for name in table.columns
+            if name not in ours
+        }
         return [records.located(each) for each in as_verdicts(typed, {})]
 
 
