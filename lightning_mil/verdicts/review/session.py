@@ -238,7 +238,8 @@ class Review(Desk):
         self._loop, self._erased = loop, erased
 
     def _keep_learning(self) -> None:
-        while self._is_stale.wait() and not self._is_closed:
+        # Learning clears the event, also one that was set to close.
+        while not self._is_closed and self._is_stale.wait() and not self._is_closed:
             try:
                 self._learn()
                 self._problems.pop("learner", None)
