@@ -193,7 +193,7 @@ class Summary:
         reach = ends[0] if ends[0] == ends[1] else f"between {ends[0]} and {ends[1]}"
         sentence, n_all = FIGURES[key][1].format(reach), metrics[f"{rows}/all"]
         if (n_rows := metrics.get(f"{rows}/covered", n_all)) < n_all:
-            sentence = f"Among the {n_rows:,.0f} earlier {ROWS[rows]} alone: {sentence}"
+            sentence += f" That is of the {n_rows:,.0f} earlier {ROWS[rows]} alone."
         n_draws = metrics.get("verdicts/drawn_people" if rows == "bags" else "verdicts/drawn")
         if n_draws and high - low > self.width:
             n_more = draws_for_width(n_draws, n_rows, high - low, self.width) - n_draws
@@ -250,6 +250,8 @@ def _progress(metrics: dict[str, float]) -> str:
     change, n_flagged = metrics["bags/latest_change"], metrics["bags/flagged"]
     if change > SETTLED:
         return "The latest verdicts changed who is flagged, so more verdicts should still help."
+    if 0 < metrics.get("texts/covered", 0) < metrics["texts/all"]:
+        return "The table has grown, so more verdicts should still help."
     if min(n_flagged, metrics["bags/all"] - n_flagged) < FEWEST_BAGS:
         return "The flagged people, or the others, are too few to say if more verdicts would help."
     if metrics["verdicts/yes"] + metrics["verdicts/no"] < FEWEST_TO_SETTLE:
