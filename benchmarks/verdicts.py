@@ -28,8 +28,8 @@ from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.loop import ReviewLoop
 from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, noisy_or
 
-# The defaults were chosen on the seeds from 10 to 16, and from 1,000 on.
-SEEDS, SEEDS_OF_CODES, SEEDS_OF_COVERAGE = range(3), range(5), range(100, 150)
+# The defaults were chosen on the seeds from 10 to 21, and from 1,000 on.
+SEEDS, MORE_SEEDS, SEEDS_OF_COVERAGE = range(3), range(6), range(100, 150)
 AT_ONCE, VERDICTS, LABELLED_PEOPLE, WRONG = 20, 200, 200, 0.1
 POINTS = (40, 100, 200, 400)
 LABELLED = {"Toxic-5": (20, 200), "forum": (50, 200)}  # the numbers of labelled people
@@ -248,10 +248,10 @@ def write(part, rows):
 
 if __name__ == "__main__":
     parts = {
-        "curves": (curves, LABELLED, SEEDS),
+        "curves": (curves, LABELLED, MORE_SEEDS),
         "mixed": (mixed, LABELLED, SEEDS),
         "labelled": (labelled, LABELLED, SEEDS),
-        "codes": (codes, ["CaSiNo"], SEEDS_OF_CODES),
+        "codes": (codes, ["CaSiNo"], MORE_SEEDS),
     }
     given = options(__doc__, [*parts, "coverage", "figure"])
     world_of = cache(lambda name: World(name, given.data))

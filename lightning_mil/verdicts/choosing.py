@@ -6,16 +6,16 @@ import numpy as np
 from scipy.special import expit
 
 from lightning_mil.verdicts.judge.weighing import soft_answers
-from lightning_mil.verdicts.learning import SURPRISES_MEAN, FittedScorers
+from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
 
 # Of a draw's chances, which every row has alike, so that none is out of reach. It grows down a long
 # table, from which the model cannot learn meanwhile.
-EVEN_SHARES, LONG_TABLE = (0.1, 0.5), (20, 250)
-# A text's worth is a power of its answer's variance. A high one finds the first texts with a yes,
-# and 0.5 would be best for an estimate alone (Neyman's allocation).
-FIRST_POWER, LAST_POWER, ENOUGH_YES = 2.5, 0.55, 15
+EVEN_SHARES, LONG_TABLE = (0.06, 0.5), (20, 250)
+# The share of the worth that goes to the least certain texts, from which the model learns most. It
+# is higher until enough have a yes. They are the likeliest texts then.
+LEARNING_SHARES, ENOUGH_YES, SHARPNESS = (0.85, 0.3), 16, 2.5
 SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
 SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
 DRAWS_TO_COME = 100
@@ -25,13 +25,17 @@ TEXTS_AT_ONCE = 4096
 
 
 def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
-    """For one code. It adds up to 1."""
+    """For one code. What is not for learning follows each answer's standard deviation, which is
+    best for an estimate (Neyman, 1934).
+    """
     n_yes = scorers.pool.n_yes + soft_answers(scorers.pool)[1].sum()
-    power = np.interp(n_yes, (0, ENOUGH_YES), (FIRST_POWER, LAST_POWER))
-    probabilities = expit(scorers.text_logits.clip(-30, 30))
-    noise = max(scorers.surprises - SURPRISES_MEAN, 0)
-    worth = (probabilities * (1 - probabilities) + noise) ** power
-    return np.asarray(worth / worth.sum())
+    share = np.interp(n_yes, (0, ENOUGH_YES), LEARNING_SHARES)
+    scores = expit(scorers.text_logits.clip(-30, 30))
+    to_learn = (scores * (1 - scores)) ** SHARPNESS * ~scorers.pool.is_read + 1e-99
+    of_yes = scorers.chance_of_yes(scorers.text_logits)
+    to_estimate = np.sqrt(of_yes * (1 - of_yes)) + 1e-9
+    to_learn, to_estimate = to_learn / to_learn.sum(), to_estimate / to_estimate.sum()
+    return np.asarray(share * to_learn + (1 - share) * to_estimate)
 
 
 def worth_of_people(probabilities: np.ndarray, is_flagged: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy.special import expit, logit
 
 from lightning_mil.blend.stacking import shift_for_macro_f1
 from lightning_mil.posterior import posterior_mode
+from lightning_mil.verdicts.judge.weighing import soft_answers
 from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
@@ -46,6 +47,8 @@ class FittedScorers:
         cls, pool: Pool, space: FeatureSpace, folds: np.ndarray | None = None
     ) -> "FittedScorers":
         """``folds`` are of the bags."""
+        if not len(soft_answers(pool)[0]):  # a judge without weight must not even move the folds
+            pool = replace(pool, guesses=np.full(len(pool), np.nan))
         folds = _even_folds(pool) if folds is None else folds[pool.owners]
         learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)
         learns_from[_latest(pool), 1] = False
