@@ -62,23 +62,14 @@ class StateSource(TableSource):
     def split(self) -> SplitCorpus:
         if self.state is None:
             return super().split
-        whole, first = self.corpus, self._first
-        of_table = pd.Index(first.corpus.bags["bag"])
-        truth = pd.DataFrame(first.truth, of_table, dtype=float)
-        truth = truth.reindex(of_table.union(self.stream.people["bag"].unique(), sort=False))
-        truth = truth[truth.index.isin(whole.bags["bag"])]
-        truth = (
-            self._with_verdicts(truth).dropna(how="all") if first.has_labels else truth.fillna(0)
-        )
+        whole, first, truth = self.corpus, self._first, self._truth()
         corpus = whole.subset(pd.Index(whole.bags["bag"]).get_indexer(truth.index))
-        # The split's own bags have their labels recoded, and their groups linked.
-        known = first.corpus.bags.assign(split_name=first.splits).set_index(of_table)
+        # The table's split has its labels recoded, and its groups linked.
+        known = first.corpus.bags.assign(split_name=first.splits).set_index("bag", drop=False)
         bags = known.reindex(truth.index).reset_index(drop=True).fillna(corpus.bags)
         of_group = known.groupby("group")["split_name"].first()
         splits = bags.pop("split_name").fillna(bags["group"].map(of_group)).fillna("train")
-        values = (
-            truth.to_numpy() if len(first.targets) > 1 else truth[0].to_numpy(first.truth.dtype)
-        )
+        values = truth.to_numpy(first.truth.dtype).reshape(-1, *first.truth.shape[1:])
         corpus = replace(corpus, bags=bags)
         return type(first)(corpus, first.targets, values, splits.to_numpy(object))
 
@@ -141,7 +132,7 @@ class StateSource(TableSource):
     @property
     def _first(self) -> SplitCorpus:
         """The table's own split."""
-        self.corpus  # noqa: B018
+        _ = self.corpus  # which reads the table
         options = {name: getattr(self, name) for name in OF_THE_SPLIT}
         self._table = self._table.with_options(**options)
         return self._table.split
@@ -169,33 +160,37 @@ class StateSource(TableSource):
                 f"the table's classes {[*target.labels]}. Rename them with --data.classes."
             ) from None
 
-    def _with_verdicts(self, of_table: pd.DataFrame) -> pd.DataFrame:
-        """Each person's class of each target. Of more than two classes, a no names none.
+    def _truth(self) -> pd.DataFrame:
+        """A row for each bag of the split, and a column for each target."""
+        first = self._first
+        truth = pd.DataFrame(first.truth, first.corpus.bags["bag"], dtype=float)
+        truth = truth.reindex(truth.index.union(self.stream.people["bag"].unique(), sort=False))
+        truth = truth[truth.index.isin(self.corpus.bags["bag"])].rename_axis(None)
+        if not first.has_labels:
+            return truth.fillna(0)
+        for code, place in self._places.items():
+            truth[place] = self._with_verdicts(truth[place], code, first.targets[place])
+        return truth.dropna(how="all")
+
+    def _with_verdicts(self, labels: pd.Series, code: str, target: Target) -> pd.Series:
+        """Each person's class. Of more than two classes, a no names none.
 
         The judged are mostly those who looked harmful. Beside them alone, a model would unlearn
         what made them look so. So it also gets people who were never alerted, as harmless.
         """
-        truth, notes = of_table.copy(), self.corpus.notes
-        has_unseen_posts = truth.index.isin(self.stream.with_unseen_posts(self._table.corpus))
-        for code, place in self._places.items():
-            target, people, labels = (
-                self._first.targets[place],
-                self.stream.people_of(code),
-                truth[place],
-            )
-            sought = self._sought(code, target)
-            classes = {"yes": sought, "no": 1 - sought if len(target.labels) == 2 else np.nan}
-            judged = people["answer"].map(classes).reindex(truth.index)
-            # A verdict corrects the table's label, unless that may rest on a post it did not see.
-            judged = judged.mask(has_unseen_posts & (labels == sought)).fillna(labels)
-            unsuspected = people.index[(people["answer"] == "") & ~people["was_alerted"]]
-            most = PRESUMED_FOR_EACH_JUDGED * (people["answer"] != "").sum()
-            presumed = pd.Series(
-                classes["no"], unsuspected.difference(labels.dropna().index, False)[:most]
-            )
-            truth[place] = judged.fillna(presumed)
-            n_corrected = int((labels.notna() & (judged != labels)).sum())
-            notes[f"labels of {target.name} corrected by the state's verdicts"] = n_corrected
-            taken = f"people of the state without an alert, taken as not {target.labels[sought]}"
-            notes[taken + f" in {target.name}" * (len(truth.columns) > 1)] = int(presumed.count())
-        return truth
+        people, sought = self.stream.people_of(code), self._sought(code, target)
+        harmless = 1 - sought if len(target.labels) == 2 else np.nan
+        judged = people["answer"].map({"yes": sought, "no": harmless}).reindex(labels.index)
+        # A verdict corrects the table's label, unless that may rest on a post it did not see.
+        has_unseen_posts = labels.index.isin(self.stream.with_unseen_posts(self._table.corpus))
+        judged = judged.mask(has_unseen_posts & (labels == sought)).fillna(labels)
+        unsuspected = people.index[(people["answer"] == "") & ~people["was_alerted"]]
+        unsuspected = unsuspected.difference(labels.dropna().index, sort=False)
+        most = PRESUMED_FOR_EACH_JUDGED * (people["answer"] != "").sum()
+        presumed, notes = pd.Series(harmless, unsuspected[:most]), self.corpus.notes
+        n_corrected = int((labels.notna() & (judged != labels)).sum())
+        notes[f"labels in {target.name!r} corrected by the state's verdicts"] = n_corrected
+        notes[f"people without an alert taken as harmless in {target.name!r}"] = int(
+            presumed.count()
+        )
+        return judged.fillna(presumed)

@@ -73,9 +73,7 @@ class Stream:
         erased = [*self.erased({*ids, *table.bags.get("person", ())})]
         is_erased = table.bags.filter(["bag", "person"]).isin(erased).any(axis=1).to_numpy()
         notes, n_lost = table.notes, self.n_without_posts
-        notes["people of the table left out, since the state has erased them"] = int(
-            is_erased.sum()
-        )
+        notes["people of the table left out, as the state has erased them"] = int(is_erased.sum())
         notes["judged people of the state"] = self.people.query("answer != ''")["bag"].nunique()
         notice(notes, f"The state has kept no posts of {n_lost:,} judged people.", n_lost)
         table = table.subset(np.flatnonzero(~is_erased))
