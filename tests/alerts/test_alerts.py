@@ -47,6 +47,7 @@ def test_a_fit_alerts_early_and_the_monitor_agrees(alerting, cli, tmp_path):
     assert [*queue] == [
         *("bag", "alert", "score", "time", "n_read", "n_texts", "evidence"),
         *("status", "is_new", "current_score", "evidence_ids", "revision"),
+        *("harm", "to_review", "is_audit", "marked_ids", "last_verdict"),
     ]
     assert queue["alert"].is_monotonic_decreasing
     assert all(own.is_monotonic_decreasing for _, own in queue.groupby("alert")["current_score"])
@@ -145,3 +146,15 @@ def test_the_report_shows_each_stream(alerting, model, visit, cli, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
     cli("explain", "--run", alerting, "--hide_text", "--out=hidden")
     assert "awful" not in (tmp_path / "hidden/report.html").read_text()
+
+
+def test_the_report_has_the_alerts_of_each_harm(visit, tmp_path):
+    table = points(60, 6).assign(spam=lambda rows: rows["bag"] // 2 % 2)
+    table["f1"] += 5 * table["spam"]
+    data = TableDataModule(table, features="f*", label=["label", "spam"], seed=0)
+    lightning_mil.fit(data, tmp_path / "run", ReinforcedMIL(members=0, alert={}))
+    page = visit(tmp_path / "run/report.html")
+    n_bags = page.locator("#alerts details:visible").count()
+    page.check("#alerted-only-2")
+    assert 0 < page.locator("#alerts-2 details:visible").count() < n_bags
+    assert page.locator("#alerts details:visible").count() == n_bags
