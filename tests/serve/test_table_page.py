@@ -118,7 +118,7 @@ def test_two_reviewers_go_from_an_empty_folder_through_a_kill_to_a_model(review,
     expect(ann.locator("#people li").first).to_contain_text("awful")
     expect(ann.locator("#evidence li").first).to_contain_text("awful")
     go(ann, "Quality")
-    expect(ann.locator("#quality-view")).to_contain_text("of all texts")
+    expect(ann.locator("#quality-view")).to_contain_text("texts would get a yes")
     for tab in ("People", "History", "Quality"):
         go(bo, tab)
         assert fits_the_phone(bo)

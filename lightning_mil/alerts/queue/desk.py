@@ -87,7 +87,7 @@ class QueueDesk(Desk):
         people: dict[str, Json] = {}
         for case in cases:
             text = case.evidence[0]["text"] if case.evidence else ""
-            row = {
+            row: Json = {
                 "bag": case.person.bag,
                 "score": _score_of(case, [case]),
                 "text": text,

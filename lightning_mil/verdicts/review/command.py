@@ -37,7 +37,7 @@ def review(
 ) -> dict[str, float]:
     """Serve the page until Finish or Ctrl-C. Then write a run, and return its metrics."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise InputError("review needs more packages: pip install 'lightning_mil[serve]'.")
+        raise InputError("review needs more packages: pip install '.[serve]'.")
     from lightning_mil.serve.server import Address, run
     from lightning_mil.verdicts.review.app import review_app
     from lightning_mil.verdicts.review.folder import opened_folder
