@@ -58,6 +58,11 @@ def analyze(
     """
     if folds < 2:
         raise InputError(f"A study needs 2 or more folds, not {folds}.")
+    if getattr(data, "state", None):
+        raise InputError(
+            "--data.state is for fit. A queue's people were mostly judged because they raised an "
+            "alert, so a study of them would mislead. Leave it out."
+        )
     require_no_other_folds(data, folds)
     questions = Questions.read(dictionary, concepts, estimate, data.weight)
     model = with_blend_and_alert(model or ReinforcedMIL(), blend)

@@ -300,6 +300,7 @@ def test_only_peoples_drawn_verdicts_are_the_truth(data_with, reviewed, tmp_path
         ({}, "points ~ gender", "names no code"),
         ({}, "rude ~ gendre", "no column 'gendre'"),
         ({"types": {"points": "category"}}, "rude ~ points", "Merge them"),
+        ({"state": "queue"}, "rude ~ 1", "state is for fit"),
         ({}, "rude ~ Rude", "on both sides"),
         ({}, "points ~ calm + rude", "once it has verdicts"),
         ({"verdicts": None, "label": "gender"}, "gender ~ rude + calm", "once it has verdicts"),
