@@ -32,7 +32,7 @@ class ServerModel:
 
     def __init__(self, url: str, name: str) -> None:
         if not find_spec("openai"):
-            raise InputError("A server as judge needs more: pip install 'lightning_mil[judge]'.")
+            raise InputError("A server as judge needs more: pip install '.[judge]'.")
         if not re.fullmatch(r"[!-~]*", _key()):
             raise InputError(f"{KEY_VARIABLE} holds a space, or another character that no key has.")
         self.url, self.name = _checked_url(url), name
