@@ -69,6 +69,7 @@ def draw_rows(
     owners: np.ndarray,
     asked: np.ndarray,
     random: np.random.Generator,
+    even_shares: tuple[float, float] = EVEN_SHARES,
 ) -> Iterator[tuple[int, float]]:
     """One row after another, each with the chance that it or a copy had in its own draw.
 
@@ -80,7 +81,7 @@ def draw_rows(
     has_asked[owners[asked]] = True
     worth = (worth + 1e-300) * is_open
     for n_drawn in range(np.count_nonzero(is_open[originals == np.arange(len(worth))])):
-        even = np.interp(n_drawn, LONG_TABLE, EVEN_SHARES)
+        even = np.interp(n_drawn, LONG_TABLE, even_shares)
         chances = (1 - even) / worth.sum() * worth + even / np.count_nonzero(is_open) * is_open
         of_second_texts = chances * has_asked[owners]
         if 0 < (share := of_second_texts.sum()) < SECOND_TEXTS:
