@@ -18,6 +18,7 @@ SKIPS_TO_GIVE_UP = 20
 # A text's worth is p ** 8 * (1 - p) ** 4. No estimate rests on these draws, so they can keep much
 # closer than people's to the texts that are likely, but not yet sure.
 POWER_OF_YES, POWER_OF_NO = 8, 4
+EVEN_SHARES = 0.1, 0.5  # as in ``draw_rows``. Ordinary texts show where its answers of no lie
 Questions = dict[int, Sequence[str]]  # the codes to answer, by the place of their text
 
 
@@ -76,7 +77,7 @@ def _drawn(judged: JudgedTexts, asked: list[int], n: int, seed: int) -> list[int
         )
     worth = without_floods(pool, next(iter(judged.spaces.values())), worth)
     random = np.random.default_rng([seed, len(asked)])
-    draws = draw_rows(worth, pool.originals, pool.owners, places, random)
+    draws = draw_rows(worth, pool.originals, pool.owners, places, random, EVEN_SHARES)
     return [text for text, _ in islice(draws, n)]
 
 
