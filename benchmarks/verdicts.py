@@ -24,9 +24,11 @@ from lightning_mil.reports.figures import COLOURS
 from lightning_mil.tables.files import write_table
 from lightning_mil.tasks import ReinforcedMIL
 from lightning_mil.verdicts.codebook import ONLY_CODE
+from lightning_mil.verdicts.finding import TextIndex
 from lightning_mil.verdicts.learning import FittedScorers
 from lightning_mil.verdicts.loop import ReviewLoop
 from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, noisy_or
+from lightning_mil.verdicts.verdict import Verdict
 
 # The defaults were chosen on the seeds from 10 to 21, and from 1,000 on.
 SEEDS, MORE_SEEDS, SEEDS_OF_COVERAGE = range(3), range(6), range(100, 150)
@@ -100,13 +102,20 @@ def fitted(world, seed, people, n_labelled, pool=None):
     corpus.bags["label"] = corpus.bags["label"].where(is_labelled, "")
     if n_labelled:
         corpus.bags["split"] = np.where(places < len(people), "train", "test")
-    if pool is not None:
-        verdicts = np.append(pool.verdicts, np.full(len(corpus.instances) - len(pool), -1))
-        corpus.instances["verdict"] = np.array(["0", "1", ""], object)[verdicts.astype(int)]
     data = copy.copy(world.data).with_options(seed=seed, overlap="allow" if n_labelled else "group")
     for name in ("labelled", "grouped", "split", "given_verdicts"):
         vars(data).pop(name, None)
-    data.corpus = replace(corpus)
+    data.corpus, index = replace(corpus), TextIndex(corpus)
+    if pool is not None:
+        data.verdicts = [
+            Verdict(
+                index.bag_ids[index.owners[text]],
+                "yes" if pool.verdicts[text] else "no",
+                text_id=index.ids[text],
+                text=index.text(text),
+            )
+            for text in pool.judged
+        ]
     task = ReinforcedMIL(description=None if pool is None else world.codebook.wording(ONLY_CODE))
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     with without_epochs():
