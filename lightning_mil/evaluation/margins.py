@@ -17,6 +17,7 @@ BINOMIAL_PRIOR, POOLED_PRIOR = 2.0, 3.0
 # The predictions' variance counts for so many errors, and at least this share of it stands.
 ERRORS_PRIOR, LEAST_EFFECT = 4.0, 0.9
 ANSWERS_FOR_A_DEGREE = 3  # of freedom: most answers are as predicted, and tell little of the errors
+COPIES_AGREE = 0.5
 FAR = 40.0  # a shift of log-odds that leaves no doubt
 
 
@@ -134,8 +135,11 @@ def margins_of_these(
     is_answered = ~np.isnan(answers)
     weights, n_answers = 1 / chances[is_answered], is_answered.sum()
     together = crossed(*clusters)[is_answered] if clusters else np.arange(n_answers)
-    # Less 1, since an answered row's own error is known.
-    squares = weights * (np.bincount(together, weights)[together] - 1 + 1e-9) / weights.sum() ** 2
+    of_copies = np.bincount(together, weights)[together] - weights
+    # Less 1, since an answered row's own error is known. It is the same for the row's copies, but
+    # they often would get the same answer.
+    squares = weights * (weights - 1 + of_copies * (1 - COPIES_AGREE / weights) + 1e-9)
+    squares /= weights.sum() ** 2
     floor = min(0.5 / n_answers, 0.1)
     logits = special.logit(predictions.clip(floor, 1 - floor))
 
