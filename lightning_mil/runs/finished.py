@@ -45,7 +45,7 @@ def compare_runs(
 
     Each is set against the first. ``columns`` are as in ``Predictor.test``.
     """
-    listed = [] if isinstance(runs, str | os.PathLike) else [*map(os.fspath, runs)]
+    listed = [] if isinstance(runs, str | os.PathLike) else [str(run) for run in runs]
     if len({Path(run).expanduser().resolve() for run in listed}) < max(len(listed), 2):
         raise InputError("--runs takes two or more different runs.")
     if (table.overlap if isinstance(table, BagSource) else columns.get("overlap")) == "allow":

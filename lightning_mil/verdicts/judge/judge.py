@@ -21,7 +21,7 @@ from lightning_mil.verdicts.judge.prompts import (
 )
 from lightning_mil.verdicts.judge.server import ServerModel
 from lightning_mil.verdicts.judged import JudgedTexts
-from lightning_mil.verdicts.verdict import Verdict
+from lightning_mil.verdicts.verdict import Answer, Verdict
 
 log = logging.getLogger(__name__)
 LONGEST_IN_THREAD, SHORTEST_TO_HALVE = 400, 200  # characters
@@ -112,7 +112,7 @@ class Judge:
         if isinstance(reply, Unanswered):
             return judged.verdict_on(place, code, "skip", probability=0.5, **fields)
         probability = round(reply, 6)  # as a table keeps it
-        answer = "yes" if probability >= 0.5 else "no"
+        answer: Answer = "yes" if probability >= 0.5 else "no"
         return judged.verdict_on(place, code, answer, probability=probability, **fields)
 
 
