@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import rankdata
 
 from lightning_mil.verdicts.draws import Draw
 from lightning_mil.verdicts.population import Population
@@ -15,6 +16,7 @@ FEWEST_DRAWS = 10
 # The first draws of texts count for less, since they seek a yes rather than a fair picture.
 EARLY_DRAWS, FIRST_IMPORTANCE = 100, 0.12
 MANY_SKIPS = 0.1
+TOTAL_LEEWAY, RANKS_LEEWAY = 7.0, 4.0  # each is about four standard errors of a fair sample
 # Why draws are left out, or may mislead.
 FAULTS = OTHER_TABLE, ROUNDED, LOPSIDED, SKIPPED = "other_table", "rounded", "lopsided", "skipped"
 
@@ -67,8 +69,12 @@ class Sample:
         if is_answered.all():
             weights, is_covered, faults = np.ones(len(population)), is_answered, {}
         elif is_covered.any():
-            total = weights[is_covered].sum()
-            if not abs(np.log(total / is_covered.sum() + 1e-9)) < 7 / np.sqrt(n_drawn):
+            total, n_rounds = weights[is_covered].sum(), max(t.rounds[-1] + 1 for t in tables)
+            is_off = abs(np.log(total / is_covered.sum() + 1e-9)) > TOTAL_LEEWAY / np.sqrt(n_drawn)
+            has_gaps = len(asked) < (1 - MANY_SKIPS) * n_rounds
+            if is_off or (
+                has_gaps and _follows_scores(weights[is_covered], predictions[is_covered])
+            ):
                 faults[LOPSIDED], is_covered = n_drawn, np.zeros(len(population), bool)
             elif weights[is_covered & ~is_answered].sum() > MANY_SKIPS * total:
                 faults[SKIPPED] = sum(each.row >= 0 and ~is_answered[each.row] for each in asked)
@@ -99,7 +105,7 @@ def remarks_on_draws(faults: dict[str, int], n_covered: int, n_rows: int, rows: 
         ROUNDED: "verdicts have a chance that was rounded, as by a spreadsheet, so the estimates "
         "cannot use them. Put back the column chance as suggest wrote it.",
         LOPSIDED: f"drawn {rows} are no fair sample of the table, so they give no estimates. That "
-        "happens if a table is sorted by its score and filled in only in part. Judge the rest.",
+        "can come of a table that is sorted by its score and filled in only in part. Judge the rest.",
         SKIPPED: f"drawn {rows} were skipped. The estimates take them to be like the others.",
     }
     found = [f"{count:,} {remarks[fault]}" for fault, count in faults.items()]
@@ -109,6 +115,12 @@ def remarks_on_draws(faults: dict[str, int], n_covered: int, n_rows: int, rows: 
             f"{n_rows - n_covered:,} were not there to be drawn: judge more to take them in."
         )
     return found
+
+
+def _follows_scores(weights: np.ndarray, predictions: np.ndarray) -> bool:
+    """Whether the weighted rows rank too high or too low among all for a fair sample."""
+    centred_ranks = (rankdata(predictions) - 0.5) / len(predictions) - 0.5
+    return bool(abs(weights @ centred_ranks) > RANKS_LEEWAY * np.sqrt(weights @ weights / 12))
 
 
 def _first_questions(population: Population, placed: Sequence[tuple[int, Verdict]]) -> list[Asked]:

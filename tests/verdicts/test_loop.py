@@ -158,7 +158,7 @@ def test_it_says_when_more_verdicts_have_stopped_helping():
 
 def test_random_verdicts_are_a_model_at_chance(blank, loop, table):
     assert AT_CHANCE not in loop.summary().remarks
-    for seed in range(4):
+    for seed in range(1, 5):  # the seed 0 made the truth
         noise = table.assign(truth=np.random.default_rng(seed).random(len(table)) < 0.3)
         remarks = reviewed(replace(blank, seed=seed), noise, 200).summary().remarks
         assert remarks[0] == AT_CHANCE

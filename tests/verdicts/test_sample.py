@@ -136,6 +136,7 @@ def test_a_sheet_of_which_only_the_highest_scores_are_judged_gives_no_estimates(
     summary = answered(loop, OLD, questions[:80]).summary()
     assert not summary.figures
     assert "no fair sample" in str(summary.remarks)
+    assert answered(loop, OLD, loop.next_questions(200)[::3]).summary().figures
 
 
 def test_many_skips_are_named(loop):
