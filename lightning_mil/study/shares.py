@@ -109,9 +109,10 @@ def regression_on_shares(
         # What the other terms leave of this one. The coefficient's error is that times the
         # residual, over that squared.
         alone, residual = np.append(row, 0) / np.sqrt(row[term]), np.append(-values, 1)
-        sides = [((multiples @ alone) * (by_share @ each)).sum(1) for each in (residual, alone)]
+        top, bottom = (((multiples @ alone) * (by_share @ x)).sum(1) for x in (residual, alone))
         explained = basis @ (loadings @ alone) / roots[:, 0] * (corrected @ alone)
-        margins.append(np.sqrt(row[term]) * _ratio_margins(*sides, explained, weights, clusters))
+        scaled = _ratio_margins(top, bottom, explained, weights, clusters)
+        margins.append(np.sqrt(row[term]) * scaled)
     return np.asarray(np.vstack([values, values + np.transpose(margins)]) * units[-1] / units[:-1])
 
 

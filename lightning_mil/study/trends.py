@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 
 from lightning_mil.evaluation.clusters import lies_within
@@ -63,14 +64,14 @@ def draw(trend: pd.DataFrame, units: Mapping[str, str], months: Collection[str])
         for n, (group, rows) in enumerate(groups):
             x, colour = places[rows.index] + gap * (n - (len(groups) - 1) / 2), COLOURS[n]
             axes.vlines(x, rows["low"], rows["high"], colour, alpha=0.45)
-            style = {"color": colour, "marker": MARKERS[n], "markersize": 4}
+            style: dict[str, Any] = {"color": colour, "marker": MARKERS[n], "markersize": 4}
             axes.plot(x, rows["estimate"], ls="-" * is_joined, label=f"{group[:24]}", **style)
             axes.plot(x, rows["uncorrected"], ls=":" * is_joined, mfc="white", lw=1, **style)
         if names:
             shown = range(0, len(names), len(names) // MOST_VALUES + 1)
             axes.set_xticks(shown, [names[n][:18] for n in shown])
             if sum(map(len, names)) > 30:
-                axes.get_figure(root=True).autofmt_xdate(rotation=40)
+                setp(axes.get_xticklabels(), rotation=40, ha="right")
             axes.set_xlim(-0.5, len(names) - 0.5)
         axes.set_ylim(bottom=0)
         if by:
