@@ -115,8 +115,8 @@ class Alarm:
             raise InputError(NO_LABELS)
         hashes = np.zeros(len(streams), np.int64) if ids is None else _hashes(ids)
         early, bursts = self._peaks(streams)
-        kept = ~np.isin(before.people, hashes) & self.has_labels & (not before.is_of_stream)
-        kept = np.flatnonzero(kept)
+        is_of_table = self.has_labels and not before.is_of_stream
+        kept = np.flatnonzero(~np.isin(before.people, hashes) & is_of_table)
         of_stream = replace(
             before,
             truth=np.append(people.answers == 1, before.truth[kept]),
@@ -125,7 +125,7 @@ class Alarm:
             people=np.append(hashes, before.people[kept]),
         )
         peaks = of_stream.peaks(AlertGoal(), self.threshold, self.burst_limit)
-        masses = people.masses(*np.split(peaks, [len(streams)]), before.truth[kept])
+        masses = people.masses(peaks[: len(streams)], peaks[len(streams) :], before.truth[kept])
         of_stream = replace(of_stream, positive=masses.positive, harmless=masses.harmless)
         return replace(self, calibration=of_stream, has_labels=True).with_goal(self.goal)
 

@@ -94,7 +94,7 @@ class JudgedPeople:
         counts, is_drawn = self.is_telling * 1.0, self.is_telling & ~self.was_alerted
         inverse = 1 / self.chances[is_drawn]
         counts[is_drawn] = len(inverse) * inverse / inverse.sum()
-        return counts
+        return np.asarray(counts)
 
 
 class Sample(NamedTuple):

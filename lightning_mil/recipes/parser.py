@@ -6,6 +6,7 @@ from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, get_args
 
 import yaml
@@ -83,7 +84,8 @@ class RecipeParser(LightningCLI):
             help="Train a DocumentConvNet first, and use it as the encoder.",
         )
         for name, kind, text in ALERT_OPTIONS:
-            parser.add_argument(f"--alert.{name}", type=dict[str, kind] | kind | None, help=text)
+            by_harm = GenericAlias(dict, (str, kind))
+            parser.add_argument(f"--alert.{name}", type=by_harm | kind | None, help=text)
         self._add_options(parser)
         if "--hide_text" not in parser._option_string_actions:  # a run's config has it
             parser.add_argument("--hide_text", type=bool | None, help=SUPPRESS)

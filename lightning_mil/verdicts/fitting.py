@@ -84,7 +84,7 @@ class VerdictFit:
         learned, zeros = self.learned, np.zeros(2)
         part = learned.answered_part(np.eye(2)[self.sought_class])
         mix = Mix(np.eye(2), zeros, zeros, decision_shift=np.array([0.0, learned.decision_shift]))
-        return Blend(mix, {VERDICTS: part}, alarm=alert and self._alarm(alert, sample))
+        return Blend(mix, {VERDICTS: part}, alarm=self._alarm(alert, sample) if alert else None)
 
     def _alarm(self, goal: AlertGoal, sample: Sample | None) -> Alarm:
         learned, pool = self.learned, self.learned.pool
