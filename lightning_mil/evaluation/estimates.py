@@ -37,7 +37,7 @@ def estimate(
     clusters: Sequence[np.ndarray] = (),
     left_out: np.ndarray | None = None,
     of_these: bool = False,
-    is_share: bool | None = None,
+    is_share: bool = False,
 ) -> Estimate:
     """The regression of the answers on the terms, in the population that the rows are a sample of.
 
@@ -99,7 +99,7 @@ def estimate(
         return Estimate(values, low, high, prediction_weight)
     parts = [(kept, answers), (answered, -predictions), (everyone, predictions)]
     parts = [(fit, fit.residuals(outcomes)) for fit, outcomes in parts]
-    is_share = is_share or np.isin(answers[is_kept], (0, 1)).all()
+    is_share = is_share or bool(np.isin(answers[is_kept], (0, 1)).all())
     probabilities = _probabilities(kept, answers[is_kept], (answers - errors)[is_kept])
     margins = np.zeros((2, len(values)))
     for term, influence in enumerate(kept.influence):

@@ -158,7 +158,7 @@ def margins_of_these(
     factor = special.stdtrit(degrees, QUANTILE) ** 2 * max(design_effect, LEAST_EFFECT)
 
     def excess(shift: float) -> float:
-        return (share_at(shift) - share) ** 2 - factor * float(variances_at(shift).sum())
+        return float((share_at(shift) - share) ** 2 - factor * variances_at(shift).sum())
 
     ends = [
         optimize.brentq(excess, centre, far, xtol=1e-4) if excess(far) > 0 > excess(centre) else far

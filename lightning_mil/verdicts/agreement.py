@@ -59,7 +59,7 @@ class Agreement:
         }
         pairs: dict[tuple[str, str], list[tuple[float, float]]] = {}
         for each in verdicts:
-            share = shares.get((each.subject, each.code), 0.5)
+            share = float(shares.get((each.subject, each.code), 0.5))
             if each.probability is not None and each.answer != "skip" and share != 0.5:
                 pairs.setdefault((each.code, each.reviewer), []).append((each.probability, share))
         rows = []

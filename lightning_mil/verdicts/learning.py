@@ -123,7 +123,7 @@ class FittedScorers:
 
     @property
     def held_out_bag_flags(self) -> np.ndarray:
-        return self.held_out_logits + self.decision_shift > 0
+        return np.asarray(self.held_out_logits + self.decision_shift > 0)
 
     def chance_of_yes(self, logits: np.ndarray) -> np.ndarray:
         """That a reviewer says yes, rightly or not."""

@@ -139,7 +139,7 @@ class ReviewLoop:
 
     def summary(self, width: float = WIDTH) -> Summary:
         """It says how many more verdicts would narrow each interval to ``width``."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for code, scorers in self.scorers.items():
             verdicts = [each for each in self.judged.verdicts if each.code == code]
             samples = self.sample(code), self.sample_of_people(code)
@@ -199,14 +199,14 @@ class ReviewLoop:
         for place, verdict in self._placed if overlap else ():
             if place >= 0:
                 answers[place, verdict.text_id is None].append(verdict)
-        for subject in open_questions:
-            answers.pop((subject.place, subject.is_person), None)
-        for subject, verdicts in answers.items():
+        for question in open_questions:
+            answers.pop((question.place, question.is_person), None)
+        for (place, is_person), verdicts in answers.items():
             draw, reviewers = verdicts[0].draw, {each.reviewer for each in verdicts}
             codes = tuple(each.code for each in verdicts if each.is_decided and not each.settles)
             is_due = draw and int((draw.round + 1) * overlap) > int(draw.round * overlap)
             if is_due and codes and len(reviewers) == 1 and reviewer not in reviewers:
-                yield Question(*subject, codes, draw)
+                yield Question(place, is_person, codes, draw)
 
     def _people_due(self, n: int, open_questions: list[Question]) -> int:
         """Among the next ``n`` questions."""

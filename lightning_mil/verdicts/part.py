@@ -91,7 +91,8 @@ class VerdictPart:
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "VerdictPart":
         scorer = Scorer(arrays["weights"], arrays["bias"], bool(arrays["unit_length"]))
-        if answered := {name: arrays[name] for name in arrays if name.startswith("answered_")}:
-            scorer = AnsweredScorer(**vars(scorer) | answered)
+        if "answered_keys" in arrays:
+            keys, logits = arrays["answered_keys"], arrays["answered_logits"]
+            scorer = AnsweredScorer(**vars(scorer), answered_keys=keys, answered_logits=logits)
         spread = Spread(float(arrays["prone"]), float(arrays["rate"]))
         return cls(scorer, spread, arrays["direction"])

@@ -105,7 +105,7 @@ def remarks_on_draws(faults: dict[str, int], n_covered: int, n_rows: int, rows: 
         ROUNDED: "verdicts have a chance that was rounded, as by a spreadsheet, so the estimates "
         "cannot use them. Put back the column chance as suggest wrote it.",
         LOPSIDED: f"drawn {rows} are no fair sample of the table, so they give no estimates. That "
-        "can come of a table that is sorted by its score and filled in only in part. Judge the rest.",
+        "can come of sorting a table by its score and filling in only a part. Judge the rest.",
         SKIPPED: f"drawn {rows} were skipped. The estimates take them to be like the others.",
     }
     found = [f"{count:,} {remarks[fault]}" for fault, count in faults.items()]
@@ -189,7 +189,7 @@ def _weights(
         parts[originals[table.rows[is_here]]] += (importance / table.chances)[is_here]
         sums += table.had_row * parts[originals]
         totals += table.had_row * from_here_on[0]
-    return sums / totals
+    return np.asarray(sums / totals)
 
 
 def _known_from(

@@ -232,8 +232,8 @@ def _remarks(metrics: dict[str, float]) -> Iterator[str]:
         faults = {
             fault: int(metrics[key]) for fault in FAULTS if (key := f"{rows}/{fault}") in metrics
         }
-        counts = (int(metrics.get(f"{rows}/{key}", 0)) for key in ("covered", "all"))
-        yield from remarks_on_draws(faults, *counts, word)
+        n_covered, n_rows = (int(metrics.get(f"{rows}/{key}", 0)) for key in ("covered", "all"))
+        yield from remarks_on_draws(faults, n_covered, n_rows, word)
     if n_yes and n_no and "texts/share" not in metrics:
         yield (
             f"Precision and recall on texts are not known. They take {FEWEST_DRAWS} verdicts on "
