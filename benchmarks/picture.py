@@ -1,4 +1,4 @@
-"""Takes the manual's pictures of the page, on a generated gardening forum with two reviewers."""
+"""Generates the gardening forum in ``examples/``, and takes the manual's pictures of its review."""
 
 import random
 import re
@@ -13,9 +13,9 @@ import httpx2
 import pandas as pd
 from playwright.sync_api import expect, sync_playwright
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS, EXAMPLES = (Path(__file__).parents[1] / name for name in ("docs", "examples"))
 CODEBOOK = "{spam: An advertisement or a scam, rude: A rude remark to another member}"
-PEOPLE, TEXTS_EACH, QUESTIONS = 150, 6, 160
+PEOPLE, NEWCOMERS, TEXTS_EACH, QUESTIONS = 150, 100, 6, 160
 PLANTS = ["tomatoes", "roses", "basil", "tulips", "beans", "ferns", "peppers", "dahlias", "leeks"]
 TIMES = ["this week", "since May", "after the rain", "this year", "in the shade", "by the fence"]
 TEXTS = {
@@ -44,7 +44,7 @@ TEXTS = {
 
 def forum():
     draw, rows = random.Random(0), []
-    for person in range(PEOPLE):
+    for person in range(PEOPLE + NEWCOMERS):
         name = f"{draw.choice(['green', 'muddy', 'sunny', 'wild'])}_{draw.choice(PLANTS)}{person}"
         habit = draw.choices([*TEXTS], [8, 1, 1])[0]
         for _ in range(TEXTS_EACH):
@@ -57,7 +57,16 @@ def forum():
                 for some in (TEXTS[kind], TEXTS[""][:2])
             )
             rows.append({"bag": name, "text": text, "parent": parent, "kind": kind})
-    return pd.DataFrame(rows)
+    table = pd.DataFrame(rows)
+    table.insert(0, "id", table.index + 2)
+    table.insert(2, "time", pd.date_range("2026-03-01", periods=len(table), freq="47min"))
+    return table
+
+
+def write_examples(table):
+    posts, n_first = table.drop(columns="kind"), PEOPLE * TEXTS_EACH
+    posts[:n_first].to_csv(EXAMPLES / "forum.csv", index=False)
+    posts[n_first:].to_csv(EXAMPLES / "new-forum.csv", index=False)
 
 
 def judge(url, kinds):
@@ -87,24 +96,11 @@ def take_pictures(page, url):
 
 
 if __name__ == "__main__":
-    table = forum()
-    command = [
-        sys.executable,
-        "-m",
-        "lightning_mil",
-        "review",
-        "--data.path=posts.csv",
-        "--out=run",
-    ]
-    command += [
-        "--data.parent=parent",
-        "--model.description",
-        CODEBOOK,
-        "--overlap=0.2",
-        "--port=0",
-    ]
+    write_examples(table := forum())
+    command = [sys.executable, "-m", "lightning_mil", "review", f"--data.path={EXAMPLES}/forum.csv"]
+    command += ["--data.parent=parent", "--model.description", CODEBOOK]
+    command += ["--overlap=0.2", "--port=0", "--out=run"]
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        table.drop(columns="kind").to_csv(f"{folder}/posts.csv", index=False)
         server = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
         try:
             url = re.search(r"http://\S+", server.stdout.readline())[0]

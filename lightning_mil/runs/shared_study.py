@@ -201,5 +201,5 @@ def _open_storage(storage: str) -> optuna.storages.BaseStorage:
     except Exception as error:
         cause = first_line([*causes(error)][-1] if isinstance(error, ImportError) else error)
         if isinstance(error, ImportError) and storage.startswith("postgresql://"):
-            cause += ". Install its driver: pip install 'lightning_mil[postgres]'"
+            cause += ". Install its driver: pip install '.[postgres]'"
         raise InputError(f"Cannot open the study's database: {cause}") from error

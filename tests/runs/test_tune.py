@@ -252,7 +252,7 @@ def test_the_score_of_a_trial_that_was_given_up_is_kept(quick_search, cli, monke
 def test_a_missing_driver_is_named(quick_search, refusal, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     url = f"postgresql://tuner@/postgres?host={tmp_path}"
-    assert "lightning_mil[postgres]" in refusal(*quick_search, "--storage", url)
+    assert ".[postgres]" in refusal(*quick_search, "--storage", url)
 
 
 @pytest.fixture
