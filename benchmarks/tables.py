@@ -313,6 +313,48 @@ def verdicts_coverage():
         yield data, figure.capitalize(), true, value, f"{low} to {high}", f"{covered:.0%}"
 
 
+def judge_beside():
+    table = csv("judge-beside")
+    names = {"none": "No judge", "google/flan-t5-base": "flan-t5-base", "chance": "A random judge"}
+    yield "Data", "Judge", "No person", "40 verdicts", "100", "200"
+    for (name, judge), runs in table.query("order == 'added'").groupby(
+        ["set", "judge"], sort=False
+    ):
+        auroc = runs.groupby("verdicts")["auroc"]
+        yield name, names[judge], *map(spread, auroc.mean(), auroc.std())
+
+
+def judge_cost():
+    yield "Data", "People", "AUROC", "Prompting all", "CPU hours", "Prompting all", "Ratio"
+    for row in csv("judge-cost").itertuples():
+        prompted = max(row.prompted_max_auroc, row.prompted_mean_auroc, row.prompted_sum_auroc)
+        ours = (row.seconds_to_learn + 1000 * row.milliseconds_a_text) / 3600
+        theirs = 1000 * row.prompted_milliseconds_a_text / 3600
+        hours = f"{ours:.1f}", f"{theirs:.0f}", f"{theirs / ours:.0f}"
+        yield row.set, row.people, f"{row.auroc:.3f}", f"{prompted:.3f}", *hours
+
+
+def judge_strategies():
+    table = csv("judge-strategies").pivot_table("auroc", "code", "method", sort=False)
+    table.loc["Mean"] = table.mean()
+    yield "Strategy", "Description alone", "Judge", "Person", "Both"
+    for code, row in table.iterrows():
+        yield code, *(f"{row[method]:.3f}" for method in ("description", "judge", "person", "both"))
+
+
+def reviewers():
+    yield "Judged texts", "Learned from", "AUROC on people", "On texts", "Average precision"
+    for (is_all, source), runs in csv("reviewers").groupby(["all", "from"]):
+        scores = (_mean_of(runs, key) for key in ("people", "auroc", "average_precision"))
+        yield "All" if is_all else runs["texts"].iloc[0], source.capitalize(), *scores
+
+
+def review_speed():
+    found = stored("review-speed")
+    yield "Verdicts", "Median", "95th percentile", "Slowest"
+    yield found["verdicts"], *(f"{each:.0f} ms" for each in found["milliseconds"].values())
+
+
 def naming_groups():
     yield (
         *("Data", "Neutral terms", "AUROC", "Flagged with an ordinary word"),

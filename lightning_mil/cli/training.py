@@ -40,7 +40,8 @@ def demo(arguments: list[str]) -> None:
 def suggest(arguments: list[str]) -> None:
     cli = parse("suggest", arguments, lightning_mil.suggest)
     output, recipe = required_path(cli, "output"), cli.recipe()
-    options = {name: cli.config[name] for name in COMMANDS["suggest"].options} | {"output": output}
+    options: dict[str, Any] = {name: cli.config[name] for name in COMMANDS["suggest"].options}
+    options["output"] = output
     for flag in sorted(cli.flags() - {"model.description"}):
         if flag.partition(".")[0] in ("model", "blend", "alert", "convnet", "trainer"):
             raise InputError(f"--{flag} has no effect: suggest trains no network. Leave it out.")
