@@ -303,14 +303,36 @@ def verdicts_and_labels():
             yield data, name, *(_mean_of(runs, key) for key in ("auroc", "macro_f1", "evidence"))
 
 
+def verdicts_codes():
+    table = csv("verdicts-codes")
+    yield "Nine codes, 400 judged texts", "Mean AUROC on texts", "Mean average precision"
+    names = {"one review": "One review", "a review for each code": "Nine reviews of 45 texts"}
+    for method, name in (names | {"every text": "A verdict on all 3,500 texts"}).items():
+        runs = table[table["method"] == method].groupby("seed")[["auroc", "precision"]].mean()
+        yield name, _mean_of(runs, "auroc"), _mean_of(runs, "precision")
+
+
 def verdicts_coverage():
-    yield "Data", "Figure", "True", "Estimated", "Mean interval", "Coverage"
-    for (data, figure), own in csv("verdicts-coverage").groupby(["set", "figure"], sort=False):
-        true, value, low, high = (
-            f"{own[key].mean():.3f}" for key in ("true", "value", "low", "high")
-        )
-        covered = own["true"].between(own["low"], own["high"]).mean()
-        yield data, figure.capitalize(), true, value, f"{low} to {high}", f"{covered:.0%}"
+    table = csv("verdicts-coverage").eval("width = high - low")
+    table["covers"] = table["true"].between(table["low"], table["high"])
+    figures = [(rows, n) for rows in ("texts", "people") for n in ("share", "precision", "recall")]
+    yield (
+        *("Coverage", *(f"{name.capitalize()}, {rows}" for rows, name in figures)),
+        *("Width of the texts' share", "Against a plain sample"),
+    )
+    for scenario, reviews in table.groupby("scenario", sort=False):
+        means = reviews.groupby(["rows", "figure"])[["covers", "width", "plain_width"]].mean()
+        _, width, plain_width = means.loc["texts", "share"]
+        shares = (f"{means['covers'][key]:.0%}" if key in means.index else "" for key in figures)
+        yield scenario, *shares, f"{width:.3f}", f"{width / plain_width:.2f}"
+
+
+def coded_study():
+    yield "Intervals", "Count", "Coverage", "Of the uncorrected", "Width, times the uncorrected"
+    for name, row in stored("coded_study").items():
+        if "~" not in name:
+            shares = (f"{row[key]:.1%}" for key in ("coverage", "uncorrected coverage"))
+            yield name, f"{row['intervals']:,}", *shares, f"{row['width over the uncorrected']:.1f}"
 
 
 def judge_beside():

@@ -179,7 +179,7 @@ def test_a_stock_trainers_checkpoint_of_verdicts_predicts_and_selects():
 @written_by([THIRD])
 def test_a_model_of_verdicts_alerts(cli):
     cli("monitor", "--run=finished/verdicts-and-alerts", "--data.path=new-forum.csv")
-    assert_same_table("alerts.csv", "forum-alerts.csv")
+    assert_same_alerts(pd.read_csv("alerts.csv"), pd.read_csv("forum-alerts.csv"))
 
 
 @written_by([THIRD])
