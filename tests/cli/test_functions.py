@@ -21,10 +21,12 @@ from tests.verdicts.worlds import DESCRIPTION, forum
 
 
 def judge_eight(client):
+    client.headers["X-Reviewer"] = "Ann"
     for _ in range(8):
-        shown = client.get("/state").json()["shown"]
-        answer = "yes" if "awful" in shown["text"] else "no"
-        client.post("/verdict", json={"place": shown["place"], "answer": answer}).raise_for_status()
+        asked = client.post("/page/question").json()["question"]
+        answers = {"verdict": "yes" if "awful" in asked["texts"][0]["text"] else "no"}
+        body = {"bag": asked["bag"], "text_id": asked["text_id"], "was_asked": True}
+        client.post("/page/answers", json=body | {"answers": answers}).raise_for_status()
 
 
 @pytest.mark.usefixtures("without_reports")
@@ -52,7 +54,7 @@ def test_a_review_runs_within_an_event_loop(encoder):
         page = httpx2.Client(base_url=f"http://127.0.0.1:{port}", transport=retrying, timeout=60)
         try:
             judge_eight(page)
-            page.post("/finish", json={}).raise_for_status()
+            page.post("/page/finish", json={"has_finished": True}).raise_for_status()
         except Exception:
             signal.raise_signal(signal.SIGINT)  # or the review would never end
             raise

@@ -58,7 +58,7 @@ def test_verdicts_alone_give_a_model_of_new_people(run):
     logits = np.log(model.predict_proba(PEOPLE["text"]))
     sums = evidence.groupby("bag", sort=False)[["score_0", "score_1"]].sum().to_numpy()
     np.testing.assert_allclose(np.diff(sums), np.diff(logits), atol=1e-4)
-    assert "Precision and recall are not known" in (run / "report.html").read_text()
+    assert "Precision and recall on texts are not known" in (run / "report.html").read_text()
 
 
 def test_the_commands_take_such_a_run(run, cli, refusal):
@@ -70,7 +70,7 @@ def test_the_commands_take_such_a_run(run, cli, refusal):
     cli("monitor", "--run", run, "--data.path=new.csv", "--output=alerts.csv")
     alerts = pd.read_csv("alerts.csv").set_index("bag")["alert"]
     assert (alerts[PEOPLE.index] == PEOPLE["truth"]).mean() > 0.85
-    assert "is unchecked" in (run / "report.html").read_text()
+    assert "No precision is promised" in (run / "report.html").read_text()
     with pytest.raises(InputError, match="needs labels of bags"):
         lightning_mil.load(run).monitor(NEW, alert={"precision": 0.5})
     cli("test", "--run", run, "--data.path=new.csv", "--output=scores.json")
