@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 
 from lightning_mil.evaluation.clusters import lies_within
@@ -69,9 +68,9 @@ def draw(trend: pd.DataFrame, units: Mapping[str, str], months: Collection[str])
             axes.plot(x, rows["uncorrected"], ls=":" * is_joined, mfc="white", lw=1, **style)
         if names:
             shown = range(0, len(names), len(names) // MOST_VALUES + 1)
-            axes.set_xticks(shown, [names[n][:18] for n in shown])
-            if sum(map(len, names)) > 30:
-                setp(axes.get_xticklabels(), rotation=40, ha="right")
+            slant: dict[str, Any] = {"rotation": 40, "ha": "right"}
+            is_long = sum(map(len, names)) > 30
+            axes.set_xticks(shown, [names[n][:18] for n in shown], **(slant if is_long else {}))
             axes.set_xlim(-0.5, len(names) - 0.5)
         axes.set_ylim(bottom=0)
         if by:

@@ -97,7 +97,7 @@ def column_of_verdicts(corpus: Corpus, table: Table) -> tuple[TypedVerdict, ...]
             cells[place],
             table.place(index.positions[place]),
         )
-        for place in np.flatnonzero(cells != "")
+        for place in np.flatnonzero(cells != "").tolist()
         if label_key(cells[place]) not in NO_VERDICT
     )
 
@@ -144,7 +144,7 @@ def require_same_wording(verdicts: Iterable[Verdict], codebook: Codebook) -> Non
 def _few_labels(corpus: Corpus, index: TextIndex, code: str) -> Iterator[TypedVerdict]:
     """They count as verdicts on people."""
     labels = corpus.bags["label"].tolist()
-    places = np.flatnonzero(is_labelled(labels, numeric=False))
+    places = np.flatnonzero(is_labelled(labels, numeric=False)).tolist()
     others = {labels[bag] for bag in places if label_key(labels[bag]) not in YES_OR_NO}
     for label in sorted(others):
         raise InputError(

@@ -157,8 +157,8 @@ def as_verdicts(typed: Iterable[TypedVerdict], classes: Mapping[str, Answer]) ->
             raise InputError(f"{place}: {cause}")
         reviewer = spellings.setdefault(label_key(verdict.reviewer), verdict.reviewer)
         verdict = replace(verdict, answer=answer, reviewer=reviewer)
-        question = (verdict.subject, verdict.code, reviewer, verdict.settles)
-        if earlier := kept.pop(question := (*question, verdict.is_model_labelled), None):
+        whose = reviewer, verdict.settles, verdict.is_model_labelled
+        if earlier := kept.pop(question := (verdict.subject, verdict.code, whose), None):
             before = earlier.verdict
             is_later = before.time and verdict.time and before.time < verdict.time
             if answer == "skip" and not is_later:
@@ -250,7 +250,7 @@ def _located(asked: Verdict, index: TextIndex, is_logged: bool) -> Verdict:
 def _seconds(cell: str) -> float | None:
     """None for a time that a spreadsheet has rewritten, which orders nothing."""
     with suppress(ValueError):
-        return pd.Timestamp.fromisoformat(cell).timestamp()
+        return float(pd.Timestamp.fromisoformat(cell).timestamp())
     return None
 
 
