@@ -203,8 +203,10 @@ class Alarm:
         score, asked = self.alerting_score, self.goal.precision
         rule = "by a learned policy" if score is None else f"at a score of {score:.4g}"
         if (expected := self.expected) is None:
-            return f"Alerts are raised {rule}. No precision is promised: no bag had a label."
-        people = "the stream's people" if self.calibration.is_of_stream else "the training bags"
+            return f"Alerts are raised {rule}. No precision is promised: too few people are judged."
+        people = (
+            "the stream's people" if self.calibration.is_of_stream else "the people in training"
+        )
         wish = f"; asked for {asked:g}" if asked else ""
         precision = f"the precision is unknown, since none of {people} reaches that"
         if expected.precision is not None:
@@ -214,7 +216,7 @@ class Alarm:
             )
         return (
             f"Alerts are raised {rule}. At a base rate of {100 * expected.base_rate:.3g}%, "
-            f"{precision}. Of harmless people with streams like {people}, "
+            f"{precision}. Of harmless people who write like {people}, "
             f"{expected.harmless_alerted:.1%} are alerted. Longer streams add about "
             f"{expected.false_alarms:.2g} false alarms in 1,000 harmless texts."
         )

@@ -257,11 +257,11 @@ def test_the_search_reads_only_texts_and_ids(report):
     page.fill("#search", "awf*")
     assert [bag["id"] for bag in every_bag(page)] == writers
     page.fill("#alert-search", "awf*")
-    assert page.inner_text("#alert-count") == f"{len(writers)} of 150 bags"
+    assert page.inner_text("#alert-count") == f"{len(writers)} of 150 people"
     for query in ("calm", "awful_poster", "predicted", "cut-off"):
         for box, count in (("#search", "#count"), ("#alert-search", "#alert-count")):
             page.fill(box, query)
-            assert page.inner_text(count) == "0 of 150 bags"
+            assert page.inner_text(count) in ("0 of 150 bags", "0 of 150 people")
     page = report("noise")
     page.fill("#search", "199*")
     assert not ids_in(page), "a predicted or true number"
@@ -276,7 +276,8 @@ def test_a_printout_says_what_it_leaves_out(report, tmp_path):
     page = report("forum")
     assert "printout" not in page.inner_text("body")
     paper = printed()
-    assert paper.count("lists 20 of the 150 bags, and the texts of 1.") == 2, "alerts and bags"
+    for unit in ("people", "bags"):
+        assert paper.count(f"lists 20 of the 150 {unit}, and the texts of 1.") == 1
     assert paper.count("\xb7 predicted") == 20
     page.fill("#search", "awful")
     page.select_option("#truth", "calm")

@@ -13,10 +13,10 @@ for (const section of document.querySelectorAll("section.alerts")) {
     for (const { element } of streams) Object.assign(element, { hidden: true, ontoggle: null });
     for (const { element } of found.slice(0, most)) element.hidden = false;
     if (query && found.length) found[0].element.open = true;
-    count.textContent = `${found.length} of ${streams.length} bags`;
+    count.textContent = `${found.length} of ${streams.length} people`;
     const filters = [query && `the search \u201c${query}\u201d`, alerted.checked && "alerted only"].filter(Boolean);
     const shown = found.slice(0, most).map(({ element }) => element);
-    const notePrinted = () => { printed.textContent = printedNote(shown, found.length, Number(printed.dataset.bags), filters); };
+    const notePrinted = () => { printed.textContent = printedNote(shown, found.length, Number(printed.dataset.bags), filters, "people"); };
     for (const element of shown) element.ontoggle = notePrinted;
     notePrinted();
     more.hidden = found.length <= most;
