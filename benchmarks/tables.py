@@ -171,13 +171,6 @@ def long_reviews():
         yield name, *(spread(*own.loc[method]) for method in ("tfidf", "cut", "default"))
 
 
-def long_posts():
-    yield "Each post is", "People alerted"
-    names = ("A toxic comment", "That comment, inside 400 harmless words", "Those words alone")
-    for name, share in zip(names, stored("long-posts").values(), strict=True):
-        yield name, f"{share:.1%}"
-
-
 def like_the_paper():
     yield "Method", "Pooling", "Our mean", "The paper's", "Our best", "The paper's"
     table = summary("paper-toxic5")
@@ -224,7 +217,7 @@ def embedding():
         yield name, f"{rate:.0f}", f"{rate / rates['sentence-transformers']:.2f}"
 
 
-def _alerts(name):
+def alerts_toxic5():
     keys = {
         "alert_precision": 3,
         "alert_recall": 3,
@@ -233,21 +226,13 @@ def _alerts(name):
         "erde_5": 3,
     }
     yield "Stop", "Precision", "Recall", "Median delay", "Latency-F1", "ERDE5", "Witnesses read"
-    for method, own in csv(f"alerts-{name}").groupby("method", sort=False):
+    for method, own in csv("alerts-toxic5").groupby("method", sort=False):
         shown = (spread(own[key].mean(), own[key].std(), digits) for key, digits in keys.items())
         yield (
             method.capitalize().replace("tfidf", "TF-IDF"),
             *shown,
             f"{own['witnesses_read'].mean():.1f}",
         )
-
-
-def alerts_toxic5():
-    return _alerts("toxic5")
-
-
-def alerts_forum():
-    return _alerts("forum")
 
 
 def _long_streams():
@@ -257,18 +242,68 @@ def _long_streams():
     return pd.concat(each).dropna(subset="alert_recall").groupby(["corpus", "goal"], sort=False)
 
 
+def _months():
+    names = {"forum": "Forum", "toxic": "Toxic"}
+    return pd.concat(csv(f"months-{part}").assign(corpus=name) for part, name in names.items())
+
+
+def months_auroc():
+    yield "AUROC", "From 200", "First", *(f"Month {n}" for n in range(1, 7)), "All labels"
+    for corpus, runs in _months().groupby("corpus"):
+        best = runs.query("start == 'all labels'")["auroc"]
+        for start, rows in runs.dropna(subset="month").groupby("start"):
+            months = (each for _, each in rows.groupby("month")["auroc"])
+            yield corpus, start, *(spread(each.mean(), each.std()) for each in (*months, best))
+
+
+def months_checks():
+    yield (
+        *("Corpus", "From 200", "Promise holds", "Live interval holds", "Audits"),
+        *("Shuffled model stopped", "New model stopped"),
+    )
+    for key, rows in _months().dropna(subset="month").groupby(["corpus", "start"]):
+        promised, live = (
+            rows.dropna(subset="promised_low"),
+            rows.dropna(subset="live_precision_low"),
+        )
+        holds = promised["precision"].between(promised["promised_low"], promised["promised_high"])
+        ends = live["live_precision_low"], live["live_precision_high"]
+        marks = [
+            holds,
+            live["precision_in_service"].between(*ends),
+            rows["stops_shuffled"].dropna(),
+        ]
+        marks.append(rows.query("month > 0")["objections"].notna())
+        counts = [f"{each.sum()} of {len(each)}" for each in marks]
+        yield (
+            *key,
+            *counts[:2],
+            f"{rows['n_audits'].sum() / rows['n_judged'].sum():.1%}",
+            *counts[2:],
+        )
+
+
+def long_posts():
+    yield "Each post is", "Alerted, of people with 2", "With 15"
+    names = {
+        "alone": "A toxic comment",
+        "in a long post": "That comment, inside 400 harmless words",
+    }
+    names["the long post without it"] = "Those words alone"
+    for key, name in names.items():
+        shares = (csv("long-posts")[f"{key}, {n_posts}"] for n_posts in (2, 15))
+        yield name, *(spread(each.mean(), each.std()) for each in shares)
+
+
 def alerts_long():
-    yield "Corpus", "Asked for", "Precision", "Recall", "Harmless at 1x", "At 10x", "At 30x"
-    shown = ["alert_precision", "alert_recall", *(f"harmless_{n}x" for n in (1, 10, 30))]
-    for key, own in _long_streams():
-        yield *key, *(spread(own[name].mean(), own[name].std()) for name in shown)
-
-
-def alerts_late():
-    yield "Corpus", "Asked for", "10 toxic texts", "5 toxic texts", "A positive test bag"
-    for key, own in _long_streams():
-        pairs = ((own[f"new_{turn}"], own[f"late_{turn}"]) for turn in ("10", "5", "bag"))
-        yield *key, *(f"{new.mean():.2f} / {late.mean():.2f}" for new, late in pairs)
+    yield (
+        *("Corpus", "Asked for", "Precision", "Recall", "Harmless at 1x", "At 30x"),
+        "5 toxic texts, new / late",
+    )
+    shown = ["alert_precision", "alert_recall", "harmless_1x", "harmless_30x"]
+    for key, folds in _long_streams():
+        caught = f"{folds['caught_new'].mean():.2f} / {folds['caught_late'].mean():.2f}"
+        yield *key, *(spread(folds[name].mean(), folds[name].std()) for name in shown), caught
 
 
 def alerts_speed():

@@ -256,7 +256,7 @@ def test_one_text_at_times_or_ids_that_are_close_counts_each_time():
 
 def stored_posts(state):
     with closing(sqlite3.connect(f"{state}/state.sqlite")) as database:
-        return [row[0] for row in database.execute('SELECT timestamp FROM posts ORDER BY time')]
+        return [row[0] for row in database.execute("SELECT timestamp FROM posts ORDER BY time")]
 
 
 @pytest.mark.parametrize("cuts", [(10, 30), (20, 21), (25, 35)])
