@@ -147,7 +147,7 @@ class FinishedReview:
 def simulated_review(world, scenario, seed, work):
     """It is kept under ``work``, so that several benchmarks can share it."""
     if (file := work / "reviews" / f"{scenario}-{seed}.pickle").exists():
-        return pickle.loads(file.read_bytes())  # noqa: S301
+        return pickle.loads(file.read_bytes())
     (_, codes, fits, n_people), people = SCENARIOS[scenario], world.people(seed)[0]
     bags, first = world.blurred_for_women if "group" in scenario else None, people
     if "growing" in scenario:  # by people who have the first code about twice as often

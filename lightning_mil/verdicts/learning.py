@@ -14,6 +14,7 @@ from lightning_mil.verdicts.part import Spread, VerdictPart
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import (
     BIAS_MEAN,
+    WRONG_VERDICTS,
     AnsweredScorer,
     Examples,
     FeatureSpace,
@@ -31,6 +32,8 @@ LATEST_SHARE = 0.25  # of the verdicts, whose effect shows whether more would he
 LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
 # A high mean would take every yes of a rare code for a reviewer's slip.
 SURPRISES_MEAN, SURPRISES_DEVIATION = 0.01, 1.5
+# With more surprises than this, it is fitted again to expect more wrong verdicts, up to a limit.
+CARELESS, MOST_WRONG = 0.04, 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +56,16 @@ class FittedScorers:
         learns_from = folds[:, None] != np.arange(-2, folds.max() + 1)
         learns_from[_latest(pool), 1] = False
         examples = Examples.from_pool(pool, space)
-        raw = cls(pool, fit_scorers(examples, space, learns_from), folds)
-        slope, shift, surprises = raw._calibration(examples.subset(examples.is_checked), space)
-        return replace(raw, scorers=raw.scorers.rescaled(slope, shift), surprises=surprises)
+
+        def calibrated(wrong_verdicts: float) -> FittedScorers:
+            raw = cls(pool, fit_scorers(examples, space, learns_from, wrong_verdicts), folds)
+            slope, shift, surprises = raw._calibration(examples.subset(examples.is_checked), space)
+            return replace(raw, scorers=raw.scorers.rescaled(slope, shift), surprises=surprises)
+
+        fitted = calibrated(WRONG_VERDICTS)
+        if fitted.surprises > CARELESS:  # the first fit has learned some slips, and so hides them
+            return calibrated(min(1.5 * fitted.surprises, MOST_WRONG))
+        return fitted
 
     @property
     def scorer(self) -> Scorer:

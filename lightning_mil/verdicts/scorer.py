@@ -175,10 +175,12 @@ def verdict_loss(
     return float(loss), (weights * by_total).repeat(sizes, 0) * expit(logits)
 
 
-def fit_scorers(examples: Examples, space: FeatureSpace, learns_from: np.ndarray) -> Scorer:
+def fit_scorers(
+    examples: Examples, space: FeatureSpace, learns_from: np.ndarray, wrong_verdicts: float
+) -> Scorer:
     """Several at once. ``learns_from`` is ``(texts, scorers)``, and marks the texts of each."""
     inputs, weights = examples.inputs, examples.weights[:, None] * learns_from[examples.texts]
-    wrong = np.where(examples.is_checked, WRONG_VERDICTS, WRONG_GUESSES)[:, None]
+    wrong = np.where(examples.is_checked, wrong_verdicts, WRONG_GUESSES)[:, None]
     width, ones = len(space.mean), np.ones(learns_from.shape[1])
     # A row for each feature, then for the description and for the bias.
     values = np.outer(np.r_[np.zeros(width), DESCRIPTION_MEAN, BIAS_MEAN], ones)

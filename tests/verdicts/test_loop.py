@@ -181,3 +181,10 @@ def test_when_every_text_is_judged_the_figures_are_exact():
         metrics["texts/share_low"] == metrics["texts/share_high"] == truths(loop, table)[0].mean()
     )
     assert not loop.next_questions(5, n_people=0)
+
+
+def test_a_careless_reviewer_is_noticed_and_bends_the_model_little(blank, loop, table):
+    slips = np.random.default_rng(1).random(len(table)) < 0.1
+    scorers = reviewed(blank, table.assign(truth=table["truth"] ^ slips), 300).scorers["verdict"]
+    assert loop.scorers["verdict"].surprises < 0.03 < 0.06 < scorers.surprises < 0.14
+    assert scorers.held_out_text_flags[truths(loop, table)[0]].mean() > 0.6
