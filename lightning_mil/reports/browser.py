@@ -106,11 +106,11 @@ def browser_data(
             size += _size_in_page(bags[-1])
         if size < budget:
             break
-    left_out, unit = [], "people" if flags else "bags"
+    left_out, (unit, whose) = [], ("people", "person's") if flags else ("bags", "bag's")
     if len(bags) < len(corpus):
         left_out.append(f"Only the first {len(bags):,} of {len(corpus):,} {unit} are listed.")
     if evidence.bags.sizes.max() > most_texts:
-        left_out.append(f"All but the {most_texts} strongest texts of each are left out.")
+        left_out.append(f"All but each {whose} {most_texts} strongest texts are left out.")
     if any(len(item[4]) == most_characters for bag in bags for item in bag["texts"]):
         left_out.append(f"Texts are cut at {most_characters} characters.")
     strength = np.abs(scores[scores != 0])

@@ -11,7 +11,7 @@ from statsmodels.stats.multitest import multipletests
 from lightning_mil.corpus.given import corpus_of
 from lightning_mil.data import TableDataModule
 from lightning_mil.study.comparisons import compare
-from lightning_mil.study.describing import coefficients, descriptives
+from lightning_mil.study.describing import coefficients, descriptives, labels_and_covariates
 from lightning_mil.study.findings import open_search, planned_tests
 from lightning_mil.study.quotes import excerpt, typical_sentences
 from lightning_mil.study.regression import Design, associations
@@ -260,7 +260,8 @@ def test_descriptives_and_coefficients_count_people_by_their_weights(panel):
     ).split
     ours = coefficients(*comparisons_in(other, other.all_bags)).set_index("term")
     assert ours["p"].isna().to_dict() == dict.fromkeys(ours.index[:-1], False) | {"site: 0": True}
-    table = descriptives(split.targets, split.all_bags, Sampling.from_corpus(split.corpus, weights))
+    variables = labels_and_covariates(split.targets, split.all_bags)
+    table = descriptives(variables, split.all_bags, Sampling.from_corpus(split.corpus, weights))
     by_site = panel.drop_duplicates("person").groupby("site")["w"]
     sites, y = table.query("variable == 'site'"), table.iloc[0]
     np.testing.assert_allclose(sites["share"], by_site.sum() / by_site.sum().sum())
