@@ -14,6 +14,7 @@ from lightning_mil.corpus.embedding import embed
 from lightning_mil.data import TableDataModule
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.measures import measure
+from lightning_mil.study.questions import Questions
 from lightning_mil.study.quotes import excerpt
 from lightning_mil.verdicts.codebook import read_codebook
 
@@ -27,7 +28,7 @@ def scores(content, *texts, name="words.dic", encoding="utf-8"):
         100 - sum(len(re.findall(r"[\w'\u2019\u0301]+|:\)", text)) for text in texts)
     )
     bags = TableDataModule(pd.DataFrame({"bag": "x", "text": [*texts, padding]}), label=None)
-    found = measure([read_dictionary(Path(name))], {}, None, bags.corpus.as_bags())
+    found = measure(Questions([read_dictionary(Path(name))]), None, bags.corpus.as_bags())
     return {own.name: round(own.of_bags.item(), 9) for own in found}
 
 
@@ -81,7 +82,7 @@ def measured(content, texts, name="words.dic"):
     Path(name).write_text(content, "utf-8")
     table = pd.DataFrame({"bag": [f"b{n:03}" for n in range(len(texts))], "text": texts})
     bags = TableDataModule(table, label=None).corpus.as_bags()
-    return measure([read_dictionary(Path(name))], {}, None, bags)
+    return measure(Questions([read_dictionary(Path(name))]), None, bags)
 
 
 @pytest.mark.parametrize(
@@ -285,8 +286,8 @@ def test_each_word_counts_for_its_closest_entry(entries, words):
 def test_concepts_are_read_as_typed():
     Path("c.yaml").write_text('no: [Yes, "Note: this"]\nalone: Nobody calls.\n', "utf-16")
     assert read_codebook(Path("c.yaml")) == {
-        "no": ["Yes", "Note: this"],
-        "alone": ["Nobody calls."],
+        "no": ("Yes", "Note: this"),
+        "alone": ("Nobody calls.",),
     }
     for content, cause in {
         "a: [x]\na: [y]": "twice",
@@ -306,7 +307,9 @@ def test_a_concept_is_the_mean_cosine_to_its_sentences(real_encoder):
     data = TableDataModule(table, precision="fp32")
     encoder = data.view().encoder
     found = measure(
-        [], concepts, encoder, embed(data.corpus, data.corpus.as_bags(), encoder, Path())
+        Questions(concepts=concepts),
+        encoder,
+        embed(data.corpus, data.corpus.as_bags(), encoder, Path()),
     )
 
     def unit(vectors):
