@@ -59,6 +59,7 @@ class Alarm:
     calibration: Calibration | None = None
     has_labels: bool = True  # or the calibration rests on a model's own guesses of them
     text_auroc: np.ndarray = field(default_factory=lambda: np.zeros(0))  # as ``auroc_of`` gives it
+    has_read_state: bool = False  # whether its model was fitted with ``--data.state``
 
     @classmethod
     def fit(
@@ -133,11 +134,11 @@ class Alarm:
         self, goal: AlertGoal, target: Target, sample: Sample | None, outputs: OfBags
     ) -> "Alarm":
         """At the goal's operating point, on a ``sample`` of the stream if enough are judged."""
-        alarm = self
+        alarm = replace(self, has_read_state=sample is not None)
         if sample and sample.people.are_enough:
             evidence = self.text_evidence(outputs(sample.bags), target, sample.bags)
             streams = np.split(evidence, sample.bags.offsets[1:-1])
-            alarm = self.calibrated_on(streams, sample.people, sample.bags.ids)
+            alarm = alarm.calibrated_on(streams, sample.people, sample.bags.ids)
         return alarm.with_goal(AlertGoal.from_settings(goal.operating_options))
 
     def with_goal(self, goal: AlertGoal) -> "Alarm":

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import mannwhitneyu
 
+from lightning_mil.alerts.alarm import Alarm
 from lightning_mil.alerts.queue.harms import Harm
 from lightning_mil.errors import InputError
 from lightning_mil.evaluation.bootstrap import Bootstrap
@@ -17,7 +18,7 @@ MOST_UNJUDGED = 2000  # that stand for all others
 SHARE_OF_STRONG_POSTS, LEAST_STRONG_POSTS = 0.05, 5
 AGREES, CONTRADICTS = 0.7, 0.4  # the AUROC with which it finds the present model's strongest posts
 # In standard errors. The alarm is fitted to the held-out outputs, which is worth about two.
-PROOF = 4.5
+PROOF, HINT = 4.5, 2.0
 OTHER_LABELS_MARGIN = 0.1  # by which two good models' AUROCs may differ, each on its own labels
 TYPICAL_AUROC = 0.85  # for a present model that does not know its own
 YES_OR_NO = Target.from_stored(["no", "yes"])
@@ -66,7 +67,7 @@ class Trial:
         if not (trial.gain and trial.gain.low > 0):
             others = people[people["answer"] != "yes"].nsmallest(MOST_UNJUDGED, "lot")
             trial._look_for_confirmed(pd.concat([judged[judged["answer"] == "yes"], others]))
-            trial._check_without_verdicts(harm.alarm.held_out_auroc, present_own or TYPICAL_AUROC)
+            trial._check_without_verdicts(harm.alarm, present_own or TYPICAL_AUROC)
         return trial
 
     def summary(self) -> str:
@@ -106,17 +107,20 @@ class Trial:
                 f"against {present:.2f})."
             )
 
-    def _check_without_verdicts(
-        self, held_out: tuple[float, int, int] | None, present: float
-    ) -> None:
-        """A model that its own labels do not vouch for must resemble the present one."""
+    def _check_without_verdicts(self, alarm: Alarm, present: float) -> None:
+        """A model that its own labels do not vouch for must resemble the present one.
+
+        If they show nothing at all, it must also have learned from the state, as a weak model
+        that is slowly getting better has.
+        """
         is_proven = False
-        if held_out:
+        if held_out := alarm.held_out_auroc:
             auroc, n_yes, n_no = held_out
             luck = np.sqrt((n_yes + n_no + 1) / (12 * n_yes * n_no))  # its standard error at chance
             is_proven = auroc - 0.5 > PROOF * luck
             margin = 0 if self.agreement is None else OTHER_LABELS_MARGIN
-            if not is_proven and auroc + luck + margin < present:
+            shows_nothing = auroc - 0.5 < HINT * luck and not alarm.has_read_state
+            if shows_nothing or (not is_proven and auroc + luck + margin < present):
                 self.objections.append(
                     f"On its own labels it may be no better than chance (AUROC {auroc:.2f})."
                 )
