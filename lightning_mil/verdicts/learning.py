@@ -33,7 +33,10 @@ LOG_SLOPE_MEAN, LOG_SLOPE_DEVIATION, SHIFT_DEVIATION = 0.5, 0.2, 2.0
 # A high mean would take every yes of a rare code for a reviewer's slip.
 SURPRISES_MEAN, SURPRISES_DEVIATION = 0.01, 1.5
 # With more surprises than this, it is fitted again to expect more wrong verdicts, up to a limit.
-CARELESS, MOST_WRONG = 0.04, 0.15
+CARELESS = 0.04
+# The limit grows with the share of the rarer answer, which a careless reviewer gives often. The few
+# yeses of a rare code may all surprise, and must not be taken for slips.
+RARER_SHARES, MOST_WRONG = (0.08, 0.25), (0.003, 0.15)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,7 @@ class FittedScorers:
 
         fitted = calibrated(WRONG_VERDICTS)
         if fitted.surprises > CARELESS:  # the first fit has learned some slips, and so hides them
-            return calibrated(min(1.5 * fitted.surprises, MOST_WRONG))
+            return calibrated(min(1.5 * fitted.surprises, _most_wrong(pool)))
         return fitted
 
     @property
@@ -167,17 +170,23 @@ class FittedScorers:
         scorers, folds = self.of_folds, self.folds[checked.texts].repeat(checked.sizes)[:, None]
         each = checked.inputs @ (scorers.weights * space.scale[:, None]).astype(np.float32)
         logits = np.take_along_axis(each + space.mean @ scorers.weights + scorers.bias, folds, 1)
-        weights = checked.weights[:, None]
+        weights, most = checked.weights[:, None], _most_wrong(self.pool)
 
         def loss(values: np.ndarray) -> float:
-            log_slope, shift, wrong = *values[:2], expit(values[2]) / 2
+            log_slope, shift, wrong = *values[:2], min(expit(values[2]) / 2, most)
             calibrated = np.exp(log_slope) * logits + shift
             return verdict_loss(checked.sizes, calibrated, checked.shares, weights, wrong)[0]
 
         means = np.array([LOG_SLOPE_MEAN, 0.0, logit(2 * SURPRISES_MEAN)])
         deviations = np.array([LOG_SLOPE_DEVIATION, SHIFT_DEVIATION, SURPRISES_DEVIATION])
         log_slope, shift, odds = posterior_mode(loss, means, deviations, has_gradient=False)
-        return float(np.exp(log_slope)), float(shift), float(expit(odds) / 2)
+        return float(np.exp(log_slope)), float(shift), min(float(expit(odds) / 2), most)
+
+
+def _most_wrong(pool: Pool) -> float:
+    """The highest share of all verdicts that may be taken for slips."""
+    rarer = min(pool.n_yes, pool.n_no) / max(len(pool.answers), 1)
+    return float(np.interp(rarer, RARER_SHARES, MOST_WRONG))
 
 
 def _even_folds(pool: Pool) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import expit
 
 from lightning_mil.verdicts.choosing import SECOND_TEXTS, draw_rows, without_floods
 from lightning_mil.verdicts.loop import Question
@@ -188,3 +189,12 @@ def test_a_careless_reviewer_is_noticed_and_bends_the_model_little(blank, loop, 
     scorers = reviewed(blank, table.assign(truth=table["truth"] ^ slips), 300).scorers["verdict"]
     assert loop.scorers["verdict"].surprises < 0.03 < 0.06 < scorers.surprises < 0.14
     assert scorers.held_out_text_flags[truths(loop, table)[0]].mean() > 0.6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_few_yeses_of_a_rare_code_are_not_taken_for_slips(seed):
+    """They are hard to tell from other texts, so that each surprises the fold without it."""
+    table = vectors(100, 10, gap=0.5, seed=seed)
+    loop = reviewed(loop_on(table), table, 300)
+    expected = expit(loop.scorers["verdict"].text_logits).mean()
+    assert 0.25 < expected / truths(loop, table)[0].mean() < 1.5
