@@ -134,7 +134,7 @@ class Alarm:
         self, goal: AlertGoal, target: Target, sample: Sample | None, outputs: OfBags
     ) -> "Alarm":
         """At the goal's operating point, on a ``sample`` of the stream if enough are judged."""
-        alarm = replace(self, has_read_state=sample is not None)
+        alarm = replace(self, has_read_state=bool(sample and sample.is_of_state))
         if sample and sample.people.are_enough:
             evidence = self.text_evidence(outputs(sample.bags), target, sample.bags)
             streams = np.split(evidence, sample.bags.offsets[1:-1])

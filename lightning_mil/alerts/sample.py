@@ -102,3 +102,4 @@ class Sample(NamedTuple):
 
     bags: BagSet
     people: JudgedPeople
+    is_of_state: bool = False  # or they are a table's

@@ -133,7 +133,7 @@ def samples_of(data: DataView) -> dict[str, Sample]:
     source, split = data.source, data.split
     if isinstance(source, StateSource) and source.state:
         return {
-            name: Sample(data.with_features(corpus, corpus.as_bags()), people)
+            name: Sample(data.with_features(corpus, corpus.as_bags()), people, is_of_state=True)
             for name, (corpus, people) in source.samples().items()
         }
     if split.has_labels or not source.has_verdicts:

@@ -123,13 +123,27 @@ def test_two_harms_share_a_queue(present, cli):
     assert len(read_state("state").verdicts) == 4
 
 
-def of_verdicts(encoder, description):
+def of_verdicts(encoder, description, shuffle=None):
     table = worlds.judged(worlds.forum(60)).assign(at=lambda t: t.index)
+    if shuffle is not None:
+        table.loc[:59, "verdict"] = np.random.default_rng(shuffle).permutation(
+            table["verdict"][:60]
+        )
     data = TableDataModule(
         table, instance_label="verdict", encoder=encoder, time="at", cache_dir="c"
     )
     plain_trainer().fit(task := ReinforcedMIL(description=description, alert={}), data)
     return task.predictor()
+
+
+def test_shuffled_verdicts_are_stopped_though_the_description_keeps_the_model_alike(encoder):
+    table = worlds.forum(4, seed=1).assign(at=lambda t: t.index)
+    of_verdicts(encoder, worlds.DESCRIPTION).monitor(table, "state")
+    for seed in range(3):
+        shuffled = of_verdicts(encoder, worlds.DESCRIPTION, shuffle=seed)
+        assert not shuffled.model.only.alarm.has_read_state
+        with pytest.raises(WorseModel, match="no better than chance"):
+            shuffled.monitor(None, "state")
 
 
 def test_a_model_of_verdicts_learns_its_precision_and_keeps_its_wording(encoder, cli):
