@@ -1,7 +1,6 @@
 """Who may use a server, and under which name."""
 
 import hmac
-import ipaddress
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,14 +8,15 @@ from urllib.parse import unquote, urlsplit
 
 from fastapi import HTTPException
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 
 from lightning_mil.errors import InputError
+from lightning_mil.serve.proxies import is_loopback, may_be_proxied
 from lightning_mil.tables.labels import label_key
 from lightning_mil.tables.readers import read_table
 
 TOKEN_VARIABLE = "LIGHTNING_MIL_TOKEN"
 SHORTEST_TOKEN, LONGEST_NAME = 16, 100  # characters
-PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 NEEDS_TOKENS = (
     f"Give each reviewer a token in --reviewers, or set {TOKEN_VARIABLE} to a secret of "
     f"{SHORTEST_TOKEN} or more characters."
@@ -48,12 +48,13 @@ class Access:
     def needs_token(self) -> bool:
         return bool(self.shared_token or self.tokens)
 
-    def reviewer_of(self, headers: Headers, http_version: str) -> str:
+    def reviewer_of(self, request: HTTPConnection) -> str:
         """The name that the log gives a request's sender. Whoever may not send it is refused."""
+        headers = request.headers
         if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
             raise HTTPException(403, "Requests from other sites are refused.")
         if not self.needs_token:
-            _require_this_machine(headers, http_version)
+            _require_this_machine(request)
             return self._stated_name(headers)
         scheme, _, given = headers.get("authorization", "").partition(" ")
         for name, token in {"": self.shared_token, **self.tokens}.items():
@@ -73,15 +74,9 @@ class Access:
         return name
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _require_this_machine(headers: Headers, http_version: str) -> None:
+def _require_this_machine(request: HTTPConnection) -> None:
     """Another site can point its own name at this machine, and a proxy can hide its client."""
+    headers = request.headers
     host = headers.get("host", "").lower()
     try:
         is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
@@ -90,9 +85,7 @@ def _require_this_machine(headers: Headers, http_version: str) -> None:
         }
     except ValueError:
         is_local, pages = False, set()
-    # By default nginx sends a loopback Host and adds no header. Until 1.29.7 it speaks HTTP/1.0.
-    is_proxied = http_version == "1.0" or any(name in headers for name in PROXY_HEADERS)
-    if not is_local or is_proxied or {*map(str.lower, pages)} - {host}:
+    if not is_local or {*map(str.lower, pages)} - {host} or may_be_proxied(request):
         cause = "This server has no tokens, so it serves no other machine, site or proxy."
         raise HTTPException(403, f"{cause} {NEEDS_TOKENS}")
 

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lightning_mil.errors import InputError
@@ -126,10 +126,10 @@ class Guard:
         await self.app(scope, receive_within_limit, send_with_headers)
 
     def _check(self, scope: Scope) -> None:
-        headers = Headers(scope=scope)
+        request = Request(scope)
         if scope["path"] not in self.public:
-            Request(scope).state.reviewer = self.access.reviewer_of(headers, scope["http_version"])
-        self._require_small(int(headers.get("content-length", 0)))
+            request.state.reviewer = self.access.reviewer_of(request)
+        self._require_small(int(request.headers.get("content-length", 0)))
 
     def _require_small(self, n_bytes: int) -> None:
         if n_bytes > self.largest_request:

@@ -144,7 +144,9 @@ def test_behind_nginx_a_server_without_tokens_serves_nothing(alerting, serving, 
         expect(sign_in(proxied).locator("#problem")).to_contain_text("Give each reviewer a token")
         with http(proxied) as client:
             assert client.get("health").status_code == 200
-            assert client.get("queue").status_code == 403 or "1.1" in directives
+            assert client.get("queue").status_code == 403
+    with http(url) as client:  # while those proxies run
+        assert client.get("queue").status_code == 200
 
 
 def test_an_audit_two_harms_and_the_live_figures(encoder, cli, serving, sign_in):
