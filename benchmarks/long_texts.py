@@ -16,7 +16,7 @@ LONG = 400  # words
 N_REVIEWS = 500
 N_BAGS, BAG_SIZE, N_TOXIC = 300, 15, 3  # of the people that the alerts learn from
 N_LONG_POSTS, N_WATCHED, N_POSTS = 200, 2000, (2, 15)  # people are drawn from those posts
-SEEDS = (2, 3)  # 0 and 1 chose the settings
+SEEDS = (2, 3, *range(10, 16))  # settings were tried on the others below 10
 
 
 def reviews(given):

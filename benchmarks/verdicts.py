@@ -30,8 +30,9 @@ from lightning_mil.verdicts.loop import ReviewLoop
 from lightning_mil.verdicts.scorer import UNREAD_TEXTS, UNREAD_WEIGHT, noisy_or
 from lightning_mil.verdicts.verdict import Verdict
 
-# The defaults were chosen on the seeds from 10 to 21, and from 1,000 on.
+# The defaults were chosen on the seeds from 10 to 29, and from 1,000 on.
 SEEDS, MORE_SEEDS, SEEDS_OF_COVERAGE = range(3), range(6), range(100, 150)
+MOST_SEEDS = (*range(10), *range(30, 50))  # one review's score varies much
 AT_ONCE, VERDICTS, LABELLED_PEOPLE, WRONG = 20, 200, 200, 0.1
 POINTS = (40, 100, 200, 400)
 LABELLED = {"Toxic-5": (20, 200), "forum": (50, 200)}  # the numbers of labelled people
@@ -257,7 +258,7 @@ def write(part, rows):
 
 if __name__ == "__main__":
     parts = {
-        "curves": (curves, LABELLED, MORE_SEEDS),
+        "curves": (curves, LABELLED, MOST_SEEDS),
         "mixed": (mixed, LABELLED, SEEDS),
         "labelled": (labelled, LABELLED, SEEDS),
         "codes": (codes, ["CaSiNo"], MORE_SEEDS),
