@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_mil.evaluation.clusters import crossed
 from lightning_mil.evaluation.least_squares import LeastSquares
 from lightning_mil.evaluation.margins import (
     margins_of_these,
@@ -35,6 +36,7 @@ def estimate(
     weights: np.ndarray | None = None,
     chances: np.ndarray | None = None,
     clusters: Sequence[np.ndarray] = (),
+    copies: np.ndarray | None = None,
     left_out: np.ndarray | None = None,
     of_these: bool = False,
     is_share: bool = False,
@@ -48,6 +50,7 @@ def estimate(
         weights: For how much of the population each row stands.
         chances: Each row's chance of getting an answer, if they differ. Read for answered rows.
         clusters: Columns of ids, such as people. Errors may go together where rows share one.
+        copies: Rows with the same number share one answer, and so the model's error on it.
         left_out: The rows whose answer showed that they are outside the population of interest.
             Some unanswered rows are too, and the estimate is of those that are not.
         of_these: For a plain share, with probabilities as predictions: whether it is that of
@@ -57,6 +60,7 @@ def estimate(
     ones, answers = np.ones(len(answers)), np.asarray(answers, float)
     predictions = 0 * ones if predictions is None else np.asarray(predictions, float)
     terms = ones[:, None] if terms is None else terms
+    copies = np.arange(len(answers)) if copies is None else crossed(copies)
     weights = ones if weights is None else weights
     left_out = ones == 0 if left_out is None else left_out
     is_kept = ~np.isnan(answers) & ~left_out
@@ -93,7 +97,7 @@ def estimate(
         least = np.nansum(answers) / len(answers)
         values = values.clip(least, least + unanswered)
         ends = (
-            values + margins_of_these(values[0], answers, errors, given, chances, clusters)[:, None]
+            values + margins_of_these(values[0], answers, errors, given, chances, copies)[:, None]
         )
         low, high = ends.clip(least, least + unanswered)
         return Estimate(values, low, high, prediction_weight)
@@ -105,7 +109,7 @@ def estimate(
     for term, influence in enumerate(kept.influence):
         whole = sum(fit.scores(term, residuals) for fit, residuals in parts)
         scores = np.c_[whole, kept.scores(term, errors)]
-        variance = measured_variance(kept, unweighted, term, scores, clusters)
+        variance = measured_variance(kept, unweighted, term, scores, clusters, copies)
         if is_share:
             margins[:, term] = score_margins(
                 variance, kept, term, probabilities, kept.terms @ values

@@ -37,6 +37,7 @@ def measured_variance(
     term: int,
     scores: np.ndarray,
     clusters: Sequence[np.ndarray],
+    copies: np.ndarray,
 ) -> Variance:
     """``scores`` has two columns: each row's whole score, and that of the model's error."""
     rows, columns = np.arange(len(scores)), []
@@ -51,6 +52,9 @@ def measured_variance(
         return np.asarray(fit.leverage(term, clustering).corrections @ sums**2)
 
     total, of_answers = multiway(variance_by, clusterings, floor=1.0)
+    # Copies share the error alone. Their writers were still sampled one by one.
+    errors = scores[:, 1]
+    of_copies = max(((adder(copies) @ errors) ** 2).sum() - errors @ errors, 0.0)
     weighted, plain = (
         min(each.leverage(term, clustering).degrees for clustering in clusterings)
         for each in (fit, unweighted)
@@ -58,7 +62,7 @@ def measured_variance(
     # With a few heavy weights, Satterthwaite's degrees are too few. Kish's effective size is not.
     efficiency = (unweighted.influence[term] ** 2).sum() / (fit.influence[term] ** 2).sum()
     return Variance(
-        min(of_answers, total),
+        min(of_answers, total) + of_copies,
         max(total - of_answers, 0.0),
         max(weighted, efficiency * plain),
         any(np.bincount(clustering[fit.rows]).max() > 1 for clustering in clusterings),
@@ -125,7 +129,7 @@ def margins_of_these(
     errors: np.ndarray,
     predictions: np.ndarray,
     chances: np.ndarray,
-    clusters: Sequence[np.ndarray],
+    copies: np.ndarray,
 ) -> np.ndarray:
     """For the share of yes among exactly these rows: a score interval, as in ``score_margins``.
 
@@ -134,7 +138,7 @@ def margins_of_these(
     """
     is_answered = ~np.isnan(answers)
     weights, n_answers = 1 / chances[is_answered], is_answered.sum()
-    together = crossed(*clusters)[is_answered] if clusters else np.arange(n_answers)
+    together = copies[is_answered]
     of_copies = np.bincount(together, weights)[together] - weights
     # Less 1, since an answered row's own error is known. It is the same for the row's copies, but
     # they often would get the same answer.

@@ -18,8 +18,7 @@ def flag_rates(
 ) -> dict[str, Score]:
     """The ``share`` of yes among exactly these rows, and the flags' ``precision`` and ``recall``.
 
-    The arguments are those of ``estimate``. Rows with the same number in ``copies`` share one
-    answer. A figure for which answers are too few is left out.
+    The arguments are those of ``estimate``. A figure for which answers are too few is left out.
     """
 
     def share_among(rows: np.ndarray) -> Score | None:
@@ -28,12 +27,11 @@ def flag_rates(
             return Score(*[float(answers[rows].sum() / max(n_answered, 1))] * 3)
         if n_answered < 2:
             return None
-        clusters = [] if copies is None else [copies[rows]]
         found = estimate(
             answers[rows],
             predictions[rows],
             chances=chances[rows],
-            clusters=clusters,
+            copies=None if copies is None else copies[rows],
             of_these=True,
         )
         return _inside(*(float(each[0]) for each in found[:3]))

@@ -105,7 +105,8 @@ class CodedTable:
             terms,
             weights=self.weights,
             chances=1 / stands_for.clip(1),
-            clusters=[*self.clusters, self.originals],
+            clusters=self.clusters,
+            copies=self.originals,
             is_share=True,
         )
         return np.array(fit[:3])

@@ -81,8 +81,12 @@ class Coding:
     def table(self) -> CodedTable:
         index, originals = self.loop.judged.index, self.loop.judged.blank.originals
         variables = self.variables.iloc[index.offsets[:-1]].reset_index(drop=True)
-        codes = {}
-        for code, pool in self.loop.judged.pools.items():
+        codes, pools = {}, self.loop.judged.pools
+        # Copies that all have verdicts of their own share none.
+        is_unjudged = np.any([pool.verdicts < 0 for pool in pools.values()], 0)
+        shares_answer = np.bincount(originals, is_unjudged)[originals] > 0
+        originals = np.where(shares_answer, originals, np.arange(len(originals)))
+        for code, pool in pools.items():
             scores = expit(self.loop.scorers[code].text_logits)
             scores[pool.judged] = pool.verdicts[pool.judged]
             codes[code] = CodedTexts.from_sample(self.loop.sample(code), scores)

@@ -13,7 +13,7 @@ from lightning_mil.options import as_list
 from lightning_mil.study.dictionaries import read_dictionary
 from lightning_mil.study.formulas import Formula
 from lightning_mil.study.matching import Dictionary
-from lightning_mil.verdicts.codebook import Codebook, read_codebook
+from lightning_mil.verdicts.codebook import Codebook, is_typed_mapping, read_codebook
 
 File = str | os.PathLike[str]
 Concepts = Mapping[str, Sequence[str]]  # a few sentences for each construct
@@ -42,7 +42,9 @@ class Questions:
         if len({path.name for path in paths}) < len(paths):
             raise InputError("Two dictionaries have the same file name. Rename one.")
         formulas = [*dict.fromkeys(as_list(estimate))]
-        source = _absolute(concepts) if isinstance(concepts, str | os.PathLike) else concepts
+        source: Any = concepts
+        if isinstance(source, str | os.PathLike) and not is_typed_mapping(source):
+            source = _absolute(source)
         files = [*paths, source] if isinstance(source, Path) else paths
         options = {"dictionary": [*map(str, paths)], "concepts": source and str(source)}
         return cls(

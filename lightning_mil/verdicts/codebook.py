@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import yaml
 
@@ -42,12 +42,10 @@ class Codebook(dict[str, tuple[str, ...]]):
             return cls({ONLY_CODE: ()})
         if is_file(description):
             codebook = read_codebook(Path(description).expanduser())  # type: ignore[arg-type]
-        elif isinstance(description, Mapping):
+        elif isinstance(description, Mapping) or is_typed_mapping(description):
             codebook = read_codebook(description)
         elif not str(description).strip():
             raise InputError("The description is empty. Say in a sentence which texts are sought.")
-        elif str(description).lstrip().startswith("{"):
-            codebook = read_codebook(_parsed(str(description), "The codebook"))
         else:
             return cls({ONLY_CODE: (str(description),)})
         codebook.check_names()
@@ -93,8 +91,15 @@ def is_file(description: Any) -> bool:
     return isinstance(description, os.PathLike)
 
 
-def read_codebook(source: Path | Mapping[str, Any]) -> Codebook:
+def is_typed_mapping(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and value.lstrip().startswith("{")
+
+
+def read_codebook(source: Path | str | Mapping[str, Any]) -> Codebook:
+    """From a YAML file, its text, or a mapping."""
     given, where = source, "The codebook"
+    if isinstance(source, str):
+        given = _parsed(source, where)
     if isinstance(source, Path):
         given, where = _parsed(decode(existing(source), None).text, str(source)), str(source)
     if not (isinstance(given, Mapping) and given):

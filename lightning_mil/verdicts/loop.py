@@ -134,8 +134,14 @@ class ReviewLoop:
         return Sample.from_verdicts(self.texts, self._by_code[False, code], predictions)
 
     def sample_of_people(self, code: str) -> Sample:
-        predictions = self._predicted_people(code)[0]
-        return Sample.from_verdicts(self.people, self._by_code[True, code], predictions)
+        pool, placed = self.judged.pools[code], self._by_code[True, code]
+        if (pool.verdicts >= 0).all():  # which answers for everyone, so it favours nobody
+            has_yes = np.bincount(pool.owners, pool.verdicts > 0.5) > 0
+            placed = placed + [
+                (bag, self.judged.verdict_on_bag(bag, code, "yes" if has_yes[bag] else "no"))
+                for bag in np.flatnonzero(pool.bag_verdicts < 0)
+            ]
+        return Sample.from_verdicts(self.people, placed, self._predicted_people(code)[0])
 
     def summary(self, width: float = WIDTH) -> Summary:
         """It says how many more verdicts would narrow each interval to ``width``."""

@@ -338,3 +338,9 @@ def test_a_quote_marks_the_word_as_it_was_counted(text, phrase, marked):
     quote, spans = excerpt(text, [phrase])
     assert [quote[start:end] for start, end in spans] == marked
     assert len(quote) <= 282
+
+
+def test_concepts_may_be_typed_in_place_of_a_file():
+    questions = Questions.read(concepts=(typed := "{alone: Nobody calls.}"))
+    assert (questions.concepts, questions.files) == ({"alone": ("Nobody calls.",)}, [])
+    assert questions.options == {"concepts": typed}

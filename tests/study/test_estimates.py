@@ -317,3 +317,18 @@ def test_a_formula_that_cannot_be_computed_is_named_as_it_was_written(right, var
     with pytest.raises(InputError, match="--estimate 'y ~ ") as refusal:
         Formula(f"y ~ {right}").terms(variables)
     assert "_column_" not in str(refusal.value)
+
+
+def test_copies_widen_an_interval_only_as_far_as_the_model_errs_on_them():
+    random = np.random.default_rng(0)
+    predictions = random.beta(0.2, 0.6, 2000)
+    answers = np.where(np.arange(2000) % 5, np.nan, random.random(2000) < predictions)
+    copies, chances = np.maximum(np.arange(2000), 199), np.r_[np.ones(200), np.full(1800, 0.2)]
+
+    def width(prediction, copies):
+        answers[:200], predictions[:200] = 0, prediction
+        found = estimate(answers, predictions, chances=chances, copies=copies)
+        return (found.high - found.low).item()
+
+    assert width(0.0, copies) == pytest.approx(width(0.0, None), rel=0.1)
+    assert width(0.6, copies) > 1.5 * width(0.6, None)

@@ -181,6 +181,7 @@ def test_when_every_text_is_judged_the_figures_are_exact():
     assert (
         metrics["texts/share_low"] == metrics["texts/share_high"] == truths(loop, table)[0].mean()
     )
+    assert metrics["bags/share_low"] == metrics["bags/share_high"] == truths(loop, table)[1].mean()
     assert not loop.next_questions(5, n_people=0)
 
 
