@@ -44,7 +44,7 @@ def flag_rates(
             np.multiply(flagged, is_flagged.sum()),
             np.multiply(unflagged, (~is_flagged).sum()),
         )
-        rates["recall"] = _first_of_both(found, missed)
+        rates["recall"] = first_of_both(found, missed)
     return {name: rate for name, rate in rates.items() if rate and len(answers)}
 
 
@@ -53,7 +53,7 @@ def _inside(value: float, low: float, high: float) -> Score:
     return Score(float(np.clip(value, low + margin, high - margin)), float(low), float(high))
 
 
-def _first_of_both(first: np.ndarray, second: np.ndarray) -> Score | None:
+def first_of_both(first: np.ndarray, second: np.ndarray) -> Score | None:
     """Its share of two independent counts, from their intervals (Donner and Zou, 2012)."""
     if not (first[0] or second[0]):
         return None

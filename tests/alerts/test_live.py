@@ -79,8 +79,9 @@ def test_the_live_figures_come_by_week_and_say_when_a_promise_is_broken(alerting
     live = pd.read_csv("l.csv", index_col="period")
     periods = ["all", "2024-04-01", "2024-04-08"]
     assert live.loc[periods, "precision"].tolist() == pytest.approx([0.5, 1, 0])
-    assert live.loc["all", ["recall", "base_rate"]].tolist() == pytest.approx([1, 16 / 92])
-    assert live.loc["all", "recall_low"] < 0.5
+    assert live.loc["all", "base_rate"] == pytest.approx(16 / 92)
+    low, recall, high = live.loc["all", ["recall_low", "recall", "recall_high"]]
+    assert low < 0.5 < recall < high == 1  # no audit found anyone, which proves little
     moved = pd.DataFrame(send(alert={"base_rate": 0.4}).attrs["live"]).set_index("period")
     assert moved.loc[["all", "present"], "n_judged"].tolist() == [32, 0]
 

@@ -11,6 +11,7 @@ from lightning_mil.alerts.queue.queue import ReviewQueue
 from lightning_mil.alerts.queue.reading import judged_people
 from lightning_mil.evaluation.estimates import estimate
 from lightning_mil.evaluation.intervals import Score
+from lightning_mil.evaluation.rates import first_of_both
 from lightning_mil.tables.times import is_likely_date
 
 FIGURES = ("precision", "recall", "base_rate")
@@ -23,6 +24,7 @@ ALL, PRESENT, RECENT = "all", "present", "recent"
 RECENT_SECONDS = 28 * 24 * 3600
 PERIODS_IN_WORDS = {PRESENT: "At this model and operating point", RECENT: "In the last four weeks"}
 MANY_PEOPLE = 200
+VAGUE = 0.6  # the width of an interval beside which a single value would mislead
 NO_ALERTS = (
     "None of the latest {:,} people has an alert. Audits follow alerts, so nothing checks what "
     "the model misses. Choose a lower operating point, or train on more labels."
@@ -51,7 +53,7 @@ def live_figures(queue: ReviewQueue) -> LiveFigures:
             warnings.append(queue.said_of(harm, NO_ALERTS.format(figures[PRESENT]["n_people"])))
         rows += [{"harm": harm.name, "period": period} | row for period, row in figures.items()]
         lines.append(queue.said_of(harm, f"So far, {_in_words(figures[ALL])}"))
-        if figures[PRESENT]["n_people"] < figures[ALL]["n_people"]:
+        if 0 < figures[PRESENT]["n_people"] < figures[ALL]["n_people"]:
             present = f"{PERIODS_IN_WORDS[PRESENT]}, {_in_words(figures[PRESENT])}"
             lines.append(queue.said_of(harm, present))
     return LiveFigures(pd.DataFrame(rows, columns=COLUMNS), lines, warnings)
@@ -84,8 +86,7 @@ def _figures(people: pd.DataFrame) -> dict[str, Any]:
             np.multiply(missed, len(others)),
         )
         figures["base_rate"] = Score(*(found + lost) / len(people))
-        if found[0] + lost[0]:
-            figures["recall"] = Score(*found / np.maximum(found + lost[[0, 2, 1]], 1e-12))
+        figures["recall"] = first_of_both(found, lost)
     return row | {
         k: v for name, each in figures.items() if each for k, v in each.named(name).items()
     }
@@ -131,7 +132,10 @@ def _in_words(row: dict[str, Any]) -> str:
 
 
 def _value(row: dict[str, Any], name: str) -> str:
-    return f"{row[name]:.2f} (95% interval {row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})"
+    low, high = row[f"{name}_low"], row[f"{name}_high"]
+    if high - low > VAGUE:
+        return f"anything from {low:.2f} to {high:.2f}"
+    return f"{row[name]:.2f} (95% interval {low:.2f} to {high:.2f})"
 
 
 def _broken_promises(harm: Harm, figures: dict[str, dict[str, Any]]) -> Iterator[str]:
