@@ -118,7 +118,9 @@ def monitor(arguments: list[str]) -> None:
     print(
         f"Wrote {queue['bag'].nunique():,} bags to {options['output']}, "
         f"{queue['bag'][is_open].nunique():,} of them with an open alert, "
-        f"{queue['is_new'].sum():,} new" + f", and {n_audits:,} to audit" * bool(n_audits)
+        f"{queue['bag'][queue['is_new'] == 1].nunique():,} new"
+        + f", and {n_audits:,} to audit"
+        * bool(n_audits)
     )
 
 
