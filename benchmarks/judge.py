@@ -24,9 +24,9 @@ from lightning_mil.verdicts.scorer import noisy_or
 
 MODEL = "google/flan-t5-base"
 SEEDS = range(3)  # the prompt and the weights were chosen on seeds from 10 on
-QUESTIONS, STRATEGY_TEXTS = 400, 160
+QUESTIONS = 400
 TABLES, POINTS = (20, 40, 70, 100, 150, 200), (40, 100, 200)  # a person's verdicts after each
-PEOPLE_TO_PROMPT = {"Toxic-5": 12, "forum": 100, "abuse": 300}  # half of each class
+PEOPLE_TO_PROMPT = {"Toxic-5": 30, "forum": 400, "abuse": 300}  # half of each class
 
 
 class RememberedModel(LocalModel):
@@ -161,9 +161,9 @@ def strategies(world, seed, model):
     """AUROC on the texts of other people. Each text is judged on all nine codes."""
     pooled, tested = world.people(seed)
     blank, test = world.judged(pooled), world.judged(tested).blank.texts
-    guessed = judge_into_table(Judge(model), blank, STRATEGY_TEXTS, seed)[0]
+    guessed = judge_into_table(Judge(model), blank, QUESTIONS, seed)[0]
     loop = ReviewLoop.fit(blank, seed)
-    for _ in range(STRATEGY_TEXTS // TEXTS_IN_A_ROUND):
+    for _ in range(QUESTIONS // TEXTS_IN_A_ROUND):
         loop = answered(loop, world.truth, TEXTS_IN_A_ROUND)
     both = blank.with_verdicts([*guessed.verdicts, *loop.judged.verdicts])
     reviews = {"description": blank, "judge": guessed, "person": loop.judged, "both": both}
@@ -197,7 +197,7 @@ if __name__ == "__main__":
     parts = {
         "beside": (beside, PEOPLE_TO_PROMPT, SEEDS),
         "cost": (cost, PEOPLE_TO_PROMPT, SEEDS[:1]),
-        "strategies": (strategies, ["CaSiNo"], SEEDS[:1]),
+        "strategies": (strategies, ["CaSiNo"], SEEDS),
     }
     given = options(__doc__, [*parts, "figure"])
     model = RememberedModel(given.work)

@@ -392,11 +392,12 @@ def judge_cost():
 
 
 def judge_strategies():
-    table = csv("judge-strategies").pivot_table("auroc", "code", "method", sort=False)
-    table.loc["Mean"] = table.mean()
+    table = csv("judge-strategies")
+    means = table.groupby(["seed", "method"], sort=False, as_index=False)["auroc"].mean()
     yield "Strategy", "Description alone", "Judge", "Person", "Both"
-    for code, row in table.iterrows():
-        yield code, *(f"{row[method]:.3f}" for method in ("description", "judge", "person", "both"))
+    for code, runs in (*table.groupby("code", sort=False), ("Mean", means)):
+        auroc = runs.groupby("method", sort=False)["auroc"]
+        yield code, *map(spread, auroc.mean(), auroc.std())
 
 
 def reviewers():

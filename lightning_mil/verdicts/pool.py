@@ -55,10 +55,6 @@ class Pool:
         """A bag of passages for each of these texts."""
         return self.texts.subset(texts).in_passages
 
-    def instances_of(self, text: int) -> np.ndarray:
-        """Its rows of the corpus."""
-        return self.texts.rows[self.texts.offsets[text] : self.texts.offsets[text + 1]]
-
     @property
     def judged(self) -> np.ndarray:
         return np.flatnonzero(self.verdicts >= 0)
