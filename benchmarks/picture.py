@@ -106,6 +106,6 @@ if __name__ == "__main__":
             url = re.search(r"http://\S+", server.stdout.readline())[0]
             judge(url, dict(zip(table["text"], table["kind"], strict=True)))
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            take_pictures(browser.new_page(viewport={"width": 1100, "height": 600}), url)
+            take_pictures(browser.new_page(viewport={"width": 1100, "height": 660}), url)
         finally:
             server.kill()
