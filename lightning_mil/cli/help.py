@@ -70,7 +70,7 @@ COMMANDS = {
     "serve": Command(
         "Take posts over HTTP, and let reviewers work the queue",
         "--run RUN --state DIR --port 8000",
-        f"{OF_STREAMS} run allow state host port reviewers force data.reworded",
+        f"{OF_STREAMS} run allow state host port reviewers overlap force data.reworded",
     ),
     "explain": Command(
         "Score each text, test those scores, and write a report",
@@ -134,7 +134,7 @@ COMMAND_OPTIONS = {
     "width": "Say how many more verdicts an interval of this width takes.",
     "judge": "A language model that answers too: a Hugging Face model, or a server's URL.",
     "judge_model": "The model's name on that server.",
-    "overlap": "The share of texts that a second reviewer judges too, blind.",
+    "overlap": "The share of texts or people that a second reviewer judges too, blind.",
     "reviewers": "A table of each reviewer and their token, which names them in the log.",
     "port": "The port to listen on; 0 for any free one.",
     "shard": "Embed only share I/N. By default, that of a rank under srun.",

@@ -69,7 +69,8 @@ def embed(arguments: list[str]) -> None:
 def compare(arguments: list[str]) -> None:
     cli, options = parse_for(lightning_mil.compare, arguments)
     if options["runs"]:
-        return _compare_runs(cli, options["runs"], options["out"])
+        listed = ([run] if Path(run).exists() else run.split(",") for run in options["runs"])
+        return _compare_runs(cli, [run for runs in listed for run in runs], options["out"])
     recipe, given = cli.recipe(), cli.given()
     model_options = given["model"].get("init_args", {})
     typed = {flag.removeprefix("model.").partition(".")[0] for flag in cli.flags()}

@@ -129,6 +129,8 @@ def serve(arguments: list[str]) -> None:
     (invocation := _parse("serve", arguments)).required("state")
     if invocation.table is not None:
         raise InputError("--data.path has no effect: send the rows to /posts, or use monitor.")
+    if "overlap" in invocation.columns:
+        raise InputError("--data.overlap has no effect. For a second reviewer, give --overlap.")
     invocation.predictor.serve(alert=alert, **invocation.options, **invocation.columns)
 
 

@@ -331,6 +331,7 @@ class Predictor:
         reviewers: File | Mapping[str, str] | None = None,
         force: bool = False,
         reworded: bool = False,
+        overlap: float = 0.0,
         **columns: Any,
     ) -> None:
         """Take posts over HTTP and show the queue to reviewers, until it is interrupted."""
@@ -347,7 +348,9 @@ class Predictor:
         streams = settings_of_streams(self.model.schema, columns)
         source: Any = self.reader.source(None, columns, False, streams)
         place, permissions = os.fspath(state), Permissions(force=force, reworded=reworded)
-        app = queue_app(monitor, self.predictions, source, place, alert or {}, address, permissions)
+        app = queue_app(
+            monitor, self.predictions, source, place, alert or {}, address, permissions, overlap
+        )
         run(app, address)
 
     def save(self, folder: File) -> None:

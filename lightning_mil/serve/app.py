@@ -97,6 +97,10 @@ def _page_of(desk: Desk) -> APIRouter:
             raise HTTPException(404, f"Nobody here is called {bag[:40]!r}.")
         return found
 
+    @page.post("/question")
+    def question(reviewer: Reviewer) -> Json:
+        return desk.question(reviewer)
+
     @page.post("/answers")
     def answer(reviewer: Reviewer, given: Answers) -> Json:
         desk.answer(given, reviewer)

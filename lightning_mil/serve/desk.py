@@ -50,6 +50,7 @@ class Desk(ABC):
     database: Database
     team: Team
     codes: dict[str, str]  # the wording of each
+    overlap: float  # the share of questions that a second reviewer answers too
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[VerdictLog]: ...
@@ -57,6 +58,10 @@ class Desk(ABC):
     @abstractmethod
     def record(self, decide: Callable[[VerdictLog], Sequence[Verdict]]) -> list[Entry]:
         """Add the verdicts that ``decide`` gives. Nobody else writes meanwhile."""
+
+    @abstractmethod
+    def question(self, reviewer: str) -> Json:
+        """This reviewer's ``question``, the same until it is answered, and their ``progress``."""
 
     @abstractmethod
     def verdicts_of(self, given: Answers, reviewer: str) -> list[Verdict]:
@@ -88,12 +93,15 @@ class Desk(ABC):
             "is_table": self.is_table,
             "codes": [*self.codes.items()],
             "last_act": last_act[0].number if last_act else None,
+            "has_questions": self.is_table or bool(self.overlap),
             "problems": [],
+            "judge": [],
         }
 
     def is_asked(self, reviewer: str, verdict: Verdict) -> bool:
         """Whether its subject is the question that this reviewer now has."""
-        return False
+        shown = self.question(reviewer)["question"]
+        return bool(shown) and (shown["bag"], shown["text_id"]) == verdict.subject[:2]
 
     def located(self, verdict: Verdict) -> Verdict:
         """With the ids and the code that it has at present."""
@@ -178,6 +186,11 @@ class Desk(ABC):
             raise OutOfTurn("That verdict is no longer there, so nothing was saved.")
         answer, wording = given.answers[corrected.code], self.codes[corrected.code]
         return [replace(corrected, answer=answer, wording=wording, probability=None, draw=None)]
+
+
+def check_overlap(overlap: float) -> None:
+    if not 0 <= overlap <= 1:
+        raise InputError(f"--overlap is a share from 0 to 1, not {overlap}.")
 
 
 def standing_entries(entries: Sequence[Entry]) -> list[Entry]:

@@ -208,3 +208,30 @@ def test_an_audit_two_harms_and_the_live_figures(encoder, cli, serving, sign_in)
         expect(section.locator(".estimate").first).to_contain_text("% of the alerts are right")
         expect(section.locator(".weeks td:first-child")).to_have_text(["2024-04-08", "2024-04-01"])
         expect(section.locator(".team td:first-child")).to_have_text(["Ann", "Bo"])
+
+
+def test_a_second_reviewer_decides_again_blind(alerting, serving, sign_in):
+    _, url = serving("serve", "--run", alerting, "--state=state", "--overlap=1")
+    with http(url) as program:
+        program.post("posts", json=records(rows("a", [1, 2], RUDE), rows("b", [1], RUDE, 1)))
+        ann, bo = sign_in(url, "Ann"), sign_in(url, "Bo")
+        ann.locator("#people a", has=ann.get_by_text("a", exact=True)).click()
+        wait_for_person(ann, "a")
+        press(ann, "c")
+        wait_for_person(ann, "b")
+        program.post("posts", json=records(rows("a", [3], "written later")))
+        go(ann, "Judge")
+        expect(ann.locator("#question")).to_have_text("Nothing is left to ask you.")
+        go(bo, "Judge")
+        expect(bo.locator("#question")).to_contain_text("2 texts from a")
+        expect(bo.locator("#judge-view")).not_to_contain_text("Confirmed")
+        press(bo, "y")
+        expect(bo.locator("#question")).to_have_text("Nothing is left to ask you.")
+        bo.click("#undo")
+        expect(bo.locator("#question")).to_contain_text("2 texts from a")
+        press(bo, "n")
+        expect(ann.locator("#saved")).to_have_text("Saved")
+        expect(bo.locator("#question")).to_have_text("Nothing is left to ask you.")
+        assert program.get("person", params={"bag": "a"}).json()["status"] == "open"
+        (quality,) = program.get("page/quality").json()["codes"]
+        assert (quality["n_disagreements"], quality["alpha"]["n_texts"]) == (1, 1)

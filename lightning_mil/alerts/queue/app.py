@@ -20,7 +20,7 @@ from lightning_mil.console import log_notes
 from lightning_mil.corpus.table import TableSource
 from lightning_mil.errors import InputError
 from lightning_mil.serve.app import MOST_ROWS, Listed, Reviewer, Search, desk_app
-from lightning_mil.serve.desk import Status
+from lightning_mil.serve.desk import Status, check_overlap
 from lightning_mil.serve.server import Address
 from lightning_mil.tables.cells import as_text
 from lightning_mil.tables.notices import shorten
@@ -48,8 +48,10 @@ def queue_app(
     options: dict[str, float],
     address: Address,
     permissions: Permissions,
+    overlap: float = 0.0,
 ) -> FastAPI:
     """``data`` says how rows are read, and ``options`` are the ``--alert`` ones."""
+    check_overlap(overlap)
     if not data.time:
         raise InputError(NEEDS_TIME)
     intake = Intake(monitor, state := monitor.state_at(place, SECONDS_TO_WAIT), data)
@@ -58,7 +60,7 @@ def queue_app(
         log.warning("%s", queue.summary())
     if monitor.encoder:
         monitor.encoder.expect_many()
-    app = desk_app(QueueDesk(state), address)
+    app = desk_app(QueueDesk(state, overlap), address)
     columns = [data.columns.bag, *data.columns.texts, *data.features, data.time, data.id]
 
     @app.post("/posts", description=f"Rows with the keys {', '.join(filter(None, columns))}.")

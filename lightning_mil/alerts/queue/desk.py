@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from lightning_mil.alerts.queue.cases import Case
 from lightning_mil.alerts.queue.live import ALL, PRESENT, RECENT, LiveFigures, live_figures
+from lightning_mil.alerts.queue.overlap import awaiting_second_opinion
 from lightning_mil.alerts.queue.posts import Post, checked_id
 from lightning_mil.alerts.queue.state import State
 from lightning_mil.serve.desk import Answers, Desk, Json, OutOfTurn, Status
@@ -18,6 +19,7 @@ from lightning_mil.verdicts.log import Entry, VerdictLog
 from lightning_mil.verdicts.verdict import Verdict
 
 SECONDS_FRESH = 30  # for which the live figures stand, unless a verdict comes
+POSTS_IN_A_QUESTION = 200  # the latest, and those that raised an alert
 AUDITS = (
     "Up to one in five of those to review is an audit: someone without an alert, drawn at random. "
     "Their verdicts show how many harmful people the alerts miss, so judge them like the others."
@@ -33,8 +35,8 @@ RATES = {
 class QueueDesk(Desk):
     is_table = False
 
-    def __init__(self, state: State) -> None:
-        self.state, self.database = state, state.database
+    def __init__(self, state: State, overlap: float = 0.0) -> None:
+        self.state, self.database, self.overlap = state, state.database, overlap
         with state.transaction(writes=False) as queue:
             self.team = Team(each.reviewer for each in queue.log.verdicts())
             self.codes = {code: harm.wording or harm.name for code, harm in queue.harms.items()}
@@ -49,8 +51,30 @@ class QueueDesk(Desk):
         with self.state.transaction() as queue:
             return queue.record(decide(queue.log))
 
+    def question(self, reviewer: str) -> Json:
+        """A person whom another reviewer has decided on, with the posts that that one saw."""
+        with self.state.transaction(writes=False) as queue:
+            waiting = awaiting_second_opinion(queue.log, reviewer, self.overlap)
+            waiting = [each for each in waiting if each.code in self.codes]
+            if not (waiting and (person := queue.find((first := waiting[0]).bag))):
+                return {"question": None, "progress": ""}
+            case = next(case for case in queue.cases_of(person) if case.harm == first.code)
+            seen = first.revision or person.revision
+            raising = [alert["post"] for alert in case.alerts if alert["revision"] <= seen]
+            posts = queue.posts.up_to(person, seen, POSTS_IN_A_QUESTION, raising)
+        asked = {"bag": first.bag, "text_id": None, "revision": seen, "codes": [first.code]}
+        return {
+            "question": asked | {"texts": [*map(_text, posts)]},
+            "progress": f"Second opinions to give: {len(waiting):,}.",
+        }
+
     def verdicts_of(self, given: Answers, reviewer: str) -> list[Verdict]:
         with self.state.transaction(writes=False) as queue:
+            if given.was_asked and not any(
+                (each.bag, [each.code]) == (given.bag, [*given.answers])
+                for each in awaiting_second_opinion(queue.log, reviewer, self.overlap)
+            ):
+                raise OutOfTurn("That needs no second opinion any more, so nothing was saved.")
             if not (person := queue.find(checked_id(given.bag))):
                 raise OutOfTurn("That person is no longer here, so nothing was saved.")
             cases = {case.harm: case for case in queue.cases_of(person)}

@@ -42,6 +42,13 @@ class PostsTable:
         order = (posts.c.time.desc(), posts.c.tie_breaker.desc())
         return self._read(_CURRENT.order_by(*order).limit(most).offset(skipped), person)
 
+    def up_to(self, person: Person, revision: int, most: int, also: Sequence[int]) -> list[Post]:
+        """In order: the latest of those that had come by then, and those of ``also``."""
+        earlier = _OF_PERSON.where(posts.c.revision <= revision).order_by(posts.c.time.desc())
+        found = self._read(earlier.limit(most), person) + self.with_revisions(person, also)
+        distinct = {post.revision: post for post in found}.values()
+        return sorted(distinct, key=lambda post: (post.time, post.tie_breaker))
+
     def with_revisions(self, person: Person, revisions: Sequence[int]) -> list[Post]:
         found = self._read(_OF_PERSON.where(posts.c.revision.in_(revisions)), person)
         return sorted(found, key=lambda post: revisions.index(post.revision))

@@ -11,7 +11,7 @@ export function show(data) {
   question = data.question;
   const learning = data.is_learning ? " The model is learning\u2026" : "";
   const others = session.status.others.map(({ name }) => name).join(", ");
-  const counts = `${count(data.n_mine, "answer")} from you, ${data.n_all} from the team.${others && ` Also here: ${others}.`}${learning}`;
+  const counts = `${data.progress}${others && ` Also here: ${others}.`}${learning}`;
   draw("counts", [counts, session.status.judge], () => [note(counts), note(session.status.judge.join(" "))]);
   if (!draw("question", question, () => (question ? questionInFull() : element("h1", {}, "Nothing is left to ask you.")))) return;
   pause();
@@ -51,8 +51,8 @@ function textInContext() {
 
 function wholePerson() {
   return [
-    note(`All ${count(question.texts.length, "text")} from ${question.bag}`),
-    element("ol.texts", {}, question.texts.map((text) => element("li", {}, threadOf(text), quoted(text.text)))),
+    note(`${count(question.texts.length, "text")} from ${question.bag}`),
+    element("ol.texts", {}, question.texts.map((text) => element("li", {}, threadOf(text), quoted(text.text ?? "(The text was not kept.)")))),
   ];
 }
 
@@ -69,7 +69,7 @@ function codeBox(code) {
 function answer(answerOn) {
   if (!question || !isReady()) return;
   const answers = Object.fromEntries(question.codes.map((code) => [code, answerOn(code)]));
-  save("page/answers", { bag: question.bag, text_id: question.text_id, answers, was_asked: true });
+  save("page/answers", { bag: question.bag, text_id: question.text_id, revision: question.revision, answers, was_asked: true });
 }
 
 const answerAll = (word) => answer(() => word);

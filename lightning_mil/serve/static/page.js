@@ -9,7 +9,7 @@ const VIEWS = { people, judge, history, quality };
 const POLL = 1500, IDLE = 5 * 60_000; // milliseconds
 let latestRequest = 0, timer = 0, lastInput = Date.now(), hasLostServer = false;
 
-const viewNames = () => Object.keys(VIEWS).filter((name) => name !== "judge" || session.status.is_table);
+const viewNames = () => Object.keys(VIEWS).filter((name) => name !== "judge" || session.status.has_questions);
 const viewName = () => (viewNames().includes(route().view) ? route().view : "people");
 
 function showOnly(id) {

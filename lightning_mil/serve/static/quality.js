@@ -29,7 +29,7 @@ function weeksOf({ weeks }) {
 function teamOf({ alpha, reviewers }) {
   const agreement = alpha
     ? `They agree at ${alpha.alpha.toFixed(2)} (${alpha.low.toFixed(2)} to ${alpha.high.toFixed(2)}), on the ${alpha.n_texts} that several judged. This is Krippendorff's alpha: 1 is full agreement, and 0 is chance.`
-    : session.status.is_table && "Their agreement is not known yet. With --overlap, a share of the texts goes to a second reviewer.";
+    : "Their agreement is not known yet. With --overlap, a share of the work goes to a second reviewer.";
   return reviewers.length > 0 && element("div.team", {},
     element("h2", {}, "The reviewers"),
     table(["Reviewer", "Verdicts", "Said yes"], reviewers.map(({ reviewer, n, share_yes }) => [reviewer || "unnamed", n, percent(share_yes)])),

@@ -1,4 +1,4 @@
-"""The requests that only a table's page makes: for a question, and to finish."""
+"""The app of ``review``, which adds a request to finish."""
 
 from typing import Annotated
 
@@ -12,10 +12,6 @@ from lightning_mil.verdicts.review.session import Review
 
 def review_app(review: Review, address: Address) -> FastAPI:
     app = desk_app(review, address)
-
-    @app.post("/page/question", include_in_schema=False)
-    def question(reviewer: Reviewer) -> Json:
-        return review.question(reviewer)
 
     @app.post("/page/finish", include_in_schema=False)
     def finish(reviewer: Reviewer, has_finished: Annotated[bool, Body(embed=True)]) -> Json:

@@ -38,13 +38,13 @@ def review(
     """Serve the page until Finish or Ctrl-C. Then write a run, and return its metrics."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError("review needs more packages: pip install '.[serve]'.")
+    from lightning_mil.serve.desk import check_overlap
     from lightning_mil.serve.server import Address, run
     from lightning_mil.verdicts.review.app import review_app
     from lightning_mil.verdicts.review.folder import opened_folder
     from lightning_mil.verdicts.review.session import Review
 
-    if not 0 <= overlap <= 1:
-        raise InputError(f"--overlap is a share from 0 to 1, not {overlap}.")
+    check_overlap(overlap)
     if state == "":  # as from a shell variable that was not set
         raise InputError("--state is empty. Name a PostgreSQL URL, or leave it out.")
     address, judging = Address(host, port, reviewers), Judge.from_options(judge, judge_model)

@@ -42,7 +42,7 @@ class Review(Desk):
         self._writing_run = threading.Lock()  # meanwhile a language model adds no verdict
         self.finishing = Finishing(self.team, self.write_run, stop)
         self.judge: BackgroundJudge | None = None
-        self._seed, self._overlap = folder.recipe.data.seed, overlap
+        self._seed, self.overlap = folder.recipe.data.seed, overlap
         self._lock, self._is_stale, self._is_closed = threading.RLock(), threading.Event(), False
         self._problems: dict[str, str] = {}  # by their source
         self._questions = defaultdict[str, list[Question]](list)  # each reviewer sees their last
@@ -94,7 +94,6 @@ class Review(Desk):
     # Questions.
 
     def question(self, reviewer: str) -> Json:
-        """The same until it is answered."""
         with self._lock:
             loop, questions = self.loop(), self._questions[reviewer]
             self._last_looks[reviewer] = time.monotonic()
@@ -104,16 +103,17 @@ class Review(Desk):
                     1,
                     reviewer,
                     [q for some in self._questions.values() for q in some],
-                    self._overlap,
+                    self.overlap,
                 )
             question = questions[-1] if questions else None
         answered = {
             (v.subject, v.reviewer) for v in loop.judged.verdicts if not v.is_model_labelled
         }
+        n_mine = sum(name == reviewer for _, name in answered)
         return {
             "question": question and views.question(loop.judged, question),
-            "n_mine": sum(name == reviewer for _, name in answered),
-            "n_all": len(answered),
+            "progress": f"{n_mine:,} answer{'s' * (n_mine != 1)} from you, "
+            f"{len(answered):,} from the team.",
             "is_learning": self._learned_from is not self._entries,
         }
 
@@ -148,10 +148,6 @@ class Review(Desk):
                 self._questions[reviewer] += [again] if codes else []
         self._export()
         return undone
-
-    def is_asked(self, reviewer: str, verdict: Verdict) -> bool:
-        shown = self.question(reviewer)["question"]
-        return bool(shown) and (shown["bag"], shown["text_id"]) == verdict.subject[:2]
 
     # The log.
 
