@@ -139,7 +139,7 @@ class ReviewLoop:
             has_yes = np.bincount(pool.owners, pool.verdicts > 0.5) > 0
             placed = placed + [
                 (bag, self.judged.verdict_on_bag(bag, code, "yes" if has_yes[bag] else "no"))
-                for bag in np.flatnonzero(pool.bag_verdicts < 0)
+                for bag in np.flatnonzero(pool.bag_verdicts < 0).tolist()
             ]
         return Sample.from_verdicts(self.people, placed, self._predicted_people(code)[0])
 
