@@ -16,9 +16,6 @@ EVEN_SHARES, LONG_TABLE = (0.06, 0.5), (20, 250)
 # The share of the worth that goes to the least certain texts, from which the model learns most. It
 # is higher until enough have a yes. They are the likeliest texts then.
 LEARNING_SHARES, ENOUGH_YES, SHARPNESS = (0.85, 0.3), 16, 2.5
-# It rises again where so many of the yeses on random texts would be a reviewer's slips. A rarer
-# code counts as this common, since a few of its yeses always surprise.
-MANY_SLIPS, LEAST_RATE = (0.3, 0.5), 0.05
 SECOND_TEXTS = 0.15  # the least share of draws in bags with a judged text: a study needs pairs
 SAME_PERSON = 0.7  # their texts' worth, after each question that the model has not learned from
 DRAWS_TO_COME = 100
@@ -32,10 +29,8 @@ def worth_of_texts(scorers: FittedScorers) -> np.ndarray:
     best for an estimate (Neyman, 1934).
     """
     n_yes = scorers.pool.n_yes + soft_answers(scorers.pool)[1].sum()
-    scores = expit(scorers.text_logits.clip(-30, 30))
-    slips = scorers.surprises / (scorers.surprises + max(scores.mean(), LEAST_RATE))
     share = np.interp(n_yes, (0, ENOUGH_YES), LEARNING_SHARES)
-    share = np.interp(slips, MANY_SLIPS, (share, max(LEARNING_SHARES)))
+    scores = expit(scorers.text_logits.clip(-30, 30))
     to_learn = (scores * (1 - scores)) ** SHARPNESS * ~scorers.pool.is_read + 1e-99
     of_yes = scorers.chance_of_yes(scorers.text_logits)
     to_estimate = np.sqrt(of_yes * (1 - of_yes)) + 1e-9

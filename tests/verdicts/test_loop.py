@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from lightning_mil.verdicts.choosing import SECOND_TEXTS, draw_rows, without_floods, worth_of_texts
+from lightning_mil.verdicts.choosing import SECOND_TEXTS, draw_rows, without_floods
 from lightning_mil.verdicts.loop import Question
 from lightning_mil.verdicts.pool import Pool
 from lightning_mil.verdicts.scorer import FeatureSpace
@@ -199,13 +199,3 @@ def test_the_few_yeses_of_a_rare_code_are_not_taken_for_slips(seed):
     loop = reviewed(loop_on(table), table, 300)
     expected = expit(loop.scorers["verdict"].text_logits).mean()
     assert 0.25 < expected / truths(loop, table)[0].mean() < 1.5
-
-
-def test_a_careless_reviewer_is_asked_more_about_the_least_certain_texts(loop):
-    careful = replace(loop.scorers["verdict"], surprises=0.0)
-    is_uncertain = np.abs(careful.text_logits) < 2
-    before, after = (
-        worth_of_texts(each)[is_uncertain].sum()
-        for each in (careful, replace(careful, surprises=0.1))
-    )
-    assert after > before + 0.2
