@@ -214,10 +214,11 @@ class TableSource(BagSource):
         if columns.time:
             corpus = in_time_order(corpus, table, columns.time, *types.of_kind("time"))
         corpus = with_typed_cells(corpus, self.verdicts)
-        if self.erased:
-            corpus = corpus.subset(np.flatnonzero(~corpus.bags["bag"].isin(self.erased)))
+        is_erased = corpus.bags["bag"].isin(self.erased).to_numpy()
         if columns.thread or columns.parent:
-            corpus = with_threads(corpus, table, columns, is_whole=self.trained_types is None)
+            corpus = with_threads(corpus, table, columns, self.trained_types is None, is_erased)
+        if is_erased.any():
+            corpus = corpus.subset(np.flatnonzero(~is_erased))
         if columns.label and not columns.bag and corpus.offsets[-1] == len(corpus):
             corpus.notes["bags of one row each, since --data.bag names no column"] = len(corpus)
         for source in tables if columns.label else ():

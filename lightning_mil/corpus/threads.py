@@ -12,16 +12,23 @@ from lightning_mil.errors import InputError
 from lightning_mil.tables.cells import NO_NUMBER, Table
 from lightning_mil.tables.ids import without_decimals
 from lightning_mil.tables.notices import shorten
-from lightning_mil.verdicts.finding import TextIndex
+from lightning_mil.verdicts.finding import TextIndex, content_of
 
 DEPTH, LONGEST = 2, 1000  # texts; characters of each
 LIKE_AN_ID = re.compile(r"[\w:.-]*\d[\w:.-]*", re.ASCII)
 REDDITS_PREFIX = re.compile(r"^t\d_")
 
 
-def with_threads(corpus: Corpus, table: Table, columns: Columns, is_whole: bool) -> Corpus:
-    """Unless the table ``is_whole``, all the texts that it answers may lie in another."""
+def with_threads(
+    corpus: Corpus, table: Table, columns: Columns, is_whole: bool, is_erased: np.ndarray
+) -> Corpus:
+    """Unless the table ``is_whole``, all the texts that it answers may lie in another.
+
+    No thread quotes the words of a bag that ``is_erased``.
+    """
     index = TextIndex(corpus)
+    places_of_erased = np.flatnonzero(is_erased[index.owners]).tolist()
+    erased = {content_of(shorten(index.text(place), LONGEST)) for place in places_of_erased}
 
     def cells_of(name: str | None) -> list[str]:
         cells = table.names(name) if name else [""] * len(table.rows)
@@ -46,7 +53,8 @@ def with_threads(corpus: Corpus, table: Table, columns: Columns, is_whole: bool)
         while earlier not in (-1, place) and len(context) < DEPTH:
             context.append(texts.setdefault(earlier, shorten(index.text(earlier), LONGEST)))
             earlier = answered[earlier]
-        contexts[place] = tuple(context[::-1])
+        kept = (text for text in context[::-1] if not (erased and content_of(text) in erased))
+        contexts[place] = tuple(kept)
     instances = corpus.instances.assign(thread=contexts.repeat(np.diff(index.offsets)))
     return replace(corpus, instances=instances)
 

@@ -185,6 +185,17 @@ def test_a_thread_has_the_texts_that_a_text_answers(options):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [{"thread": "talk", "time": "turn"}, {"parent": "above", "id": "post"}, {"parent": "quoted"}],
+)
+def test_no_thread_quotes_an_erased_person(options):
+    turns = TURNS.assign(bag=[*"abac"], quoted=["one", None, None, "two"])
+    corpus = TableDataModule(turns, label=None, **options).without_bags(["b"]).corpus
+    threads = dict(zip(corpus.texts.to_pylist(), corpus.instances["thread"], strict=True))
+    assert threads == {"two": (), "three": ("two",), "x": ()}
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [({}, "holds ids"), ({"id": "turn"}, "Several texts"), ({"id": "text"}, "No id in the column")],
 )
