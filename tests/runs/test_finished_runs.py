@@ -44,6 +44,11 @@ def test_runs_are_paired_on_a_fresh_table(runs, cli):
     assert 0 < good.gain_low < good.gain < good.gain_high
 
 
+def test_runs_may_be_listed_with_commas(runs, refusal):
+    listed = f"--runs={runs['good']},{runs['relabelled']}"
+    assert "different labels" in refusal("compare", "--out=out", listed)
+
+
 def test_no_run_is_scored_on_a_bag_that_another_has_learned(runs):
     summary = lightning_mil.compare(point_data(TABLE), "out", runs=[runs["early"], runs["good"]])
     new_to_early = held_out(runs["early"]) | set(range(150, 300))
