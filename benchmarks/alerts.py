@@ -68,7 +68,7 @@ def of_mixed_sizes(corpus):
 def long_streams(fitted_alarm, evidence, test, witnesses):
     """Streams of the test bags' texts, drawn with replacement."""
     truth, random = test.targets == 1, np.random.default_rng(0)
-    usual = int(fitted_alarm.running.usual_length)
+    usual = round(fitted_alarm.running.usual_length)
     size = STREAMS_TO_DRAW, max(30 * usual, HARMLESS_BEFORE)
     calm = random.choice(evidence[~truth[test.owners]], size)
     turns = random.choice(evidence[witnesses], (STREAMS_TO_DRAW, 5))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Alarm:
     threshold: float
     least_precision: float  # a lower bound
     n_early: float = np.inf  # how many texts count as the first
-    n_fading: int = 0  # over the last so many of those, the first test's odds fade to nothing
+    n_fading: float = 0  # over the last so many of those, the first test's odds fade to nothing
     burst_limit: float = np.inf
     goal: AlertGoal = field(default_factory=AlertGoal)
     calibration: Calibration | None = None
@@ -89,11 +90,11 @@ class Alarm:
         running = running.for_passages(*of_harmless)
         streams = np.split(running.of_texts(evidence, n_passages), train.offsets[1:-1])
         running = running.for_streams(streams, truth)
-        n_usual, n_fading = int(running.usual_length), round(FADING_LENGTHS * running.usual_length)
+        n_usual, n_fading = running.usual_length, FADING_LENGTHS * running.usual_length
         alarm = cls(label, running, stopping.PLAIN, np.inf, 0.0, n_usual + n_fading, n_fading)
         if goal.stop == "learned":
             observed = np.concatenate([alarm._observed(stream) for stream in streams])
-            policy = stopping.learn_to_stop(observed, train.offsets, truth, n_usual)
+            policy = stopping.learn_to_stop(observed, train.offsets, truth, round(n_usual))
             alarm = replace(alarm, policy=stopping.in_log_odds(policy))
         calibration = Calibration(
             truth,
@@ -189,7 +190,7 @@ class Alarm:
     @property
     def memory(self) -> int | None:
         """How many of the latest texts the tests read, if not all."""
-        return int(max(self.running.horizon, self.n_early)) if self.n_early < np.inf else None
+        return ceil(max(self.running.horizon, self.n_early)) if self.n_early < np.inf else None
 
     @property
     def digest(self) -> str:
@@ -295,7 +296,7 @@ class Alarm:
 
     def _early(self, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The logits after a stream's first texts, and the policy's values."""
-        observed = self._observed(evidence[: int(min(self.n_early, len(evidence)))])
+        observed = self._observed(evidence[: ceil(min(self.n_early, len(evidence)))])
         n_left = self.n_early - np.arange(len(observed))
         fading = np.log(np.minimum(n_left / (self.n_fading + 1), 1))
         return observed[:, 0] + fading, observed @ self.policy + fading

@@ -85,7 +85,9 @@ class RunningScore:
         """With the other settings, as these streams of evidence call for."""
         sizes = np.array([*map(len, streams)])
         horizon = int(np.clip(np.quantile(sizes, 0.99), SHORTEST_HORIZON, LONGEST_HORIZON))
-        typical_length = min(round(sizes.mean()), horizon)
+        # Not rounded: a few more people would otherwise change how many posts count as the first.
+        usual_length = min(float(sizes.mean()), horizon)
+        typical_length = round(usual_length)
         totals = np.concatenate([stream[:typical_length].cumsum() for stream in streams])
         n_read = np.concatenate([np.arange(min(size, typical_length)) + 1 for size in sizes])
         is_positive = truth.repeat(np.minimum(sizes, typical_length))
@@ -97,7 +99,7 @@ class RunningScore:
         allowance = _allowance([streams[bag] for bag in np.flatnonzero(~truth)])
         ceiling = _ceiling(np.concatenate(streams), truth.repeat(sizes))
         sized = replace(
-            self, horizon=horizon, usual_length=typical_length, allowance=allowance, ceiling=ceiling
+            self, horizon=horizon, usual_length=usual_length, allowance=allowance, ceiling=ceiling
         )
 
         def cost(growth: float) -> float:

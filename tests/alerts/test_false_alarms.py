@@ -196,6 +196,18 @@ def test_no_count_of_harmless_posts_makes_a_step_in_what_a_harmful_one_does(alar
     assert largest_step(alarm) < 0.2 < largest_step(replace(alarm, n_fading=0))
 
 
+def test_a_few_more_training_texts_make_no_step_in_what_a_late_post_does():
+    def late_logit(n_longer):
+        random, sizes = np.random.default_rng(0), [3] * (400 - n_longer) + [4] * n_longer
+        each = [scores(random, 4, 0.3 * (bag % 2))[:size] for bag, size in enumerate(sizes)]
+        alarm = Alarm.fit(
+            AlertGoal(), TARGET, as_outputs(np.concatenate(each)), random_bags(sizes, 1)
+        )
+        return alarm.read(np.r_[np.zeros(5), 1.0])[0][-1]
+
+    assert late_logit(198) == pytest.approx(late_logit(202), abs=0.1)  # means of 3.495 and 3.505
+
+
 def test_a_long_harmless_post_is_no_evidence_and_a_hidden_remark_is(alarm):
     def evidence_of_posts(n_sentences, hidden=0.0):
         sentences = np.random.default_rng(0).normal(size=(500, n_sentences))
