@@ -59,6 +59,16 @@ def posts_of(folder, name, seed):
     return pd.concat(parts).sample(frac=1, random_state=seed).sort_values("bag", kind="stable")
 
 
+def spare_people(folder, table):
+    """Harmless ones, of the comments that are left. With fewer, the true precision is rough."""
+    comments = toxic_comments(folder)
+    left = comments[(comments["witness"] == 0) & ~comments["text"].isin(table["text"])]
+    left = left.sample(len(left) // COMMENTS * COMMENTS, random_state=0)
+    people, places = np.divmod(np.arange(len(left)), COMMENTS)
+    bags, ids = np.char.add("spare", people.astype(str)), len(table) + np.arange(len(left))
+    return left.assign(bag=bags, id=ids.astype(str), time=START + places, label=0, month=FRESH)
+
+
 @dataclass
 class World:
     """People arrive month by month, at the base rate. Those of month 0 make the first table."""
@@ -85,6 +95,8 @@ class World:
             time=START + DAY * table["bag"].map(days) + table.groupby("bag").cumcount().to_numpy(),
             bag="u" + table["bag"].astype(str),
         )
+        if name == "toxic":
+            table = pd.concat([table, spare_people(folder, table)])
         return cls(name, seed, table.reset_index(drop=True))
 
     def month(self, month):
