@@ -27,11 +27,12 @@ import lightning_mil
 from lightning_mil.data import TableDataModule
 from lightning_mil.data.view import DataView
 
-TEXTS, TEXTS_EACH = 100_000, 50
+CORPUS, TEXTS, TEXTS_EACH = "Toxic-5", 100_000, 50
 REVIEWERS, VERDICTS_EACH, SECONDS_TO_READ = ("Ann", "Bo", "Cy", "Di"), 100, 0.5
 
 
-def serve(world, rows, work):
+def serve(data_folder, rows, work):
+    world = World(CORPUS, data_folder)
     texts = [f"{text} {n}" for n, text in enumerate(world.corpus.texts.take(rows).to_pylist())]
     table = pd.DataFrame({"bag": np.arange(TEXTS) // TEXTS_EACH, "text": texts})
     features, random = world.bags.gather(rows), np.random.default_rng(0)
@@ -74,12 +75,13 @@ def cpu_seconds(pid):
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def speed(world, work):
+def speed(data_folder, work):
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
     (printed := work / "printed").touch()
-    rows = np.arange(TEXTS) % len(truth := world.truth["verdict"])
-    server = multiprocessing.get_context("fork").Process(target=serve, args=(world, rows, work))
+    rows = np.arange(TEXTS) % len(truth := World(CORPUS, data_folder).truth["verdict"])
+    spawn = multiprocessing.get_context("spawn")  # a fork would hang in torch's threads
+    server = spawn.Process(target=serve, args=(data_folder, rows, work))
     server.start()
     try:
         while not (url := re.search(r"http://\S+", printed.read_text())) and server.is_alive():
@@ -104,4 +106,4 @@ def speed(world, work):
 
 if __name__ == "__main__":
     given = options(__doc__)
-    record("review-speed", speed(World("Toxic-5", given.data), given.work / "review-speed"))
+    record("review-speed", speed(given.data, given.work / "review-speed"))
