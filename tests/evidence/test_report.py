@@ -259,9 +259,9 @@ def test_the_search_reads_only_texts_and_ids(report):
     page.fill("#alert-search", "awf*")
     assert page.inner_text("#alert-count") == f"{len(writers)} of 150 people"
     for query in ("calm", "awful_poster", "predicted", "cut-off"):
-        for box, count in (("#search", "#count"), ("#alert-search", "#alert-count")):
-            page.fill(box, query)
-            assert page.inner_text(count) in ("0 of 150 bags", "0 of 150 people")
+        for prefix, unit in (("#", "bags"), ("#alert-", "people")):
+            page.fill(f"{prefix}search", query)
+            assert page.inner_text(f"{prefix}count") == f"0 of 150 {unit}"
     page = report("noise")
     page.fill("#search", "199*")
     assert not ids_in(page), "a predicted or true number"
