@@ -257,29 +257,25 @@ def months_auroc():
 
 
 def months_checks():
+    def count(marks):
+        return f"{marks.sum()} of {len(marks)}"
+
     yield (
         *("Corpus", "From 200", "Promise holds", "Live interval holds", "Audits"),
         *("Shuffled model stopped", "New model stopped"),
     )
     for key, rows in _months().dropna(subset="month").groupby(["corpus", "start"]):
-        promised, live = (
-            rows.dropna(subset="promised_low"),
-            rows.dropna(subset="live_precision_low"),
-        )
-        holds = promised["precision"].between(promised["promised_low"], promised["promised_high"])
-        ends = live["live_precision_low"], live["live_precision_high"]
-        marks = [
-            holds,
-            live["precision_in_service"].between(*ends),
-            rows["stops_shuffled"].dropna(),
-        ]
-        marks.append(rows.query("month > 0")["objections"].notna())
-        counts = [f"{each.sum()} of {len(each)}" for each in marks]
+        promised = rows.dropna(subset="promised_low")
+        live = rows.dropna(subset="live_precision_low")
+        promised_ends = promised["promised_low"], promised["promised_high"]
+        live_ends = live["live_precision_low"], live["live_precision_high"]
         yield (
             *key,
-            *counts[:2],
+            count(promised["precision"].between(*promised_ends)),
+            count(live["precision_in_service"].between(*live_ends)),
             f"{rows['n_audits'].sum() / rows['n_judged'].sum():.1%}",
-            *counts[2:],
+            count(rows["stops_shuffled"].dropna()),
+            count(rows.query("month > 0")["objections"].notna()),
         )
 
 
@@ -288,8 +284,8 @@ def long_posts():
     names = {
         "alone": "A toxic comment",
         "in a long post": "That comment, inside 400 harmless words",
+        "the long post without it": "Those words alone",
     }
-    names["the long post without it"] = "Those words alone"
     for key, name in names.items():
         shares = (csv("long-posts")[f"{key}, {n_posts}"] for n_posts in (2, 15))
         yield name, *(spread(each.mean(), each.std()) for each in shares)

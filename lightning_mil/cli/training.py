@@ -9,6 +9,7 @@ from lightning_mil.cli.help import COMMANDS
 from lightning_mil.cli.parsing import parse, parse_for, required_path
 from lightning_mil.cli.printing import print_scores
 from lightning_mil.errors import InputError
+from lightning_mil.options import as_names
 from lightning_mil.recipes.parser import RecipeParser
 from lightning_mil.runs.demo import show_selection
 from lightning_mil.store.outputs import spare_inputs
@@ -69,7 +70,7 @@ def embed(arguments: list[str]) -> None:
 def compare(arguments: list[str]) -> None:
     cli, options = parse_for(lightning_mil.compare, arguments)
     if options["runs"]:
-        listed = ([run] if Path(run).exists() else run.split(",") for run in options["runs"])
+        listed = ([run] if Path(run).exists() else as_names(run) for run in options["runs"])
         return _compare_runs(cli, [run for runs in listed for run in runs], options["out"])
     recipe, given = cli.recipe(), cli.given()
     model_options = given["model"].get("init_args", {})

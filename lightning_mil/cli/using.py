@@ -114,13 +114,12 @@ def monitor(arguments: list[str]) -> None:
     queue = predictor.monitor(table, alert=alert, **options, **columns)
     if options["dry_run"]:
         return print("That was a dry run: the state is as it was, and no file is written.")
-    is_open, n_audits = queue["status"] == "open", queue["is_audit"].sum()
+    bags, n_audits = queue["bag"], queue["is_audit"].sum()
+    n_open, n_new = bags[queue["status"] == "open"].nunique(), bags[queue["is_new"] == 1].nunique()
+    audits = f", and {n_audits:,} to audit" if n_audits else ""
     print(
-        f"Wrote {queue['bag'].nunique():,} bags to {options['output']}, "
-        f"{queue['bag'][is_open].nunique():,} of them with an open alert, "
-        f"{queue['bag'][queue['is_new'] == 1].nunique():,} new"
-        + f", and {n_audits:,} to audit"
-        * bool(n_audits)
+        f"Wrote {bags.nunique():,} bags to {options['output']}, "
+        f"{n_open:,} of them with an open alert, {n_new:,} new{audits}"
     )
 
 

@@ -1,5 +1,5 @@
 // One question after another. It shows no score and no other verdict, which would sway the reviewer.
-import { button, byId, call, count, draw, element, hasSeveralCodes, isReady, note, pause, quoted, save, session, threadOf, withKey, wordingOf } from "./shared.js";
+import { button, byId, call, count, draw, element, hasSeveralCodes, isReady, note, pause, quoted, quotedPost, save, session, threadOf, withKey, wordingOf } from "./shared.js";
 
 export const TITLE = "Judge";
 const NUMBER_KEYS = "1234567890";
@@ -52,7 +52,7 @@ function textInContext() {
 function wholePerson() {
   return [
     note(`${count(question.texts.length, "text")} from ${question.bag}`),
-    element("ol.texts", {}, question.texts.map((text) => element("li", {}, threadOf(text), quoted(text.text ?? "(The text was not kept.)")))),
+    element("ol.texts", {}, question.texts.map((text) => element("li", {}, threadOf(text), quotedPost(text)))),
   ];
 }
 

@@ -1,7 +1,7 @@
 // The people, ranked, beside the one who is open.
 import {
   address, ask, button, byId, call, choices, count, draw, element, hasSeveralCodes, isReady, judgeInDialog, link, note,
-  pause, percent, quoted, route, save, session, threadOf, verdictTag, withKey, wordingOf,
+  pause, percent, quoted, quotedPost, route, save, session, threadOf, verdictTag, withKey, wordingOf,
 } from "./shared.js";
 
 export const TITLE = "People";
@@ -126,7 +126,7 @@ function decisionRow({ code, status, score }) {
 function textInList(text) {
   return element("li", {},
     threadOf(text),
-    quoted(text.text ?? "(The text was not kept.)"),
+    quotedPost(text),
     element("div.row.note", {},
       [text.time, `id ${text.id}`].filter(Boolean).join(" \u00b7 "),
       text.remarks.map((remark) => element("span.tag.open", {}, remark)),

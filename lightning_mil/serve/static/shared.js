@@ -134,6 +134,7 @@ export function verdictTag(verdict) {
 }
 
 export const quoted = (text) => element("p.text", { dir: "auto" }, text);
+export const quotedPost = (post) => quoted(post.text ?? "(The text was not kept.)");
 export const threadOf = (text) => text.thread?.length > 0 && element("div.thread", {}, text.thread.map((each, place) => note(!place && element("i", {}, "In reply to: "), each)));
 
 // Give or change a verdict on one text or person. `subject` is part of the request.
