@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from lightning_mil.tables.folders import LEDGER
 from lightning_mil.verdicts.judge.judge import Judge
 from lightning_mil.verdicts.log import StoredLog
 from lightning_mil.verdicts.loop import ReviewLoop
+from lightning_mil.verdicts.review import sheet
 from lightning_mil.verdicts.verdict import latest
 from tests.processes import wait_for
 from tests.serve.fixtures import Reviewer
@@ -114,6 +116,28 @@ def test_undo_goes_back_through_corrections_and_sittings(sitting):
     states = sitting(correct)
     sitting(undo)
     assert saved()["reviewer"].tolist() == ["Bo", "Bo"]
+
+
+def test_an_edit_that_is_being_saved_during_a_verdict_is_not_lost(sitting):
+    def work(client):
+        ann = Reviewer(client, "Ann")
+        ann.judge(3)
+        edited, question = flipped(saved(), 0), ann.question()
+        subject = {name: question[name] for name in ("bag", "text_id")}
+        saving = FILE.open("w")  # which empties it
+
+        def finish_saving(seconds):
+            if not saving.closed:
+                with saving:
+                    edited.to_csv(saving, index=False)
+
+        with mock.patch.object(sheet, "time", mock.Mock(time=time.time, sleep=finish_saving)):
+            ann.post("answers", **subject, answers={"verdict": "no"}, was_asked=True)
+        finish_saving(0)
+        assert len(saved()) == 4
+        assert saved().set_index("id")["verdict"][edited["id"][0]] == edited["verdict"][0]
+
+    sitting(work)
 
 
 def test_edits_of_the_file_go_into_the_log_and_a_stale_copy_deletes_nothing(sitting):

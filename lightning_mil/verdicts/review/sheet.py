@@ -23,6 +23,7 @@ from lightning_mil.verdicts.tables import as_verdicts, table_of, typed_verdicts
 from lightning_mil.verdicts.verdict import Verdict, latest
 
 AS_OF = "as_of"  # the column with the number of the log's last verdict when a row was written
+SECONDS_UNCHANGED = 0.3  # after which a program is taken to have finished saving the file
 
 
 class VerdictSheet:
@@ -37,8 +38,10 @@ class VerdictSheet:
         """A first answer is only appended, so that its time does not grow with the review."""
         with self._lock:
             entries, written = self.records.catch_up(), self._written
+            if entries is written:
+                return None
             is_continued = written and entries[len(written) - 1 : len(written)] == written[-1:]
-            if not (self._is_as_written() and (is_continued or entries is written)):
+            if not (self._is_as_written() and is_continued):
                 return self.write()
             if not (new := [entry.verdict for entry in entries[len(written) :]]):
                 return None
@@ -63,7 +66,9 @@ class VerdictSheet:
         """
         with self._lock:
             try:
-                if not self._is_as_written():
+                taken = self._stamp
+                while _stamp_of(self.file) != taken:  # it may be saved again while it is read
+                    taken = _settled_stamp_of(self.file)
                     self._take_edits()
             except InputError as error:
                 if not drops_edits:
@@ -154,6 +159,15 @@ class VerdictSheet:
 
 def _by_question(entries: Iterable[Entry]) -> dict[object, Verdict]:
     return {question_of(each): each for each in latest(entry.verdict for entry in entries)}
+
+
+def _settled_stamp_of(file: Path) -> tuple[int, ...] | None:
+    """A file that is saved in place is empty or cut at first."""
+    while True:
+        stamp = _stamp_of(file)
+        time.sleep(SECONDS_UNCHANGED)
+        if _stamp_of(file) == stamp:
+            return stamp
 
 
 def _stamp_of(file: Path) -> tuple[int, ...] | None:
